@@ -1,0 +1,45 @@
+"""Deep reinforcement learning on PaddlePaddle, in PARL's three layers.
+
+The names below load on first use, so that importing the package does not import Paddle.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from parl_agents import _runtime
+from parl_agents.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from parl_agents.core.agent import Agent
+    from parl_agents.core.algorithm import Algorithm
+    from parl_agents.core.model import Model
+    from parl_agents.training.api import evaluate, load, make_env, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "Algorithm",
+    "InputError",
+    "Model",
+    "TrainingError",
+    "evaluate",
+    "load",
+    "make_env",
+    "train",
+]
+
+_LAYERS = {"Agent": "core.agent", "Algorithm": "core.algorithm", "Model": "core.model"}
+
+_runtime.prepare_imports()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAYERS.get(name, 'training.api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,55 @@
+"""Nests: dicts and tuples of arrays or tensors, to any depth. `None` is an empty nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Nest = Any
+
+
+def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    """Apply `function` to the leaves of `nest` and to those at the same place in `others`."""
+    if nest is None:
+        return None
+    if isinstance(nest, dict):
+        return {
+            key: map_leaves(function, part, *(other[key] for other in others)) for key, part in nest.items()
+        }
+    if isinstance(nest, (tuple, list)):
+        return tuple(map_leaves(function, *parts) for parts in zip(nest, *others, strict=True))
+    return function(nest, *others)
+
+
+def leaves(nest: Nest) -> list[Any]:
+    """The leaves, in order."""
+    found: list[Any] = []
+    map_leaves(found.append, nest)
+    return found
+
+
+def named_leaves(nest: Nest, name: str) -> dict[str, Any]:
+    """The leaves by their paths, such as `obs/camera/0`."""
+    if nest is None:
+        return {}
+    if not isinstance(nest, (Mapping, tuple, list)):
+        return {name: nest}
+    parts = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
+    return {path: leaf for key, part in parts for path, leaf in named_leaves(part, f"{name}/{key}").items()}
+
+
+def index(nest: Nest, where: Any) -> Nest:
+    """Index every leaf alike."""
+    return map_leaves(lambda leaf: leaf[where], nest)
+
+
+def stack(nests: Sequence[Nest]) -> Nest:
+    """Join nests of arrays along a new first axis."""
+    return map_leaves(lambda *parts: np.array(parts), *nests)
+
+
+def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:
+    """Join nests of arrays along an axis that they have."""
+    return map_leaves(lambda *parts: np.concatenate(parts, axis), *nests)

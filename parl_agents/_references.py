@@ -1,0 +1,44 @@
+"""`module:name`, the form in which a config names a function or a class."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from parl_agents.errors import InputError, unknown
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a module that the user named."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{name!r} is not the name of a module.")
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(f"Cannot import the module {name!r}: {error}.") from error
+
+
+def resolve(reference: str) -> Any:
+    """The object that `reference` names."""
+    module_name, _, name = reference.partition(":")
+    if not name:
+        raise InputError(f"{reference!r} should have the form module:name.")
+    module = import_module(module_name)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise unknown(f"name in {module_name}:", name, dir(module)) from None
+
+
+def reference_to(target: object) -> str | None:
+    """How another process can import `target`; `None` for a lambda, a closure or part of a script."""
+    module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", "<none>")
+    if module == "__main__" or module not in sys.modules or "<" in name:
+        return None
+    found = functools.reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules[module]
+    )
+    return f"{module}:{name}" if found == target else None

@@ -1,0 +1,66 @@
+"""Process-wide settings that make Paddle fast and quiet on a CPU. A user's own value always wins."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import random
+import warnings
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare_imports() -> None:
+    """Set what Paddle and PARL read once, as they load."""
+    # PARL looks for `paddle.fluid`, which Paddle 3 lacks, and so finds no framework by itself.
+    os.environ.setdefault("PARL_BACKEND", "paddle")
+    warnings.filterwarnings("ignore", message="No ccache found")
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and (kernels := mkl_kernels(cpuinfo.read_text())):
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", kernels)
+
+
+def mkl_kernels(cpuinfo: str) -> str | None:
+    """The best kernels that an AMD CPU can run: Paddle's MKL would pick its slowest there."""
+    words = set(cpuinfo.partition("\n\n")[0].split())
+    if "AuthenticAMD" not in words:
+        return None
+    if {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"} <= words:
+        return "7"
+    return "5" if {"avx2", "fma"} <= words else None
+
+
+@functools.cache
+def tune_process() -> None:
+    """Keep freed memory for the next batch, and keep NumPy's products on the calling thread."""
+    import numpy  # noqa: F401 (its BLAS has to be loaded before it can be limited)
+    from threadpoolctl import threadpool_limits
+
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        threadpool_limits(1, user_api="blas")
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc returns each large tensor to the kernel, and faults it in again.
+        for name, option in (("MMAP", _M_MMAP_THRESHOLD), ("TRIM", _M_TRIM_THRESHOLD)):
+            if f"MALLOC_{name}_THRESHOLD_" not in os.environ:
+                ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def seed_everything(*keys: int) -> None:
+    """Seed Paddle's, NumPy's and Python's global streams from any natural numbers."""
+    import numpy as np
+    import paddle
+
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0] >> 1) + 1
+    paddle.seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)

@@ -1,0 +1,134 @@
+"""What the library needs to know about Gymnasium's spaces."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from parl_agents import _nests as nests
+from parl_agents.errors import InputError
+
+MASK_KEY = "action_mask"
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_SMALLEST_PICTURE, _MOST_CHANNELS = 12, 32
+
+
+def as_nest(space: Any) -> nests.Nest:
+    """`space` as plain dicts and tuples of simple spaces."""
+    if isinstance(space, spaces.Dict):
+        return {key: as_nest(part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(as_nest(part) for part in space.spaces)
+    return space
+
+
+def check_supported(space: Any, name: str) -> None:
+    """Refuse a space without a fixed size, by name."""
+    parts = nests.named_leaves(as_nest(space), name)
+    if not parts:
+        raise InputError(f"The {name} space is empty.")
+    for path, part in parts.items():
+        if not isinstance(part, _LEAVES):
+            raise InputError(
+                f"The {path} space is a {type(part).__name__}, which has no fixed size. Wrap the "
+                "environment so that it uses Box, Discrete, MultiDiscrete or MultiBinary, in any "
+                "Dict or Tuple: pad it to a fixed length, or leave that part out."
+            )
+
+
+def size(space: Any) -> int:
+    """How many numbers one element of a simple space has."""
+    return math.prod(space.shape)
+
+
+def choices(space: Any) -> list[int]:
+    """The number of options in each categorical choice of a simple space."""
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    return space.nvec.ravel().tolist() if isinstance(space, spaces.MultiDiscrete) else []
+
+
+def options(space: Any) -> int:
+    """The width of an action mask for any space: all options of all its categorical choices."""
+    return sum(sum(choices(part)) for part in nests.leaves(as_nest(space)))
+
+
+def width(space: Any) -> int:
+    """The length of a simple space's elements as flat vectors, with each choice one-hot."""
+    return sum(choices(space)) or size(space)
+
+
+def layout(space: Any) -> dict[str, Any]:
+    """The shapes and choices of a space's parts: what a network depends on."""
+    return {
+        path: (part.shape, choices(part)) for path, part in nests.named_leaves(as_nest(space), "").items()
+    }
+
+
+def picture_shape(space: Any) -> tuple[int, int, int] | None:
+    """(channels, height, width) if `space` holds pictures, in either channel order."""
+    if not isinstance(space, spaces.Box):
+        return None
+    if len(space.shape) == 2 and space.dtype == np.uint8:
+        channels, rows, columns = 1, *space.shape
+    elif len(space.shape) != 3:
+        return None
+    elif channels_last(space.shape):
+        rows, columns, channels = space.shape
+    else:
+        channels, rows, columns = space.shape
+    fits = min(rows, columns) >= _SMALLEST_PICTURE and channels <= _MOST_CHANNELS
+    return (channels, rows, columns) if fits else None
+
+
+def channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a picture of this shape is HWC: its channels are its shorter end."""
+    return len(shape) == 3 and shape[2] < shape[0]
+
+
+def to_json(space: Any) -> dict[str, Any]:
+    """A description of `space` from which `from_json` builds it again."""
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "parts": [[key, to_json(part)] for key, part in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
+    kind = next(leaf.__name__ for leaf in _LEAVES if isinstance(space, leaf))
+    fields = {
+        "Box": ("low", "high"),
+        "Discrete": ("n", "start"),
+        "MultiDiscrete": ("nvec", "start"),
+        "MultiBinary": (),
+    }[kind]
+    described = {"type": kind, "shape": [int(n) for n in space.shape], "dtype": str(space.dtype)}
+    return described | {field: _pack(getattr(space, field)) for field in fields}
+
+
+def from_json(described: dict[str, Any]) -> spaces.Space[Any]:
+    """The space that `to_json` described."""
+    kind = described["type"]
+    if kind == "Dict":
+        return spaces.Dict([(key, from_json(part)) for key, part in described["parts"]])
+    if kind == "Tuple":
+        return spaces.Tuple([from_json(part) for part in described["parts"]])
+    shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"]).type
+
+    def field(name: str) -> Any:
+        return np.resize(np.array(described[name], dtype), shape)
+
+    if kind == "Box":
+        return spaces.Box(field("low"), field("high"), shape, dtype)
+    if kind == "Discrete":
+        return spaces.Discrete(int(field("n")), start=int(field("start")), dtype=dtype)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(field("nvec"), dtype, start=field("start"))
+    return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+
+
+def _pack(array: Any) -> list[Any]:
+    """A flat list, with one item if all are equal. JSON has no infinity, so that is a string."""
+    flat = np.ravel(array)
+    items = (flat[:1] if (flat == flat[0]).all() else flat).tolist()
+    return [item if math.isfinite(item) else str(item) for item in items]

@@ -1,0 +1,6 @@
+"""Actors: one collector, hosted in the learner's process or in worker processes."""
+
+from parl_agents.actors.base import Actors
+from parl_agents.actors.hosts import start_actors
+
+__all__ = ["Actors", "start_actors"]

@@ -1,0 +1,39 @@
+"""What the training loop knows of actors, whatever hosts them."""
+
+from __future__ import annotations
+
+import abc
+from typing import TypeVar
+
+import numpy as np
+
+from parl_agents.core.rollout import Experience
+
+_Self = TypeVar("_Self", bound="Actors")
+
+
+class Actors(abc.ABC):
+    """Take weights and give experience. As a context manager, they close themselves."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, np.ndarray] | None = None
+        self._version, self._progress = -1, 0.0
+
+    def publish(self, weights: dict[str, np.ndarray], progress: float = 0.0) -> None:
+        """Use `weights` from the next rollout on. `progress` moves the schedules of A3C's actors."""
+        self._weights, self._progress = weights, progress
+        self._version += 1
+
+    @abc.abstractmethod
+    def next(self) -> Experience:
+        """Wait for what the next update learns from."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Close the environments, and end any process that hosts them."""
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,68 @@
+"""One-way messages between two processes: a pipe for the small part, shared memory for the arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import os
+import pickle
+import tempfile
+from typing import IO, Any
+
+HAS_SHARED_MEMORY = os.name == "posix"
+
+
+def new_memory() -> int | None:
+    """A file descriptor of shared memory. It has no name, so it goes when its processes go."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("parl-agents")
+    if not HAS_SHARED_MEMORY:
+        return None
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Channel:
+    """One end. The memory holds one message, so the next is sent only after an answer to the last."""
+
+    def __init__(self, pipe: IO[bytes], memory: int | None) -> None:
+        self._pipe, self._memory = pipe, memory
+        self._view = memoryview(bytearray())
+
+    def send(self, message: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        body = pickle.dumps(
+            message, protocol=5, buffer_callback=None if self._memory is None else buffers.append
+        )
+        arrays = [buffer.raw() for buffer in buffers]
+        sizes = [len(array) for array in arrays]
+        for slot, array in zip(self._slots(sizes), arrays, strict=True):
+            slot[:] = array
+        pickle.dump((body, sizes), self._pipe)
+        self._pipe.flush()
+
+    def receive(self) -> Any:
+        """The next message. Raises `EOFError` once the other process is gone."""
+        try:
+            body, sizes = pickle.load(self._pipe)
+        except pickle.UnpicklingError:
+            raise EOFError from None
+        return pickle.loads(body, buffers=[bytearray(slot) for slot in self._slots(sizes)])
+
+    def close(self) -> None:
+        self._view = memoryview(bytearray())
+        if self._memory is not None:
+            os.close(self._memory)
+        with contextlib.suppress(BrokenPipeError):
+            self._pipe.close()
+
+    def _slots(self, sizes: list[int]) -> list[memoryview]:
+        if sum(sizes) > len(self._view):
+            assert self._memory is not None
+            if os.fstat(self._memory).st_size < sum(sizes):
+                os.ftruncate(self._memory, 2 * sum(sizes))
+            self._view = memoryview(mmap.mmap(self._memory, 0))
+        return [
+            self._view[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
+        ]

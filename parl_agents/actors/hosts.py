@@ -1,0 +1,59 @@
+"""Divides the environments among actors, and starts them where the settings say."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parl_agents._runtime import cores
+from parl_agents.actors.base import Actors
+from parl_agents.actors.collector import Assignment, Collector
+from parl_agents.actors.pool import ActorPool
+from parl_agents.actors.random_play import fit_mean_frame
+from parl_agents.core.rollout import Experience
+from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.settings.groups import ActorSettings
+
+if TYPE_CHECKING:
+    from parl_agents.agents.policy import PolicyAgent
+
+
+def start_actors(
+    agent: PolicyAgent,
+    make_agent: Callable[[], PolicyAgent],
+    environment: Environment,
+    *,
+    seed: int = 0,
+    **settings: Any,
+) -> Actors:
+    """Actors for the learner's `agent`. Other keywords are actor settings.
+
+    In the learner's process `agent` itself acts; each worker process calls `make_agent` for its own.
+    If `agent` centres frames and has no mean frame yet, it gets one here, from random play.
+    """
+    s = ActorSettings.parse(settings)
+    fit_mean_frame(agent, environment, seed)
+    shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
+    threads = max(1, cores() // len(shares))
+    assignments = [
+        Assignment(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares
+    ]
+    if not s.actors:
+        return InProcess(Collector(agent, assignments[0]))
+    return ActorPool(assignments, parts=1 if agent.alg.asynchronous else s.actors, overlap=s.overlap)
+
+
+class InProcess(Actors):
+    """The learner's own agent acts, so it always has the newest weights."""
+
+    def __init__(self, collector: Collector) -> None:
+        super().__init__()
+        self._collector = collector
+
+    def next(self) -> Experience:
+        return self._collector.collect(self._version)
+
+    def close(self) -> None:
+        self._collector.close()

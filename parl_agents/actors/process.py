@@ -1,0 +1,69 @@
+"""The learner's end of a worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from parl_agents.actors.channel import Channel, new_memory
+from parl_agents.actors.messages import Lost, Request
+
+# A fresh interpreter, not multiprocessing: it does not run the user's script again, PARL can be
+# imported in it, and it inherits no threads.
+_PROGRAM = "import sys; sys.path[:] = {path!r}; from parl_agents.actors.worker import main; main(*{memory!r})"
+
+
+class WorkerProcess:
+    """Passes each answer, and at last the news of the process's end, to `deliver`."""
+
+    def __init__(self, pickled_assignment: bytes, deliver: Callable[[Any, Any], None]) -> None:
+        memory = new_memory(), new_memory()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM.format(path=list(map(os.fspath, sys.path)), memory=memory)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[descriptor for descriptor in memory if descriptor is not None],
+            start_new_session=True,  # Ctrl-C is for the learner, which then closes its actors.
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._answers = (
+            Channel(self._process.stdin, memory[0]),
+            Channel(self._process.stdout, memory[1]),
+        )
+        self._listener = threading.Thread(target=self._listen, args=(deliver,), daemon=True)
+        self._listener.start()
+        self._send(pickled_assignment)
+
+    def request(self, request: Request) -> None:
+        self._send(request)
+
+    def stop(self) -> None:
+        """Tell the process to end, without waiting for it."""
+        self._requests.close()
+
+    def join(self) -> None:
+        """Wait for the end after `stop`, and force it if need be."""
+        try:
+            self._process.wait(2.0)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._listener.join(1.0)
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # The listener reports a dead process.
+            self._requests.send(message)
+
+    def _listen(self, deliver: Callable[[Any, Any], None]) -> None:
+        try:
+            while True:
+                deliver(self, self._answers.receive())
+        except EOFError:
+            deliver(self, Lost(f"its process ended with status {self._process.wait()}"))
+        finally:
+            self._answers.close()

@@ -1,0 +1,49 @@
+"""An actor outside the learner's process: a collector with an agent of its own."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+
+from parl_agents._runtime import seed_everything
+from parl_agents.actors.collector import Assignment, Collector
+from parl_agents.actors.messages import Failure, Ready, Request
+from parl_agents.core.rollout import Experience
+from parl_agents.errors import InputError
+
+
+class RemoteActor:
+    """Its calls never raise: they give the exception that stopped them, with its traceback."""
+
+    _collector: Collector | None = None
+
+    def start(self, pickled_assignment: bytes) -> Ready | Failure:
+        try:
+            import paddle
+
+            paddle.set_device("cpu")
+            assignment: Assignment = pickle.loads(pickled_assignment)
+            seed_everything(assignment.env_seeds[0])
+            self._collector = Collector(assignment.make_agent(), assignment)
+        except Exception as error:
+            return _failure(error)
+        return Ready()
+
+    def answer(self, request: Request) -> Experience | Failure:
+        assert self._collector is not None
+        try:
+            if request.weights is not None:
+                self._collector.agent.set_weights(request.weights)
+            self._collector.agent.alg.set_progress(request.progress)
+            return self._collector.collect(request.version)
+        except Exception as error:
+            return _failure(error)
+
+    def close(self) -> None:
+        if self._collector:
+            self._collector.close()
+
+
+def _failure(error: Exception) -> Failure:
+    is_bad_input = isinstance(error, InputError)
+    return Failure(str(error) if is_bad_input else traceback.format_exc(), is_bad_input)

@@ -1,0 +1,68 @@
+"""An agent's normalisers, whose statistics travel with its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_agents.core.rollout import Rollout
+from parl_agents.errors import InputError
+from parl_agents.preprocessors.moments import Moments
+from parl_agents.preprocessors.observations import ObservationPreprocessor
+from parl_agents.preprocessors.rewards import RewardScaler
+from parl_agents.settings.groups import AgentSettings
+
+PREFIX = "preprocessing/"
+_RETURN = "return"
+
+
+class Preprocessing:
+    """Actors `measure` what they saw, and the learner merges it, so the statistics cover every step."""
+
+    def __init__(self, observation_space: Any, settings: AgentSettings, gamma: float) -> None:
+        self.observations = ObservationPreprocessor(observation_space, settings)
+        self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
+
+    def measure(self, rollout: Rollout) -> dict[str, Moments]:
+        measured = self.observations.measure(rollout.obs, rollout.valid)
+        if self.rewards:
+            measured[_RETURN] = self.rewards.measure(rollout.reward, rollout.first, rollout.valid)
+        return measured
+
+    def absorb(self, measured: Mapping[str, Moments]) -> None:
+        if measured:
+            self.observations.absorb(measured)
+        if self.rewards:
+            self.rewards.absorb(measured[_RETURN])
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return {
+            f"{PREFIX}{path}/{field}": np.array(array)
+            for path, moments in self._moments().items()
+            for field, array in moments._asdict().items()
+        }
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        moments = {
+            path: Moments(*(np.array(weights[f"{PREFIX}{path}/{field}"]) for field in Moments._fields))
+            for path in self._moments()
+        }
+        if self.rewards:
+            self.rewards.moments = moments.pop(_RETURN)
+        self.observations.set_moments(moments)
+
+    def check(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Refuse weights that were learned with other preprocessing."""
+        ours, theirs = (
+            {name: array.shape for name, array in side.items() if name.startswith(PREFIX)}
+            for side in (self.get_weights(), weights)
+        )
+        if ours != theirs:
+            raise InputError(
+                f"The weights were learned with other preprocessing: they have {theirs}, and this agent has {ours}."
+            )
+
+    def _moments(self) -> dict[str, Moments]:
+        return self.observations.moments | ({_RETURN: self.rewards.moments} if self.rewards else {})

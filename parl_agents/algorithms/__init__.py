@@ -1,0 +1,9 @@
+"""The algorithms. Keywords of their constructors are settings, as in a config."""
+
+from parl_agents.algorithms.a2c import A2C
+from parl_agents.algorithms.a3c import A3C
+from parl_agents.algorithms.impala import IMPALA
+from parl_agents.algorithms.ppo import PPO
+from parl_agents.algorithms.reinforce import REINFORCE
+
+__all__ = ["A2C", "A3C", "IMPALA", "PPO", "REINFORCE"]

@@ -1,0 +1,188 @@
+"""What all on-policy algorithms share: acting, reading a rollout, and following a gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import paddle
+from paddle import Tensor
+
+from parl_agents import _nests as nests
+from parl_agents import schedules
+from parl_agents._nests import Nest
+from parl_agents.algorithms import losses
+from parl_agents.algorithms.diagnostics import Report
+from parl_agents.algorithms.minibatches import Batch
+from parl_agents.algorithms.optimizer import FlatOptimizer, Group
+from parl_agents.algorithms.returns import Estimate, Transitions
+from parl_agents.core.algorithm import Algorithm
+from parl_agents.core.rollout import Rollout
+from parl_agents.errors import InputError
+from parl_agents.models.distributions import Distribution
+from parl_agents.models.network import Network
+from parl_agents.settings.algorithms import LearnerSettings
+
+_Settings = TypeVar("_Settings", bound=LearnerSettings)
+
+
+class Replay(NamedTuple):
+    """What the current weights say of steps that were taken."""
+
+    policy: Distribution
+    log_prob: Tensor
+    values: Tensor
+    state: Nest
+
+
+class OnPolicy(Algorithm, Generic[_Settings]):
+    """A subclass names its `settings_class` and defines `loss`; it may also cut up `batches`."""
+
+    settings_class: type[_Settings]
+    whole_episodes: ClassVar[bool] = False
+    """Each column of a rollout is one episode, from its start."""
+    asynchronous: ClassVar[bool] = False
+    """Actors compute the gradients, and the learner applies each as it comes."""
+
+    def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
+        super().__init__(model)
+        self.settings = self.settings_class.parse(settings)
+        self.network = Network.of(model)
+        if self.needs_critic and not self.network.has_critic:
+            raise InputError(
+                f"{type(self).__name__} needs a model with value(obs), which {type(model).__name__} lacks."
+            )
+        self.set_progress(0.0)
+
+    @property
+    def needs_critic(self) -> bool:
+        return True
+
+    def set_progress(self, progress: float) -> None:
+        """Move the schedules to this fraction of the run."""
+        s = self.settings
+        self.progress = progress
+        self.learning_rate = s.learning_rate * schedules.factor(s.learning_rate_schedule, progress)
+        self.entropy_coeff = s.entropy_coeff * schedules.factor(s.entropy_schedule, progress)
+
+    @paddle.no_grad()
+    def act(
+        self,
+        obs: Nest,
+        first: Tensor,
+        state: Nest,
+        action_mask: Tensor | None = None,
+        *,
+        greedy: bool = False,
+        value: bool = False,
+    ) -> tuple[Nest, Nest, dict[str, Nest]]:
+        """Actions for `obs` [1, B, ...], the next state, and, unless greedy, what learning needs."""
+        info = {}
+        if value and self.network.has_critic:
+            policy, info["value"], state = self.network.unroll(obs, first, state)
+        else:
+            policy, state = self.network.policy(obs, first, state)
+        policy = _masked(policy, action_mask)
+        if greedy:
+            return policy.mode(), state, info
+        action = policy.sample()
+        return (
+            action,
+            state,
+            {"log_prob": policy.log_prob(action), "dist_params": policy.parameters(), **info},
+        )
+
+    def update(self, rollout: Any) -> dict[str, float]:
+        """Learn from a rollout. Returns the metrics of the last gradient."""
+        for batch in self.batches(rollout):
+            gradient, report = self.gradients(batch)
+            norm = self.apply(gradient)
+        return report.metrics() | {"grad_norm": norm}
+
+    def batches(self, rollout: Any) -> Iterator[Any]:
+        """What `loss` is computed on, one gradient each."""
+        yield rollout
+
+    def loss(self, batch: Any) -> Report:
+        raise NotImplementedError
+
+    def gradients(self, batch: Any) -> tuple[Tensor, Report]:
+        """The flat gradient of the loss. The weights do not change."""
+        report = self.loss(batch)
+        return self.optimizer.gradient(report.loss.total_loss), report
+
+    def apply(self, gradient: Tensor) -> float:
+        """Take one optimiser step. Returns the gradient's norm."""
+        return self.optimizer.step(gradient, self.learning_rate)
+
+    @functools.cached_property
+    def optimizer(self) -> FlatOptimizer:
+        s = self.settings
+        return FlatOptimizer(self._parameter_groups(), s.optimizer, s.optimizer_epsilon, s.max_grad_norm)
+
+    def _parameter_groups(self) -> list[Group]:
+        return [([parameter for parameter in self.model.parameters() if not parameter.stop_gradient], 1.0)]
+
+    def replay(self, steps: Rollout | Batch) -> Replay:
+        """Unroll the model over the steps that were taken."""
+        obs, first, mask = steps.obs, steps.first, steps.action_mask
+        if isinstance(steps, Rollout):
+            obs, first, mask = nests.index((obs, first, mask), slice(-1))
+        policy, values, state = self.network.unroll(obs, first, steps.state)
+        policy = _masked(policy, mask)
+        return Replay(policy, policy.log_prob(steps.action), values, state)
+
+    @paddle.no_grad()
+    def transitions(self, rollout: Rollout, replay: Replay) -> Transitions:
+        """Pair each step's value with the one that it bootstraps from."""
+        v_tm1 = replay.values.detach()
+        last = self.network.values(
+            nests.index(rollout.obs, slice(-1, None)), rollout.first[-1:], replay.state
+        )
+        v_t = paddle.concat([v_tm1, last])[1:]
+        if rollout.final_obs is not None:
+            where = rollout.truncated.nonzero()
+            obs = nests.map_leaves(lambda leaf: leaf.unsqueeze(0), rollout.final_obs)
+            final = self.network.values(obs, paddle.zeros([1, len(where)], "bool"), rollout.final_state)
+            v_t = paddle.where(rollout.truncated, paddle.scatter_nd(where, final[0], v_t.shape), v_t)
+        return Transitions(v_tm1, v_t, rollout.reward, rollout.terminated, rollout.truncated)
+
+    def scaled(self, advantages: Tensor, weights: Tensor) -> Tensor:
+        """The advantages as the policy's loss takes them."""
+        return losses.standardize(advantages, weights) if self.settings.normalize_advantages else advantages
+
+    def report(
+        self,
+        pi: Tensor,
+        vf: Tensor,
+        replay: Replay,
+        targets: Tensor,
+        weights: Tensor,
+        log_ratio: Tensor | None = None,
+    ) -> Report:
+        """The total loss from the policy's and the critic's terms, with what diagnostics need."""
+        loss = losses.total(
+            pi, vf, replay.policy.entropy(), weights, self.settings.vf_loss_coeff, self.entropy_coeff
+        )
+        return Report(loss, replay.policy, replay.values, targets, weights, log_ratio)
+
+    def policy_gradient_loss(
+        self, replay: Replay, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
+    ) -> Report:
+        """The plain actor-critic loss, averaged over the valid steps."""
+        weights = losses.mean_weights(valid)
+        pi = losses.policy_gradient(replay.log_prob, self.scaled(estimate.advantages, weights))
+        vf = losses.value_error(replay.values, estimate.targets)
+        return self.report(pi, vf, replay, estimate.targets, weights, log_ratio)
+
+    def update_on_batch(self, batch: Batch) -> dict[str, float]:
+        """Learn from steps whose advantages and targets came from elsewhere."""
+        report = self.policy_gradient_loss(
+            self.replay(batch), Estimate(batch.advantages, batch.targets), batch.valid
+        )
+        return report.metrics() | {"grad_norm": self.apply(self.optimizer.gradient(report.loss.total_loss))}
+
+
+def _masked(policy: Distribution, mask: Tensor | None) -> Distribution:
+    return policy if mask is None else policy.masked(mask)

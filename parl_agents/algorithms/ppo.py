@@ -1,0 +1,77 @@
+"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import paddle
+
+from parl_agents import _nests as nests
+from parl_agents.algorithms import losses, minibatches, returns
+from parl_agents.algorithms.diagnostics import Report
+from parl_agents.algorithms.minibatches import Batch
+from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.core.rollout import Rollout
+from parl_agents.settings.algorithms import PPOSettings
+
+
+class PPO(OnPolicy[PPOSettings]):
+    """The ratio is clipped around the policy at the update's start.
+
+    Where the acting policy was older than that, importance weights make up the difference, as in
+    the decoupled objective of Hilton et al. (2022). Without lag they are 1.
+    """
+
+    settings_class = PPOSettings
+
+    def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
+        s = self.settings
+        batch = self._estimate(rollout) if isinstance(rollout, Rollout) else rollout
+        self._too_far = False
+        for epoch in range(s.epochs):
+            if epoch and s.recompute_advantages and isinstance(rollout, Rollout):
+                batch = dataclasses.replace(self._estimate(rollout), old=batch.old)
+            for minibatch in minibatches.shuffled(batch, s.minibatch_size):
+                yield minibatch
+                if self._too_far:
+                    return
+
+    def loss(self, batch: Batch) -> Report:
+        s, old = self.settings, batch.old
+        replay, weights = self.replay(batch), losses.mean_weights(batch.valid)
+        log_ratio = replay.log_prob - old["log_prob"]
+        advantages = old["importance"] * self.scaled(batch.advantages, weights)
+        pi = losses.clipped_surrogate(log_ratio, advantages, s.clip_range)
+        if s.value_clip_range is None:
+            vf = losses.value_error(replay.values, batch.targets)
+        else:
+            vf = losses.clipped_value_error(replay.values, old["values"], batch.targets, s.value_clip_range)
+        report = self.report(pi, vf, replay, batch.targets, weights, log_ratio)
+        self._too_far = s.target_kl is not None and report.kl() > s.target_kl
+        return report
+
+    @paddle.no_grad()
+    def _estimate(self, rollout: Rollout) -> Batch:
+        replay = self.replay(rollout)
+        estimate = returns.gae(
+            self.transitions(rollout, replay), self.settings.gamma, self.settings.gae_lambda
+        )
+        importance = (replay.log_prob - rollout.extras["log_prob"]).exp().clip(max=_MOST_IMPORTANCE)
+        obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
+        old = {"log_prob": replay.log_prob, "values": replay.values, "importance": importance}
+        return Batch(obs, first, rollout.action, rollout.valid, *estimate, mask, old, rollout.state)
+
+    def update_on_batch(self, batch: Batch) -> dict[str, float]:
+        with paddle.no_grad():
+            replay = self.replay(batch)
+        old = {
+            "log_prob": replay.log_prob,
+            "values": replay.values,
+            "importance": paddle.ones_like(replay.values),
+        }
+        return self.update(dataclasses.replace(batch, old=old))
+
+
+_MOST_IMPORTANCE = 2.0
+"""Importance weights are capped, so that one step that was unlikely cannot decide a gradient."""

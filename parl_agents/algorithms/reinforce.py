@@ -1,0 +1,32 @@
+"""REINFORCE (Williams, 1992) on batches of whole episodes."""
+
+from __future__ import annotations
+
+import paddle
+
+from parl_agents.algorithms import returns
+from parl_agents.algorithms.diagnostics import Report
+from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.core.rollout import Rollout
+from parl_agents.settings.algorithms import REINFORCESettings
+
+
+class REINFORCE(OnPolicy[REINFORCESettings]):
+    """The discounted return is GAE with λ = 1. Without a baseline every value is zero."""
+
+    settings_class = REINFORCESettings
+    whole_episodes = True
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.settings.baseline
+
+    def loss(self, batch: Rollout) -> Report:
+        replay = self.replay(batch)
+        if self.settings.baseline:
+            steps = self.transitions(batch, replay)
+        else:
+            zeros = paddle.zeros_like(batch.reward)
+            replay = replay._replace(values=zeros)
+            steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
+        return self.policy_gradient_loss(replay, returns.gae(steps, self.settings.gamma, 1.0), batch.valid)

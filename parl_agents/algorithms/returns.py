@@ -1,0 +1,75 @@
+"""Estimators of returns and advantages: pure functions of [T, B] tensors, with no gradient.
+
+Step t leads from a state of value `v_tm1[t]` to one of value `v_t[t]`, and pays `r_t[t]`. At a
+truncated step, `v_t` is the value of the episode's true last observation. `terminated_t` zeroes
+the bootstrap; it and `truncated_t` both cut the trace.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_agents.core.tensors import to_tensor
+
+
+class Transitions(NamedTuple):
+    v_tm1: Tensor
+    v_t: Tensor
+    r_t: Tensor
+    terminated_t: Tensor
+    truncated_t: Tensor
+
+
+class Estimate(NamedTuple):
+    advantages: Tensor
+    targets: Tensor
+    """What `v_tm1` should be."""
+
+
+@paddle.no_grad()
+def gae(steps: Transitions, gamma: float, lambda_: float) -> Estimate:
+    """Generalised advantage estimation (Schulman et al., 2016, equation 16)."""
+    advantages = _discounted_sums(_td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps))
+    return Estimate(advantages, steps.v_tm1 + advantages)
+
+
+@paddle.no_grad()
+def vtrace(
+    steps: Transitions,
+    log_rho_tm1: Tensor,
+    gamma: float,
+    lambda_: float = 1.0,
+    clip_rho: float = 1.0,
+    clip_pg_rho: float = 1.0,
+) -> Estimate:
+    """V-trace (Espeholt et al., 2018, equation 1 and remark 2). `log_rho_tm1` is log(π / μ)."""
+    assert log_rho_tm1.shape == steps.r_t.shape
+    rho = log_rho_tm1.exp()
+    td_errors, decay = _td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps)
+    errors = _discounted_sums(rho.clip(max=clip_rho) * td_errors, rho.clip(max=1.0) * decay)
+    # r + γ v_{s+1} - V(x_s), where v_{s+1} falls back to V(x_{s+1}) at the end of a trace.
+    next_errors = paddle.concat([errors, paddle.zeros_like(errors[:1])])[1:]
+    return Estimate(rho.clip(max=clip_pg_rho) * (td_errors + decay * next_errors), steps.v_tm1 + errors)
+
+
+def _td_errors(steps: Transitions, gamma: float) -> Tensor:
+    assert all(part.shape == steps.r_t.shape for part in steps) and steps.r_t.ndim == 2
+    bootstrap = paddle.where(steps.terminated_t, paddle.zeros_like(steps.v_t), steps.v_t)
+    return steps.r_t + gamma * bootstrap - steps.v_tm1
+
+
+def _goes_on(steps: Transitions) -> Tensor:
+    return (~(steps.terminated_t | steps.truncated_t)).astype(steps.r_t.dtype)
+
+
+def _discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
+    """y[t] = terms[t] + decay[t] * y[t + 1]. The loop runs in NumPy, whose steps cost a tenth."""
+    sums: np.ndarray = terms.numpy()
+    factors = decay.numpy()
+    for t in reversed(range(len(sums) - 1)):
+        sums[t] += factors[t] * sums[t + 1]
+    return to_tensor(sums)

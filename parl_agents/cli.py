@@ -1,0 +1,138 @@
+"""The `parl-agents` command. Each subcommand imports what it needs, so `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import parl_agents
+from parl_agents.errors import InputError, TrainingError
+
+_SETTING_FLAGS = {
+    "steps": ("N", "environment steps, such as 500k or 2M (default: the recipe's)"),
+    "minutes": ("M", "stop early after this long"),
+    "until_return": ("R", "stop early once the last 20 episodes have this mean return"),
+    "seed": ("S", "default: 0"),
+    "actors": ("N", "worker processes; 0 stays in one process"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 a failed run, 2 bad input, 130 interrupted."""
+    arguments = _parser().parse_args(argv)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # For `module:name`, as under `python -m`.
+    try:
+        arguments.command(arguments)
+    except (InputError, TrainingError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from parl_agents.training import config_file
+
+    settings = config_file.with_assignments(
+        config_file.read(arguments.config) if arguments.config else {}, arguments.set
+    )
+    given = {name: getattr(arguments, name) for name in ("algorithm", "env", "model", "out", *_SETTING_FLAGS)}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    if not (settings.get("algorithm") and settings.get("env")):
+        raise InputError("train needs ALGO and ENV, on the command line or in the config.")
+    parl_agents.train(**settings)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    result = parl_agents.evaluate(
+        arguments.dir,
+        arguments.episodes,
+        seed=arguments.seed,
+        best=arguments.best,
+        stochastic=arguments.stochastic,
+    )
+    if arguments.json:
+        print(
+            json.dumps(
+                {name: getattr(result, name) for name in ("mean_return", "std_return", "returns", "lengths")}
+            )
+        )
+    else:
+        print(
+            f"return {result.mean_return:.2f} +- {result.std_return:.2f} over {len(result.returns)} episodes"
+        )
+
+
+def _recipes(arguments: argparse.Namespace) -> None:
+    from parl_agents.training import config_file, recipes
+
+    if arguments.env:
+        from parl_agents.training.config import plan
+
+        print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, {})[0].flat()), end="")
+    elif arguments.algorithm:
+        print(config_file.dumps(recipes.of(arguments.algorithm).layers), end="")
+    else:
+        for algorithm in recipes.algorithms():
+            print(f"{algorithm:<10} {', '.join(recipes.of(algorithm).layers)}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="parl-agents", description="Deep reinforcement learning on PaddlePaddle."
+    )
+    parser.add_argument("--version", action="version", version=parl_agents.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: Any, description: str) -> argparse.ArgumentParser:
+        # No abbreviations: a flag added later would break the scripts that used one.
+        subparser = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
+        subparser.set_defaults(command=function)
+        return subparser
+
+    train = command("train", _train, "train an agent")
+    recipes = command(
+        "recipes",
+        _recipes,
+        "list the recipes, or print an algorithm's, or the whole config for an environment",
+    )
+    for subparser in (train, recipes):
+        subparser.add_argument(
+            "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
+        )
+        subparser.add_argument(
+            "env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id, or module:callable"
+        )
+    for name, (metavar, description) in _SETTING_FLAGS.items():
+        train.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+    train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    train.add_argument(
+        "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
+    )
+    train.add_argument(
+        "--config", metavar="FILE", help="settings in YAML or JSON, such as a run's config.yaml"
+    )
+    train.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
+    )
+
+    evaluate = command("eval", _evaluate, "play whole episodes with a trained agent")
+    evaluate.add_argument("dir", metavar="DIR", help="the run folder")
+    evaluate.add_argument("--episodes", metavar="N", default=10, help="default: 10")
+    evaluate.add_argument("--seed", metavar="S", default=0, help="default: 0")
+    evaluate.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
+    evaluate.add_argument(
+        "--stochastic", action="store_true", help="sample actions, rather than act greedily"
+    )
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser

@@ -1,0 +1,1 @@
+"""The vocabulary: Model, Algorithm, Agent and Rollout."""

@@ -1,0 +1,72 @@
+"""The Model layer: networks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_agents._nests import Nest
+from parl_agents.core.bases import ModelBase
+from parl_agents.errors import InputError
+
+Weights = dict[str, np.ndarray]
+
+
+class Model(ModelBase):
+    """Holds networks. A subclass defines either `policy(obs)` and `value(obs)`, or `unroll`."""
+
+    def initial_state(self, batch: int) -> Nest:
+        """The memory of `batch` episodes that have not begun: a nest of [batch, ...] tensors."""
+        return ()
+
+    def unroll(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Any, Tensor, Nest]:
+        """The action distribution and the values of `obs` [T, B, ...], and the state after it.
+
+        `first` [T, B] marks the observations that open an episode, where memory resets.
+        """
+        raise NotImplementedError
+
+    def get_weights(self) -> Weights:
+        """A copy of the parameters and buffers."""
+        return get_weights(self)
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Take what `get_weights` gave."""
+        set_weights(self, weights)
+
+    def sync_weights_to(self, target_model: paddle.nn.Layer, decay: float = 0.0) -> None:
+        """Set each parameter of the target to `decay * its own + (1 - decay) * ours`."""
+        if target_model is self or not 0 <= decay <= 1:
+            raise InputError("sync_weights_to needs another model, and a decay between 0 and 1.")
+        ours, theirs = dict(self.named_parameters()), dict(target_model.named_parameters())
+        _check_alike(theirs, ours)
+        with paddle.no_grad():
+            for name, parameter in theirs.items():
+                parameter.set_value(decay * parameter + (1 - decay) * ours[name])
+
+
+def get_weights(layer: paddle.nn.Layer) -> Weights:
+    """A copy of any layer's parameters and buffers."""
+    return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
+
+
+def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, np.ndarray]) -> None:
+    """Set all of a layer's parameters and buffers, or none if one does not fit."""
+    tensors = layer.state_dict()
+    _check_alike(tensors, weights)
+    for name, tensor in tensors.items():
+        tensor.set_value(np.asarray(weights[name], str(tensor.dtype).removeprefix("paddle."), order="C"))
+
+
+def _check_alike(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    if odd := sorted(expected.keys() ^ given.keys()):
+        raise InputError(f"The weights are of another model: only one side has {', '.join(odd)}.")
+    for name, tensor in expected.items():
+        if list(given[name].shape) != list(tensor.shape):
+            raise InputError(
+                f"The weight {name} has shape {list(given[name].shape)}; the model needs {list(tensor.shape)}."
+            )

@@ -1,0 +1,137 @@
+"""What actors hand to the learner."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+
+_TIME_MAJOR = (
+    "obs",
+    "first",
+    "action",
+    "reward",
+    "terminated",
+    "truncated",
+    "valid",
+    "extras",
+    "action_mask",
+)
+_FINAL = ("final_obs", "final_state")
+_Function = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """T steps of B environments, time-major: arrays outside an algorithm, tensors inside it.
+
+    `terminated` zeroes the bootstrap; `terminated or truncated` cuts the trace. Environments reset
+    in the same step, so after either, the next row of `obs` already belongs to the next episode.
+    """
+
+    obs: Nest
+    """[T+1, B, ...], raw. The last row only bootstraps, and opens the next rollout."""
+    first: Any
+    """[T+1, B]: this observation opens an episode."""
+    action: Nest
+    """[T, B, ...], as sampled: flat, counted from zero, not clipped."""
+    reward: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+    """[T, B]: false for padding."""
+    extras: dict[str, Nest]
+    """[T, B, ...]: the acting policy's `log_prob` and `dist_params`."""
+    state: Nest = ()
+    """[B, ...]: the memory before the first step."""
+    action_mask: Any = None
+    """[T+1, B, options], if the environment has masks."""
+    final_obs: Nest = None
+    """[N, ...]: the true last observations of the N truncated steps, in `nonzero(truncated)` order."""
+    final_state: Nest = None
+    """[N, ...]: the memory before each of those."""
+    version: int = 0
+    """How many updates the acting weights had seen."""
+
+    def select(self, steps: _Function, state: _Function, finals: _Function | None) -> Rollout:
+        """Apply a function to the time-major arrays, one to the state, and one to the final rows."""
+        changed = {name: nests.map_leaves(steps, getattr(self, name)) for name in _TIME_MAJOR}
+        for name in _FINAL:
+            changed[name] = nests.map_leaves(finals, getattr(self, name)) if finals else None
+        return dataclasses.replace(self, **changed, state=nests.map_leaves(state, self.state))
+
+    @staticmethod
+    def join(rollouts: Sequence[Rollout]) -> Rollout:
+        """Put rollouts of arrays side by side, padding the shorter ones."""
+        if len(rollouts) == 1:
+            return rollouts[0]
+        length = max(len(rollout.reward) for rollout in rollouts)
+        rollouts = [rollout._padded(length) for rollout in rollouts]
+        joined = {
+            name: nests.concatenate([getattr(rollout, name) for rollout in rollouts], axis=1)
+            for name in _TIME_MAJOR
+        }
+        if cut := [rollout for rollout in rollouts if rollout.final_obs is not None]:
+            order = np.argsort(
+                np.concatenate([np.nonzero(rollout.truncated)[0] for rollout in cut]), kind="stable"
+            )
+            for name in _FINAL:
+                joined[name] = nests.index(
+                    nests.concatenate([getattr(rollout, name) for rollout in cut]), order
+                )
+        return Rollout(
+            **joined,
+            state=nests.concatenate([rollout.state for rollout in rollouts]),
+            version=min(rollout.version for rollout in rollouts),
+        )
+
+    def _padded(self, length: int) -> Rollout:
+        if not (missing := length - len(self.reward)):
+            return self
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            widths = [(0, missing)] + [(0, 0)] * (array.ndim - 1)
+            is_flag = array.dtype == bool and array.ndim == 2
+            return np.pad(array, widths) if is_flag else np.pad(array, widths, "edge")
+
+        return dataclasses.replace(
+            self, **{name: nests.map_leaves(pad, getattr(self, name)) for name in _TIME_MAJOR}
+        )
+
+
+class Episode(NamedTuple):
+    """A finished episode; on Atari, a whole game."""
+
+    score: float
+    """The sum of the raw rewards."""
+    length: int
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What one round of acting gave."""
+
+    steps: int
+    episodes: list[Episode]
+    """Those that ended in it, oldest first."""
+    lag: float = 0.0
+    """By how many updates the acting weights trailed the learner's, on average."""
+    rollouts: list[Rollout] = field(default_factory=list)
+    gradients: list[tuple[np.ndarray, dict[str, float]]] = field(default_factory=list)
+    """In place of rollouts, where actors compute the gradients: each with its metrics."""
+    statistics: list[dict[str, Any]] = field(default_factory=list)
+    """The moments of what each actor saw, for the normalisers."""
+
+    @staticmethod
+    def join(parts: Sequence[Experience]) -> Experience:
+        """The experience of several actors as one."""
+        lists = ("episodes", "rollouts", "gradients", "statistics")
+        joined = {name: [item for part in parts for item in getattr(part, name)] for name in lists}
+        lag = sum(part.lag for part in parts) / len(parts)
+        return Experience(steps=sum(part.steps for part in parts), lag=lag, **joined)

@@ -1,0 +1,9 @@
+"""Gymnasium and ALE behind one vector interface. NumPy only."""
+
+import gymnasium
+
+from parl_agents.envs.environment import Environment
+
+__all__ = ["Environment"]
+
+gymnasium.register("GridNavigation-v0", "parl_agents.envs.grid:GridNavigation", max_episode_steps=200)

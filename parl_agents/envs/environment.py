@@ -1,0 +1,115 @@
+"""An environment and its settings: all that an actor needs to make copies of it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents.envs import atari, lookup, pixels
+from parl_agents.envs.gymnasium_vector import GymnasiumVector
+from parl_agents.envs.vector import VectorEnv
+from parl_agents.errors import InputError
+from parl_agents.settings.groups import EnvSettings
+
+_MUJOCO = "gymnasium.envs.mujoco"
+_CLASSIC = "gymnasium.envs.classic_control"
+
+
+class Environment:
+    """`env` is a Gymnasium id, `module:Id`, or a callable that makes one. Keywords are settings."""
+
+    def __init__(self, env: Any, **settings: Any) -> None:
+        self._maker = lookup.find(env)
+        self.settings = EnvSettings.parse(settings)
+        probe = self._make_bare()
+        try:
+            spaces.check_supported(getattr(probe, "observation_space", None), "observation")
+            spaces.check_supported(getattr(probe, "action_space", None), "action")
+            lookup.check_api(probe)
+            self._is_atari = atari.shows_screen(probe)
+            self.kinds = self._kinds(probe)
+            """The names, from general to particular, under which recipes may know this environment."""
+            self.source_space = probe.observation_space
+            """Of the observations before frames are preprocessed."""
+            self.settings = self._completed(probe)
+            probe = self._with_frames(probe)
+            self.observation_space, self.action_space = probe.observation_space, probe.action_space
+        finally:
+            probe.close()
+
+    def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """One copy as a Gymnasium environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
+        return self._with_frames(self._make_bare(**kwargs))
+
+    def make_vector(self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None) -> VectorEnv:
+        """One copy for each seed. With a `step_limit`, episodes are cut there, and copies can pause."""
+        if step_limit is not None:
+            return GymnasiumVector(lambda: gymnasium.wrappers.TimeLimit(self.make(), step_limit), seeds)
+        if self._is_atari and isinstance(self._maker, EnvSpec) and not self.settings.wrappers:
+            game = self._maker.kwargs | self.settings.env_kwargs
+            if game.keys() <= atari.VECTOR_KWARGS and not self._maker.max_episode_steps:
+                return atari.AtariVector(game, self.settings, seeds, threads)
+        return GymnasiumVector(self.make, seeds)
+
+    def _make_bare(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+        return lookup.make(self._maker, self.settings.env_kwargs | kwargs, self.settings.wrappers)
+
+    def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
+        if self._is_atari:
+            return atari.AtariWrapper(env, self.settings)
+        if pixels.changes_pictures(self.settings) or (self.settings.frame_skip or 1) > 1:
+            return pixels.FrameWrapper(env, self.settings)
+        return env
+
+    def _completed(self, probe: gymnasium.Env[Any, Any]) -> EnvSettings:
+        """The settings with what was unset filled in, so that a run's config states what it did."""
+        s = self.settings
+        if not self._is_atari:
+            if s.sticky_actions or s.terminal_on_life_loss:
+                raise InputError(
+                    "sticky_actions and terminal_on_life_loss are for Atari games with raw screens."
+                )
+            return s
+        defaults = atari.FRAME_DEFAULTS | {"sticky_actions": atari.sticky_actions(probe)}
+        return s.model_copy(
+            update={key: value for key, value in defaults.items() if getattr(s, key) is None}
+            | {"grayscale": True}
+        )
+
+    def _kinds(self, probe: gymnasium.Env[Any, Any]) -> list[str]:
+        observed, acted = (
+            nests.leaves(spaces.as_nest(space)) for space in (probe.observation_space, probe.action_space)
+        )
+        family = type(probe.unwrapped).__module__
+        holds = {
+            "default": True,
+            "continuous": any(isinstance(part, gymnasium.spaces.Box) for part in acted),
+            "mujoco": family.startswith(_MUJOCO),
+            "classic": family.startswith(_CLASSIC),
+            "pixels": any(spaces.picture_shape(part) for part in observed),
+            "atari": self._is_atari,
+        }
+        kinds = [kind for kind, held in holds.items() if held]
+        if self._is_atari:
+            return [*kinds, vars(probe.unwrapped)["_game"]]
+        return [*kinds, probe.spec.name] if probe.spec and not holds["pixels"] else kinds
+
+
+class Stream(enum.IntEnum):
+    """What environments are for. Each use has seeds of its own."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    RANDOM_PLAY = 2
+
+
+def env_seeds(seed: int, stream: Stream, count: int) -> list[int]:
+    """Seeds for `count` environments, unrelated to those of any other run's seed or other stream."""
+    return (np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(count) >> 1).tolist()

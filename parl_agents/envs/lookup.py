@@ -1,0 +1,90 @@
+"""From what a user wrote for an environment to something that makes one, in any process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import ale_py
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
+
+from parl_agents._references import import_module, resolve
+from parl_agents.envs.gymnasium_vector import OLD_API
+from parl_agents.errors import InputError, unknown
+
+gymnasium.register_envs(ale_py)
+
+Maker = EnvSpec | Callable[..., Any]
+
+
+def find(env: object) -> Maker:
+    """The registry's entry for an id or `module:Id`, or the callable that is given or named."""
+    if not isinstance(env, str):
+        if not callable(env):
+            raise InputError("Give the environment's id, or a callable that makes a new one each time.")
+        return env
+    module, _, name = env.rpartition(":")
+    imported = import_module(module) if module else None
+    if spec := _registered(name):
+        return spec
+    if imported is not None and hasattr(imported, name.partition(".")[0]):
+        return find(resolve(env))
+    raise unknown("environment", name, [*gymnasium.registry, *(dir(imported) if imported else ())])
+
+
+def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> gymnasium.Env[Any, Any]:
+    """One environment, with the user's wrappers around it."""
+    try:
+        env = (
+            gymnasium.make(maker, disable_env_checker=True, **kwargs)
+            if isinstance(maker, EnvSpec)
+            else maker(**kwargs)
+        )
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise InputError(f"The environment needs a package that is missing: {error}") from error
+    except TypeError as error:
+        if "gymnasium.Env" in str(error):
+            raise InputError(OLD_API) from error
+        if "argument" not in str(error):
+            raise
+        raise InputError(f"The environment cannot be made with env_kwargs={kwargs}: {error}") from error
+    if not isinstance(env, gymnasium.Env):
+        is_old = hasattr(env, "step") and not isinstance(env, gymnasium.vector.VectorEnv)
+        raise InputError(
+            OLD_API if is_old else f"The callable must return one gymnasium.Env, not a {type(env).__name__}."
+        )
+    for wrapper in wrappers:
+        for name, arguments in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
+            try:
+                env = resolve(name)(env, **arguments)
+            except TypeError as error:
+                raise InputError(f"The wrapper {name} cannot be applied with {arguments}: {error}") from error
+    return env
+
+
+def check_api(env: gymnasium.Env[Any, Any]) -> None:
+    """Refuse an environment that resets the way old Gym did."""
+    try:
+        result: Any = env.reset(seed=0)
+    except TypeError as error:
+        if re.search("keyword argument '(seed|options)'", str(error)):
+            raise InputError(OLD_API) from error
+        raise
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise InputError(OLD_API)
+
+
+def _registered(name: str) -> EnvSpec | None:
+    # ALE no longer registers its Deterministic ids, which differed only in their frame skip.
+    for spelling in (name, name.replace("Deterministic-", "NoFrameskip-"), f"ALE/{name}"):
+        try:
+            namespace, base, version = parse_env_id(spelling)
+        except gymnasium.error.Error:
+            return None
+        if version is None and spelling not in gymnasium.registry:
+            spelling = f"{spelling}-v{find_highest_version(namespace, base)}"
+        if spelling in gymnasium.registry:
+            return gymnasium.registry[spelling]
+    return None

@@ -1,0 +1,72 @@
+"""Between a policy's actions, which are flat, unbounded and counted from zero, and an environment's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents.errors import InputError
+
+
+def to_env(space: Any, action: nests.Nest) -> nests.Nest:
+    """A batch of a policy's actions as elements of `space`, with its shape, bounds and dtype."""
+
+    def convert(part: Any, x: np.ndarray) -> np.ndarray:
+        x = x.reshape(len(x), *part.shape)
+        if isinstance(part, Box):
+            x = (x if part.dtype.kind == "f" else np.rint(x)).clip(part.low, part.high)
+        elif spaces.choices(part):
+            x = x + part.start
+        return x.astype(part.dtype)
+
+    return nests.map_leaves(convert, spaces.as_nest(space), action)
+
+
+def from_env(space: Any, action: nests.Nest) -> nests.Nest:
+    """A batch of elements of `space` as a policy's actions."""
+
+    def convert(part: Any, given: Any) -> np.ndarray:
+        x = np.asarray(given)
+        if x.shape[1:] != part.shape or x.ndim == 0:
+            raise InputError(f"Expected a batch of actions of shape {('batch', *part.shape)}; got {x.shape}.")
+        if not (sizes := spaces.choices(part)):
+            return x.astype(np.float32).reshape(len(x), -1)
+        x = (x - part.start).astype(np.int64).reshape(len(x), -1)
+        if ((x < 0) | (x >= sizes)).any():
+            raise InputError(f"Some actions are not in {part}.")
+        return x[:, 0].copy() if isinstance(part, Discrete) else x
+
+    return nests.map_leaves(convert, spaces.as_nest(space), action)
+
+
+def flat_mask(space: Any, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+    """An action mask as booleans [*batch, options].
+
+    It may be flat already, or nested like the space, with a tuple for a MultiDiscrete's choices.
+    Parts that a dict leaves out, or that are None, allow everything.
+    """
+    options = spaces.options(space)
+    nest = spaces.as_nest(space)
+    if mask is None:
+        return np.ones((*batch, options), bool)
+    if isinstance(mask, Mapping) and isinstance(nest, dict) and mask.keys() <= nest.keys():
+        parts = [flat_mask(space[key], mask.get(key), batch) for key in nest]
+    elif isinstance(mask, tuple) and isinstance(nest, tuple) and len(mask) == len(nest):
+        parts = [flat_mask(part, own, batch) for part, own in zip(space, mask, strict=True)]
+    else:
+        parts = [
+            np.asarray(leaf).reshape(*batch, -1)
+            for leaf in (nests.leaves(mask) if isinstance(mask, (tuple, dict)) else [mask])
+        ]
+    flat = np.concatenate(parts, -1).astype(bool)
+    if flat.shape[-1] != options:
+        raise InputError(
+            f"The action mask has {flat.shape[-1]} entries, but {space} has {options} options to mask: "
+            "one for each option of each Discrete or MultiDiscrete choice."
+        )
+    return flat

@@ -1,0 +1,17 @@
+# Layers that every algorithm has. An algorithm's own layer of the same name wins.
+layers:
+  continuous:
+    normalize_observations: true
+    scale_rewards: true
+    entropy_coeff: 0.0
+  pixels:
+    frame_normalization: scale
+  atari:
+    encoder: small
+    frame_size: 42
+    frame_normalization: mean
+    clip_rewards: true
+    terminal_on_life_loss: true
+  # As in PARL, a user's model gets frames from 0 to 255 and scales them itself.
+  own-model:
+    frame_normalization: none

@@ -1,0 +1,46 @@
+algorithm: parl_agents.algorithms.ppo:PPO
+settings: parl_agents.settings.algorithms:PPOSettings
+layers:
+  default:
+    steps: 200_000
+    num_envs: 16
+    rollout_steps: 64
+    epochs: 8
+    minibatch_size: 256
+    learning_rate: 1.0e-3
+    learning_rate_schedule: linear
+    optimizer_epsilon: 1.0e-5
+    max_grad_norm: 0.5
+    scale_rewards: true
+  continuous:
+    steps: 1_000_000
+    rollout_steps: 128
+    epochs: 10
+    learning_rate: 6.0e-4
+  mujoco:
+    actors: 2
+  classic:
+    steps: 100_000
+    rollout_steps: 32
+    learning_rate: 2.0e-3
+    gamma: 0.98
+  pixels:
+    steps: 1_000_000
+    rollout_steps: 64
+    epochs: 3
+    learning_rate: 5.0e-4
+  atari:
+    actors: 1
+    overlap: true
+    rollout_steps: 32
+    epochs: 2
+    minibatch_size: 128
+    learning_rate: 1.0e-3
+    gae_lambda: 0.9
+    vf_loss_coeff: 2.0
+    scale_rewards: false
+  pong:
+    steps: 600_000
+    gamma: 0.98
+    gae_lambda: 0.85
+    vf_loss_coeff: 4.0

@@ -1,0 +1,20 @@
+algorithm: parl_agents.algorithms.reinforce:REINFORCE
+settings: parl_agents.settings.algorithms:REINFORCESettings
+# num_envs is the number of episodes in an update, and rollout_steps their step limit.
+layers:
+  default:
+    steps: 500_000
+    num_envs: 10
+    rollout_steps: 1000
+    learning_rate: 3.0e-3
+    learning_rate_schedule: linear
+    max_grad_norm: 0.5
+  continuous:
+    steps: 1_000_000
+    baseline: true
+  pixels:
+    learning_rate: 5.0e-4
+  GridNavigation:
+    steps: 150_000
+    rollout_steps: 200
+    gamma: 0.95

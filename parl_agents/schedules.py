@@ -1,0 +1,61 @@
+"""Values that change as training goes on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+from parl_agents.errors import InputError
+
+__all__ = ["LinearDecayScheduler", "PiecewiseScheduler"]
+
+Schedule = Literal["constant", "linear"] | list[tuple[float, float]]
+
+
+def factor(schedule: Schedule, progress: float) -> float:
+    """What a setting is multiplied by once the fraction `progress` of a run is done."""
+    if schedule == "constant":
+        return 1.0
+    if schedule == "linear":
+        return max(0.0, 1.0 - progress)
+    return _piece_at([(0.0, 1.0), *schedule], progress)
+
+
+def check_pieces(pieces: Sequence[tuple[float, float]]) -> None:
+    """Refuse pieces that are not in the order of their starts."""
+    if not pieces or any(one[0] >= other[0] for one, other in itertools.pairwise(pieces)):
+        raise InputError("A piecewise schedule needs (start, value) pairs with rising starts.")
+
+
+def _piece_at(pieces: Sequence[tuple[float, float]], position: float) -> float:
+    return next((value for start, value in reversed(pieces) if start <= position), pieces[0][1])
+
+
+class PiecewiseScheduler:
+    """Holds each value from its step until the next: `[(0, 1e-3), (20_000, 5e-4)]`."""
+
+    def __init__(self, scheduler_list: Sequence[tuple[int, float]]) -> None:
+        check_pieces(scheduler_list)
+        self._pieces = list(scheduler_list)
+        self._steps = 0
+
+    def step(self, step_num: int = 1) -> float:
+        """The value after `step_num` more steps."""
+        self._steps += step_num
+        return _piece_at(self._pieces, self._steps)
+
+
+class LinearDecayScheduler:
+    """Falls from `start_value` to zero over `max_steps`, and stays there."""
+
+    def __init__(self, start_value: float, max_steps: int) -> None:
+        if max_steps <= 0:
+            raise InputError(f"max_steps must be positive, not {max_steps}.")
+        self._start_value, self._max_steps = start_value, max_steps
+        self._steps = 0
+
+    def step(self, step_num: int = 1) -> float:
+        """The value after `step_num` more steps."""
+        self._steps += step_num
+        return self._start_value * factor("linear", self._steps / self._max_steps)

@@ -1,0 +1,61 @@
+"""What all groups of settings share: strict validation, and errors that name the cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator
+
+from parl_agents.errors import InputError, unknown
+
+_Group = TypeVar("_Group", bound="Settings")
+_WRITTEN_NUMBER = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)([kKM]?)")
+
+
+def _number(value: Any) -> Any:
+    """Read numbers as people write them: `1e6`, `1_000_000`, `500k`, `2M`."""
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    if isinstance(value, str) and (match := _WRITTEN_NUMBER.fullmatch(value.strip())):
+        number = Decimal(match[1]) * {"": 1, "k": 1000, "K": 1000, "M": 1_000_000}[match[2]]
+        return int(number) if number == number.to_integral_value() else float(number)
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_number)]
+Number = Annotated[float, BeforeValidator(_number)]
+Count = Annotated[Integer, pydantic.Field(ge=1)]
+Natural = Annotated[Integer, pydantic.Field(ge=0)]
+Positive = Annotated[Number, pydantic.Field(gt=0)]
+NonNegative = Annotated[Number, pydantic.Field(ge=0)]
+Fraction = Annotated[Number, pydantic.Field(ge=0, le=1)]
+
+
+class Settings(pydantic.BaseModel):
+    """A group of settings. The string under each field is its entry in the manual."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @classmethod
+    def parse(cls: type[_Group], values: Mapping[str, Any]) -> _Group:
+        """Validate `values`, or raise an `InputError` that names the setting."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("setting", key, cls.model_fields)
+        try:
+            return cls.model_validate(dict(values))
+        except pydantic.ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            causes = (
+                problem["msg"].removeprefix("Value error, ")
+                for problem in error.errors()
+                if problem["loc"][0] == key
+            )
+            cause = "; or ".join(dict.fromkeys(text[0].lower() + text[1:].rstrip(".") for text in causes))
+            raise InputError(f"Bad value {values[key]!r} for {key}: {cause}.") from None

@@ -1,0 +1,121 @@
+"""The settings that do not depend on the algorithm."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
+
+from parl_agents.settings.base import (
+    Count,
+    Fraction,
+    Integer,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    Settings,
+)
+
+
+class RunSettings(Settings):
+    """The run"""
+
+    steps: Count = 1_000_000
+    """Environment steps to train for, rounded up to a whole rollout. Schedules span them."""
+    minutes: Positive | None = None
+    """Stop early after this long."""
+    until_return: Number | None = None
+    """Stop early once the last 20 episodes have this mean return."""
+    seed: Natural = 0
+    """Seeds the weights, the environments and the sampling."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where the learner computes. `auto` takes a GPU if this build of Paddle sees one."""
+    checkpoint_seconds: NonNegative = 60.0
+    """Time between checkpoints. 0 writes one after each update."""
+    keep_checkpoints: Natural = 3
+    """How many of the newest checkpoints stay, beside the best. 0 keeps all."""
+
+
+class ActorSettings(Settings):
+    """Actors"""
+
+    num_envs: Count = 8
+    """Environments, over all actors."""
+    rollout_steps: Count = 128
+    """Steps of each environment in one rollout. In REINFORCE, the step limit of an episode."""
+    actors: Natural = 0
+    """Worker processes that step the environments. 0 stays in the learner's process."""
+    overlap: bool = False
+    """Worker processes collect the next rollout while the learner learns, which costs policy lag."""
+
+    @field_validator("actors")
+    @classmethod
+    def _each_has_an_environment(cls, actors: int, others: ValidationInfo) -> int:
+        if actors > others.data.get("num_envs", actors):
+            raise ValueError(f"Each actor needs an environment, and num_envs is {others.data['num_envs']}")
+        return actors
+
+
+class EnvSettings(Settings):
+    """The environment"""
+
+    env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `gymnasium.make`, or for the callable."""
+    wrappers: list[str | dict[str, dict[str, JsonValue]]] = Field(default_factory=list)
+    """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
+    frame_size: Annotated[Integer, Field(ge=12, le=1024)] | None = None
+    """Resize pictures to a square of this side. Unset: 84 on Atari, unchanged elsewhere."""
+    frame_stack: Count | None = None
+    """Pictures in one observation. Unset: 4 on Atari, 1 elsewhere."""
+    frame_skip: Count | None = None
+    """Frames for which an action is repeated. Unset: 4 on Atari, 1 elsewhere."""
+    grayscale: bool = False
+    """Turn colour pictures grey. Atari frames always are."""
+    noop_max: Natural = 30
+    """Atari: a game opens with fewer than this many idle frames, drawn at random."""
+    fire_on_reset: bool = True
+    """Atari: press FIRE as a game opens."""
+    terminal_on_life_loss: bool = False
+    """Atari: a lost life ends the episode for learning. The game, and its score, go on."""
+    sticky_actions: Fraction | None = None
+    """Atari: the chance that a frame repeats the last action. Unset: as the id says."""
+
+
+class ModelSettings(Settings):
+    """The built-in model"""
+
+    encoder: Literal["auto", "mlp", "small", "nature", "resnet"] = "auto"
+    """The network for pictures. `auto` is `nature` from 64 pixels a side, and `small` below."""
+    hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
+    """Layer widths of the MLP."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """Activation of the MLP."""
+    shared_encoder: bool | None = None
+    """Actor and critic share their encoder. Unset: they do if there are pictures."""
+    distribution: Literal["gaussian", "squashed", "beta"] = "gaussian"
+    """For continuous actions: a clipped Gaussian, a tanh-squashed one, or a Beta."""
+    state_dependent_scale: bool = False
+    """A Gaussian's scale depends on the observation, rather than being a free parameter."""
+    initial_log_scale: Annotated[Number, Field(ge=-10, le=2)] = -0.5
+    """Log of a Gaussian's first scale, in halves of the action range."""
+
+
+class AgentSettings(Settings):
+    """Preprocessing, saved with the weights"""
+
+    normalize_observations: bool = False
+    """Standardise Box observations other than pictures by their running mean and variance."""
+    scale_rewards: bool = False
+    """Divide rewards by the running standard deviation of the discounted return."""
+    frame_normalization: Literal["none", "scale", "mean"] = "none"
+    """uint8 pictures reach the model as they are, divided by 255, or centred on the mean frame of random play."""
+
+
+class EvaluationSettings(Settings):
+    """The arguments of an evaluation."""
+
+    episodes: Count
+    seed: Natural

@@ -1,0 +1,1 @@
+"""A run: its config, its loop, its folder, and what is done with it afterwards."""

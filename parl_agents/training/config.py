@@ -1,0 +1,148 @@
+"""The complete config of a run, from a recipe and from what the user set."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from parl_agents._references import reference_to, resolve
+from parl_agents.envs.environment import Environment
+from parl_agents.errors import InputError, unknown
+from parl_agents.settings.algorithms import LearnerSettings
+from parl_agents.settings.base import Settings
+from parl_agents.settings.groups import ActorSettings, AgentSettings, EnvSettings, ModelSettings, RunSettings
+from parl_agents.training import recipes
+
+NOT_IMPORTABLE = "<not importable>"
+"""Stands in a config for a lambda, or for anything else that has no `module:name`."""
+_NAMES = ("algorithm", "env", "model")
+
+
+@dataclass(frozen=True)
+class Config:
+    algorithm: str
+    env: str
+    model: str | None
+    """None for the built-in model."""
+    run: RunSettings
+    actors: ActorSettings
+    learner: LearnerSettings
+    network: ModelSettings
+    agent: AgentSettings
+    environment: EnvSettings
+
+    @staticmethod
+    def parse(flat: Mapping[str, Any]) -> Config:
+        """Validate names and settings that all stand at one level, as in `config.yaml`."""
+        if missing := [name for name in ("algorithm", "env") if not isinstance(flat.get(name), str)]:
+            raise InputError(f"The config names no {missing[0]}.")
+        groups = _groups(flat["algorithm"])
+        _check_names(flat, flat["algorithm"])
+        parsed: dict[str, Any] = {name: group.parse(_part(flat, group)) for name, group in groups.items()}
+        return Config(flat["algorithm"], flat["env"], flat.get("model"), **parsed)
+
+    def flat(self) -> dict[str, Any]:
+        """What `parse` takes. A user's model has no model settings."""
+        flat = {name: getattr(self, name) for name in _NAMES}
+        for name in _groups(self.algorithm):
+            if name != "network" or self.model is None:
+                flat |= getattr(self, name).model_dump(mode="json")
+        return flat
+
+    def find_env(self, given: Any = None) -> Environment:
+        """The run's environment, or `given` in its place, with the run's settings."""
+        return Environment(self._stored("env", given), **self.environment.model_dump())
+
+    def find_model(self, given: Any = None) -> Callable[..., Any] | None:
+        """The factory of the user's model, or `given` in its place; None for the built-in one."""
+        factory = self._stored("model", given)
+        factory = resolve(factory) if isinstance(factory, str) else factory
+        if factory is not None and (
+            not callable(factory) or (hasattr(factory, "state_dict") and not isinstance(factory, type))
+        ):
+            raise InputError(
+                "model must be a factory: (observation_space, action_space) -> Model. Each actor makes its own."
+            )
+        return factory
+
+    def _stored(self, name: str, given: Any) -> Any:
+        if given is None and getattr(self, name) == NOT_IMPORTABLE:
+            raise InputError(
+                f"This run's {name} cannot be imported by name, as with a lambda. In Python, pass it again as {name}=."
+            )
+        return getattr(self, name) if given is None else given
+
+
+def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> tuple[Config, Environment]:
+    """The config of a new run: the user's `settings` over the recipe for this kind of environment."""
+    recipe = recipes.of(algorithm)
+    _check_names(settings, algorithm)
+    settings = dict(settings)
+    if isinstance(settings.get("wrappers"), (list, tuple)):
+        settings["wrappers"] = list(map(_named_wrapper, settings["wrappers"]))
+    if model is not None and (unused := _part(settings, ModelSettings)):
+        raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
+    if env == NOT_IMPORTABLE:
+        raise InputError("This config's env cannot be imported by name. Name the environment.")
+
+    kinds = Environment(env, **_part(settings, EnvSettings)).kinds
+    chosen = recipe.settings_for(kinds if model is None else [*kinds, recipes.OWN_MODEL])
+    flat = chosen | settings | {"algorithm": algorithm, "env": _name(env), "model": _name(model)}
+    _fit_actors_and_envs(flat, settings)
+    config = Config.parse(flat)
+    environment = config.find_env(env)
+    return dataclasses.replace(config, environment=environment.settings), environment
+
+
+def _groups(algorithm: str) -> dict[str, type[Settings]]:
+    learner = recipes.of(algorithm).settings_class
+    return {
+        "run": RunSettings,
+        "actors": ActorSettings,
+        "learner": learner,
+        "network": ModelSettings,
+        "agent": AgentSettings,
+        "environment": EnvSettings,
+    }
+
+
+def _part(flat: Mapping[str, Any], group: type[Settings]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if key in group.model_fields}
+
+
+def _check_names(flat: Mapping[str, Any], algorithm: str) -> None:
+    known = [key for group in _groups(algorithm).values() for key in group.model_fields]
+    for key in flat:
+        if key in known or key in _NAMES:
+            continue
+        if owners := [
+            other for other in recipes.algorithms() if key in recipes.of(other).settings_class.model_fields
+        ]:
+            raise InputError(f"{algorithm} has no setting {key!r}. It is one of: {', '.join(owners)}.")
+        raise unknown("setting", key, known)
+
+
+def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """Where the user set one of `actors` and `num_envs`, the recipe's value for the other gives way."""
+    num_envs = ActorSettings.parse(_part(flat, ActorSettings) | {"actors": 0}).num_envs
+    actors = ActorSettings.parse({"actors": flat.get("actors", 0), "num_envs": 10**9}).actors
+    if "num_envs" not in given:
+        flat["num_envs"] = max(num_envs, actors)
+    elif "actors" not in given:
+        flat["actors"] = min(num_envs, actors)
+
+
+def _name(target: Any) -> str | None:
+    return target if target is None or isinstance(target, str) else reference_to(target) or NOT_IMPORTABLE
+
+
+def _named_wrapper(wrapper: Any) -> Any:
+    if not callable(wrapper):
+        return wrapper
+    if name := reference_to(wrapper):
+        return name
+    raise InputError(
+        f"The wrapper {wrapper} cannot be imported by name. Apply it in a callable that makes the environment."
+    )

@@ -1,0 +1,104 @@
+"""The training loop, which is the same for every algorithm and every host of actors."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import TYPE_CHECKING, Any
+
+from parl_agents.actors import Actors
+from parl_agents.errors import TrainingError
+from parl_agents.training.config import Config
+from parl_agents.training.interrupts import Interrupts
+from parl_agents.training.logs import Logs
+from parl_agents.training.progress import Display
+from parl_agents.training.run_folder import RunFolder
+from parl_agents.training.saver import Saver
+from parl_agents.training.tally import Tally
+
+if TYPE_CHECKING:
+    from parl_agents.agents.policy import PolicyAgent
+
+_SECONDS_BETWEEN_METRICS = 3.0
+
+
+class Loop:
+    def __init__(
+        self, config: Config, folder: RunFolder, agent: PolicyAgent, actors: Actors, quiet: bool
+    ) -> None:
+        self._settings, self._folder, self._agent, self._actors = config.run, folder, agent, actors
+        self._tally = Tally()
+        self._saver = Saver(folder.checkpoints, agent, self._tally, config.run)
+        self._logs = Logs(folder)
+        self._display = Display(_title(config, folder), config.run, quiet)
+        self._metrics: dict[str, float] = {}
+        self._clock = 0.0
+        self._logged_seconds = -_SECONDS_BETWEEN_METRICS
+
+    def run(self) -> dict[str, Any]:
+        """Train until a limit is reached, and save however it ends. Returns the summary."""
+        with Interrupts() as interrupts, contextlib.closing(self._logs):
+            try:
+                while not (status := self._limit_reached()):
+                    self._iterate(interrupts)
+            except KeyboardInterrupt:
+                self._finish("interrupted")
+                raise
+            except Exception:
+                with contextlib.suppress(TrainingError, OSError):  # The first error is the one to tell.
+                    self._finish("failed")
+                raise
+            with interrupts.held():
+                return self._finish(status)
+
+    def _iterate(self, interrupts: Interrupts) -> None:
+        agent, tally, started = self._agent, self._tally, time.perf_counter()
+        agent.alg.set_progress(tally.steps / self._settings.steps)
+        self._actors.publish(agent.get_weights(), agent.alg.progress)
+        experience = self._actors.next()
+        with interrupts.held():
+            collected = time.perf_counter()
+            metrics = agent.update(experience)
+            learned = time.perf_counter()
+            tally.add(experience, learned - (self._clock if tally.updates else started))
+            self._clock = learned
+            self._metrics = metrics | {
+                "policy_lag": experience.lag,
+                "learning_rate": agent.alg.learning_rate,
+                "entropy_coeff": agent.alg.entropy_coeff,
+                "learning_share": (learned - collected) / (learned - started),
+            }
+            self._logs.add_episodes(tally, experience.episodes)
+            if tally.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS:
+                self._log_metrics()
+            self._saver.after_update()
+            self._display.show(tally)
+
+    def _limit_reached(self) -> str | None:
+        s, tally = self._settings, self._tally
+        if s.until_return is not None and tally.reaches(s.until_return):
+            return "reached_return"
+        if tally.steps >= s.steps:
+            return "finished"
+        return "out_of_time" if s.minutes is not None and tally.seconds >= 60 * s.minutes else None
+
+    def _log_metrics(self) -> None:
+        if self._metrics:
+            self._logs.add_metrics(self._tally.summary() | self._metrics)
+        self._metrics, self._logged_seconds = {}, self._tally.seconds
+
+    def _finish(self, status: str) -> dict[str, Any]:
+        summary = self._tally.summary() | {"status": status}
+        try:
+            if self._tally.updates or status != "failed":
+                self._saver.save()
+            self._log_metrics()
+            self._folder.write_summary(summary)
+        finally:
+            self._display.close(self._tally, status.replace("_", " ").capitalize())
+        return summary
+
+
+def _title(config: Config, folder: RunFolder) -> str:
+    sticky = config.environment.sticky_actions
+    return f"{config.algorithm} on {config.env}{'' if sticky is None else f' (sticky actions {sticky:g})'}, into {folder.path}"

@@ -1,0 +1,66 @@
+"""Shows how a run is going: a live bar on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from parl_agents.settings.groups import RunSettings
+from parl_agents.training.tally import Tally
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Display:
+    def __init__(self, title: str, settings: RunSettings, quiet: bool) -> None:
+        self._settings, self._quiet = settings, quiet
+        self._bar: Progress | None = None
+        self._next_line = 0.0
+        self._say(title)
+        if not quiet and sys.stdout.isatty():
+            self._bar = Progress(
+                BarColumn(None),
+                TaskProgressColumn(),
+                TextColumn("{task.description}", markup=False),
+                refresh_per_second=4,
+                expand=True,
+            )
+            self._task = self._bar.add_task("", total=settings.steps)
+            self._bar.start()
+
+    def show(self, tally: Tally) -> None:
+        if self._bar:
+            self._bar.update(
+                self._task,
+                completed=tally.steps,
+                description=f"{_status(tally)}  {self._time_left(tally)} left",
+            )
+        elif tally.seconds >= self._next_line:
+            self._next_line = tally.seconds + _SECONDS_BETWEEN_LINES
+            self._say(f"{_status(tally)}  {self._time_left(tally)} left")
+
+    def close(self, tally: Tally, ending: str) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._say(f"{ending} after {_clock(tally.seconds)}: {_status(tally)}")
+
+    def _time_left(self, tally: Tally) -> str:
+        seconds = (self._settings.steps - tally.steps) * tally.seconds / tally.steps
+        if self._settings.minutes is not None:
+            seconds = min(seconds, 60 * self._settings.minutes - tally.seconds)
+        return _clock(seconds)
+
+    def _say(self, line: str) -> None:
+        if not self._quiet:
+            print(line, flush=True)
+
+
+def _status(tally: Tally) -> str:
+    mean = "-" if tally.mean_return is None else f"{tally.mean_return:.2f}"
+    return f"{tally.steps:,} steps  {tally.summary()['steps_per_second']:,.0f} steps/s  return {mean}"
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(min(max(0.0, seconds), 1e10))))
