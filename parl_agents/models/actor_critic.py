@@ -17,6 +17,7 @@ from parl_agents.core.model import Model, Weights, get_weights, set_weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.distributions import Gaussian
 from parl_agents.models.heads import middle_and_radius, require_bounds
+from parl_agents.models.layers import Linear
 
 
 class ActorCritic(Model):
@@ -77,8 +78,8 @@ class _ClassicActor(nn.Layer):
 
 
 def _classic_network(inputs: int, outputs: int) -> nn.Layer:
-    def xavier(*widths: int) -> nn.Linear:
-        return nn.Linear(widths[0], widths[1], weight_attr=nn.initializer.XavierUniform())
+    def xavier(inputs: int, outputs: int) -> Linear:
+        return Linear(inputs, outputs, weight_attr=nn.initializer.XavierUniform())
 
     return nn.Sequential(
         _Flatten(), xavier(inputs, 512), nn.ReLU6(), xavier(512, 256), nn.ReLU6(), xavier(256, outputs)

@@ -13,8 +13,15 @@ from parl_agents.models.convolution import Conv2D
 HIDDEN_GAIN = math.sqrt(2)
 
 
-def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> nn.Linear:
-    return nn.Linear(inputs, outputs, weight_attr=nn.initializer.Orthogonal(gain))
+class Linear(nn.Linear):
+    """`paddle.nn.Linear`, less a look-up of flags that costs more than a small layer's product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.matmul(self.weight) + self.bias
+
+
+def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Linear:
+    return Linear(inputs, outputs, weight_attr=nn.initializer.Orthogonal(gain))
 
 
 def convolution(

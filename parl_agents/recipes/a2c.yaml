@@ -28,5 +28,6 @@ layers:
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:
+    entropy_schedule: linear
     gamma: 0.98
     vf_loss_coeff: 4.0

@@ -33,5 +33,7 @@ layers:
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:
+    learning_rate: 6.0e-4
+    entropy_schedule: linear
     gamma: 0.98
     vf_loss_coeff: 4.0

@@ -40,7 +40,8 @@ layers:
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:
-    steps: 600_000
+    steps: 700_000
+    entropy_schedule: linear
     gamma: 0.98
     gae_lambda: 0.85
     vf_loss_coeff: 4.0
