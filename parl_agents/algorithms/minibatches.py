@@ -75,7 +75,7 @@ def _groups(count: int, size: int) -> list[Tensor]:
 
 
 def _picker(chosen: Tensor, axis: int) -> Callable[[Any], Tensor]:
-    # Whole-row gathers are one copy each; Paddle's index_select is several times slower on pictures.
+    # index_select has no kernel for booleans.
     return lambda x: (
         paddle.gather(x, chosen, axis) if x.dtype == paddle.bool else paddle.index_select(x, chosen, axis)
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ale_py
@@ -37,11 +39,11 @@ def find(env: object) -> Maker:
 def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> gymnasium.Env[Any, Any]:
     """One environment, with the user's wrappers around it."""
     try:
-        env = (
-            gymnasium.make(maker, disable_env_checker=True, **kwargs)
-            if isinstance(maker, EnvSpec)
-            else maker(**kwargs)
-        )
+        with _quiet_mujoco(maker):
+            if isinstance(maker, EnvSpec):
+                env = gymnasium.make(maker, disable_env_checker=True, **kwargs)
+            else:
+                env = maker(**kwargs)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise InputError(f"The environment needs a package that is missing: {error}") from error
     except TypeError as error:
@@ -74,6 +76,24 @@ def check_api(env: gymnasium.Env[Any, Any]) -> None:
         raise
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise InputError(OLD_API)
+
+
+@contextlib.contextmanager
+def _quiet_mujoco(maker: Maker) -> Iterator[None]:
+    """MuJoCo warns of deprecations in Gymnasium's models, on standard error and in a new log file."""
+    if "mujoco" not in sys.modules and "mujoco" not in str(getattr(maker, "entry_point", "")):
+        yield
+        return
+    import mujoco
+
+    earlier = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(
+        lambda text: "deprecated" in text or print(f"MuJoCo: {text}", file=sys.stderr)
+    )
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(earlier)
 
 
 def _registered(name: str) -> EnvSpec | None:

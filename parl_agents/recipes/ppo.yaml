@@ -14,18 +14,21 @@ layers:
     scale_rewards: true
   continuous:
     steps: 1_000_000
-    rollout_steps: 128
+    num_envs: 32
+    rollout_steps: 64
     epochs: 10
     learning_rate: 6.0e-4
   mujoco:
     actors: 2
   classic:
     steps: 100_000
+    num_envs: 16
     rollout_steps: 32
     learning_rate: 2.0e-3
     gamma: 0.98
   pixels:
     steps: 1_000_000
+    num_envs: 16
     rollout_steps: 64
     epochs: 3
     learning_rate: 5.0e-4
