@@ -50,6 +50,8 @@ def _train(arguments: argparse.Namespace) -> None:
     settings |= {name: value for name, value in given.items() if value is not None}
     if not (settings.get("algorithm") and settings.get("env")):
         raise InputError("train needs ALGO and ENV, on the command line or in the config.")
+    if "quiet" in settings:  # An argument of `train`, but no setting.
+        raise InputError("Unknown setting 'quiet'.")
     parl_agents.train(**settings)
 
 

@@ -61,7 +61,8 @@ class Preprocessing:
         )
         if ours != theirs:
             raise InputError(
-                f"The weights were learned with other preprocessing: they have {theirs}, and this agent has {ours}."
+                "The weights were learned with other preprocessing: "
+                f"they have {theirs}, and this agent has {ours}."
             )
 
     def _moments(self) -> dict[str, Moments]:

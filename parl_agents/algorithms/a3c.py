@@ -21,7 +21,8 @@ class A3C(A2C):
             return groups
         if not hasattr(self.model, "critic"):
             raise InputError(
-                "critic_learning_rate is for the layer model.critic, which this model lacks. Unset it, or name the layer so."
+                "critic_learning_rate is for the layer model.critic, which this model lacks. "
+                "Unset it, or name the layer so."
             )
         critic = set(map(id, self.model.critic.parameters()))
         return [

@@ -83,7 +83,8 @@ class IMPALA(OnPolicy[IMPALASettings]):
         length = self.sample_batch_steps
         if length is None or length < 2 or len(obs) % length:
             raise InputError(
-                f"learn needs whole sequences of sample_batch_steps >= 2; got {len(obs)} steps and sample_batch_steps={length}."
+                "learn needs whole sequences of sample_batch_steps >= 2; "
+                f"got {len(obs)} steps and sample_batch_steps={length}."
             )
 
         def time_major(flat: Tensor) -> Tensor:

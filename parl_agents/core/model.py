@@ -68,5 +68,6 @@ def _check_alike(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name, tensor in expected.items():
         if list(given[name].shape) != list(tensor.shape):
             raise InputError(
-                f"The weight {name} has shape {list(given[name].shape)}; the model needs {list(tensor.shape)}."
+                f"The weight {name} has shape {list(given[name].shape)}; "
+                f"the model needs {list(tensor.shape)}."
             )

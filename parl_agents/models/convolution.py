@@ -45,7 +45,8 @@ class Conv2D(nn.Conv2D):
             or any(side + 2 * self._margin < k for side, k in zip(x.shape[2:], kernel, strict=True))
         ):
             raise InputError(
-                f"This Conv2D takes [batch, {channels}, height, width], at least {kernel} large, not {list(x.shape)}."
+                f"This Conv2D takes [batch, {channels}, height, width], at least {kernel} large, not "
+                f"{list(x.shape)}."
             )
         return _Convolution.apply(x, self.weight, self.bias, tuple(self._stride), self._margin, self._relu)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from parl_agents._nests import Nest
@@ -43,6 +44,7 @@ class DefaultModel(Model):
         features = self._features(obs)
         return self.actor(features), self.critic(features).squeeze(-1)
 
+    @paddle.jit.not_to_static  # Traced as it runs: Paddle cannot rewrite this source, and need not.
     def forward(self, obs: Nest) -> Nest:
         """The greedy actions."""
         return self.policy(obs).mode()

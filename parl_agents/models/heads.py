@@ -94,9 +94,8 @@ class _BoxHead(nn.Layer):
         super().__init__()
         middle, radius = middle_and_radius(space)
         self._is_unit = not middle.any() and (radius == 1).all()
-        for name, array in dict(
-            middle=middle, radius=radius, low=middle - radius, high=middle + radius
-        ).items():
+        bounds = {"middle": middle, "radius": radius, "low": middle - radius, "high": middle + radius}
+        for name, array in bounds.items():
             self.register_buffer(name, paddle.to_tensor(array), persistable=False)
 
 

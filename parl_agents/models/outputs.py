@@ -33,7 +33,8 @@ def read_unrolled(output: Any) -> Distribution:
     def read(part: Any) -> Distribution:
         if not isinstance(part, (Distribution, Tensor)):
             raise InputError(
-                f"unroll must give a distribution from parl_agents.models.distributions, not a {type(part).__name__}."
+                "unroll must give a distribution from parl_agents.models.distributions, not a "
+                f"{type(part).__name__}."
             )
         return part if isinstance(part, Distribution) else distributions.Deterministic(part, batch_axes=2)
 
@@ -62,7 +63,8 @@ def check_fits(distribution: Distribution, space: Any, batch: list[int]) -> None
         raise InputError(f"The model's actions have shape {found}; {space} needs {wanted}.")
     if distribution.options not in (0, options := spaces.options(space)):
         raise InputError(
-            f"The model's logits have shape {[*batch, distribution.options]}; {space} needs {[*batch, options]}."
+            f"The model's logits have shape {[*batch, distribution.options]}; "
+            f"{space} needs {[*batch, options]}."
         )
 
 
@@ -82,7 +84,8 @@ def _read_part(model: nn.Layer, output: Any, space: Any, batch: int, path: str) 
         return distributions.Gaussian(_flat(output[0], space, batch, path), output[1])
     if isinstance(space, (dict, tuple)) or not isinstance(output, Tensor):
         raise InputError(
-            f"The model's policy gives a {type(output).__name__} for {path}; expected tensors or distributions nested like {space}."
+            f"The model's policy gives a {type(output).__name__} for {path}; "
+            f"expected tensors or distributions nested like {space}."
         )
     flat = _flat(output, space, batch, path)
     if isinstance(space, Box):
@@ -97,7 +100,8 @@ def _flat(output: Tensor, space: Any, batch: int, path: str) -> Tensor:
     if not spaces.choices(space) and list(output.shape) == [batch, *space.shape]:
         return output.reshape(expected)
     raise InputError(
-        f"The model's policy has shape {list(output.shape)} for {batch} observations; the {path} space {space} needs {expected}."
+        f"The model's policy has shape {list(output.shape)} for {batch} observations; "
+        f"the {path} space {space} needs {expected}."
     )
 
 

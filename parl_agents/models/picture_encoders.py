@@ -25,7 +25,8 @@ class ConvEncoder(nn.Layer):
         for filters, kernel, stride in convolutions:
             if min(rows, columns) < kernel:
                 raise InputError(
-                    f"Pictures of {shape[1]}x{shape[2]} are too small for this encoder. Set encoder=small, or a larger frame_size."
+                    f"Pictures of {shape[1]}x{shape[2]} are too small for this encoder. "
+                    "Set encoder=small, or a larger frame_size."
                 )
             self.convolutions.append(convolution(channels, filters, kernel, stride))
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1

@@ -111,7 +111,7 @@ class AgentSettings(Settings):
     scale_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
-    """uint8 pictures reach the model as they are, divided by 255, or centred on the mean frame of random play."""
+    """uint8 pictures stay as they are, are divided by 255, or are centred on random play's mean frame."""
 
 
 class EvaluationSettings(Settings):

@@ -86,7 +86,8 @@ def _read(path: Path) -> Checkpoint:
     index = json.loads((path / _INDEX).read_bytes())
     if index["format_version"] > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {index['format_version']}, and this release reads up to {FORMAT_VERSION}. Upgrade parl-agents."
+            f"{path} has format version {index['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade parl-agents."
         )
     arrays = {}
     for name, checksum in index["sha256"].items():

@@ -63,14 +63,16 @@ class Config:
             not callable(factory) or (hasattr(factory, "state_dict") and not isinstance(factory, type))
         ):
             raise InputError(
-                "model must be a factory: (observation_space, action_space) -> Model. Each actor makes its own."
+                "model must be a factory: (observation_space, action_space) -> Model. "
+                "Each actor makes its own."
             )
         return factory
 
     def _stored(self, name: str, given: Any) -> Any:
         if given is None and getattr(self, name) == NOT_IMPORTABLE:
             raise InputError(
-                f"This run's {name} cannot be imported by name, as with a lambda. In Python, pass it again as {name}=."
+                f"This run's {name} cannot be imported by name, as with a lambda. "
+                f"In Python, pass it again as {name}=."
             )
         return getattr(self, name) if given is None else given
 
@@ -144,5 +146,6 @@ def _named_wrapper(wrapper: Any) -> Any:
     if name := reference_to(wrapper):
         return name
     raise InputError(
-        f"The wrapper {wrapper} cannot be imported by name. Apply it in a callable that makes the environment."
+        f"The wrapper {wrapper} cannot be imported by name. "
+        "Apply it in a callable that makes the environment."
     )

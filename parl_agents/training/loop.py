@@ -101,4 +101,5 @@ class Loop:
 
 def _title(config: Config, folder: RunFolder) -> str:
     sticky = config.environment.sticky_actions
-    return f"{config.algorithm} on {config.env}{'' if sticky is None else f' (sticky actions {sticky:g})'}, into {folder.path}"
+    remark = "" if sticky is None else f" (sticky actions {sticky:g})"
+    return f"{config.algorithm} on {config.env}{remark}, into {folder.path}"

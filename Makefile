@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup pong test lint docs
+
+setup: .venv/.ready
+
+# PARL goes in without its own pins: requirements.txt says why.
+.venv/.ready: requirements.txt requirements-parl.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-parl.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1
+	touch $@
+
+pong: setup
+	$(BIN)/parl-agents train ppo PongNoFrameskip-v4 --until-return 18
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python docs/make_settings.py > docs/settings.md

@@ -1,0 +1,23 @@
+import itertools
+
+import pytest
+
+import parl_agents as pa
+from parl_agents._runtime import seed_everything
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    seed_everything(0)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`pa.train`, quiet and in this process, into a new folder each time."""
+    numbers = itertools.count()
+
+    def train(algorithm, env, **settings):
+        defaults = {"out": tmp_path / f"run{next(numbers)}", "quiet": True, "actors": 0}
+        return pa.train(algorithm, env, **defaults | settings)
+
+    return train

@@ -1,0 +1,132 @@
+import functools
+import json
+import os
+import signal
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+from toys import Counter, Faulty, ValueIsObservation, same_weights, start_cli, wait_for, wire
+
+import parl_agents as pa
+from parl_agents.actors.channel import Channel, new_memory
+from parl_agents.algorithms import A3C
+from parl_agents.models import DefaultModel
+
+
+def gone(processes):
+    return not psutil.wait_procs(processes, timeout=0.1)[1] or all(
+        one.status() == psutil.STATUS_ZOMBIE for one in processes if one.is_running()
+    )
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    before = psutil.Process().children()
+    yield
+    assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_channel_carries_growing_messages_that_stay_the_receivers(shared):
+    (read, write), memory = os.pipe(), new_memory() if shared else None
+    sender, receiver = (
+        Channel(os.fdopen(write, "wb"), memory),
+        Channel(os.fdopen(read, "rb"), memory and os.dup(memory)),
+    )
+    sent, received = [np.random.randn(size) for size in (3, 0, 1_000_000 if shared else 99, 5)], []
+    for array in sent:
+        sender.send({"array": array})
+        received.append(receiver.receive()["array"])
+    sender.close()
+    np.testing.assert_equal(received, sent)
+    with pytest.raises(EOFError):
+        receiver.receive()
+    receiver.close()
+
+
+def test_a_seed_repeats_a_run_in_process(train):
+    first, again, other = (
+        train("ppo", "CartPole-v1", steps=600, seed=seed).agent.get_weights() for seed in (0, 0, 1)
+    )
+    assert same_weights(first, again) and not same_weights(first, other)
+
+
+def test_overlap_costs_one_update_of_lag_and_serves_an_id_registered_here(train):
+    gymnasium.register("LocalCounter-v0", lambda: Counter(4))
+    run = train("ppo", "LocalCounter-v0", steps=64, num_envs=2, rollout_steps=8, actors=1, overlap=True)
+    lines = [json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()]
+    assert (lines[0]["policy_lag"], lines[-1]["policy_lag"], run.summary["policy_lag"]) == (0, 1, 0.75)
+    assert (run.summary["steps"], run.summary["episodes"], run.summary["mean_return"]) == (64, 16, 4)
+
+
+def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
+    algorithm = functools.partial(A3C, learning_rate=1e-4, critic_learning_rate=1e-2)
+    agent, actors = wire(algorithm, DefaultModel, "CartPole-v1", num_envs=2, rollout_steps=5, actors=2)
+    before, lags = agent.get_weights(), []
+    with actors:
+        for update in range(30):
+            experience = actors.next()
+            assert (experience.steps, len(experience.gradients), experience.rollouts) == (5, 1, [])
+            agent.update(experience)
+            actors.publish(agent.get_weights())
+            lags.append(experience.lag)
+            if update == 0:  # RMSProp's first step is its rate over the root of 1 - 0.99.
+                moved = {
+                    name: np.abs(array - before[name]).max() for name, array in agent.get_weights().items()
+                }
+                assert moved["actor.head.parts.0.logits.weight"] == pytest.approx(1e-3, rel=0.01)
+                assert moved["critic.head.weight"] == pytest.approx(1e-1, rel=0.01)
+    assert lags[0] == 0 and max(lags) >= 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("exception", r"(?s)toys.py.*the gearbox broke"), ("exit", "status 9")]
+)
+def test_a_workers_failure_is_told(train, fault, message):
+    with pytest.raises(pa.TrainingError, match=message):
+        train("a2c", lambda: Faulty(fault), model=ValueIsObservation, num_envs=1, actors=1)
+
+
+def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):
+    learner = start_cli(
+        "train",
+        "a2c",
+        "toys:Faulty",
+        "--set",
+        "env_kwargs.fault=hang",
+        "--set",
+        "num_envs=1",
+        "--actors",
+        1,
+        "--out",
+        tmp_path,
+    )
+    try:
+        for _ in range(40):
+            assert learner.stderr.readline() == "an environment may print\n"
+        workers = learner.children(recursive=True)
+        assert len(workers) == 1
+        assert not learner.net_connections() and not workers[0].net_connections()
+    finally:
+        learner.kill()
+    learner.communicate()
+    wait_for(lambda: gone(workers), seconds=10)
+
+
+def test_ctrl_c_saves_a_checkpoint_and_ends_the_workers(tmp_path):
+    arguments = ["train", "impala", "CartPole-v1", "--steps", "100M", "--actors", 1, "--out", tmp_path]
+    learner = start_cli(*arguments, start_new_session=True)
+    try:
+        assert learner.stdout.readline().startswith("impala on CartPole-v1")
+        assert "steps/s" in learner.stdout.readline()
+        workers = learner.children(recursive=True)
+    finally:
+        os.killpg(learner.pid, signal.SIGINT)
+    output, errors = learner.communicate(timeout=60)
+    assert (learner.returncode, errors) == (130, "") and "Interrupted" in output
+    assert workers and gone(workers)
+    steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
+    assert (tmp_path / "checkpoints" / f"step-{steps:012d}").is_dir()
+    assert pa.load(tmp_path).predict(np.zeros((1, 4))).shape == (1,)

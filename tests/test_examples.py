@@ -1,0 +1,43 @@
+"""The hand-wired scripts, and the examples in the manual."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from toys import ROOT
+
+
+@pytest.mark.parametrize("script", ["atari/impala.py", "atari/a2c.py", "mujoco/ppo.py", "mujoco/a3c.py"])
+def test_a_script_trains(script, tmp_path):
+    command = [sys.executable, ROOT / script, "--steps", "1000", "--save", tmp_path / "weights"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout.split()[0]) >= 1000
+    weights = paddle.load(str(tmp_path / "weights"), return_numpy=True)
+    assert all(
+        np.abs(array).max() > 0 for name, array in weights.items() if name.endswith("bias")
+    )  # They start at 0.
+
+
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "example.py").write_text(
+        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    )
+    runpy.run_path("example.py", run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def test_the_settings_page_is_that_of_the_code(capsys):
+    runpy.run_path(str(ROOT / "docs" / "make_settings.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs" / "settings.md").read_text(), "run `make docs`"

@@ -1,0 +1,170 @@
+"""Tiny environments and models whose right answers are known."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import paddle
+import psutil
+from gymnasium import spaces
+from paddle import nn
+
+import parl_agents as pa
+from parl_agents.actors import start_actors
+from parl_agents.agents import PolicyAgent
+from parl_agents.envs import Environment
+from parl_agents.models.distributions import Categorical
+
+ALGORITHMS = ["a2c", "a3c", "impala", "ppo", "reinforce"]
+ROOT = Path(__file__).parent.parent
+
+
+class Counter(gymnasium.Env):
+    """Shows the step's number, in one array that it reuses, and pays `reward` until step `length`."""
+
+    observation_space = spaces.Box(-1e6, 1e6, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, terminated=True, truncated=False, reward=1.0):
+        self.length, self.ending, self.reward = length, (terminated, truncated), reward
+        self.obs = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs[:] = 0
+        self.end = self.length or self.np_random.integers(2, 9)
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs += 1
+        return self.obs, self.reward, *(self.ending if self.obs[0] == self.end else (False, False)), {}
+
+
+class Strict(gymnasium.Env):
+    """Has any spaces, and fails on an action that is not exactly an element of its own."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps += 1
+        return self.observation_space.sample(), self.np_random.random(), False, self.steps == 5, {}
+
+
+class Target(gymnasium.Env):
+    """One step, which pays more the nearer the action is to a corner of lopsided bounds."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Box(np.float32([0, -2]), np.float32([1, 10]))
+    best = np.float32([0, 10])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.zeros(1, np.float32), -float(np.abs((action - self.best) / [1, 12]).sum()), True, False, {}
+
+
+class Faulty(Counter):
+    """Goes wrong at its 40th step."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.steps = fault, 0
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        self.steps += 1
+        print("an environment may print", flush=True)
+        if self.steps == 40:
+            match self.fault:
+                case "exception":
+                    raise KeyError("the gearbox broke")
+                case "observation":
+                    obs = obs * np.nan
+                case "reward":
+                    reward = np.inf
+                case "shape":
+                    obs = np.zeros(2, np.float32)
+                case "exit":
+                    os._exit(9)
+                case "hang":
+                    time.sleep(600)
+        return obs, reward, *rest
+
+
+class ValueIsObservation(pa.Model):
+    def __init__(self, observation_space=None, action_space=None):
+        super().__init__()
+        self.logits = self.create_parameter([2], is_bias=True)
+
+    def policy(self, obs):
+        return self.logits.expand([len(obs), 2])
+
+    def value(self, obs):
+        return obs[:, 0]
+
+
+class CountingMemory(pa.Model):
+    """Its state, and its value, count the observations of the episode so far."""
+
+    def __init__(self, observation_space=None, action_space=None):
+        super().__init__()
+        self.logits = nn.Linear(1, 2)
+
+    def initial_state(self, batch):
+        return {"count": paddle.zeros([batch])}
+
+    def unroll(self, obs, first, state):
+        count, counts = state["count"], []
+        for opens in first:
+            count = paddle.where(opens, paddle.zeros_like(count), count) + 1
+            counts.append(count)
+        counts = paddle.stack(counts)
+        return Categorical(self.logits(counts.unsqueeze(-1))), counts, {"count": count}
+
+
+def wire(algorithm, model, env, **settings):
+    """An agent and its actors, wired by hand."""
+    environment = Environment(env, **settings.pop("env_settings", {}))
+    preprocessing = settings.pop("preprocessing", {})
+    spaces = environment.observation_space, environment.action_space
+
+    def make_agent():
+        return PolicyAgent(algorithm(model(*spaces)), *spaces, **preprocessing)
+
+    agent = make_agent()
+    actors = start_actors(agent, make_agent, environment, **settings)
+    actors.publish(agent.get_weights())
+    return agent, actors
+
+
+def same_weights(one, other):
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+
+def start_cli(*arguments, **options):
+    """The command line in a process of its own, which can import this module."""
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    command = [sys.executable, "-m", "parl_agents", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return psutil.Popen(command, env=env, **pipes | options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
