@@ -38,7 +38,8 @@ def reference_to(target: object) -> str | None:
     module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", "<none>")
     if module == "__main__" or module not in sys.modules or "<" in name:
         return None
-    found = functools.reduce(
-        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules[module]
-    )
-    return f"{module}:{name}" if found == target else None
+    reference = f"{module}:{name}"
+    try:
+        return reference if resolve(reference) == target else None
+    except InputError:
+        return None

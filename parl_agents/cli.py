@@ -46,12 +46,12 @@ def _train(arguments: argparse.Namespace) -> None:
     settings = config_file.with_assignments(
         config_file.read(arguments.config) if arguments.config else {}, arguments.set
     )
+    if misplaced := sorted(settings.keys() & {"out", "quiet"}):  # Arguments of `train`, but no settings.
+        raise InputError(f"Unknown setting {misplaced[0]!r}.")
     given = {name: getattr(arguments, name) for name in ("algorithm", "env", "model", "out", *_SETTING_FLAGS)}
     settings |= {name: value for name, value in given.items() if value is not None}
     if not (settings.get("algorithm") and settings.get("env")):
         raise InputError("train needs ALGO and ENV, on the command line or in the config.")
-    if "quiet" in settings:  # An argument of `train`, but no setting.
-        raise InputError("Unknown setting 'quiet'.")
     parl_agents.train(**settings)
 
 

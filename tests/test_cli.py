@@ -45,7 +45,7 @@ def in_empty_folder(tmp_path, monkeypatch):
         ([*CARTPOLE, "--steps", "0"], "steps"),
         ([*CARTPOLE, "--steps", "1,000"], "steps"),
         ([*CARTPOLE, "--seed", "-1"], "seed"),
-        ([*CARTPOLE, "--actors", "3", "--set", "num_envs=2"], "Each actor needs an environment"),
+        ([*CARTPOLE, "--actors", "3", "--set", "num_envs=2"], "each actor needs an environment"),
         ([*CARTPOLE, "--model", "toys:CountingMemoy"], "Did you mean 'CountingMemory'"),
         ([*CARTPOLE, "--model", "toys:CountingMemory", "--set", "encoder=mlp"], "built-in model"),
         ([*CARTPOLE, "--config", "missing.yaml"], "Cannot read missing.yaml"),

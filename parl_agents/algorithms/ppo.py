@@ -15,6 +15,9 @@ from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.core.rollout import Rollout
 from parl_agents.settings.algorithms import PPOSettings
 
+_MOST_IMPORTANCE = 2.0
+"""Importance weights are capped, so that one step that was unlikely cannot decide a gradient."""
+
 
 class PPO(OnPolicy[PPOSettings]):
     """The ratio is clipped around the policy at the update's start.
@@ -54,13 +57,12 @@ class PPO(OnPolicy[PPOSettings]):
     @paddle.no_grad()
     def _estimate(self, rollout: Rollout) -> Batch:
         replay = self.replay(rollout)
-        estimate = returns.gae(
-            self.transitions(rollout, replay), self.settings.gamma, self.settings.gae_lambda
-        )
+        steps = self.transitions(rollout, replay)
+        advantages, targets = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
         importance = (replay.log_prob - rollout.extras["log_prob"]).exp().clip(max=_MOST_IMPORTANCE)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
         old = {"log_prob": replay.log_prob, "values": replay.values, "importance": importance}
-        return Batch(obs, first, rollout.action, rollout.valid, *estimate, mask, old, rollout.state)
+        return Batch(obs, first, rollout.action, rollout.valid, advantages, targets, mask, old, rollout.state)
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         with paddle.no_grad():
@@ -71,7 +73,3 @@ class PPO(OnPolicy[PPOSettings]):
             "importance": paddle.ones_like(replay.values),
         }
         return self.update(dataclasses.replace(batch, old=old))
-
-
-_MOST_IMPORTANCE = 2.0
-"""Importance weights are capped, so that one step that was unlikely cannot decide a gradient."""

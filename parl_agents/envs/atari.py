@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import ale_py
 import gymnasium
@@ -46,8 +46,9 @@ class AtariVector(VectorEnv):
     ) -> None:
         s = settings
         assert s.frame_size and s.frame_stack and s.frame_skip
+        game = game | {"frameskip": s.frame_skip, "repeat_action_probability": s.sticky_actions}
         self._env = AtariVectorEnv(
-            **game | {"frameskip": s.frame_skip, "repeat_action_probability": s.sticky_actions},
+            **game,
             num_envs=len(seeds),
             num_threads=min(threads, len(seeds)),
             autoreset_mode="SameStep",
@@ -87,7 +88,7 @@ class AtariWrapper(FrameWrapper):
 
     def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings) -> None:
         super().__init__(env, settings, pool=True)
-        self._game: Any = env.unwrapped
+        self._game = cast(Any, env.unwrapped)
         self._game._frameskip = 1  # Whatever the id says, only this wrapper skips frames.
         if settings.sticky_actions != sticky_actions(env):
             self._game.ale.setFloat("repeat_action_probability", settings.sticky_actions)

@@ -99,7 +99,7 @@ class Environment:
         kinds = [kind for kind, held in holds.items() if held]
         if self._is_atari:
             return [*kinds, vars(probe.unwrapped)["_game"]]
-        return [*kinds, probe.spec.name] if probe.spec and not holds["pixels"] else kinds
+        return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
 
 
 class Stream(enum.IntEnum):

@@ -84,8 +84,7 @@ def _quiet_mujoco(maker: Maker) -> Iterator[None]:
     if "mujoco" not in sys.modules and "mujoco" not in str(getattr(maker, "entry_point", "")):
         yield
         return
-    import mujoco
-
+    mujoco = import_module("mujoco")
     earlier = mujoco.get_mju_user_warning()
     mujoco.set_mju_user_warning(
         lambda text: "deprecated" in text or print(f"MuJoCo: {text}", file=sys.stderr)

@@ -47,7 +47,8 @@ class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._frames.reset(obs) if self._frames else obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total, obs, previous = 0.0, None, None
+        total = 0.0
+        obs: Any = None
         for _ in range(self._skip):
             previous = obs if self._pool else None
             obs, reward, terminated, truncated, info = self.env.step(action)

@@ -58,7 +58,7 @@ class _Convolution(paddle.autograd.PyLayer):
     ) -> Tensor:
         pictures = _nhwc(x)
         size = (pictures.shape[1] + 2 * margin, pictures.shape[2] + 2 * margin)
-        ctx.x = patches.pad(pictures, (margin, margin), size)
+        ctx.x = patches.contiguous(patches.pad(pictures, (margin, margin), size))
         ctx.kernel = view(weight).transpose(2, 3, 1, 0)
         y = patches.forward(ctx.x, ctx.kernel, view(bias), stride, relu)
         ctx.stride, ctx.margin, ctx.relu_of = stride, margin, y if relu else None

@@ -1,4 +1,4 @@
-"""Convolution and its gradients on float32 NHWC arrays, as patches times a matrix.
+"""Convolution and its gradients on contiguous float32 NHWC arrays, as patches times a matrix.
 
 A batch is cut into chunks, which threads share, and a chunk into blocks whose patches stay in the
 CPU's cache: written out for a whole batch, they would cost more in memory traffic than the product
@@ -21,7 +21,7 @@ Pair = tuple[int, int]
 _Result = TypeVar("_Result")
 
 _CHUNK_IMAGES = 32
-_BLOCK_BYTES = 400_000
+_BLOCK_BYTES = 220_000
 _THREADED_FLOPS = 100e6
 
 
@@ -113,7 +113,6 @@ def _patches(
     x: np.ndarray, kernel_shape: tuple[int, ...], stride: Pair
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Each block of `x`, with its patches as the rows of a matrix."""
-    x = _contiguous(x)
     (batch, height, width, channels), (kh, kw) = x.shape, kernel_shape[:2]
     pixel = channels * x.itemsize
     # With a whole row of a window as one opaque item, NumPy copies it in one move.
@@ -129,13 +128,14 @@ def _patches(
         yield block, windows[block].copy().view(np.float32).reshape(-1, kh * kw * channels)
 
 
-def _contiguous(x: np.ndarray) -> np.ndarray:
+def contiguous(x: np.ndarray) -> np.ndarray:
     """`x` in NHWC memory. From NCHW memory, copying plane by plane is the faster way."""
     if x.flags.c_contiguous or x.strides[3] == x.itemsize:
         return np.ascontiguousarray(x)
     copy = np.empty(x.shape, x.dtype)
-    for channel in range(x.shape[3]):
-        copy[..., channel] = x[..., channel]
+    for start in range(0, len(x), 4):  # A few images at a time stay in the cache.
+        for channel in range(x.shape[3]):
+            copy[start : start + 4, ..., channel] = x[start : start + 4, ..., channel]
     return copy
 
 

@@ -102,7 +102,7 @@ class ObservationPreprocessor:
         }
 
     def _convert(self, path: str, space: Any, part: np.ndarray) -> np.ndarray:
-        x = part.astype(np.int64 if spaces.choices(space) else np.float32, order="C")
+        x: np.ndarray = part.astype(np.int64 if spaces.choices(space) else np.float32, order="C")
         if path in self._affine:
             shift, scale = self._affine[path]
             x -= shift

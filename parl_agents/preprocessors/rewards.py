@@ -26,9 +26,7 @@ class RewardScaler:
         """The moments of the returns along one actor's next rollout."""
         returns = np.empty(reward.shape)
         for t in range(len(reward)):
-            self.returns = returns[t] = reward[t] + (
-                0.0 if first[t].all() else self._gamma * self.returns * ~first[t]
-            )
+            self.returns = returns[t] = reward[t] + self._gamma * self.returns * ~first[t]
         return Moments.of(returns[valid])
 
     def absorb(self, measured: Moments) -> None:

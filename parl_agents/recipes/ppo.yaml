@@ -43,8 +43,11 @@ layers:
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:
-    steps: 700_000
+    steps: 800_000
+    epochs: 3
+    clip_range: 0.3
+    learning_rate: 7.0e-4
+    entropy_coeff: 0.02
     entropy_schedule: linear
     gamma: 0.98
-    gae_lambda: 0.85
     vf_loss_coeff: 4.0

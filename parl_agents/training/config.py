@@ -79,15 +79,15 @@ class Config:
 
 def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> tuple[Config, Environment]:
     """The config of a new run: the user's `settings` over the recipe for this kind of environment."""
-    recipe = recipes.of(algorithm)
+    recipe = recipes.of(str(algorithm))
     _check_names(settings, algorithm)
     settings = dict(settings)
     if isinstance(settings.get("wrappers"), (list, tuple)):
         settings["wrappers"] = list(map(_named_wrapper, settings["wrappers"]))
     if model is not None and (unused := _part(settings, ModelSettings)):
         raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
-    if env == NOT_IMPORTABLE:
-        raise InputError("This config's env cannot be imported by name. Name the environment.")
+    if NOT_IMPORTABLE in (env, model):
+        raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
 
     kinds = Environment(env, **_part(settings, EnvSettings)).kinds
     chosen = recipe.settings_for(kinds if model is None else [*kinds, recipes.OWN_MODEL])

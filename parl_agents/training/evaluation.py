@@ -52,7 +52,8 @@ def _play_together(
 ) -> list[tuple[float, int]]:
     envs, scores = environment.make_vector(seeds, cores()), Scorekeeper(len(seeds))
     active, first = np.ones((2, len(seeds)), bool)
-    results, state = {}, None
+    results: dict[int, tuple[float, int]] = {}
+    state = None
     try:
         observed = envs.reset()
         for _ in range(MOST_STEPS):

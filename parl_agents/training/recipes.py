@@ -38,7 +38,7 @@ def algorithms() -> list[str]:
 @functools.cache
 def of(algorithm: str) -> Recipe:
     if algorithm not in algorithms():
-        raise unknown("algorithm", str(algorithm), algorithms())
+        raise unknown("algorithm", algorithm, algorithms())
     own, shared = (config_file.read(_FOLDER / f"{name}.yaml") for name in (algorithm, _SHARED))
     kinds = own["layers"] | shared["layers"]
     layers = {kind: shared["layers"].get(kind, {}) | own["layers"].get(kind, {}) for kind in kinds}

@@ -1,0 +1,141 @@
+"""Trains with the shipped recipes, and prints each seed's result beside random play.
+
+    python benchmarks/scores.py 'pong-*' 'Hopper-ppo' --jobs 2
+
+Runs that are already in --runs are reported and not trained again.
+"""
+
+import argparse
+import fnmatch
+import functools
+import json
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import parl_agents as pa
+from parl_agents.envs import Environment
+
+EPISODES = 20
+
+
+class Case(NamedTuple):
+    algorithm: str
+    env: str
+    flags: str
+    seeds: int
+    measure: str
+
+
+PONG, SOLVE = "PongNoFrameskip-v4", "--until-return 18"
+# A synchronous algorithm learns the same with any number of actors, so each of these takes one core.
+ALONE = "--actors 0"
+CASES = {
+    "pong-ppo": Case("ppo", PONG, SOLVE, 3, "steps to solve"),
+    "pong-impala": Case("impala", PONG, SOLVE, 3, "steps to solve"),
+    "pong-a2c": Case("a2c", PONG, SOLVE, 1, "steps to solve"),
+    **{
+        f"{game}-ppo": Case("ppo", f"{game}NoFrameskip-v4", "--steps 1M", 1, "last 20 games")
+        for game in ("Breakout", "SpaceInvaders")
+    },
+    **{
+        f"{task}-{algorithm}": Case(algorithm, f"{task}-v5", f"--steps 1M {ALONE}", 3, "final policy")
+        for algorithm in ("ppo", "a2c")
+        for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant")
+    },
+    **{
+        f"HalfCheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", "--steps 1M", 3, "final policy")
+        for algorithm in ("a3c", "impala")
+    },
+    **{
+        f"InvertedPendulum-{algorithm}": Case(
+            algorithm, "InvertedPendulum-v5", f"--steps 300k {flags}", 3, "final policy"
+        )
+        for algorithm, flags in {"ppo": ALONE, "a2c": ALONE, "a3c": "", "impala": ""}.items()
+    },
+    "CartPole-reinforce": Case("reinforce", "CartPole-v1", "--steps 500k", 3, "final policy"),
+    "grid-reinforce": Case("reinforce", "GridNavigation-v0", "", 3, "arrivals in %"),
+}
+
+
+def train(case: Case, seed: int, out: Path) -> None:
+    if not (out / "summary.json").exists():
+        command = [
+            "train",
+            case.algorithm,
+            case.env,
+            *case.flags.split(),
+            "--seed",
+            str(seed),
+            "--out",
+            str(out),
+        ]
+        subprocess.run([sys.executable, "-m", "parl_agents", *command], check=True, stdout=sys.stderr)
+
+
+def result(case: Case, out: Path) -> float:
+    summary = json.loads((out / "summary.json").read_text())
+    if summary["status"] not in ("finished", "reached_return"):
+        raise SystemExit(f"{out} did not run to its end. Remove it, and it is trained again.")
+    if case.measure == "steps to solve":
+        return summary["steps"] if summary["status"] == "reached_return" else float("inf")
+    if case.measure == "last 20 games":
+        return summary["mean_return"]
+    if case.measure == "arrivals in %":
+        limit = pa.make_env(out).spec.max_episode_steps
+        return 100 * statistics.fmean(length < limit for length in pa.evaluate(out, 500).lengths)
+    return pa.evaluate(out, EPISODES).mean_return
+
+
+@functools.cache
+def random_play(env_id: str) -> float:
+    env = Environment(env_id).make()
+    env.action_space.seed(0)
+    total = 0.0
+    env.reset(seed=0)
+    for _ in range(EPISODES):
+        while True:
+            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+            total += float(reward)
+            if terminated or truncated:
+                env.reset()
+                break
+    return total / EPISODES
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="+", help=f"patterns over: {', '.join(CASES)}")
+    parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--seeds", type=int, help="seeds 0 to this, less one (default: the case's own)")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    arguments = parser.parse_args()
+    chosen = {
+        name: case
+        for name, case in CASES.items()
+        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.cases)
+    }
+    if not chosen:
+        parser.error("no case matches")
+    folders = {
+        name: [arguments.runs / name / str(seed) for seed in range(arguments.seeds or case.seeds)]
+        for name, case in chosen.items()
+    }
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        jobs = [
+            pool.submit(train, chosen[name], seed, out)
+            for name in chosen
+            for seed, out in enumerate(folders[name])
+        ]
+    for job in jobs:
+        job.result()
+
+    print("| case | measure | each seed | mean | median | return of random play |\n|---|---|---|---|---|---|")
+    for name, case in chosen.items():
+        results = [result(case, out) for out in folders[name]]
+        each = "; ".join(f"{value:,.1f}" for value in results)
+        middle = f"{statistics.fmean(results):,.1f} | {statistics.median(results):,.1f}"
+        print(f"| {name} | {case.measure} | {each} | {middle} | {random_play(case.env):,.1f} |", flush=True)

@@ -1,0 +1,36 @@
+"""Prints docs/settings.md from the settings in the code. `make docs` runs this."""
+
+import json
+
+from parl_agents.settings import algorithms, groups
+from parl_agents.settings.base import Settings
+from parl_agents.training import recipes
+
+print("""# Settings
+
+Give a setting as `--set key=value`, as a line of a `--config` file, or as a keyword of `pa.train`.
+The defaults below are those of the classes. A [recipe](running.md#recipes) comes over them, and
+`parl-agents recipes ppo Hopper-v5` prints what a run would use. `make docs` writes this page.""")
+
+
+def table(title: str, group: type[Settings], known: type[Settings] = Settings) -> None:
+    print(f"\n## {title}\n\n| setting | default | meaning |\n|---|---|---|")
+    schema = group.model_json_schema()["properties"]
+    for name, field in group.model_fields.items():
+        if name not in known.model_fields or known.model_fields[name].default != field.default:
+            options = ", ".join(f"`{option}`" for option in schema[name].get("enum", ()))
+            default = json.dumps(field.get_default(call_default_factory=True)).strip('"')
+            print(f"| `{name}` | `{default}` | {field.description}{options and f' One of {options}.'} |")
+
+
+for group in (
+    groups.RunSettings,
+    groups.ActorSettings,
+    groups.EnvSettings,
+    groups.AgentSettings,
+    groups.ModelSettings,
+    algorithms.LearnerSettings,
+):
+    table(str(group.__doc__), group)
+for name in recipes.algorithms():
+    table(name.upper(), recipes.of(name).settings_class, algorithms.LearnerSettings)
