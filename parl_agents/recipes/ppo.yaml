@@ -38,15 +38,14 @@ layers:
     rollout_steps: 32
     epochs: 2
     minibatch_size: 128
-    learning_rate: 1.0e-3
+    learning_rate: 7.0e-4
+    clip_range: 0.3
     gae_lambda: 0.9
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:
     steps: 800_000
     epochs: 3
-    clip_range: 0.3
-    learning_rate: 7.0e-4
     entropy_coeff: 0.02
     entropy_schedule: linear
     gamma: 0.98
