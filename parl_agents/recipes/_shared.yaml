@@ -10,6 +10,7 @@ layers:
     encoder: small
     frame_size: 42
     frame_normalization: mean
+    normalize_observations: false
     clip_rewards: true
     terminal_on_life_loss: true
   # As in PARL, a user's model gets frames from 0 to 255 and scales them itself.

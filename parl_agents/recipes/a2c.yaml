@@ -2,29 +2,33 @@ algorithm: parl_agents.algorithms.a2c:A2C
 settings: parl_agents.settings.algorithms:A2CSettings
 layers:
   default:
-    steps: 300_000
-    num_envs: 16
-    rollout_steps: 16
-    learning_rate: 2.0e-3
+    steps: 200_000
+    num_envs: 8
+    rollout_steps: 8
+    learning_rate: 1.0e-3
     learning_rate_schedule: linear
-    gae_lambda: 0.95
-    normalize_advantages: true
+    entropy_coeff: 0.003
     optimizer_epsilon: 1.0e-5
     max_grad_norm: 0.5
+    normalize_observations: true
     scale_rewards: true
   continuous:
     steps: 1_000_000
-    learning_rate: 1.0e-3
+    num_envs: 16
+    gae_lambda: 0.95
   mujoco:
     actors: 2
   classic:
-    steps: 200_000
-    gamma: 0.98
+    steps: 100_000
+    entropy_coeff: 0.0
   pixels:
     steps: 1_500_000
-    learning_rate: 1.0e-3
-  atari:
+    num_envs: 16
+    rollout_steps: 16
     gae_lambda: 0.92
+    entropy_coeff: 0.01
+    normalize_advantages: true
+  atari:
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:

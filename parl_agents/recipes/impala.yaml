@@ -2,38 +2,41 @@ algorithm: parl_agents.algorithms.impala:IMPALA
 settings: parl_agents.settings.algorithms:IMPALASettings
 layers:
   default:
-    steps: 300_000
-    num_envs: 16
-    rollout_steps: 16
+    steps: 200_000
+    num_envs: 8
+    rollout_steps: 8
     overlap: true
-    learning_rate: 2.0e-3
+    learning_rate: 1.0e-3
     learning_rate_schedule: linear
-    vtrace_lambda: 0.95
-    normalize_advantages: true
+    entropy_coeff: 0.003
     optimizer_epsilon: 1.0e-5
     max_grad_norm: 0.5
+    normalize_observations: true
     scale_rewards: true
   continuous:
     steps: 1_000_000
-    learning_rate: 1.0e-3
+    num_envs: 16
+    vtrace_lambda: 0.95
   mujoco:
     actors: 2
   classic:
-    steps: 200_000
-    gamma: 0.98
+    steps: 100_000
+    entropy_coeff: 0.0
   pixels:
     steps: 1_000_000
-    learning_rate: 5.0e-4
-  atari:
-    actors: 1
+    num_envs: 16
     rollout_steps: 32
     epochs: 2
     minibatch_size: 128
+    learning_rate: 6.0e-4
     vtrace_lambda: 0.92
+    entropy_coeff: 0.01
+    normalize_advantages: true
+  atari:
+    actors: 1
     vf_loss_coeff: 2.0
     scale_rewards: false
   pong:
-    learning_rate: 6.0e-4
     entropy_schedule: linear
     gamma: 0.98
     vf_loss_coeff: 4.0
