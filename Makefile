@@ -6,7 +6,7 @@ BIN := .venv/bin
 setup: .venv/.ready
 
 # PARL goes in without its own pins: requirements.txt says why.
-.venv/.ready: requirements.txt requirements-parl.txt pyproject.toml
+.venv/.ready: requirements-parl.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-parl.txt -e ".[dev]"
 	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1

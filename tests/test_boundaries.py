@@ -120,3 +120,16 @@ def test_a_batch_of_one_sample_gives_finite_weights(train, algorithm):
     run = train(algorithm, "CartPole-v1", steps=3, num_envs=1, rollout_steps=1)
     assert run.summary["updates"] == 3
     assert all(np.isfinite(array).all() for array in run.agent.get_weights().values())
+
+
+def test_minibatches_hold_each_step_once_with_its_own_target():
+    algorithm = functools.partial(PPO, minibatch_size=4, epochs=1, gamma=0.0)
+    agent, rollout = first_rollout(
+        algorithm, ValueIsObservation, lambda: Counter(99), num_envs=1, rollout_steps=10
+    )
+    rollout = dataclasses.replace(rollout, reward=2 * rollout.obs[:-1, :, 0])
+    batches = list(agent.alg.batches(agent._as_tensors(rollout)))
+    assert [batch.valid.shape for batch in batches] == [[1, 4], [1, 3], [1, 3]]
+    seen = paddle.concat([batch.obs[0, :, 0] for batch in batches])
+    assert sorted(seen.tolist()) == list(range(10)) != seen.tolist()
+    assert paddle.equal_all(paddle.concat([batch.targets[0] for batch in batches]), 2 * seen)

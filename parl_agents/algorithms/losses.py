@@ -28,7 +28,8 @@ def total(
 ) -> Loss:
     """The weighted sums of the terms, and their combination, in which entropy is a bonus."""
     pi, vf, entropy = ((weights * term).sum() for term in (pi, vf, entropy))
-    return Loss(pi + vf_loss_coeff * vf - entropy_coeff * entropy, pi, vf, entropy)
+    loss = pi + vf_loss_coeff * vf
+    return Loss(loss - entropy_coeff * entropy if entropy_coeff else loss, pi, vf, entropy)
 
 
 def policy_gradient(log_prob: Tensor, advantages: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,9 +49,13 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
         for chosen in _groups(columns, size // steps):
             yield batch.map_steps(_picker(chosen, 1), nests.map_leaves(_picker(chosen, 0), batch.state))
     else:
-        flat = batch.map_steps(lambda x: x.reshape([1, -1, *x.shape[2:]]))
-        for chosen in _groups(steps * columns, size):
-            yield flat.map_steps(_picker(chosen, 1))
+        # One gather for the whole epoch; each minibatch is then a view.
+        groups = _groups(steps * columns, size)
+        pick, start = _picker(paddle.concat(groups), 0), 0
+        flat = batch.map_steps(lambda x: pick(x.flatten(0, 1)))
+        for group in groups:
+            yield flat.map_steps(operator.itemgetter(np.s_[None, start : start + len(group)]))
+            start += len(group)
 
 
 def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:

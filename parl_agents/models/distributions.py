@@ -203,8 +203,8 @@ class _Bounded(Distribution):
     """A distribution on the unit interval, stretched to [low, high]."""
 
     def __init__(self, low: Any, high: Any) -> None:
-        self._low = paddle.to_tensor(low, "float32")
-        self._width = paddle.to_tensor(high, "float32") - self._low
+        low, high = (x if isinstance(x, Tensor) else paddle.to_tensor(x, "float32") for x in (low, high))
+        self._low, self._width = low, high - low
 
     def _stretch(self, unit: Tensor) -> Tensor:
         return self._low + self._width * unit
