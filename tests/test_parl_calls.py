@@ -12,7 +12,7 @@ from toys import ValueIsObservation, same_weights
 import parl_agents as pa
 from parl_agents.agents import AtariAgent
 from parl_agents.algorithms import IMPALA
-from parl_agents.models import DefaultModel
+from parl_agents.models import Conv2D, DefaultModel
 from parl_agents.schedules import LinearDecayScheduler, PiecewiseScheduler
 
 FRAMES = np.random.default_rng(0).integers(256, size=(8, 4, 12, 12), dtype=np.uint8)
@@ -87,3 +87,17 @@ def test_schedulers():
     assert [linear.step(n) for n in (25, 50, 500)] == [1.5, 0.5, 0.0]
     with pytest.raises(pa.InputError, match="rising"):
         PiecewiseScheduler([(5, 1.0), (5, 2.0)])
+
+
+def test_a_users_model_with_the_fast_convolution_can_be_saved_for_inference(tmp_path):
+    class Own(pa.Model):
+        def __init__(self):
+            super().__init__()
+            self.convolution = Conv2D(4, 2, 3, relu=True)
+
+        def forward(self, x):
+            return self.convolution(x)
+
+    own, frames = Own(), paddle.to_tensor(FRAMES, "float32")
+    pa.Agent(pa.Algorithm(own)).save_inference_model(tmp_path / "own", [[None, 4, 12, 12]], ["float32"])
+    np.testing.assert_allclose(paddle.jit.load(str(tmp_path / "own"))(frames), own(frames), atol=1e-3)

@@ -22,18 +22,6 @@ class Agent(AgentBase):
         self.alg = algorithm
         self.training = True
 
-    def learn(self, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass to define, as in PARL."""
-        raise NotImplementedError
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass to define, as in PARL."""
-        raise NotImplementedError
-
-    def sample(self, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass to define, as in PARL."""
-        raise NotImplementedError
-
     def get_weights(self) -> Weights:
         """A copy of all that acting needs."""
         return self.alg.get_weights()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import paddle
@@ -20,18 +19,6 @@ class Algorithm(AlgorithmBase):
         if not isinstance(model, paddle.nn.Layer):
             raise InputError(f"A model must be a pa.Model or a Paddle layer, not a {type(model).__name__}.")
         self.model = model
-
-    def learn(self, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass to define, as in PARL."""
-        raise NotImplementedError
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass to define, as in PARL."""
-        raise NotImplementedError
-
-    def sample(self, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass to define, as in PARL."""
-        raise NotImplementedError
 
     def get_weights(self) -> Weights:
         """A copy of the model's weights."""

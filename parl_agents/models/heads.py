@@ -15,6 +15,7 @@ from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
 from parl_agents.models import distributions
 from parl_agents.models.distributions import Distribution
+from parl_agents.models.distributions.base import combine
 from parl_agents.models.layers import linear
 from parl_agents.settings.groups import ModelSettings
 
@@ -32,7 +33,7 @@ class PolicyHead(nn.Layer):
 
     def forward(self, features: Tensor) -> Distribution:
         heads = iter(self.parts)
-        return distributions.combine(nests.map_leaves(lambda _: next(heads)(features), self._nest))
+        return combine(nests.map_leaves(lambda _: next(heads)(features), self._nest))
 
 
 def from_logits(space: Any, logits: Tensor) -> Distribution:

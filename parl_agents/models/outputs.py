@@ -15,6 +15,7 @@ from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
 from parl_agents.models import distributions
 from parl_agents.models.distributions import Distribution
+from parl_agents.models.distributions.base import combine
 from parl_agents.models.heads import from_logits, middle_and_radius
 
 
@@ -24,7 +25,7 @@ def read_policy(model: nn.Layer, output: Any, space: Any, batch: int) -> Distrib
         return output
     if space is None and isinstance(output, Tensor):
         space = Discrete(output.shape[-1])
-    return distributions.combine(_read_part(model, output, spaces.as_nest(space), batch, "action"))
+    return combine(_read_part(model, output, spaces.as_nest(space), batch, "action"))
 
 
 def read_unrolled(output: Any) -> Distribution:
@@ -38,7 +39,7 @@ def read_unrolled(output: Any) -> Distribution:
             )
         return part if isinstance(part, Distribution) else distributions.Deterministic(part, batch_axes=2)
 
-    return distributions.combine(nests.map_leaves(read, output))
+    return combine(nests.map_leaves(read, output))
 
 
 def read_values(values: Any, batch: list[int], shape: list[int]) -> Tensor:
