@@ -122,7 +122,9 @@ def test_a_batch_of_one_sample_gives_finite_weights(train, algorithm):
     assert all(np.isfinite(array).all() for array in run.agent.get_weights().values())
 
 
-def test_minibatches_hold_each_step_once_with_its_own_target():
+@pytest.mark.parametrize("large", [0, 1000])
+def test_minibatches_hold_each_step_once_with_its_own_target(large, monkeypatch):
+    monkeypatch.setattr(minibatches, "_LARGE", large)
     algorithm = functools.partial(PPO, minibatch_size=4, epochs=1, gamma=0.0)
     agent, rollout = first_rollout(
         algorithm, ValueIsObservation, lambda: Counter(99), num_envs=1, rollout_steps=10

@@ -9,8 +9,8 @@ from paddle import nn
 import parl_agents as pa
 from parl_agents._runtime import mkl_kernels
 from parl_agents.algorithms.optimizer import FlatOptimizer
-from parl_agents.models import Conv2D, DefaultModel, patches
-from parl_agents.models.layers import Linear
+from parl_agents.models import Conv2D, DefaultModel, linear, patches, threads
+from parl_agents.models.linear import Linear
 
 
 def assert_same_values_and_gradients(fast, stock, x):
@@ -67,14 +67,15 @@ def test_threads_do_not_change_the_result(monkeypatch):
         np.random.randn(*shape).astype(np.float32) for shape in [(99, 8, 8, 2), (4, 4, 2, 3), (99, 3, 3, 3)]
     )
     alone = patches.backward(x, kernel, (2, 2), dy, None, True)
-    monkeypatch.setattr(patches, "_THREADED_FLOPS", 0)
-    monkeypatch.setattr(patches, "cores", lambda: 3)
+    monkeypatch.setattr(threads, "_LEAST_COST", 0)
+    monkeypatch.setattr(threads, "cores", lambda: 3)
     for got, expected in zip(patches.backward(x, kernel, (2, 2), dy, None, True), alone, strict=True):
         np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize("batch", [1, 3, 7])
-def test_linear(batch):
+@pytest.mark.parametrize("batch", [1, 3, 7, 300])
+def test_linear(batch, monkeypatch):
+    monkeypatch.setattr(linear, "_LARGE", 100)
     fast, stock = Linear(5, 3), nn.Linear(5, 3)
     fast.bias.set_value(paddle.randn([3]))
     stock.set_state_dict(fast.state_dict())

@@ -1,35 +1,55 @@
-"""Losses: pure functions that give one number for each step, and one that adds them up."""
+"""Losses: pure functions that give one number for each step, and their weighted sum."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
+import numpy as np
 import paddle
 from paddle import Tensor
+
+from parl_agents.core.tensors import to_tensor
+from parl_agents.models.distributions import Distribution
 
 
 @dataclass(frozen=True)
 class Loss:
-    """The loss of an actor and a critic, with its parts."""
+    """The loss of an actor and a critic: weighted sums of terms, of which entropy is a bonus.
 
-    total_loss: Tensor
-    pi_loss: Tensor
-    vf_loss: Tensor
-    entropy: Tensor
+    The parts are summed only when asked for, since a gradient needs none of them.
+    """
 
+    pi_terms: Tensor
+    vf_terms: Tensor
+    policy: Distribution
+    weights: Tensor | float
+    vf_loss_coeff: float
+    entropy_coeff: float
 
-def total(
-    pi: Tensor,
-    vf: Tensor,
-    entropy: Tensor,
-    weights: Tensor | float,
-    vf_loss_coeff: float,
-    entropy_coeff: float,
-) -> Loss:
-    """The weighted sums of the terms, and their combination, in which entropy is a bonus."""
-    pi, vf, entropy = ((weights * term).sum() for term in (pi, vf, entropy))
-    loss = pi + vf_loss_coeff * vf
-    return Loss(loss - entropy_coeff * entropy if entropy_coeff else loss, pi, vf, entropy)
+    @functools.cached_property
+    def total_loss(self) -> Tensor:
+        terms = self.pi_terms + self.vf_loss_coeff * self.vf_terms
+        return self._sum(terms - self.entropy_coeff * self._entropy_terms if self.entropy_coeff else terms)
+
+    @property
+    def pi_loss(self) -> Tensor:
+        return self._sum(self.pi_terms)
+
+    @property
+    def vf_loss(self) -> Tensor:
+        return self._sum(self.vf_terms)
+
+    @property
+    def entropy(self) -> Tensor:
+        return self._sum(self._entropy_terms)
+
+    @functools.cached_property
+    def _entropy_terms(self) -> Tensor:
+        return self.policy.entropy()
+
+    def _sum(self, terms: Tensor) -> Tensor:
+        return (self.weights * terms).sum()
 
 
 def policy_gradient(log_prob: Tensor, advantages: Tensor) -> Tensor:
@@ -61,14 +81,18 @@ def sampled_kl(log_ratio: Tensor) -> Tensor:
 
 def mean_weights(valid: Tensor) -> Tensor:
     """Weights under which a sum is the mean over the valid steps."""
-    weights = valid.astype("float32")
-    return weights / weights.sum().clip(min=1.0)
+    flags = valid.numpy()
+    return to_tensor(flags * np.float32(1 / max(1, flags.sum())))
 
 
 def standardize(x: Tensor, weights: Tensor) -> Tensor:
-    """`x` less its weighted mean, over its standard deviation. No spread means dividing by 1."""
-    mean = (weights * x).sum()
-    centred = x - mean
-    spread = (weights * centred.square()).sum().sqrt()
+    """`x` less its weighted mean, over its standard deviation. No spread means dividing by 1.
+
+    No gradient passes, so this runs in NumPy, whose operations cost a fraction of Paddle's.
+    """
+    values, shares = x.numpy(), weights.numpy()
+    mean = np.vdot(shares, values)
+    centred = values - mean
+    spread = np.sqrt(np.vdot(shares, centred**2))
     # Rounding leaves equal numbers a spread of about 1e-7 of their size.
-    return centred / spread if spread.numpy() > 1e-8 + 1e-5 * abs(mean.numpy()) else centred
+    return to_tensor(centred / spread if spread > 1e-8 + 1e-5 * abs(mean) else centred)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,8 @@ from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.core.rollout import Rollout
 from parl_agents.core.tensors import to_tensor
+
+_LARGE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Batch:
     """What the model said of these steps before the update."""
     state: Nest = ()
 
-    def map_steps(self, function: Callable[[Tensor], Tensor], state: Nest = ()) -> Batch:
+    def map_steps(self, function: Callable[[Any], Any], state: Nest = ()) -> Batch:
         """Apply `function` to each [T, B, ...] tensor, and take `state` with the result."""
         steps = {
             name: nests.map_leaves(function, part) for name, part in vars(self).items() if name != "state"
@@ -49,13 +50,10 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
         for chosen in _groups(columns, size // steps):
             yield batch.map_steps(_picker(chosen, 1), nests.map_leaves(_picker(chosen, 0), batch.state))
     else:
-        # One gather for the whole epoch; each minibatch is then a view.
         groups = _groups(steps * columns, size)
-        pick, start = _picker(paddle.concat(groups), 0), 0
-        flat = batch.map_steps(lambda x: pick(x.flatten(0, 1)))
-        for group in groups:
-            yield flat.map_steps(operator.itemgetter(np.s_[None, start : start + len(group)]))
-            start += len(group)
+        pieces = batch.map_steps(lambda x: _pieces(x.reshape([1, -1, *x.shape[2:]]), groups))
+        for _ in groups:
+            yield pieces.map_steps(next)
 
 
 def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
@@ -77,6 +75,13 @@ def _groups(count: int, size: int) -> list[Tensor]:
     """A random order of `count` items, in groups that differ by at most one item."""
     order = paddle.randperm(count).numpy()
     return [to_tensor(group) for group in np.array_split(order, -(-count // max(1, size)))]
+
+
+def _pieces(x: Tensor, groups: list[Tensor]) -> Iterator[Tensor]:
+    """The groups of `x` [1, N, ...]: in the fewest operations if it is small, else in the fewest copies."""
+    if x.size > _LARGE:
+        return (_picker(group, 1)(x) for group in groups)
+    return iter(_picker(paddle.concat(groups), 1)(x).split([len(group) for group in groups], 1))
 
 
 def _picker(chosen: Tensor, axis: int) -> Callable[[Any], Tensor]:

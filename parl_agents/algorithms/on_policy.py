@@ -162,10 +162,8 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         log_ratio: Tensor | None = None,
     ) -> Report:
         """The total loss from the policy's and the critic's terms, with what diagnostics need."""
-        loss = losses.total(
-            pi, vf, replay.policy.entropy(), weights, self.settings.vf_loss_coeff, self.entropy_coeff
-        )
-        return Report(loss, replay.policy, replay.values, targets, weights, log_ratio)
+        loss = losses.Loss(pi, vf, replay.policy, weights, self.settings.vf_loss_coeff, self.entropy_coeff)
+        return Report(loss, replay.values, targets, log_ratio)
 
     def policy_gradient_loss(
         self, replay: Replay, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None

@@ -38,8 +38,6 @@ def learn(
     """Take one optimiser step on the summed actor-critic loss."""
     pi = losses.policy_gradient(replay.log_prob, estimate.advantages)
     vf = losses.value_error(replay.values, estimate.targets)
-    loss = losses.total(
-        pi, vf, replay.policy.entropy(), 1.0, algorithm.settings.vf_loss_coeff, -float(entropy_coeff)
-    )
+    loss = losses.Loss(pi, vf, replay.policy, 1.0, algorithm.settings.vf_loss_coeff, -float(entropy_coeff))
     algorithm.optimizer.step(algorithm.optimizer.gradient(loss.total_loss), float(learning_rate))
     return loss

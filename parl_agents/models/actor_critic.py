@@ -17,7 +17,7 @@ from parl_agents.core.model import Model, Weights, get_weights, set_weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.distributions import Gaussian
 from parl_agents.models.heads import middle_and_radius, require_bounds
-from parl_agents.models.layers import Linear
+from parl_agents.models.linear import Linear
 
 
 class ActorCritic(Model):

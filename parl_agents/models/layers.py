@@ -6,19 +6,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import paddle
 from paddle import Tensor, nn
 
 from parl_agents.models.convolution import Conv2D
+from parl_agents.models.linear import Linear
 
 HIDDEN_GAIN = math.sqrt(2)
-
-
-class Linear(nn.Linear):
-    """`paddle.nn.Linear` on [N, inputs] as one `addmm`, which takes half the time for a small layer."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return paddle.addmm(self.bias, x, self.weight) if paddle.in_dynamic_mode() else super().forward(x)
 
 
 def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Linear:

@@ -8,21 +8,20 @@ costs in arithmetic. The cuts do not depend on the number of threads, so neither
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
-from parl_agents._runtime import cores
+from parl_agents.models import threads
 
 Pair = tuple[int, int]
 _Result = TypeVar("_Result")
 
 _CHUNK_IMAGES = 32
-_BLOCK_BYTES = 220_000
-_THREADED_FLOPS = 100e6
+_BLOCK_BYTES = 900_000
+_SMALL_PRODUCT = 1_000_000
+"""Up to this many multiplications, OpenBLAS on AVX-512 does not repack its operands, and is faster."""
 
 
 def forward(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair, relu: bool) -> np.ndarray:
@@ -42,7 +41,7 @@ def forward(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair, r
         if relu:
             np.maximum(images, zero_row, out=images)
 
-    _in_chunks(work, y, kernel)
+    _in_chunks(work, len(y), y.size * kernel.size / filters)
     return y
 
 
@@ -65,10 +64,12 @@ def backward(
             dx[chunk] = _input_gradient(dz, turned, stride, x.shape)
         d_kernel = np.zeros((kernel.size // filters, filters), np.float32)
         for block, patches in _patches(x[chunk], kernel.shape, stride):
-            d_kernel += patches.T @ dz[block].reshape(-1, filters)
+            columns = _small_part(len(d_kernel), len(patches) * filters, 16)
+            slices = patches.reshape(len(patches), -1, columns).transpose(1, 2, 0)
+            d_kernel += (slices @ dz[block].reshape(-1, filters)).reshape(-1, filters)
         return d_kernel, dz.sum(0).reshape(-1, filters).sum(0)
 
-    d_kernels, d_biases = zip(*_in_chunks(work, dy, kernel), strict=True)
+    d_kernels, d_biases = zip(*_in_chunks(work, len(dy), dy.size * kernel.size / filters), strict=True)
     return dx, np.sum(d_kernels, 0).reshape(kernel.shape), np.sum(d_biases, 0)
 
 
@@ -84,7 +85,18 @@ def pad(x: np.ndarray, offset: Pair, size: Pair) -> np.ndarray:
 def _correlate(x: np.ndarray, kernel: np.ndarray, stride: Pair, out: np.ndarray) -> None:
     filters = kernel.shape[3]
     for block, patches in _patches(x, kernel.shape, stride):
-        np.matmul(patches, kernel.reshape(-1, filters), out=out[block].reshape(-1, filters))
+        # One product for each few rows of an image, in a single call.
+        rows = _small_part(out.shape[1], out.shape[2] * kernel.size, 1) * out.shape[2]
+        products = out[block].reshape(-1, rows, filters)
+        np.matmul(patches.reshape(-1, rows, patches.shape[1]), kernel.reshape(-1, filters), out=products)
+
+
+@functools.lru_cache(256)
+def _small_part(count: int, cost: int, least: int) -> int:
+    """The largest divisor of `count`, from `least` up, whose items of `cost` make a small product."""
+    return max(
+        (n for n in range(least, count + 1) if count % n == 0 and n * cost <= _SMALL_PRODUCT), default=count
+    )
 
 
 def _turned(kernel: np.ndarray, stride: Pair) -> np.ndarray:
@@ -133,19 +145,17 @@ def contiguous(x: np.ndarray) -> np.ndarray:
     if x.flags.c_contiguous or x.strides[3] == x.itemsize:
         return np.ascontiguousarray(x)
     copy = np.empty(x.shape, x.dtype)
-    for start in range(0, len(x), 4):  # A few images at a time stay in the cache.
-        for channel in range(x.shape[3]):
-            copy[start : start + 4, ..., channel] = x[start : start + 4, ..., channel]
+
+    def work(chunk: slice) -> None:
+        source, target = x[chunk], copy[chunk]
+        for start in range(0, len(source), 4):  # A few images at a time stay in the cache.
+            for channel in range(x.shape[3]):
+                target[start : start + 4, ..., channel] = source[start : start + 4, ..., channel]
+
+    _in_chunks(work, len(x), cost=20 * x.size)
     return copy
 
 
-def _in_chunks(work: Callable[[slice], _Result], y: np.ndarray, kernel: np.ndarray) -> list[_Result]:
-    chunks = [slice(start, start + _CHUNK_IMAGES) for start in range(0, len(y), _CHUNK_IMAGES)]
-    worth_threads = 2 * y.size * kernel[..., 0].size >= _THREADED_FLOPS and min(len(chunks), cores()) > 1
-    return list(_threads(os.getpid()).map(work, chunks) if worth_threads else map(work, chunks))
-
-
-@functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """One pool for each process: threads do not survive a fork."""
-    return ThreadPoolExecutor(cores(), thread_name_prefix=f"convolution-{process}")
+def _in_chunks(work: Callable[[slice], _Result], images: int, cost: float) -> list[_Result]:
+    chunks = [slice(start, start + _CHUNK_IMAGES) for start in range(0, images, _CHUNK_IMAGES)]
+    return threads.share(work, chunks, cost)
