@@ -31,7 +31,7 @@ SHARED = {
 }
 CASES: dict[str, dict[str, Any]] = {
     "PongNoFrameskip-v4": {
-        "steps": 5120, "encoder": "nature", "frame_size": 84, "frame_normalization": "scale",
+        "steps": 8192, "encoder": "nature", "frame_size": 84, "frame_normalization": "scale",
         "rollout_steps": 128, "epochs": 4, "minibatch_size": 256,
         "learning_rate": 2.5e-4, "clip_range": 0.1, "entropy_coeff": 0.01,
     },

@@ -10,6 +10,7 @@ from toys import ALGORITHMS, Counter, CountingMemory, ValueIsObservation, wire
 
 from parl_agents.algorithms import A2C, IMPALA, PPO, REINFORCE, minibatches
 from parl_agents.core.rollout import Rollout
+from parl_agents.models import DefaultModel
 
 
 def first_rollout(algorithm, model, env, **settings):
@@ -64,7 +65,7 @@ def test_final_observations_stay_with_their_steps_through_joins_and_minibatches(
     pieces = list(minibatches.sequences(agent._as_tensors(joined), 40))
     assert len(pieces) == 3
     for piece in pieces:
-        steps = agent.alg.transitions(piece, agent.alg.replay(piece))
+        steps = agent.alg.transitions(piece, agent.alg.replay(piece).values, ())
         assert paddle.equal_all(steps.v_t, steps.v_tm1 + 1)
 
 
@@ -77,7 +78,7 @@ def test_acting_and_learning_see_the_same_memory():
         actors.next()
         rollout = agent._as_tensors(actors.next().rollouts[0])
     replay = agent.alg.replay(rollout)
-    steps = agent.alg.transitions(rollout, replay)
+    steps = agent.alg.transitions(rollout, replay.values, replay.state)
     assert paddle.allclose(replay.log_prob, rollout.extras["log_prob"])
     assert paddle.equal_all(steps.v_t, rollout.obs[:-1, :, 0] + 2)
     for batch in agent.alg.batches(rollout):
@@ -135,3 +136,11 @@ def test_minibatches_hold_each_step_once_with_its_own_target(large, monkeypatch)
     seen = paddle.concat([batch.obs[0, :, 0] for batch in batches])
     assert sorted(seen.tolist()) == list(range(10)) != seen.tolist()
     assert paddle.equal_all(paddle.concat([batch.targets[0] for batch in batches]), 2 * seen)
+
+
+def test_ppo_gets_the_same_targets_from_the_actors_values_as_from_its_own():
+    agent, rollout = first_rollout(
+        PPO, DefaultModel, lambda: Counter(None, False, True), num_envs=3, rollout_steps=12
+    )
+    current = dataclasses.replace(rollout, is_current=True)
+    np.testing.assert_allclose(targets(agent, current), targets(agent, rollout), atol=1e-5)

@@ -51,7 +51,9 @@ class Collector:
         finals, episodes = [], []
         while len(taken) < self._steps and active.any():
             obs, first, mask = seen[-1]
-            action, self._state, extras = self.agent._act(obs, first, self._state, mask)
+            action, self._state, extras = self.agent._act(
+                obs, first, self._state, mask, value=self.agent.alg.records_values
+            )
             step = self._envs.step(
                 to_env(self.agent.action_space, action), active if self._whole_episodes else None
             )

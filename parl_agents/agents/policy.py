@@ -133,11 +133,10 @@ class PolicyAgent(Agent):
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Learn from what actors collected. Returns the metrics."""
-        metrics = (
-            self.alg.update(self._as_tensors(Rollout.join(experience.rollouts)))
-            if experience.rollouts
-            else {}
-        )
+        metrics = {}
+        if experience.rollouts:
+            rollout = dataclasses.replace(Rollout.join(experience.rollouts), is_current=not experience.lag)
+            metrics = self.alg.update(self._as_tensors(rollout))
         for gradient, metrics in experience.gradients:
             metrics["grad_norm"] = self.alg.apply(to_tensor(gradient))
         # Only now, so that learning saw the observations as acting did.

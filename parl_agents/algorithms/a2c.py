@@ -25,7 +25,11 @@ class A2C(OnPolicy[A2CSettings]):
 
     def loss(self, batch: Rollout) -> Report:
         replay = self.replay(batch)
-        estimate = returns.gae(self.transitions(batch, replay), self.settings.gamma, self.settings.gae_lambda)
+        estimate = returns.gae(
+            self.transitions(batch, replay.values, replay.state),
+            self.settings.gamma,
+            self.settings.gae_lambda,
+        )
         return self.policy_gradient_loss(replay, estimate, batch.valid)
 
     # PARL's calls, on flat batches.

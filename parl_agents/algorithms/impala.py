@@ -50,7 +50,10 @@ class IMPALA(OnPolicy[IMPALASettings]):
         replay = self.replay(batch)
         log_rho = replay.log_prob.detach() - batch.extras["log_prob"]
         return self.policy_gradient_loss(
-            replay, self._vtrace(self.transitions(batch, replay), log_rho), batch.valid, log_rho
+            replay,
+            self._vtrace(self.transitions(batch, replay.values, replay.state), log_rho),
+            batch.valid,
+            log_rho,
         )
 
     def _vtrace(self, steps: returns.Transitions, log_rho: Tensor) -> returns.Estimate:

@@ -42,6 +42,8 @@ class OnPolicy(Algorithm, Generic[_Settings]):
     settings_class: type[_Settings]
     whole_episodes: ClassVar[bool] = False
     """Each column of a rollout is one episode, from its start."""
+    records_values: ClassVar[bool] = False
+    """Actors put their values into the rollout."""
     asynchronous: ClassVar[bool] = False
     """Actors compute the gradients, and the learner applies each as it comes."""
 
@@ -134,12 +136,10 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         return Replay(policy, policy.log_prob(steps.action), values, state)
 
     @paddle.no_grad()
-    def transitions(self, rollout: Rollout, replay: Replay) -> Transitions:
+    def transitions(self, rollout: Rollout, values: Tensor, last_state: Nest) -> Transitions:
         """Pair each step's value with the one that it bootstraps from."""
-        v_tm1 = replay.values.detach()
-        last = self.network.values(
-            nests.index(rollout.obs, slice(-1, None)), rollout.first[-1:], replay.state
-        )
+        v_tm1 = values.detach()
+        last = self.network.values(nests.index(rollout.obs, slice(-1, None)), rollout.first[-1:], last_state)
         v_t = paddle.concat([v_tm1, last])[1:]
         if rollout.final_obs is not None:
             where = rollout.truncated.nonzero()

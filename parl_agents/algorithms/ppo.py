@@ -27,14 +27,17 @@ class PPO(OnPolicy[PPOSettings]):
     """
 
     settings_class = PPOSettings
+    records_values = True
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
         s = self.settings
-        batch = self._estimate(rollout) if isinstance(rollout, Rollout) else rollout
+        batch = (
+            self._estimate(rollout, as_acted=rollout.is_current) if isinstance(rollout, Rollout) else rollout
+        )
         self._too_far = False
         for epoch in range(s.epochs):
             if epoch and s.recompute_advantages and isinstance(rollout, Rollout):
-                batch = dataclasses.replace(self._estimate(rollout), old=batch.old)
+                batch = dataclasses.replace(self._estimate(rollout, as_acted=False), old=batch.old)
             for minibatch in minibatches.shuffled(batch, s.minibatch_size):
                 yield minibatch
                 if self._too_far:
@@ -55,13 +58,16 @@ class PPO(OnPolicy[PPOSettings]):
         return report
 
     @paddle.no_grad()
-    def _estimate(self, rollout: Rollout) -> Batch:
-        replay = self.replay(rollout)
-        steps = self.transitions(rollout, replay)
+    def _estimate(self, rollout: Rollout, as_acted: bool) -> Batch:
+        if as_acted and not nests.leaves(rollout.state):  # A pass through the model would say the same.
+            log_prob, values, state = rollout.extras["log_prob"], rollout.extras["value"], ()
+        else:
+            _, log_prob, values, state = self.replay(rollout)
+        steps = self.transitions(rollout, values, state)
         advantages, targets = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
-        importance = (replay.log_prob - rollout.extras["log_prob"]).exp().clip(max=_MOST_IMPORTANCE)
+        importance = (log_prob - rollout.extras["log_prob"]).exp().clip(max=_MOST_IMPORTANCE)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
-        old = {"log_prob": replay.log_prob, "values": replay.values, "importance": importance}
+        old = {"log_prob": log_prob, "values": values, "importance": importance}
         return Batch(obs, first, rollout.action, rollout.valid, advantages, targets, mask, old, rollout.state)
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:

@@ -24,7 +24,7 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
     def loss(self, batch: Rollout) -> Report:
         replay = self.replay(batch)
         if self.settings.baseline:
-            steps = self.transitions(batch, replay)
+            steps = self.transitions(batch, replay.values, replay.state)
         else:
             zeros = paddle.zeros_like(batch.reward)
             replay = replay._replace(values=zeros)

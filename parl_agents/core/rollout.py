@@ -47,7 +47,7 @@ class Rollout:
     valid: Any
     """[T, B]: false for padding."""
     extras: dict[str, Nest]
-    """[T, B, ...]: the acting policy's `log_prob` and `dist_params`."""
+    """[T, B, ...]: the acting policy's `log_prob`, `dist_params` and, if the algorithm asks, `value`."""
     state: Nest = ()
     """[B, ...]: the memory before the first step."""
     action_mask: Any = None
@@ -58,6 +58,8 @@ class Rollout:
     """[N, ...]: the memory before each of those."""
     version: int = 0
     """How many updates the acting weights had seen."""
+    is_current: bool = False
+    """The weights that acted are still the learner's."""
 
     def select(self, steps: _Function, state: _Function, finals: _Function | None) -> Rollout:
         """Apply a function to the time-major arrays, one to the state, and one to the final rows."""

@@ -56,12 +56,12 @@ def backward(
     """The gradients of `forward` for `x`, `kernel` and `bias`. `relu_of` is its output, if rectified."""
     filters = kernel.shape[3]
     dx = np.empty(x.shape, np.float32) if needs_dx else None
-    turned = _turned(kernel, stride) if needs_dx else kernel
+    by_cell = _by_cell(kernel, stride) if needs_dx else kernel
 
     def work(chunk: slice) -> tuple[np.ndarray, np.ndarray]:
         dz = np.ascontiguousarray(dy[chunk] if relu_of is None else dy[chunk] * (relu_of[chunk] > 0))
         if dx is not None:
-            dx[chunk] = _input_gradient(dz, turned, stride, x.shape)
+            dx[chunk] = _input_gradient(dz, by_cell, stride, x.shape)
         d_kernel = np.zeros((kernel.size // filters, filters), np.float32)
         for block, patches in _patches(x[chunk], kernel.shape, stride):
             columns = _small_part(len(d_kernel), len(patches) * filters, 16)
@@ -99,26 +99,34 @@ def _small_part(count: int, cost: int, least: int) -> int:
     )
 
 
-def _turned(kernel: np.ndarray, stride: Pair) -> np.ndarray:
-    """The kernel that carries output gradients back to cells of one stride by one stride.
+def _by_cell(kernel: np.ndarray, stride: Pair) -> np.ndarray:
+    """The kernel as [kh, kw, O, cell], for an input that is cut into cells of one stride by one stride.
 
-    Cut into such cells, the input meets a smaller kernel of stride 1. The gradient of the cells is
-    then one more correlation: of the padded output gradient, with that kernel turned half round.
+    Over such cells it is smaller and has stride 1, so input gradients add up in long, unbroken rows.
     """
     rows, columns, channels, filters = kernel.shape
     kh, kw = -(-rows // stride[0]), -(-columns // stride[1])
     cells = pad(kernel.reshape(1, rows, columns, -1), (0, 0), (kh * stride[0], kw * stride[1]))
     cells = cells.reshape(kh, stride[0], kw, stride[1], channels, filters)
-    return np.ascontiguousarray(cells[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(kh, kw, filters, -1))
+    return np.ascontiguousarray(cells.transpose(0, 2, 5, 1, 3, 4).reshape(kh, kw, filters, -1))
 
 
-def _input_gradient(dy: np.ndarray, turned: np.ndarray, stride: Pair, shape: tuple[int, ...]) -> np.ndarray:
-    kh, kw = turned.shape[:2]
+def _input_gradient(dy: np.ndarray, by_cell: np.ndarray, stride: Pair, shape: tuple[int, ...]) -> np.ndarray:
+    batch, rows, columns, filters = dy.shape
     height, width = -(-shape[1] // stride[0]), -(-shape[2] // stride[1])
-    cells = np.empty((len(dy), height, width, turned.shape[3]), np.float32)
-    _correlate(pad(dy, (kh - 1, kw - 1), (height + kh - 1, width + kw - 1)), turned, (1, 1), out=cells)
-    pixels = cells.reshape(len(dy), height, width, stride[0], -1).swapaxes(2, 3)
-    return pixels.reshape(len(dy), height * stride[0], width * stride[1], -1)[:, : shape[1], : shape[2]]
+    cells = np.zeros((batch, height, width, by_cell.shape[3]), np.float32)
+    images = max(1, _BLOCK_BYTES // (3 * cells[0].nbytes))
+    for start in range(0, batch, images):
+        source, target = (
+            dy[start : start + images].reshape(-1, rows * columns, filters),
+            cells[start : start + images],
+        )
+        for i, j in np.ndindex(*by_cell.shape[:2]):
+            target[:, i : i + rows, j : j + columns] += (source @ by_cell[i, j]).reshape(
+                len(source), rows, columns, -1
+            )
+    pixels = cells.reshape(batch, height, width, stride[0], -1).swapaxes(2, 3)
+    return pixels.reshape(batch, height * stride[0], width * stride[1], -1)[:, : shape[1], : shape[2]]
 
 
 def _patches(
