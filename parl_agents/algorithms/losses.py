@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
-
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -13,40 +10,36 @@ from parl_agents.core.tensors import to_tensor
 from parl_agents.models.distributions import Distribution
 
 
-@dataclass(frozen=True)
 class Loss:
     """The loss of an actor and a critic: weighted sums of terms, of which entropy is a bonus.
 
-    The parts are summed only when asked for, since a gradient needs none of them.
+    The parts are summed only when asked for, since a gradient needs only `total_loss`.
     """
 
-    pi_terms: Tensor
-    vf_terms: Tensor
-    policy: Distribution
-    weights: Tensor | float
-    vf_loss_coeff: float
-    entropy_coeff: float
-
-    @functools.cached_property
-    def total_loss(self) -> Tensor:
-        terms = self.pi_terms + self.vf_loss_coeff * self.vf_terms
-        return self._sum(terms - self.entropy_coeff * self._entropy_terms if self.entropy_coeff else terms)
+    def __init__(
+        self,
+        pi: Tensor,
+        vf: Tensor,
+        policy: Distribution,
+        weights: Tensor | float,
+        vf_loss_coeff: float,
+        entropy_coeff: float,
+    ) -> None:
+        self._pi, self._vf, self.policy, self.weights = pi, vf, policy, weights
+        terms = pi + vf_loss_coeff * vf
+        self.total_loss = self._sum(terms - entropy_coeff * policy.entropy() if entropy_coeff else terms)
 
     @property
     def pi_loss(self) -> Tensor:
-        return self._sum(self.pi_terms)
+        return self._sum(self._pi)
 
     @property
     def vf_loss(self) -> Tensor:
-        return self._sum(self.vf_terms)
+        return self._sum(self._vf)
 
     @property
     def entropy(self) -> Tensor:
-        return self._sum(self._entropy_terms)
-
-    @functools.cached_property
-    def _entropy_terms(self) -> Tensor:
-        return self.policy.entropy()
+        return self._sum(self.policy.entropy())
 
     def _sum(self, terms: Tensor) -> Tensor:
         return (self.weights * terms).sum()
