@@ -117,14 +117,10 @@ def _input_gradient(dy: np.ndarray, by_cell: np.ndarray, stride: Pair, shape: tu
     cells = np.zeros((batch, height, width, by_cell.shape[3]), np.float32)
     images = max(1, _BLOCK_BYTES // (3 * cells[0].nbytes))
     for start in range(0, batch, images):
-        source, target = (
-            dy[start : start + images].reshape(-1, rows * columns, filters),
-            cells[start : start + images],
-        )
+        block = slice(start, start + images)
         for i, j in np.ndindex(*by_cell.shape[:2]):
-            target[:, i : i + rows, j : j + columns] += (source @ by_cell[i, j]).reshape(
-                len(source), rows, columns, -1
-            )
+            product = dy[block].reshape(-1, rows * columns, filters) @ by_cell[i, j]
+            cells[block, i : i + rows, j : j + columns] += product.reshape(len(product), rows, columns, -1)
     pixels = cells.reshape(batch, height, width, stride[0], -1).swapaxes(2, 3)
     return pixels.reshape(batch, height * stride[0], width * stride[1], -1)[:, : shape[1], : shape[2]]
 
