@@ -8,25 +8,31 @@ from typing import Any
 import numpy as np
 
 Nest = Any
+_LISTS = (tuple, list)
+_BRANCHES = (dict, *_LISTS)
 
 
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     """Apply `function` to the leaves of `nest` and to those at the same place in `others`."""
-    if nest is None:
-        return None
+    if not isinstance(nest, _BRANCHES):
+        return None if nest is None else function(nest, *others)
     if isinstance(nest, dict):
+        if not others:
+            return {key: map_leaves(function, part) for key, part in nest.items()}
         return {
             key: map_leaves(function, part, *(other[key] for other in others)) for key, part in nest.items()
         }
-    if isinstance(nest, (tuple, list)):
-        return tuple(map_leaves(function, *parts) for parts in zip(nest, *others, strict=True))
-    return function(nest, *others)
+    return tuple([map_leaves(function, *parts) for parts in zip(nest, *others, strict=True)])
 
 
 def leaves(nest: Nest) -> list[Any]:
     """The leaves, in order."""
     found: list[Any] = []
-    map_leaves(found.append, nest)
+    for part in nest.values() if isinstance(nest, dict) else nest if isinstance(nest, _LISTS) else (nest,):
+        if isinstance(part, _BRANCHES):
+            found += leaves(part)
+        elif part is not None:
+            found.append(part)
     return found
 
 

@@ -35,6 +35,7 @@ class Collector:
     def __init__(self, agent: PolicyAgent, assignment: Assignment) -> None:
         self.agent, self._steps, self._count = agent, assignment.rollout_steps, len(assignment.env_seeds)
         self._whole_episodes = agent.alg.whole_episodes
+        self._act = agent._collecting(value=agent.alg.records_values)
         self._clip_rewards = assignment.environment.settings.clip_rewards
         limit = assignment.rollout_steps if self._whole_episodes else None
         self._envs = assignment.environment.make_vector(assignment.env_seeds, assignment.threads, limit)
@@ -51,9 +52,7 @@ class Collector:
         finals, episodes = [], []
         while len(taken) < self._steps and active.any():
             obs, first, mask = seen[-1]
-            action, self._state, extras = self.agent._act(
-                obs, first, self._state, mask, value=self.agent.alg.records_values
-            )
+            action, self._state, extras = self.agent._act(self._act, obs, first, self._state, mask)
             step = self._envs.step(
                 to_env(self.agent.action_space, action), active if self._whole_episodes else None
             )

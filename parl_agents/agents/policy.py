@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from parl_agents.core.agent import Agent
 from parl_agents.core.model import Weights
 from parl_agents.core.rollout import Episode, Experience, Rollout
 from parl_agents.core.tensors import to_tensor
+from parl_agents.core.tracing import Traced
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions as action_forms
@@ -88,7 +90,8 @@ class PolicyAgent(Agent):
         mask = (
             None if action_mask is None else action_forms.flat_mask(self.action_space, action_mask, (batch,))
         )
-        action, state, info = self._act(obs, first, state, mask, greedy=greedy, value=not greedy)
+        act = functools.partial(self.alg.act, greedy=greedy, value=not greedy)
+        action, state, info = self._act(act, obs, first, state, mask)
         return Step(
             action_forms.to_env(self.action_space, action),
             state,
@@ -158,14 +161,19 @@ class PolicyAgent(Agent):
     def _initial_state(self, batch: int) -> Nest:
         return nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.network.initial_state(batch))
 
+    def _collecting(self, value: bool) -> Callable[..., Any]:
+        """The algorithm's `act` for a collector, whose batches have the same shapes each time."""
+        act = functools.partial(self.alg.act, value=value)
+        return Traced(act, self.alg.model) if self.alg._traceable else act
+
     def _act(
-        self, obs: Nest, first: np.ndarray, state: Nest, mask: np.ndarray | None, **mode: bool
+        self, act: Callable[..., Any], obs: Nest, first: np.ndarray, state: Nest, mask: np.ndarray | None
     ) -> tuple[Nest, Nest, dict[str, Nest]]:
         """One step on checked arrays. The action is as sampled."""
         inputs = (self._preprocessing.observations(obs), first, self._mask(obs, mask, 1))
         obs, first, mask = nests.map_leaves(lambda leaf: to_tensor(leaf[None]), inputs)
         state = nests.map_leaves(lambda leaf: to_tensor(np.array(leaf)), state)
-        action, state, info = self.alg.act(obs, first, state, mask, **mode)
+        action, state, info = act(obs, first, state, mask)
         action, info = nests.map_leaves(lambda leaf: leaf.numpy()[0], (action, info))
         return action, nests.map_leaves(lambda leaf: leaf.numpy(), state), info
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_agents.core.tensors import to_tensor
 from parl_agents.models.distributions import Distribution
 
 
@@ -23,11 +21,13 @@ class Loss:
         policy: Distribution,
         weights: Tensor | float,
         vf_loss_coeff: float,
-        entropy_coeff: float,
+        entropy_coeff: Tensor | float | None,
     ) -> None:
         self._pi, self._vf, self.policy, self.weights = pi, vf, policy, weights
         terms = pi + vf_loss_coeff * vf
-        self.total_loss = self._sum(terms - entropy_coeff * policy.entropy() if entropy_coeff else terms)
+        self.total_loss = self._sum(
+            terms if entropy_coeff is None else terms - entropy_coeff * policy.entropy()
+        )
 
     @property
     def pi_loss(self) -> Tensor:
@@ -74,18 +74,14 @@ def sampled_kl(log_ratio: Tensor) -> Tensor:
 
 def mean_weights(valid: Tensor) -> Tensor:
     """Weights under which a sum is the mean over the valid steps."""
-    flags = valid.numpy()
-    return to_tensor(flags * np.float32(1 / max(1, flags.sum())))
+    flags = valid.astype("float32")
+    return flags / flags.sum().clip(min=1.0)
 
 
 def standardize(x: Tensor, weights: Tensor) -> Tensor:
-    """`x` less its weighted mean, over its standard deviation. No spread means dividing by 1.
-
-    No gradient passes, so this runs in NumPy, whose operations cost a fraction of Paddle's.
-    """
-    values, shares = x.numpy(), weights.numpy()
-    mean = np.vdot(shares, values)
-    centred = values - mean
-    spread = np.sqrt(np.vdot(shares, centred**2))
+    """`x` less its weighted mean, over its standard deviation. No spread means dividing by 1."""
+    mean = (weights * x).sum()
+    centred = x - mean
+    spread = (weights * centred.square()).sum().sqrt()
     # Rounding leaves equal numbers a spread of about 1e-7 of their size.
-    return to_tensor(centred / spread if spread > 1e-8 + 1e-5 * abs(mean) else centred)
+    return centred / paddle.where(spread > 1e-8 + 1e-5 * mean.abs(), spread, paddle.ones_like(spread))

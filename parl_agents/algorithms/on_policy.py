@@ -61,6 +61,11 @@ class OnPolicy(Algorithm, Generic[_Settings]):
     def needs_critic(self) -> bool:
         return True
 
+    @property
+    def _traceable(self) -> bool:
+        """Whether only our own code runs, which is known to do the same as a static graph."""
+        return type(self).__module__.startswith("parl_agents.") and getattr(self.model, "_traceable", False)
+
     def set_progress(self, progress: float) -> None:
         """Move the schedules to this fraction of the run."""
         s = self.settings
@@ -162,7 +167,9 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         log_ratio: Tensor | None = None,
     ) -> Report:
         """The total loss from the policy's and the critic's terms, with what diagnostics need."""
-        loss = losses.Loss(pi, vf, replay.policy, weights, self.settings.vf_loss_coeff, self.entropy_coeff)
+        s = self.settings
+        bonus = self.entropy_coeff if s.entropy_coeff or self.entropy_coeff else None
+        loss = losses.Loss(pi, vf, replay.policy, weights, s.vf_loss_coeff, bonus)
         return Report(loss, replay.values, targets, log_ratio)
 
     def policy_gradient_loss(

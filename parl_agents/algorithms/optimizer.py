@@ -33,6 +33,8 @@ class FlatOptimizer:
         ]
         if not self._groups:
             raise InputError("The model has no parameters to learn.")
+        self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
+        """In the order of the flat gradient."""
         self._max_grad_norm = max_grad_norm or math.inf
 
     def gradient(self, loss: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import paddle
@@ -12,6 +13,7 @@ from parl_agents.algorithms import losses, minibatches, returns
 from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.algorithms.traced_updates import TracedUpdate
 from parl_agents.core.rollout import Rollout
 from parl_agents.settings.algorithms import PPOSettings
 
@@ -28,6 +30,14 @@ class PPO(OnPolicy[PPOSettings]):
 
     settings_class = PPOSettings
     records_values = True
+
+    def update(self, rollout: Rollout | Batch) -> dict[str, float]:
+        return (self._traced_update or super().update)(rollout)
+
+    @functools.cached_property
+    def _traced_update(self) -> TracedUpdate | None:
+        # The KL stop decides in Python, for each minibatch.
+        return TracedUpdate(self) if self._traceable and self.settings.target_kl is None else None
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
         s = self.settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import paddle
@@ -14,6 +15,9 @@ from parl_agents.models.encoders import Encoder
 from parl_agents.models.heads import PolicyHead
 from parl_agents.models.layers import linear
 from parl_agents.settings.groups import ModelSettings
+
+_MOST_TRACED_WEIGHTS = 1_000_000
+"""A larger model gains more from the eager layers, which use all cores."""
 
 
 class DefaultModel(Model):
@@ -29,6 +33,17 @@ class DefaultModel(Model):
         self.critic = _Tower(
             None if shared else Encoder(observation_space, chosen),
             linear(encoder.width, 1, gain=0.1 if shared else 1.0),
+        )
+
+    @property
+    def _traceable(self) -> bool:
+        """Whether a static graph is sure to do what this model does, and to be faster."""
+        layers = self.sublayers(include_self=True)
+        return (
+            all(type(layer).__module__.startswith(("parl_agents.", "paddle.")) for layer in layers)
+            and not any(isinstance(layer, Encoder) and len(layer.pictures) for layer in layers)
+            and all(parameter.place.is_cpu_place() for parameter in self.parameters())
+            and sum(math.prod(parameter.shape) for parameter in self.parameters()) <= _MOST_TRACED_WEIGHTS
         )
 
     def _features(self, obs: Nest) -> Nest:

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from parl_agents.core.tensors import view
+from parl_agents.core.tracing import is_recording
 from parl_agents.models import threads
 
 _LARGE = 200e6
@@ -24,7 +25,7 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if not paddle.in_dynamic_mode():
-            return super().forward(x)
+            return paddle.addmm(self.bias, x, self.weight) if is_recording() else super().forward(x)
         if x.shape[0] * self._size >= _LARGE and x.place.is_cpu_place():
             return _SharedProduct.apply(x, self.weight) + self.bias
         return paddle.addmm(self.bias, x, self.weight)

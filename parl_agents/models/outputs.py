@@ -44,7 +44,7 @@ def read_unrolled(output: Any) -> Distribution:
 
 def read_values(values: Any, batch: list[int], shape: list[int]) -> Tensor:
     """One value for each observation of `batch`, with or without a last axis of 1, in `shape`."""
-    found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+    found = list(values.shape) if paddle.is_tensor(values) else type(values).__name__
     if found not in (batch, [*batch, 1]):
         raise InputError(f"The model's values have shape {found}; expected {batch} or {[*batch, 1]}.")
     return values.reshape(shape)

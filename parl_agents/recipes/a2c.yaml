@@ -18,6 +18,10 @@ layers:
     gae_lambda: 0.95
   mujoco:
     actors: 2
+    learning_rate: 2.0e-3
+  HalfCheetah:
+    gamma: 0.98
+    gae_lambda: 0.9
   classic:
     steps: 100_000
     entropy_coeff: 0.0

@@ -20,6 +20,10 @@ layers:
     learning_rate: 6.0e-4
   mujoco:
     actors: 2
+  Ant:
+    learning_rate: 4.0e-4
+    gamma: 0.98
+    initial_log_scale: -1.0
   classic:
     steps: 100_000
     num_envs: 16

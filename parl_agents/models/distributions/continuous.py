@@ -54,7 +54,7 @@ class _Bounded(Distribution):
     """A distribution on the unit interval, stretched to [low, high]."""
 
     def __init__(self, low: Any, high: Any) -> None:
-        low, high = (x if isinstance(x, Tensor) else paddle.to_tensor(x, "float32") for x in (low, high))
+        low, high = (x if paddle.is_tensor(x) else paddle.to_tensor(x, "float32") for x in (low, high))
         self._low, self._width = low, high - low
 
     def _stretch(self, unit: Tensor) -> Tensor:

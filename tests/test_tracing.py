@@ -1,0 +1,74 @@
+"""The static graph against the eager code that it records."""
+
+import gymnasium
+import numpy as np
+import paddle
+import pytest
+from gymnasium import spaces
+
+import parl_agents as pa
+from parl_agents.core.tracing import Traced
+from parl_agents.models import DefaultModel
+
+
+class Mixed(gymnasium.Env):
+    observation_space = spaces.Dict(x=spaces.Box(-1, 1, (2, 2)), k=spaces.Discrete(3, start=1))
+    action_space = spaces.Dict(
+        a=spaces.Discrete(3),
+        b=spaces.Box(0, 5, (2,)),
+        c=spaces.MultiBinary(2),
+        d=spaces.MultiDiscrete([2, 2]),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        obs = {"x": self.np_random.uniform(-1, 1, (2, 2)), "k": self.np_random.integers(1, 4)}
+        return obs, {"action_mask": {"a": np.array([1, 0, 1])}}
+
+    def step(self, action):
+        obs, info = self.reset()
+        return obs, float(action["b"][0] + action["a"]), self.np_random.random() < 0.2, False, info
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"entropy_coeff": 0.0},
+        {"distribution": "squashed", "state_dependent_scale": True, "value_clip_range": 0.1},
+        {"distribution": "beta", "shared_encoder": True, "recompute_advantages": True},
+    ],
+)
+def test_a_traced_run_ends_with_the_weights_of_an_eager_one(train, monkeypatch, settings):
+    def run():
+        common = {"entropy_coeff": 0.1, "entropy_schedule": "linear", "minibatch_size": 10, "epochs": 2}
+        return train("ppo", Mixed, steps=96, num_envs=4, rollout_steps=8, **common | settings).agent
+
+    traced = run()
+    monkeypatch.setattr(DefaultModel, "_traceable", False)
+    eager = run()
+    assert traced.alg._traced_update and not eager.alg._traced_update
+    for name, array in eager.get_weights().items():
+        np.testing.assert_allclose(traced.get_weights()[name], array, atol=2e-5)
+
+
+def test_a_graph_follows_new_weights_and_shapes_and_leaves_its_inputs_alone(capfd):
+    layer = paddle.nn.Linear(3, 2)
+    traced = Traced(lambda x: {"y": layer(x.exp())}, layer)
+    for x in (paddle.rand([4, 3]), paddle.rand([3, 4]).T, paddle.rand([5, 3])):
+        layer.weight.set_value(paddle.rand([3, 2]))
+        y = traced(x)["y"]
+        traced(x + 1)
+        np.testing.assert_allclose(y, layer(x.exp()), rtol=1e-6)
+    assert paddle.in_dynamic_mode() and not capfd.readouterr().err
+
+
+def test_a_subclass_is_not_traced_as_it_may_keep_state_in_python(train):
+    class Counting(DefaultModel):
+        calls = 0
+
+        def policy_and_value(self, obs):
+            self.calls += 1
+            return super().policy_and_value(obs)
+
+    run = train("ppo", "CartPole-v1", model=Counting, steps=64, num_envs=1, rollout_steps=64)
+    assert isinstance(run.agent.alg.model, pa.Model) and run.agent.alg.model.calls > 64
