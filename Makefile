@@ -1,19 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pong test lint docs
+.PHONY: setup pong cluster test lint docs
 
 setup: .venv/.ready
 
 # PARL goes in without its own pins: requirements.txt says why.
-.venv/.ready: requirements-parl.txt pyproject.toml
+.venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-parl.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -e ".[cluster,dev]"
 	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1
 	touch $@
 
 pong: setup
 	$(BIN)/parl-agents train ppo PongNoFrameskip-v4 --until-return 18
+
+# In a network namespace of its own, so that xparl's ports are open to nobody.
+cluster: setup
+	unshare --map-root-user --net --uts benchmarks/one_machine.sh $(BIN)/parl-agents
 
 test: setup
 	$(BIN)/pytest

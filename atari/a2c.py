@@ -18,6 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--env", default="PongNoFrameskip-v4")
 parser.add_argument("--steps", type=int, default=1_500_000)
 parser.add_argument("--actors", type=int, default=0)
+parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
 parser.add_argument("--save", help="where to write the weights at the end")
 args = parser.parse_args()
 
@@ -41,7 +42,15 @@ def make_agent() -> PolicyAgent:
 
 agent = make_agent()
 steps, scores = 0, collections.deque(maxlen=20)
-with start_actors(agent, make_agent, env, actors=args.actors, num_envs=16, rollout_steps=16) as actors:
+with start_actors(
+    agent,
+    make_agent,
+    env,
+    actors=args.actors or int(bool(args.cluster)),
+    cluster=args.cluster,
+    num_envs=16,
+    rollout_steps=16,
+) as actors:
     while steps < args.steps:
         agent.alg.set_progress(steps / args.steps)
         actors.publish(agent.get_weights(), agent.alg.progress)

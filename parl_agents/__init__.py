@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from parl_agents.core.model import Model
     from parl_agents.training.api import evaluate, load, make_env, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Agent",
     "Algorithm",

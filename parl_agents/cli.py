@@ -19,6 +19,7 @@ _SETTING_FLAGS = {
     "until_return": ("R", "stop early once the last 20 episodes have this mean return"),
     "seed": ("S", "default: 0"),
     "actors": ("N", "worker processes; 0 stays in one process"),
+    "cluster": ("HOST:PORT", "an xparl master, on whose cluster the actors run"),
 }
 
 
@@ -89,6 +90,13 @@ def _recipes(arguments: argparse.Namespace) -> None:
             print(f"{algorithm:<10} {', '.join(recipes.of(algorithm).layers)}")
 
 
+def _cluster(arguments: argparse.Namespace) -> None:
+    from parl_agents.tools import cluster
+
+    given = {name: value for name, value in vars(arguments).items() if name not in ("command", "action")}
+    getattr(cluster, arguments.action)(**given)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="parl-agents", description="Deep reinforcement learning on PaddlePaddle."
@@ -137,4 +145,23 @@ def _parser() -> argparse.ArgumentParser:
         "--stochastic", action="store_true", help="sample actions, rather than act greedily"
     )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    cluster = command(
+        "cluster", _cluster, "run an xparl cluster; its ports run any code that is sent to them"
+    )
+    actions = cluster.add_subparsers(required=True, dest="action", metavar="ACTION")
+    start, join, status, _ = (
+        actions.add_parser(name, help=description, description=description, allow_abbrev=False)
+        for name, description in {
+            "start": "start a master on this host, and a worker",
+            "join": "start a worker on this host, which comes back whenever it has lost the master",
+            "status": "show the workers and their CPUs",
+            "stop": "end what start and join began on this host",
+        }.items()
+    )
+    start.add_argument("--port", metavar="PORT", default=8010, help="default: 8010")
+    start.add_argument("--cpus", metavar="N", help="for actors (default: all); 0 starts only the master")
+    join.add_argument("master", metavar="HOST:PORT")
+    join.add_argument("--cpus", metavar="N", help="for actors (default: all)")
+    status.add_argument("master", metavar="HOST:PORT", nargs="?", help="default: this host's")
     return parser

@@ -86,7 +86,7 @@ def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
 )
 def test_a_workers_failure_is_told(train, fault, message):
     with pytest.raises(pa.TrainingError, match=message):
-        train("a2c", lambda: Faulty(fault), model=ValueIsObservation, num_envs=1, actors=1)
+        train("a2c", lambda: Faulty(fault), model=ValueIsObservation, num_envs=1, actors=1, max_restarts=0)
 
 
 def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):

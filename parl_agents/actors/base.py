@@ -28,6 +28,10 @@ class Actors(abc.ABC):
     def next(self) -> Experience:
         """Wait for what the next update learns from."""
 
+    def metrics(self) -> dict[str, float]:
+        """How the actors fare: counts since their start, and rates since the last call."""
+        return {}
+
     @abc.abstractmethod
     def close(self) -> None:
         """Close the environments, and end any process that hosts them."""

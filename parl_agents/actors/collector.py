@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents.core.rollout import Episode, Experience, Rollout
-from parl_agents.envs.environment import Environment
+from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import Scorekeeper
 from parl_agents.preprocessors.actions import to_env
 
@@ -27,6 +28,11 @@ class Assignment:
     env_seeds: Sequence[int]
     rollout_steps: int
     threads: int
+
+    def renewed(self, *keys: int) -> Assignment:
+        """With other seeds, so that an actor that takes over plays no episode a second time."""
+        seeds = [env_seeds([seed, *keys], Stream.RENEWAL, 1)[0] for seed in self.env_seeds]
+        return dataclasses.replace(self, env_seeds=seeds)
 
 
 class Collector:

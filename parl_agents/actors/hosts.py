@@ -9,8 +9,10 @@ import numpy as np
 
 from parl_agents._runtime import cores
 from parl_agents.actors.base import Actors
+from parl_agents.actors.cluster.host import ClusterHost
 from parl_agents.actors.collector import Assignment, Collector
 from parl_agents.actors.pool import ActorPool
+from parl_agents.actors.process import ProcessHost
 from parl_agents.actors.random_play import fit_mean_frame
 from parl_agents.core.rollout import Experience
 from parl_agents.envs.environment import Environment, Stream, env_seeds
@@ -30,19 +32,20 @@ def start_actors(
 ) -> Actors:
     """Actors for the learner's `agent`. Other keywords are actor settings.
 
-    In the learner's process `agent` itself acts; each worker process calls `make_agent` for its own.
+    In the learner's process `agent` itself acts; each other actor calls `make_agent` for its own.
     If `agent` centres frames and has no mean frame yet, it gets one here, from random play.
     """
     s = ActorSettings.parse(settings)
     fit_mean_frame(agent, environment, seed)
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
-    threads = max(1, cores() // len(shares))
+    threads = 1 if s.cluster else max(1, cores() // len(shares))
     assignments = [
         Assignment(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares
     ]
     if not s.actors:
         return InProcess(Collector(agent, assignments[0]))
-    return ActorPool(assignments, parts=1 if agent.alg.asynchronous else s.actors, overlap=s.overlap)
+    host = ClusterHost(s.cluster, environment.settings.frame_stack or 1) if s.cluster else ProcessHost()
+    return ActorPool(host, assignments, 1 if agent.alg.asynchronous else s.actors, s)
 
 
 class InProcess(Actors):

@@ -16,6 +16,19 @@ class Request(NamedTuple):
     progress: float
 
 
+class Waiting(NamedTuple):
+    """An actor has no CPU yet."""
+
+    reason: str
+
+
+class Placed(NamedTuple):
+    """An actor has a CPU, and is starting."""
+
+    host: str = ""
+    """Empty on the learner's machine."""
+
+
 class Ready:
     """An actor has made its agent and its environments."""
 

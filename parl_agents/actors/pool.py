@@ -3,88 +3,83 @@
 from __future__ import annotations
 
 import dataclasses
-import queue
+import time
 from collections.abc import Sequence
-from typing import Any
 
-import cloudpickle
+import numpy as np
 
 from parl_agents.actors.base import Actors
 from parl_agents.actors.collector import Assignment
-from parl_agents.actors.messages import Failure, Lost, Request
-from parl_agents.actors.process import WorkerProcess
+from parl_agents.actors.links import Host
+from parl_agents.actors.messages import Request
+from parl_agents.actors.roster import Roster
 from parl_agents.core.rollout import Experience
-from parl_agents.errors import InputError, TrainingError
+from parl_agents.errors import InputError
+from parl_agents.settings.groups import ActorSettings
+
+_MOST_ROUNDS_OF_LAG = 20
 
 
 class ActorPool(Actors):
     """Each actor has at most one rollout under way or waiting, which bounds memory and lag.
 
     `next` gives `parts` answers as one. With `overlap`, an actor goes on as soon as its answer is
-    taken; without, it waits for the weights that were learned from it.
+    taken. Without, it waits for the weights that were learned from it, and a missing actor is left out.
     """
 
-    def __init__(self, assignments: Sequence[Assignment], parts: int, overlap: bool) -> None:
+    def __init__(
+        self, host: Host, assignments: Sequence[Assignment], parts: int, settings: ActorSettings
+    ) -> None:
         super().__init__()
-        self._parts, self._overlap = parts, overlap
-        self._inbox: queue.SimpleQueue[tuple[WorkerProcess, Any]] = queue.SimpleQueue()
-        try:
-            pickled = [cloudpickle.dumps(assignment) for assignment in assignments]
-        except Exception as error:
-            raise InputError(
-                f"The environment or the model cannot be sent to worker processes: {error}. Set actors=0."
-            ) from error
-        self._workers = [WorkerProcess(one, lambda *delivery: self._inbox.put(delivery)) for one in pickled]
-        self._idle = list(self._workers)
-        self._versions: dict[WorkerProcess, int] = {}
-        try:
-            for _ in self._workers:
-                self._receive()
-        except BaseException:
-            self.close()
-            raise
+        self._host, self._parts, self._overlap = host, parts, settings.overlap
+        usual = _MOST_ROUNDS_OF_LAG * len(assignments) // parts
+        self._max_lag = usual if settings.max_lag is None else settings.max_lag
+        self._roster = Roster(host, assignments, settings)
+        self._dropped = 0
+        self._steps, self._steps_since = [0] * len(assignments), time.monotonic()
+
+    def publish(self, weights: dict[str, np.ndarray], progress: float = 0.0) -> None:
+        old = self._weights or {}
+        if old.keys() == weights.keys() and all(np.array_equal(old[name], weights[name]) for name in old):
+            self._progress = progress
+        else:
+            super().publish({name: array.copy() for name, array in weights.items()}, progress)
 
     def next(self) -> Experience:
         if self._weights is None:
             raise InputError("Publish weights before asking for experience.")
-        while self._idle:
-            self._ask(self._idle.pop())
-        answers = [self._take() for _ in range(self._parts)]
+        answers: list[tuple[int, Experience]] = []
+        self._ask_idle()
+        while len(answers) < self._parts and (not answers or self._roster.having("busy")):
+            if delivery := self._roster.poll():
+                seat, experience = delivery
+                assert seat.version is not None
+                self._steps[seat.number] += experience.steps
+                if (lag := self._version - seat.version) > self._max_lag:
+                    self._dropped += 1
+                else:
+                    answers.append((seat.number, dataclasses.replace(experience, lag=lag)))
+            if self._overlap or not answers:
+                self._ask_idle()
         # In the actors' order, not that of arrival, so that a synchronous run is repeatable.
-        return Experience.join(
-            [experience for _, experience in sorted(answers, key=lambda answer: answer[0])]
-        )
+        return Experience.join([experience for _, experience in sorted(answers, key=lambda one: one[0])])
+
+    def metrics(self) -> dict[str, float]:
+        seconds = max(time.monotonic() - self._steps_since, 1e-6)
+        rates = {f"actor_{i}/steps_per_second": steps / seconds for i, steps in enumerate(self._steps)}
+        self._steps, self._steps_since = [0] * len(self._steps), time.monotonic()
+        return {
+            "actors": len(self._roster.having("idle", "busy")),
+            "actor_restarts": self._roster.restarts,
+            "dropped_rollouts": self._dropped,
+            **(self._host.traffic.totals if self._host.traffic else {}),
+            **rates,
+        }
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        for worker in workers:
-            worker.stop()
-        for worker in workers:
-            worker.join()
+        self._roster.close()
 
-    def _ask(self, worker: WorkerProcess) -> None:
-        is_current = self._versions.get(worker) == self._version
-        self._versions[worker] = self._version
-        worker.request(Request(None if is_current else self._weights, self._version, self._progress))
-
-    def _receive(self) -> tuple[WorkerProcess, Any]:
-        worker, answer = self._inbox.get()
-        number = self._workers.index(worker)
-        if isinstance(answer, Lost):
-            raise TrainingError(f"Actor {number} is gone: {answer.reason}.")
-        if isinstance(answer, Failure):
-            raise (
-                InputError(answer.description)
-                if answer.is_bad_input
-                else TrainingError(f"Actor {number} failed:\n{answer.description}")
-            )
-        return worker, answer
-
-    def _take(self) -> tuple[int, Experience]:
-        worker, answer = self._receive()
-        lag = self._version - self._versions[worker]
-        if self._overlap:
-            self._ask(worker)
-        else:
-            self._idle.append(worker)
-        return self._workers.index(worker), dataclasses.replace(answer, lag=lag)
+    def _ask_idle(self) -> None:
+        for seat in self._roster.having("idle"):
+            weights = None if seat.version == self._version else self._weights
+            self._roster.ask(seat, Request(weights, self._version, self._progress))

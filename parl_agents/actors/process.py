@@ -7,21 +7,27 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
 from typing import Any
 
 from parl_agents.actors.channel import Channel, new_memory
-from parl_agents.actors.messages import Lost, Request
+from parl_agents.actors.links import Deliver, Host, Link
+from parl_agents.actors.messages import Lost, Placed, Request
 
 # A fresh interpreter, not multiprocessing: it does not run the user's script again, PARL can be
 # imported in it, and it inherits no threads.
 _PROGRAM = "import sys; sys.path[:] = {path!r}; from parl_agents.actors.worker import main; main(*{memory!r})"
 
 
-class WorkerProcess:
+class ProcessHost(Host):
+    def start(self, pickled_assignment: bytes, deliver: Deliver) -> Link:
+        return WorkerProcess(pickled_assignment, deliver)
+
+
+class WorkerProcess(Link):
     """Passes each answer, and at last the news of the process's end, to `deliver`."""
 
-    def __init__(self, pickled_assignment: bytes, deliver: Callable[[Any, Any], None]) -> None:
+    def __init__(self, pickled_assignment: bytes, deliver: Deliver) -> None:
         memory = new_memory(), new_memory()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM.format(path=list(map(os.fspath, sys.path)), memory=memory)],
@@ -35,6 +41,7 @@ class WorkerProcess:
             Channel(self._process.stdin, memory[0]),
             Channel(self._process.stdout, memory[1]),
         )
+        deliver(self, Placed())
         self._listener = threading.Thread(target=self._listen, args=(deliver,), daemon=True)
         self._listener.start()
         self._send(pickled_assignment)
@@ -43,13 +50,11 @@ class WorkerProcess:
         self._send(request)
 
     def stop(self) -> None:
-        """Tell the process to end, without waiting for it."""
         self._requests.close()
 
-    def join(self) -> None:
-        """Wait for the end after `stop`, and force it if need be."""
+    def join(self, deadline: float) -> None:
         try:
-            self._process.wait(2.0)
+            self._process.wait(max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -59,7 +64,7 @@ class WorkerProcess:
         with contextlib.suppress(BrokenPipeError):  # The listener reports a dead process.
             self._requests.send(message)
 
-    def _listen(self, deliver: Callable[[Any, Any], None]) -> None:
+    def _listen(self, deliver: Deliver) -> None:
         try:
             while True:
                 deliver(self, self._answers.receive())

@@ -25,6 +25,8 @@ class RemoteActor:
             assignment: Assignment = pickle.loads(pickled_assignment)
             seed_everything(assignment.env_seeds[0])
             self._collector = Collector(assignment.make_agent(), assignment)
+        except ImportError as error:
+            return Failure(f"The actor cannot import what it needs: {error}.", is_bad_input=True)
         except Exception as error:
             return _failure(error)
         return Ready()

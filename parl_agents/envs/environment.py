@@ -108,8 +108,9 @@ class Stream(enum.IntEnum):
     TRAINING = 0
     EVALUATION = 1
     RANDOM_PLAY = 2
+    RENEWAL = 3
 
 
-def env_seeds(seed: int, stream: Stream, count: int) -> list[int]:
+def env_seeds(seed: int | Sequence[int], stream: Stream, count: int) -> list[int]:
     """Seeds for `count` environments, unrelated to those of any other run's seed or other stream."""
     return (np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(count) >> 1).tolist()

@@ -18,10 +18,17 @@ layers:
     gae_lambda: 0.95
   mujoco:
     actors: 2
-    learning_rate: 2.0e-3
-  HalfCheetah:
+    rollout_steps: 16
+    learning_rate: 1.5e-3
+    normalize_advantages: true
+    gamma: 0.995
+    gae_lambda: 0.96
+  # These two do not have to keep their balance, so a short horizon serves.
+  HalfCheetah: &short
     gamma: 0.98
     gae_lambda: 0.9
+    initial_log_scale: -1.0
+  Ant: *short
   classic:
     steps: 100_000
     entropy_coeff: 0.0

@@ -20,6 +20,12 @@ layers:
     learning_rate: 6.0e-4
   mujoco:
     actors: 2
+  # With less noise it settles on a gait that ends in a fall.
+  Hopper:
+    learning_rate: 4.0e-4
+    gae_lambda: 0.98
+    entropy_coeff: 0.01
+    initial_log_scale: 0.0
   Ant:
     learning_rate: 4.0e-4
     gamma: 0.98

@@ -26,6 +26,14 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _address(value: str) -> str:
+    match = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*:([0-9]{1,5})", value)
+    if not match or not 0 < int(match[1]) < 65536:
+        raise ValueError("Input should be HOST:PORT, with a host name or an IPv4 address")
+    return value
+
+
+Address = Annotated[str, pydantic.AfterValidator(_address)]
 Integer = Annotated[int, BeforeValidator(_number)]
 Number = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Integer, pydantic.Field(ge=1)]

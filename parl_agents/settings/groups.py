@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from parl_agents.settings.base import (
+    Address,
     Count,
     Fraction,
     Integer,
@@ -45,9 +46,26 @@ class ActorSettings(Settings):
     rollout_steps: Count = 128
     """Steps of each environment in one rollout. In REINFORCE, the step limit of an episode."""
     actors: Natural = 0
-    """Worker processes that step the environments. 0 stays in the learner's process."""
+    """Worker processes, or CPUs of the cluster, that step the environments. 0 stays in one process."""
     overlap: bool = False
     """Worker processes collect the next rollout while the learner learns, which costs policy lag."""
+    cluster: Address | None = None
+    """`HOST:PORT` of an xparl master, on whose cluster the actors run."""
+    max_lag: Natural | None = None
+    """Drop a rollout whose weights are more updates old than this. Unset: 20; in A3C, 20 for each actor."""
+    actor_timeout: Positive | None = None
+    """Seconds for a rollout before its actor is replaced. Unset: [by the slowest](failures.md#actors)."""
+    max_restarts: Natural = 5
+    """Replacements of lost workers. On a cluster: for each actor, since the last rollout arrived."""
+    cluster_timeout: Positive = 90.0
+    """Seconds without any actor on the cluster, after which the run saves and fails."""
+
+    @field_validator("cluster")
+    @classmethod
+    def _has_actors(cls, cluster: str | None, others: ValidationInfo) -> str | None:
+        if cluster and others.data.get("actors") == 0:
+            raise ValueError("A cluster hosts actors, and actors is 0")
+        return cluster
 
     @field_validator("actors")
     @classmethod
@@ -119,3 +137,11 @@ class EvaluationSettings(Settings):
 
     episodes: Count
     seed: Natural
+
+
+class NodeSettings(Settings):
+    """The arguments of `parl-agents cluster`."""
+
+    address: Address | None = None
+    port: Annotated[Integer, Field(ge=1, le=65535)] = 8010
+    cpus: Natural | None = None

@@ -128,7 +128,9 @@ def _check_names(flat: Mapping[str, Any], algorithm: str) -> None:
 
 def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None:
     """Where the user set one of `actors` and `num_envs`, the recipe's value for the other gives way."""
-    num_envs = ActorSettings.parse(_part(flat, ActorSettings) | {"actors": 0}).num_envs
+    if flat.get("cluster") and "actors" not in given:
+        flat["actors"] = flat.get("actors") or 1
+    num_envs = ActorSettings.parse(_part(flat, ActorSettings) | {"actors": 0, "cluster": None}).num_envs
     actors = ActorSettings.parse({"actors": flat.get("actors", 0), "num_envs": 10**9}).actors
     if "num_envs" not in given:
         flat["num_envs"] = max(num_envs, actors)

@@ -84,7 +84,7 @@ class Loop:
 
     def _log_metrics(self) -> None:
         if self._metrics:
-            self._logs.add_metrics(self._tally.summary() | self._metrics)
+            self._logs.add_metrics(self._tally.summary() | self._metrics | self._actors.metrics())
         self._metrics, self._logged_seconds = {}, self._tally.seconds
 
     def _finish(self, status: str) -> dict[str, Any]:

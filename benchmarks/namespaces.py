@@ -1,0 +1,176 @@
+"""Several hosts on one machine: network namespaces on a bridge, with no way out. It needs root."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+CLI = [sys.executable, "-m", "parl_agents"]
+XPARL = [Path(sys.executable).with_name("xparl")]
+
+
+def why_impossible() -> str | None:
+    try:
+        result = subprocess.run(
+            ["unshare", "--net", "--uts", "ip", "link", "add", "probe", "type", "bridge"], capture_output=True
+        )
+    except OSError as error:
+        return str(error)
+    return result.stderr.decode().strip() if result.returncode else None
+
+
+def wait_for(condition: Callable[[], Any], seconds: float = 120) -> float:
+    """How long it took."""
+    started = time.monotonic()
+    while not condition():
+        if time.monotonic() - started > seconds:
+            raise TimeoutError(f"still waiting after {seconds} s")
+        time.sleep(0.05)
+    return time.monotonic() - started
+
+
+class Host:
+    def __init__(self, address: str, home: Path) -> None:
+        self.address, self.home = address, home
+        home.mkdir(parents=True, exist_ok=True)
+        self.env = {"HOME": str(home), "XDG_STATE_HOME": str(home), "TMPDIR": str(home), "no_proxy": "*"}
+        self._keeper = subprocess.Popen(
+            ["unshare", "--net", "--uts", "sh", "-c", "echo; cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self._keeper.stdout.readline()
+        self.pid = self._keeper.pid
+        self.run("hostname", address)  # xparl takes its address from the host's name.
+        self.run("ip", "link", "set", "lo", "up")
+
+    def start(self, *command: Any, env: dict[str, str] | None = None, **options: Any) -> psutil.Popen:
+        return psutil.Popen(
+            ["nsenter", "--target", str(self.pid), "--net", "--uts", *map(str, command)],
+            env=os.environ | self.env | (env or {}),
+            **{"cwd": self.home, "text": True} | options,
+        )
+
+    def run(self, *command: Any, status: int = 0, **options: Any) -> str:
+        """Both outputs, by way of a file: a daemon that the command leaves would hold a pipe open."""
+        path = self.home / f"output-{time.monotonic_ns()}"
+        with path.open("w") as output:
+            found = self.start(*command, stdout=output, stderr=output, **options).wait(600)
+        if found != status:
+            raise RuntimeError(f"{command} ended with status {found}:\n{path.read_text()}")
+        return path.read_text()
+
+    def processes(self) -> list[psutil.Process]:
+        """All that were started on this host, and their descendants."""
+        ours, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
+        for pid in set(psutil.pids()) - {self.pid}:
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.readlink(f"/proc/{pid}/ns/net") == ours:
+                    found.append(psutil.Process(pid))
+        return found
+
+    def actors(self) -> list[psutil.Process]:
+        """The jobs that are at work: each has moved into the folder of the files that it was sent."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if Path(process.cwd()).parent == self.home and "job.py" in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def crash(self) -> None:
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    def close(self) -> None:
+        self.crash()
+        self._keeper.communicate()
+
+
+class Network:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._switch = folder, Host("switch", folder / "switch")
+        self._hosts: list[Host] = []
+        self._switch.run("ip", "link", "add", "bridge", "up", "type", "bridge")
+
+    def add_host(self) -> Host:
+        number = len(self._hosts) + 1
+        self._hosts.append(host := Host(f"10.77.0.{number}", self._folder / f"host{number}"))
+        self._switch.run(*f"ip link add port{host.pid} up type veth peer name eth0 netns {host.pid}".split())
+        host.run("ip", "address", "add", f"{host.address}/24", "dev", "eth0")
+        host.run("ip", "link", "set", "eth0", "up")
+        self.plug(host)
+        return host
+
+    def plug(self, host: Host) -> None:
+        self._switch.run("ip", "link", "set", f"port{host.pid}", "master", "bridge")
+
+    def cut(self, host: Host) -> None:
+        """Its packets vanish without a word."""
+        self._switch.run("ip", "link", "set", f"port{host.pid}", "nomaster")
+
+    def close(self) -> None:
+        for host in [*self._hosts, self._switch]:
+            host.close()
+
+
+@contextlib.contextmanager
+def network(folder: Path) -> Iterator[Network]:
+    with contextlib.closing(Network(folder)) as made:
+        yield made
+
+
+class Training:
+    """`parl-agents train` in the background on a host."""
+
+    def __init__(self, host: Host, out: Path, *arguments: Any, **options: Any) -> None:
+        self.out, self.errors = out, ""
+        self.process = host.start(
+            *CLI,
+            "train",
+            *arguments,
+            "--out",
+            out,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            **options,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.out / "metrics.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def wait_until(self, seconds: float = 120, **wanted: int) -> float:
+        """Until a new line of metrics has these values, which comes up to 3 s after they were reached."""
+        known = len(self.metrics())
+
+        def is_reached() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"The run ended:\n{self.errors}")
+            return any(wanted.items() <= line.items() for line in self.metrics()[known:])
+
+        return wait_for(is_reached, seconds)
+
+    def end(self, seconds: float = 600) -> int:
+        status = self.process.wait(seconds)
+        self._reader.join(5)
+        return status
+
+    def summary(self) -> dict[str, Any]:
+        return json.loads((self.out / "summary.json").read_text())
+
+    def _read(self) -> None:
+        for line in self.process.stderr:
+            self.errors += line

@@ -1,0 +1,1 @@
+"""Actors on an xparl cluster."""

@@ -1,0 +1,55 @@
+"""What a pool needs of the place where its actors run."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from parl_agents.actors.messages import Request
+
+
+class Link(abc.ABC):
+    """The learner's end of one actor. Its messages go to a `Deliver`, from any thread."""
+
+    @abc.abstractmethod
+    def request(self, request: Request) -> None:
+        """Ask for a rollout, without waiting for it."""
+
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """Tell the actor to end, without waiting for it."""
+
+    @abc.abstractmethod
+    def join(self, deadline: float) -> None:
+        """After `stop`, wait for the end until this `time.monotonic`, and then force it if possible."""
+
+
+Deliver = Callable[[Link, Any], None]
+
+
+class Traffic:
+    """The bytes of weights and of experience that crossed a network."""
+
+    def __init__(self) -> None:
+        self.totals = {"bytes_sent": 0, "bytes_received": 0}
+        self._lock = threading.Lock()
+
+    def add(self, sent: int, received: int) -> None:
+        with self._lock:
+            self.totals["bytes_sent"] += sent
+            self.totals["bytes_received"] += received
+
+
+class Host(abc.ABC):
+    is_elastic = False
+    """Actors may have to wait for a CPU, and losing some is part of a long run."""
+    traffic: Traffic | None = None
+
+    @abc.abstractmethod
+    def start(self, pickled_assignment: bytes, deliver: Deliver) -> Link:
+        """Begin one actor. It says `Placed` and then `Ready`; before that, perhaps `Waiting`."""
+
+    def close(self) -> None:  # noqa: B027 (most hosts hold nothing)
+        """After all links have ended."""

@@ -1,0 +1,121 @@
+"""`parl-agents cluster`: a thin cover over xparl's master and worker."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from parl_agents._runtime import cores
+from parl_agents.actors.cluster import xparl
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.settings.groups import NodeSettings
+from parl_agents.tools.node_records import Record, launch, records
+
+_WARNING = "Anyone who can reach this host's ports can now run code on it. Keep it behind a firewall."
+_SECONDS_TO_START, _SECONDS_FOR_EACH_CPU = 90.0, 10.0
+
+
+def start(port: Any, cpus: Any) -> None:
+    """A master on this host, and a worker unless `cpus` is 0."""
+    s = NodeSettings.parse({"port": port, "cpus": cpus})
+    master = f"{_own_address()}:{s.port}"
+    try:
+        socket.create_server(("", s.port)).close()
+    except OSError as error:
+        raise InputError(f"Cannot use port {s.port}: {error.strerror}. Choose another --port.") from None
+    with _undone_on_failure(launch("master", master, s.port)) as record:
+        _wait(record, lambda: xparl.answers(master, seconds=1), _SECONDS_TO_START)
+        print(f"The master is at {master}. {_WARNING}")
+        if s.cpus != 0:
+            _add_worker(master, s.cpus or cores())
+    print(f"On other hosts: parl-agents cluster join {master}")
+    print(f"To train: parl-agents train ALGO ENV --cluster {master} --actors N")
+
+
+def join(master: str, cpus: Any) -> None:
+    """A worker on this host, which comes back by itself whenever it has lost the master."""
+    s = NodeSettings.parse({"address": master, "cpus": cpus})
+    if s.cpus == 0:
+        raise InputError("A host joins with at least one CPU.")
+    _own_address()
+    xparl.check_master(master)
+    _add_worker(master, s.cpus or cores())
+    print(_WARNING)
+
+
+def status(master: str | None) -> None:
+    """Of the cluster at `master`, or of those that this host belongs to."""
+    NodeSettings.parse({"address": master})
+    _load()
+    masters = [master] if master else sorted({record.master for record in records() if record.processes()})
+    if not masters:
+        print("This host is in no cluster. For any other, give the master's HOST:PORT.")
+    for address in masters:
+        xparl.check_master(address)
+        hosts = xparl.hosts(address)
+        free, used = (sum(host[column] for host in hosts) for column in (1, 2))
+        print(f"Master {address}: {len(hosts)} workers, {free} CPUs free, {used} used")
+        for worker, free, used in hosts:
+            print(f"  {worker.rpartition(':')[0]}: {free} free, {used} used")
+
+
+def stop() -> None:
+    """End what `start` and `join` began on this host, and nothing else."""
+    for record in (found := records()):
+        record.stop()
+        print(f"Stopped the {'master at' if record.role == 'master' else 'worker of'} {record.master}.")
+    if not found:
+        print("Nothing was started on this host.")
+
+
+def _load() -> None:
+    logging.disable(logging.WARNING)  # PARL logs as it loads.
+    xparl.load(with_paddle=False)
+
+
+def _own_address() -> str:
+    _load()
+    if address := xparl.own_address():
+        return address
+    raise InputError(
+        "xparl cannot find this host's address. It takes the one on the default route, or else the one "
+        "that the host's name resolves to, unless that is 127.0.0.1 or 127.0.1.1. Add a default route, "
+        f"or put the line `ADDRESS {socket.gethostname()}` first in /etc/hosts. For a cluster on this "
+        "machine alone, ADDRESS may be 127.0.0.2."
+    )
+
+
+def _add_worker(master: str, cpus: int) -> None:
+    def ours() -> set[str]:
+        return {worker for worker, _, _ in xparl.hosts(master) if worker.startswith(f"{address}:")}
+
+    address = _own_address()
+    before = ours()
+    with _undone_on_failure(launch("host", master, master, cpus)) as record:
+        _wait(record, lambda: bool(ours() - before), _SECONDS_TO_START + _SECONDS_FOR_EACH_CPU * cpus)
+    print(f"{address} has joined {master} with {cpus} CPUs. Its log is {record.log}")
+
+
+def _wait(record: Record, is_up: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(xparl.Unreachable):
+            if is_up():
+                return
+        time.sleep(0.3)
+        if time.monotonic() > deadline or not record.processes():
+            log = record.log.read_text(errors="replace")[-2000:]
+            raise TrainingError(f"The {record.role} did not come up. Its log ends:\n{log}")
+
+
+@contextlib.contextmanager
+def _undone_on_failure(record: Record) -> Iterator[Record]:
+    try:
+        yield record
+    except BaseException:
+        record.stop()
+        raise

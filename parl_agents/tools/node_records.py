@@ -1,0 +1,78 @@
+"""Starts a cluster's programs in the background, and records them so that only they are ever ended."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parl_agents.tools import node
+
+_MARK = "PARL_AGENTS_NODE"
+"""A variable that the program's descendants inherit. Unlike a process id, its value is never reused."""
+
+
+@dataclass(frozen=True)
+class Record:
+    path: Path
+    role: str
+    master: str
+    pid: int
+
+    @property
+    def log(self) -> Path:
+        return self.path.with_suffix(".log")
+
+    def processes(self) -> list[Any]:
+        import psutil
+
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self.pid and psutil.Process(pid).environ().get(_MARK) == self.path.stem:
+                    found.append(psutil.Process(pid))
+        return found
+
+    def stop(self) -> None:
+        import psutil
+
+        while processes := self.processes():  # One may have started another meanwhile.
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.path.unlink(missing_ok=True)
+        self.log.unlink(missing_ok=True)
+
+
+def launch(role: str, master: str, *arguments: object) -> Record:
+    _folder().mkdir(parents=True, exist_ok=True)
+    path = _folder() / f"{uuid.uuid4().hex}.json"
+    with path.with_suffix(".log").open("wb") as log:
+        process = subprocess.Popen(
+            [*node.COMMAND, role, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=_folder(),
+            env=os.environ | {_MARK: path.stem},
+            start_new_session=True,
+        )
+    path.write_text(json.dumps({"role": role, "master": master, "pid": process.pid}))
+    return Record(path, role, master, process.pid)
+
+
+def records() -> list[Record]:
+    return [Record(path, **json.loads(path.read_text())) for path in sorted(_folder().glob("*.json"))]
+
+
+def _folder() -> Path:
+    """Of this host alone: machines may share a home, and so may network namespaces."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    namespace = Path("/proc/self/ns/net")
+    return state / "parl-agents" / f"{socket.gethostname()}-{namespace.exists() and namespace.stat().st_ino}"

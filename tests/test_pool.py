@@ -1,0 +1,149 @@
+"""The pool's rules, on actors that the test plays itself; and what crosses a cluster's wire."""
+
+import pickle
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from toys import wire
+
+import parl_agents as pa
+from parl_agents.actors.cluster.wire import Wire
+from parl_agents.actors.collector import Assignment
+from parl_agents.actors.links import Host, Link
+from parl_agents.actors.messages import Failure, Lost, Placed, Ready, Waiting
+from parl_agents.actors.pool import ActorPool
+from parl_agents.algorithms import IMPALA
+from parl_agents.core.rollout import Experience
+from parl_agents.models import DefaultModel
+from parl_agents.settings.groups import ActorSettings
+
+
+class Puppet(Link):
+    def __init__(self, assignment, deliver):
+        self.seeds, self.say = pickle.loads(assignment).env_seeds, lambda message: deliver(self, message)
+        self.requests, self.answers = [], True
+
+    def request(self, request):
+        self.requests.append(request)
+        if self.answers:
+            self.say(Experience(1, []))
+
+    def stop(self):
+        self.answers = False
+
+    def join(self, deadline):
+        pass
+
+
+class Stage(Host):
+    is_elastic = True
+
+    def __init__(self, cpus):
+        self.cpus, self.links = cpus, []
+
+    def start(self, assignment, deliver):
+        self.links.append(link := Puppet(assignment, deliver))
+        for message in [Placed("here"), Ready()] if len(self.links) <= self.cpus else [Waiting("it is full")]:
+            link.say(message)
+        return link
+
+
+def make_pool(cpus, parts=2, **settings):
+    stage = Stage(cpus)
+    assignments = [Assignment(None, None, [seed], 1, 1) for seed in range(2)]
+    pool = ActorPool(stage, assignments, parts, ActorSettings.parse(settings))
+    pool.publish({"w": np.zeros(1)})
+    return pool, stage.links
+
+
+def test_weights_go_out_only_when_they_changed():
+    pool, links = make_pool(2)
+    weights = {"w": np.zeros(1)}
+    for value in (0, 0, 1, 1, 2):
+        weights["w"][0] = value
+        pool.publish(weights)
+        pool.next()
+    assert [one.weights and one.weights["w"].tolist() for one in links[0].requests] == [
+        [0],
+        None,
+        [1],
+        None,
+        [2],
+    ]
+
+
+def test_a_rollout_beyond_the_lag_is_dropped_and_counted():
+    pool, (_, slow) = make_pool(2, parts=1, max_lag=2)
+    slow.answers = False
+    for value in range(1, 4):
+        pool.next()
+        pool.publish({"w": np.full(1, value)})
+    slow.say(Experience(100, []))
+    assert [pool.next().steps for _ in range(3)] == [1, 1, 1]
+    assert pool.metrics()["dropped_rollouts"] == 1 and slow.requests[-1].version == 3
+
+
+def test_a_synchronous_round_goes_on_without_a_silent_actor_whose_successor_has_other_seeds(caplog):
+    pool, links = make_pool(3, actor_timeout=0.2)
+    links[1].answers = False
+    assert pool.next().steps == 1 and "Actor 1 on here is gone: it gave no answer" in caplog.text
+    links[1].say(Experience(100, []))  # Too late.
+    while (steps := pool.next().steps) == 1:
+        pass
+    assert steps == 2 and links[2].requests[0].weights and links[2].seeds not in ([0], [1])
+
+
+def test_a_late_host_that_cannot_start_does_not_end_the_run(caplog):
+    pool, links = make_pool(1)
+    links[1].say(Placed("newcomer"))
+    links[1].say(Failure("It lacks a module.", is_bad_input=True))
+    assert pool.next().steps == 1 and "newcomer is gone: it could not start. It lacks a module" in caplog.text
+
+
+def test_with_no_actor_left_the_wait_is_bounded():
+    with pytest.raises(pa.TrainingError, match="2 CPUs are wanted, and it is full"):
+        make_pool(0, cluster_timeout=0.5)
+    pool, links = make_pool(2, cluster_timeout=0.5)
+    for link in links:
+        link.say(Lost("so it goes"))
+    with pytest.raises(pa.TrainingError, match="no actor"):
+        pool.next()
+
+
+def test_without_parl_the_install_command_is_given(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "parl.remote", None)
+    with pytest.raises(pa.InputError, match="pip install --no-deps parl=="):
+        train("a2c", "CartPole-v1", cluster="127.0.0.1:9", actors=1)
+
+
+class Noise(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(256, size=(32, 32, 3), dtype=np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, self.np_random.random() < 0.2, False, {}
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "frame_bytes"),
+    [
+        ("PongNoFrameskip-v4", {"frame_size": 42, "frame_stack": 4}, 42 * 42),
+        (Noise, {"frame_stack": 3}, 3 * 32 * 32),
+        (Noise, {}, 3 * 32 * 32),
+    ],
+)
+def test_each_frame_crosses_the_wire_once(env, settings, frame_bytes):
+    _, actors = wire(IMPALA, DefaultModel, env, num_envs=2, rollout_steps=20, env_settings=settings)
+    sender, receiver = (Wire(settings.get("frame_stack", 1)) for _ in range(2))
+    with actors:
+        for _ in range(3):
+            data = sender.encode(experience := actors.next())
+            received = receiver.decode(data).rollouts[0].obs
+            np.testing.assert_array_equal(received, experience.rollouts[0].obs, strict=True)
+    assert 40 * frame_bytes < len(data) < 40 * frame_bytes + 3500
