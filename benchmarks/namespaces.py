@@ -43,7 +43,7 @@ class Host:
         home.mkdir(parents=True, exist_ok=True)
         self.env = {"HOME": str(home), "XDG_STATE_HOME": str(home), "TMPDIR": str(home), "no_proxy": "*"}
         self._keeper = subprocess.Popen(
-            ["unshare", "--net", "--uts", "sh", "-c", "echo; cat"],
+            ["unshare", "--net", "--uts", "sh", "-c", "echo; exec cat"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

@@ -20,6 +20,7 @@ import parl_agents as pa
 from parl_agents.envs import Environment
 
 EPISODES = 20
+HERE = Path(__file__).parent
 
 
 class Case(NamedTuple):
@@ -56,6 +57,24 @@ CASES = {
         )
         for algorithm, flags in {"ppo": ALONE, "a2c": ALONE, "a3c": "", "impala": ""}.items()
     },
+    **{
+        f"hidden-cartpole-{memory}": Case(
+            "ppo", "hidden:cartpole", f"--set memory={memory}", 3, "final policy"
+        )
+        for memory in ("none", "lstm", "gru", "transformer", "latent")
+    },
+    "hidden-pendulum-lstm": Case("ppo", "hidden:pendulum", "--set memory=lstm", 3, "final policy"),
+    **{
+        f"{task}-{critic}": Case(
+            "ppo",
+            f"mpe2:mpe/simple_{task}_v4",
+            f"--set central_critic={critic == 'central'}",
+            3,
+            "100 episodes",
+        )
+        for task in ("spread", "speaker_listener")
+        for critic in ("central", "independent")
+    },
     "CartPole-reinforce": Case("reinforce", "CartPole-v1", "--steps 500k", 3, "final policy"),
     "grid-reinforce": Case("reinforce", "GridNavigation-v0", "", 3, "arrivals in %"),
 }
@@ -71,9 +90,11 @@ def train(case: Case, seed: int, out: Path) -> None:
             "--seed",
             str(seed),
             "--out",
-            str(out),
+            str(out.absolute()),
         ]
-        subprocess.run([sys.executable, "-m", "parl_agents", *command], check=True, stdout=sys.stderr)
+        subprocess.run(
+            [sys.executable, "-m", "parl_agents", *command], check=True, stdout=sys.stderr, cwd=HERE
+        )
 
 
 def result(case: Case, out: Path) -> float:
@@ -87,12 +108,29 @@ def result(case: Case, out: Path) -> float:
     if case.measure == "arrivals in %":
         limit = pa.make_env(out).spec.max_episode_steps
         return 100 * statistics.fmean(length < limit for length in pa.evaluate(out, 500).lengths)
-    return pa.evaluate(out, EPISODES).mean_return
+    return pa.evaluate(out, 100 if case.measure == "100 episodes" else EPISODES).mean_return
+
+
+@functools.cache
+def random_team_play(env_id: str) -> float:
+    """For each agent."""
+    env, total = Environment(env_id).make(), 0.0
+    for seed in range(100):
+        env.reset(seed=seed)
+        for number, agent in enumerate(env.agents):
+            env.action_space(agent).seed(1000 * number + seed)
+        while env.agents:
+            total += statistics.fmean(
+                env.step({one: env.action_space(one).sample() for one in env.agents})[1].values()
+            )
+    return total / 100
 
 
 @functools.cache
 def random_play(env_id: str) -> float:
-    env = Environment(env_id).make()
+    if (environment := Environment(env_id)).agents:
+        return random_team_play(env_id)
+    env = environment.make()
     env.action_space.seed(0)
     total = 0.0
     env.reset(seed=0)

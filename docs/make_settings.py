@@ -27,6 +27,7 @@ for group in (
     groups.RunSettings,
     groups.ActorSettings,
     groups.EnvSettings,
+    groups.TeamSettings,
     groups.AgentSettings,
     groups.ModelSettings,
     algorithms.LearnerSettings,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from parl_agents.core.agent import Agent
     from parl_agents.core.algorithm import Algorithm
     from parl_agents.core.model import Model
-    from parl_agents.training.api import evaluate, load, make_env, train
+    from parl_agents.training.api import evaluate, load, make_env, resume, train
 
 __version__ = "0.2.0"
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "evaluate",
     "load",
     "make_env",
+    "resume",
     "train",
 ]
 

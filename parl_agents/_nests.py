@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,12 @@ def leaves(nest: Nest) -> list[Any]:
         elif part is not None:
             found.append(part)
     return found
+
+
+def refill(form: Nest, new_leaves: Iterable[Any]) -> Nest:
+    """A nest of this form with other leaves, in order."""
+    supply = iter(new_leaves)
+    return map_leaves(lambda _: next(supply), form)
 
 
 def named_leaves(nest: Nest, name: str) -> dict[str, Any]:

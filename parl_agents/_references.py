@@ -10,6 +10,9 @@ from typing import Any
 
 from parl_agents.errors import InputError, unknown
 
+NOT_IMPORTABLE = "<not importable>"
+"""Stands in a config for a lambda, or for anything else that has no `module:name`."""
+
 
 def import_module(name: str) -> ModuleType:
     """Import a module that the user named."""
@@ -43,3 +46,8 @@ def reference_to(target: object) -> str | None:
         return reference if resolve(reference) == target else None
     except InputError:
         return None
+
+
+def name_of(target: Any) -> str | None:
+    """What stands for `target` in a config."""
+    return target if target is None or isinstance(target, str) else reference_to(target) or NOT_IMPORTABLE

@@ -61,6 +61,21 @@ def width(space: Any) -> int:
     return sum(choices(space)) or size(space)
 
 
+def blank(space: Any, batch: int, as_inputs: bool = False) -> nests.Nest:
+    """A batch of the element of `space` that is nearest to zero; of a choice, its first option."""
+
+    def fill(part: Any) -> np.ndarray:
+        value = np.clip(0, part.low, part.high) if isinstance(part, spaces.Box) else getattr(part, "start", 0)
+        return np.full((batch, *part.shape), value, input_dtype(part) if as_inputs else part.dtype)
+
+    return nests.map_leaves(fill, as_nest(space))
+
+
+def input_dtype(space: Any) -> type:
+    """In which a model gets a simple space's elements."""
+    return np.int64 if choices(space) else np.float32
+
+
 def layout(space: Any) -> dict[str, Any]:
     """The shapes and choices of a space's parts: what a network depends on."""
     return {

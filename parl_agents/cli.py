@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import logging
 import os
+import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import parl_agents
 from parl_agents.errors import InputError, TrainingError
 
 _SETTING_FLAGS = {
-    "steps": ("N", "environment steps, such as 500k or 2M (default: the recipe's)"),
+    "steps": ("N", "environment steps, such as 500k or 2M"),
     "minutes": ("M", "stop early after this long"),
     "until_return": ("R", "stop early once the last 20 episodes have this mean return"),
     "seed": ("S", "default: 0"),
@@ -29,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `module:name`, as under `python -m`.
     try:
-        arguments.command(arguments)
+        with _plain_warnings():
+            arguments.command(arguments)
     except (InputError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -41,19 +45,49 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Not through the root logger, to which Paddle gives a format of its own."""
+    logger = logging.getLogger("parl_agents")
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.propagate = True
+
+
 def _train(arguments: argparse.Namespace) -> None:
     from parl_agents.training import config_file
 
-    settings = config_file.with_assignments(
-        config_file.read(arguments.config) if arguments.config else {}, arguments.set
-    )
-    if misplaced := sorted(settings.keys() & {"out", "quiet"}):  # Arguments of `train`, but no settings.
-        raise InputError(f"Unknown setting {misplaced[0]!r}.")
-    given = {name: getattr(arguments, name) for name in ("algorithm", "env", "model", "out", *_SETTING_FLAGS)}
-    settings |= {name: value for name, value in given.items() if value is not None}
+    from_file = config_file.read(arguments.config) if arguments.config else {}
+    settings = _settings(arguments, from_file, "algorithm", "env", "model", "out", "init_from")
     if not (settings.get("algorithm") and settings.get("env")):
         raise InputError("train needs ALGO and ENV, on the command line or in the config.")
-    parl_agents.train(**settings)
+    try:
+        parl_agents.train(**settings)
+    except InputError as error:
+        words = set(re.findall(r"\w+", str(error)))
+        if any(key in words and settings[key] == value for key, value in from_file.items()):
+            raise InputError(f"{arguments.config}: {error}") from None
+        raise
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    settings = _settings(arguments, {})
+    if fixed := sorted(settings.keys() & {"env", "model", "fixed_agents", "run"}):
+        raise InputError(f"{fixed[0]} cannot change within a run.")
+    parl_agents.resume(arguments.dir, **settings)
+
+
+def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: str) -> dict[str, Any]:
+    """Flags over `--set` over the file."""
+    from parl_agents.training import config_file
+
+    settings = config_file.with_assignments(from_file, arguments.set)
+    if misplaced := sorted(settings.keys() & {"out", "quiet"}):  # Arguments of `train`, but no settings.
+        raise InputError(f"Unknown setting {misplaced[0]!r}.")
+    given = {name: getattr(arguments, name, None) for name in (*flags, *_SETTING_FLAGS)}
+    return settings | {name: value for name, value in given.items() if value is not None}
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -65,15 +99,18 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         stochastic=arguments.stochastic,
     )
     if arguments.json:
-        print(
-            json.dumps(
-                {name: getattr(result, name) for name in ("mean_return", "std_return", "returns", "lengths")}
-            )
+        names = (
+            "mean_return",
+            "std_return",
+            "returns",
+            "lengths",
+            *["agent_returns"] * bool(result.agent_returns),
         )
-    else:
-        print(
-            f"return {result.mean_return:.2f} +- {result.std_return:.2f} over {len(result.returns)} episodes"
-        )
+        print(json.dumps({name: getattr(result, name) for name in names}))
+        return
+    print(f"return {result.mean_return:.2f} +- {result.std_return:.2f} over {len(result.returns)} episodes")
+    for agent, returns in result.agent_returns.items():
+        print(f"  {agent}: {sum(returns) / len(returns):.2f}" if returns else f"  {agent}: took no part")
 
 
 def _recipes(arguments: argparse.Namespace) -> None:
@@ -121,19 +158,27 @@ def _parser() -> argparse.ArgumentParser:
             "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
         )
         subparser.add_argument(
-            "env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id, or module:callable"
+            "env",
+            metavar="ENV",
+            nargs="?",
+            help="a Gymnasium or PettingZoo id, module:Id, or module:callable",
         )
-    for name, (metavar, description) in _SETTING_FLAGS.items():
-        train.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+    resume = command("resume", _resume, "go on with a run; --steps is a new total")
+    resume.add_argument("dir", metavar="DIR", help="the run folder")
+    for subparser in (train, resume):
+        for name, (metavar, description) in _SETTING_FLAGS.items():
+            if name != "seed" or subparser is train:
+                subparser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+        subparser.add_argument(
+            "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
+        )
+    train.add_argument("--init-from", metavar="DIR", help="begin with the weights of this run")
     train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
     train.add_argument(
         "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
     )
     train.add_argument(
         "--config", metavar="FILE", help="settings in YAML or JSON, such as a run's config.yaml"
-    )
-    train.add_argument(
-        "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
     )
 
     evaluate = command("eval", _evaluate, "play whole episodes with a trained agent")

@@ -7,18 +7,12 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
-from toys import Counter, Faulty, ValueIsObservation, same_weights, start_cli, wait_for, wire
+from toys import Counter, Faulty, ValueIsObservation, gone, same_weights, start_cli, wait_for, wire
 
 import parl_agents as pa
 from parl_agents.actors.channel import Channel, new_memory
 from parl_agents.algorithms import A3C
 from parl_agents.models import DefaultModel
-
-
-def gone(processes):
-    return not psutil.wait_procs(processes, timeout=0.1)[1] or all(
-        one.status() == psutil.STATUS_ZOMBIE for one in processes if one.is_running()
-    )
 
 
 @pytest.fixture(autouse=True)

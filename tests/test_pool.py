@@ -113,7 +113,7 @@ def test_with_no_actor_left_the_wait_is_bounded():
 
 
 def test_without_parl_the_install_command_is_given(train, monkeypatch):
-    monkeypatch.setitem(sys.modules, "parl.remote", None)
+    monkeypatch.setitem(sys.modules, "parl", None)
     with pytest.raises(pa.InputError, match="pip install --no-deps parl=="):
         train("a2c", "CartPole-v1", cluster="127.0.0.1:9", actors=1)
 

@@ -168,3 +168,9 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def gone(processes):
+    return not psutil.wait_procs(processes, timeout=0.1)[1] or all(
+        one.status() == psutil.STATUS_ZOMBIE for one in processes if one.is_running()
+    )

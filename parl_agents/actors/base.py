@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,14 @@ class Actors(abc.ABC):
     def metrics(self) -> dict[str, float]:
         """How the actors fare: counts since their start, and rates since the last call."""
         return {}
+
+    def snapshot(self) -> Any:
+        """Between rollouts: where the episodes stand, or None if they cannot be brought back."""
+        return None
+
+    def restore(self, snapshot: Any) -> bool:
+        """Before the first rollout: try to go on from a snapshot. Returns whether that worked."""
+        return False
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -10,20 +10,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+from parl_agents.actors.match import Match
 from parl_agents.core.rollout import Episode, Experience, Rollout
+from parl_agents.core.steps import Move
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.vector import Scorekeeper
-from parl_agents.preprocessors.actions import to_env
+from parl_agents.envs.vector import SOLO, Observed, Step
+from parl_agents.preprocessors.rewards import RewardScaler
 
 if TYPE_CHECKING:
-    from parl_agents.agents.policy import PolicyAgent
+    from parl_agents.agents import AnyAgent
 
 
 @dataclass(frozen=True)
 class Assignment:
     """What one actor is to do."""
 
-    make_agent: Callable[[], PolicyAgent]
+    make_agent: Callable[[], AnyAgent]
     environment: Environment
     env_seeds: Sequence[int]
     rollout_steps: int
@@ -38,59 +41,81 @@ class Assignment:
 class Collector:
     """Steps its environments on from where the last rollout ended."""
 
-    def __init__(self, agent: PolicyAgent, assignment: Assignment) -> None:
+    def __init__(self, agent: AnyAgent, assignment: Assignment) -> None:
         self.agent, self._steps, self._count = agent, assignment.rollout_steps, len(assignment.env_seeds)
         self._whole_episodes = agent.alg.whole_episodes
-        self._act = agent._collecting(value=agent.alg.records_values)
         self._clip_rewards = assignment.environment.settings.clip_rewards
         limit = assignment.rollout_steps if self._whole_episodes else None
-        self._envs = assignment.environment.make_vector(assignment.env_seeds, assignment.threads, limit)
-        self._scores = Scorekeeper(self._count)
-        self._observed = self._envs.reset()
-        self._first = np.ones(self._count, bool)
-        self._state = agent._initial_state(self._count)
+        arena = assignment.environment.make_vector(assignment.env_seeds, assignment.threads, limit)
+        self._match = Match(
+            agent._lineup, arena, self._count, value=agent.alg.records_values, collecting=True
+        )
+        for scaler in self._scalers():
+            scaler.returns = np.zeros(1)  # The agent may have served other environments before.
 
     def collect(self, version: int) -> Experience:
         """One rollout, acted by weights of the given version."""
-        start_state, active = self._state, np.ones(self._count, bool)
-        seen = [(self._observed.obs, self._first, self._observed.action_mask)]
-        taken: list[Any] = []
-        finals, episodes = [], []
-        while len(taken) < self._steps and active.any():
-            obs, first, mask = seen[-1]
-            action, self._state, extras = self.agent._act(self._act, obs, first, self._state, mask)
-            step = self._envs.step(
-                to_env(self.agent.action_space, action), active if self._whole_episodes else None
-            )
-            self._observed, self._first = step.observed, step.terminated | step.truncated | ~active
-            seen.append((step.observed.obs, self._first, step.observed.action_mask))
-            taken.append((action, step.reward, step.terminated, step.truncated, active, extras))
-            episodes += [Episode(score, length) for _, score, length in self._scores.add(step, active)]
-            if step.final_obs is not None:
-                finals.append((step.final_obs, nests.index(self._state, step.truncated)))
+        match, lineup = self._match, self.agent._lineup
+        records = {
+            name: _Record(match.observed[name], match.first[name], match.state[name])
+            for name in lineup.policy_of
+        }
+        active, total = np.ones(self._count, bool), 0
+        episodes: list[Episode] = []
+        for _ in range(self._steps):
+            moves, steps, ended = match.step(active if self._whole_episodes else None)
+            for name, record in records.items():
+                record.add(moves[name], steps[name], match.first[name], active)
+            episodes += ended.values()
+            total += int(active.sum())
             if self._whole_episodes:
-                active = ~self._first
+                active = active & ~(match.first[SOLO] if SOLO in steps else steps[name].over)
+                if not active.any():
+                    break
+        rollouts = {name: record.rollout(version, self._clip_rewards) for name, record in records.items()}
+        return lineup.digest(rollouts, episodes, total)
 
-        obs, first, mask = nests.stack(seen)
-        action, reward, terminated, truncated, valid, extras = nests.stack(taken)
-        reward = (reward.clip(-1, 1) if self._clip_rewards else reward).astype(np.float32)
-        final_obs, final_state = nests.concatenate(finals) if finals else (None, None)
-        rollout = Rollout(
-            obs,
-            first,
-            action,
-            reward,
-            terminated,
-            truncated,
-            valid,
-            extras,
-            start_state,
-            mask,
-            final_obs,
-            final_state,
-            version,
-        )
-        return self.agent._digest(rollout, episodes)
+    def snapshot(self) -> dict[str, Any]:
+        """Between rollouts: all that the next one depends on, but for the weights and the random streams."""
+        return {"match": self._match.snapshot(), "returns": [scaler.returns for scaler in self._scalers()]}
+
+    def restore(self, snapshot: dict[str, Any]) -> bool:
+        """Whether the open episodes go on. If not, new ones begin."""
+        if is_exact := self._match.restore(snapshot["match"]):
+            for scaler, returns in zip(self._scalers(), snapshot["returns"], strict=True):
+                scaler.returns = returns
+        return is_exact
 
     def close(self) -> None:
-        self._envs.close()
+        self._match.close()
+
+    def _scalers(self) -> list[RewardScaler]:
+        policies = self.agent._lineup.policies.values()
+        return [policy._preprocessing.rewards for policy in policies if policy._preprocessing.rewards]
+
+
+class _Record:
+    """One agent's steps, on their way to a rollout."""
+
+    def __init__(self, observed: Observed, first: np.ndarray, state: Nest) -> None:
+        self._seen = [(observed.obs, first, observed.action_mask)]
+        self._taken: list[Any] = []
+        self._finals: list[Any] = []
+        self._start_state, self._state, self._present = state, state, observed.present
+
+    def add(self, move: Move, step: Step, first: np.ndarray, active: np.ndarray) -> None:
+        valid = active if self._present is None else active & self._present
+        reward = step.reward if self._present is None else step.reward * valid
+        self._seen.append((step.observed.obs, first, step.observed.action_mask))
+        self._taken.append((move.sampled, reward, step.terminated, step.truncated, valid, move.info))
+        if step.final_obs is not None:
+            self._finals.append((step.final_obs, nests.index(move.state, step.truncated)))
+        self._state, self._present = move.state, step.observed.present
+
+    def rollout(self, version: int, clip_rewards: bool) -> Rollout:
+        obs, first, mask = nests.stack(self._seen)
+        action, reward, *rest = nests.stack(self._taken)
+        reward = (reward.clip(-1, 1) if clip_rewards else reward).astype(np.float32)
+        finals = nests.concatenate(self._finals) if self._finals else (None, None)
+        steps = (obs, first, action, reward, *rest, self._start_state, mask, *finals)
+        return dataclasses.replace(Rollout(*steps), version=version, last_state=self._state)

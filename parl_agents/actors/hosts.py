@@ -19,12 +19,12 @@ from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.settings.groups import ActorSettings
 
 if TYPE_CHECKING:
-    from parl_agents.agents.policy import PolicyAgent
+    from parl_agents.agents import AnyAgent
 
 
 def start_actors(
-    agent: PolicyAgent,
-    make_agent: Callable[[], PolicyAgent],
+    agent: AnyAgent,
+    make_agent: Callable[[], AnyAgent],
     environment: Environment,
     *,
     seed: int = 0,
@@ -57,6 +57,12 @@ class InProcess(Actors):
 
     def next(self) -> Experience:
         return self._collector.collect(self._version)
+
+    def snapshot(self) -> Any:
+        return self._collector.snapshot()
+
+    def restore(self, snapshot: Any) -> bool:
+        return snapshot is not None and self._collector.restore(snapshot)
 
     def close(self) -> None:
         self._collector.close()

@@ -2,5 +2,8 @@
 
 from parl_agents.agents.atari import AtariAgent
 from parl_agents.agents.policy import PolicyAgent
+from parl_agents.agents.team import TeamAgent
 
-__all__ = ["AtariAgent", "PolicyAgent"]
+AnyAgent = PolicyAgent | TeamAgent
+
+__all__ = ["AtariAgent", "PolicyAgent", "TeamAgent"]

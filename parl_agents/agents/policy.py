@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import paddle
 from gymnasium.spaces import Dict
-from gymnasium.vector.utils import create_empty_array
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.agents.filter_inputs import FilterInputs
+from parl_agents.agents.lineup import Lineup
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.core.agent import Agent
 from parl_agents.core.model import Weights
 from parl_agents.core.rollout import Episode, Experience, Rollout
+from parl_agents.core.steps import Move, Step, Turn
 from parl_agents.core.tensors import to_tensor
 from parl_agents.core.tracing import Traced
+from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
+from parl_agents.preprocessors.observations import checked
 from parl_agents.settings.groups import AgentSettings
 
-
-class Step(NamedTuple):
-    """What `act` gives for a batch."""
-
-    action: Nest
-    """Ready for `env.step`."""
-    state: Nest
-    """The memory to pass to the next call."""
-    info: dict[str, Nest]
-    """Unless greedy: `value`, `dist_params`, and the unclipped `sampled_action` with its `log_prob`."""
+_RECORDED = ("log_prob", "dist_params", "value")
 
 
 class PolicyAgent(Agent):
@@ -54,12 +48,17 @@ class PolicyAgent(Agent):
         spaces.check_supported(action_space, "action")
         self.observation_space, self.action_space = observation_space, action_space
         self._preprocessing = Preprocessing(
-            observation_space, AgentSettings.parse(settings), algorithm.settings.gamma
+            observation_space,
+            AgentSettings.parse(settings),
+            algorithm.settings.gamma,
+            getattr(algorithm.model, "raw_inputs", ()),
         )
         self._mask_in_obs = (
             isinstance(observation_space, Dict) and spaces.MASK_KEY in observation_space.spaces
         )
         self._resize: FramePreprocessor | None = None
+        noise_size = getattr(algorithm.model, "noise_size", None)
+        self._filter = None if noise_size is None else FilterInputs(action_space, noise_size)
         algorithm.network.action_space = action_space
         self._check_model()
 
@@ -68,12 +67,20 @@ class PolicyAgent(Agent):
         return self.act(obs, greedy=True, action_mask=action_mask).action
 
     def act(
-        self, obs: Nest, state: Nest = None, first: Any = None, greedy: bool = False, action_mask: Any = None
+        self,
+        obs: Nest,
+        state: Nest = None,
+        first: Any = None,
+        greedy: bool = False,
+        action_mask: Any = None,
+        *,
+        value: bool = True,
     ) -> Step:
         """Actions for a batch of raw observations.
 
         `state` is that of the last step, or None at the start; `first` marks the observations that
         open an episode. `action_mask` is for a mask from `info`: one in `obs` is found there.
+        Parts of `obs` that only the critic sees may be left out, and then there is no `value`.
         """
         if (
             self._resize is not None
@@ -81,22 +88,25 @@ class PolicyAgent(Agent):
             and np.ndim(obs) > 2
         ):
             obs = np.array([self._resize.reset(picture) for picture in obs])
-        obs = self._preprocessing.observations.check(obs)
+        if isinstance(obs, Mapping) and (
+            left_out := set(getattr(self.alg.model, "critic_only", ())) - obs.keys()
+        ):
+            seen = Dict([pair for pair in self.observation_space.items() if pair[0] not in left_out])
+            obs, value = checked(seen, obs), False
+            obs = spaces.blank(self.observation_space, len(nests.leaves(obs)[0])) | obs
+        obs = checked(self.observation_space, obs)
         batch = len(nests.leaves(obs)[0])
         first = np.full(batch, state is None) if first is None else np.array(first, bool)
         if first.shape != (batch,):
             raise InputError(f"first must have shape {(batch,)}, not {first.shape}.")
-        state = self._initial_state(batch) if state is None else state
+        if state is None:
+            state = self._initial_state(batch)
+        else:
+            outputs.check_state(state, self._state_form, batch, "The state")
         mask = (
             None if action_mask is None else action_forms.flat_mask(self.action_space, action_mask, (batch,))
         )
-        act = functools.partial(self.alg.act, greedy=greedy, value=not greedy)
-        action, state, info = self._act(act, obs, first, state, mask)
-        return Step(
-            action_forms.to_env(self.action_space, action),
-            state,
-            info if greedy else info | {"sampled_action": action},
-        )
+        return self._acting(greedy, value and not greedy)(Turn(obs, first, state, mask)).as_step(greedy)
 
     def learn(
         self, obs: Nest, actions: Nest, advantages: Any, target_values: Any, action_mask: Any = None
@@ -104,7 +114,7 @@ class PolicyAgent(Agent):
         """Learn from a flat batch that the caller collected. Returns the metrics."""
         if nests.leaves(self._initial_state(1)):
             raise InputError("A model with memory cannot learn from a flat batch. Use update, with actors.")
-        obs = self._preprocessing.observations.check(obs)
+        obs = checked(self.observation_space, obs)
         actions = action_forms.from_env(self.action_space, actions)
         advantages, targets = (np.array(column, np.float32).ravel() for column in (advantages, target_values))
         if len(sizes := {len(leaf) for leaf in nests.leaves((obs, actions, advantages, targets))}) > 1:
@@ -158,24 +168,43 @@ class PolicyAgent(Agent):
 
     # The rest is for the package's actors and training loop.
 
+    @property
+    def _lineup(self) -> Lineup:
+        return Lineup({SOLO: self}, {SOLO: SOLO}, {})
+
     def _initial_state(self, batch: int) -> Nest:
-        return nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.network.initial_state(batch))
+        state = nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.network.initial_state(batch))
+        return self._filter.initial_state(state, batch) if self._filter else state
 
-    def _collecting(self, value: bool) -> Callable[..., Any]:
-        """The algorithm's `act` for a collector, whose batches have the same shapes each time."""
-        act = functools.partial(self.alg.act, value=value)
-        return Traced(act, self.alg.model) if self.alg._traceable else act
+    def _acting(self, greedy: bool, value: bool, collecting: bool = False) -> Callable[[Turn], Move]:
+        """One step on checked arrays. A collector's batches keep their shapes, so its step can be traced."""
 
-    def _act(
-        self, act: Callable[..., Any], obs: Nest, first: np.ndarray, state: Nest, mask: np.ndarray | None
-    ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        """One step on checked arrays. The action is as sampled."""
-        inputs = (self._preprocessing.observations(obs), first, self._mask(obs, mask, 1))
+        def act(*inputs: Any) -> tuple[Nest, Nest, dict[str, Nest]]:
+            action, state, info = self.alg.act(*inputs, greedy=greedy, value=value)
+            return action, state, {key: info[key] for key in _RECORDED if key in info} if collecting else info
+
+        compute = Traced(act, self.alg.model) if collecting and self.alg._traceable else act
+
+        def step(turn: Turn) -> Move:
+            inputs = self._step_inputs(turn, greedy)
+            action, state, info = compute(*inputs)
+            if self._filter and "noise" in inputs[0] and not greedy:
+                info["noise"] = inputs[0]["noise"]
+            action, info = nests.map_leaves(lambda leaf: leaf.numpy()[0], (action, info))
+            state = nests.map_leaves(lambda leaf: leaf.numpy(), state)
+            state = self._filter.state(state, action) if self._filter else state
+            return Move(action_forms.to_env(self.action_space, action), action, state, info)
+
+        return step
+
+    def _step_inputs(self, turn: Turn, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
+        """The observation, `first`, the state and the mask, as tensors of one time step."""
+        obs, state = self._preprocessing.observations(turn.obs), turn.state
+        if self._filter:
+            obs, state = self._filter.for_step(obs, state, greedy)
+        inputs = obs, turn.first, self._mask(turn.obs, turn.action_mask, 1)
         obs, first, mask = nests.map_leaves(lambda leaf: to_tensor(leaf[None]), inputs)
-        state = nests.map_leaves(lambda leaf: to_tensor(np.array(leaf)), state)
-        action, state, info = act(obs, first, state, mask)
-        action, info = nests.map_leaves(lambda leaf: leaf.numpy()[0], (action, info))
-        return action, nests.map_leaves(lambda leaf: leaf.numpy(), state), info
+        return obs, first, nests.map_leaves(lambda leaf: to_tensor(np.array(leaf)), state), mask
 
     def _digest(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
         """What an actor sends for a rollout."""
@@ -196,6 +225,7 @@ class PolicyAgent(Agent):
             reward=rewards(rollout.reward) if rewards else rollout.reward,
             action_mask=self._mask(rollout.obs, rollout.action_mask, 2),
         )
+        rollout = self._filter.for_rollout(rollout) if self._filter else rollout
         return rollout.select(to_tensor, to_tensor, to_tensor)
 
     def _mask(self, obs: Nest, mask: np.ndarray | None, batch_axes: int) -> np.ndarray | None:
@@ -209,14 +239,11 @@ class PolicyAgent(Agent):
     def _check_model(self) -> None:
         """Unroll once, so that a wrong shape is named now, and so that a bare mean gets its scale."""
         batch = 3
-        obs = create_empty_array(self.observation_space, batch)
-        obs = nests.map_leaves(
-            lambda space, part: part + getattr(space, "start", 0), spaces.as_nest(self.observation_space), obs
-        )
-        self._mask(obs, None, 1)
-        inputs = nests.map_leaves(lambda leaf: to_tensor(leaf[None]), self._preprocessing.observations(obs))
+        self._state_form = self._initial_state(batch)
+        outputs.check_state(self._state_form, self._state_form, batch, "The model's initial state")
+        turn = Turn(spaces.blank(self.observation_space, batch), np.ones(batch, bool), self._state_form, None)
+        obs, first, state, _ = self._step_inputs(turn, greedy=True)
         with paddle.no_grad():
-            policy, _, _ = self.alg.network.unroll(
-                inputs, paddle.ones([1, batch], "bool"), self.alg.network.initial_state(batch)
-            )
+            policy, _, next_state, _ = self.alg.network.unroll(obs, first, state)
             outputs.check_fits(policy, self.action_space, [1, batch])
+        outputs.check_state(next_state, state, batch, "The state that unroll gives")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ _RETURN = "return"
 class Preprocessing:
     """Actors `measure` what they saw, and the learner merges it, so the statistics cover every step."""
 
-    def __init__(self, observation_space: Any, settings: AgentSettings, gamma: float) -> None:
-        self.observations = ObservationPreprocessor(observation_space, settings)
+    def __init__(
+        self, observation_space: Any, settings: AgentSettings, gamma: float, raw: Collection[str]
+    ) -> None:
+        self.observations = ObservationPreprocessor(observation_space, settings, raw)
         self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
 
     def measure(self, rollout: Rollout) -> dict[str, Moments]:

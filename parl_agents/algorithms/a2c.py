@@ -44,14 +44,14 @@ class A2C(OnPolicy[A2CSettings]):
         entropy_coeff: float,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """One step on summed losses, with a negative `entropy_coeff`. Gives total, pi, vf, entropy."""
-        policy, values, state = self.network.unroll(*parl_calls.as_one_step(self, obs))
+        policy, values, state, _ = self.network.unroll(*parl_calls.as_one_step(self, obs))
         replay = Replay(policy, policy.log_prob(actions.unsqueeze(0)), values, state)
         estimate = returns.Estimate(advantages.reshape(values.shape), target_values.reshape(values.shape))
         loss = parl_calls.learn(self, replay, estimate, learning_rate, entropy_coeff)
         return loss.total_loss, loss.pi_loss, loss.vf_loss, loss.entropy
 
     def prob_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        policy, values, _ = self.network.unroll(*parl_calls.as_one_step(self, obs))
+        policy, values, *_ = self.network.unroll(*parl_calls.as_one_step(self, obs))
         return Categorical(policy.parameters()["logits"][0]).probs(), values[0]
 
     def predict(self, obs: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from paddle import Tensor
 from parl_agents import _nests as nests
 from parl_agents.algorithms import losses
 from parl_agents.core.tensors import number
+from parl_agents.errors import TrainingError
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,19 @@ class Report:
     targets: Tensor
     log_ratio: Tensor | None
 
+    def checked(self) -> Report:
+        """Itself, unless the loss is not finite."""
+        if math.isfinite(number(self.loss.total_loss)):
+            return self
+        terms = [name for name, value in self._terms().items() if not math.isfinite(value)]
+        raise TrainingError(f"The loss is not finite, in {', '.join(terms)}. It did not reach the weights.")
+
+    @paddle.no_grad()
+    def _terms(self) -> dict[str, float]:
+        own = {name: getattr(self.loss, name) for name in ("total_loss", "pi_loss", "vf_loss", "entropy")}
+        auxiliary = {f"{name}_loss": loss for name, loss in self.loss.auxiliary.items()}
+        return {name: number(term) for name, term in (auxiliary | own).items()}
+
     @paddle.no_grad()
     def kl(self) -> float:
         """The estimated KL from the older policy of `log_ratio` to the present one."""
@@ -30,9 +45,7 @@ class Report:
 
     @paddle.no_grad()
     def metrics(self) -> dict[str, float]:
-        metrics = {
-            name: number(getattr(self.loss, name)) for name in ("total_loss", "pi_loss", "vf_loss", "entropy")
-        }
+        metrics = self._terms()
         valid = np.asarray(self.loss.weights) > 0
         values, targets = self.values.numpy()[valid], self.targets.numpy()[valid]
         if targets.size and (variance := targets.var()) > 0:

@@ -93,7 +93,7 @@ class IMPALA(OnPolicy[IMPALASettings]):
         def time_major(flat: Tensor) -> Tensor:
             return flat.reshape([-1, length, *flat.shape[1:]]).moveaxis(0, 1)
 
-        policy, values, state = self.network.unroll(*parl_calls.as_one_step(self, obs))
+        policy, values, state, _ = self.network.unroll(*parl_calls.as_one_step(self, obs))
         logits, values = time_major(policy.parameters()["logits"][0]), time_major(values[0])
         behaviour_logits = time_major(behaviour_logits)
         kl = Categorical(logits).kl(Categorical(behaviour_logits)).mean().detach()

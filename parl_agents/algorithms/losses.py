@@ -22,9 +22,11 @@ class Loss:
         weights: Tensor | float,
         vf_loss_coeff: float,
         entropy_coeff: Tensor | float | None,
+        auxiliary: dict[str, Tensor] | None = None,
     ) -> None:
         self._pi, self._vf, self.policy, self.weights = pi, vf, policy, weights
-        terms = pi + vf_loss_coeff * vf
+        self._auxiliary = auxiliary or {}
+        terms = sum(self._auxiliary.values(), pi + vf_loss_coeff * vf)
         self.total_loss = self._sum(
             terms if entropy_coeff is None else terms - entropy_coeff * policy.entropy()
         )
@@ -40,6 +42,10 @@ class Loss:
     @property
     def entropy(self) -> Tensor:
         return self._sum(self.policy.entropy())
+
+    @property
+    def auxiliary(self) -> dict[str, Tensor]:
+        return {name: self._sum(terms) for name, terms in self._auxiliary.items()}
 
     def _sum(self, terms: Tensor) -> Tensor:
         return (self.weights * terms).sum()

@@ -32,6 +32,7 @@ class Batch:
     old: dict[str, Tensor] = field(default_factory=dict)
     """What the model said of these steps before the update."""
     state: Nest = ()
+    reward: Tensor | None = None
 
     def map_steps(self, function: Callable[[Any], Any], state: Nest = ()) -> Batch:
         """Apply `function` to each [T, B, ...] tensor, and take `state` with the result."""

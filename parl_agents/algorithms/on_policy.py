@@ -20,6 +20,7 @@ from parl_agents.algorithms.returns import Estimate, Transitions
 from parl_agents.core.algorithm import Algorithm
 from parl_agents.core.rollout import Rollout
 from parl_agents.errors import InputError
+from parl_agents.models import outputs
 from parl_agents.models.distributions import Distribution
 from parl_agents.models.network import Network
 from parl_agents.settings.algorithms import LearnerSettings
@@ -34,16 +35,25 @@ class Replay(NamedTuple):
     log_prob: Tensor
     values: Tensor
     state: Nest
+    auxiliary: dict[str, Tensor] | None = None
+    """The model's own losses, for each step."""
+
+
+class Steps(NamedTuple):
+    """What a model's `auxiliary_losses` is given: [T, B, ...], and the state before them."""
+
+    obs: Nest
+    first: Tensor
+    action: Nest
+    reward: Tensor | None
+    """None in a batch that the user collected."""
+    state: Nest
 
 
 class OnPolicy(Algorithm, Generic[_Settings]):
     """A subclass names its `settings_class` and defines `loss`; it may also cut up `batches`."""
 
     settings_class: type[_Settings]
-    whole_episodes: ClassVar[bool] = False
-    """Each column of a rollout is one episode, from its start."""
-    records_values: ClassVar[bool] = False
-    """Actors put their values into the rollout."""
     asynchronous: ClassVar[bool] = False
     """Actors compute the gradients, and the learner applies each as it comes."""
 
@@ -56,6 +66,16 @@ class OnPolicy(Algorithm, Generic[_Settings]):
                 f"{type(self).__name__} needs a model with value(obs), which {type(model).__name__} lacks."
             )
         self.set_progress(0.0)
+
+    @property
+    def whole_episodes(self) -> bool:
+        """Whether each column of a rollout is one episode, from its start."""
+        return self.settings.whole_episodes
+
+    @property
+    def records_values(self) -> bool:
+        """Whether actors put their values into the rollout."""
+        return False
 
     @property
     def needs_critic(self) -> bool:
@@ -84,21 +104,20 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         greedy: bool = False,
         value: bool = False,
     ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        """Actions for `obs` [1, B, ...], the next state, and, unless greedy, what learning needs."""
-        info = {}
+        """Actions for `obs` [1, B, ...], the next state, and the model's info.
+
+        Unless greedy, that has what learning needs, and with `value` the critic's prediction.
+        """
         if value and self.network.has_critic:
-            policy, info["value"], state = self.network.unroll(obs, first, state)
+            policy, values, state, info = self.network.unroll(obs, first, state)
+            info = info | {"value": values}
         else:
-            policy, state = self.network.policy(obs, first, state)
+            policy, _, state, info = self.network.policy(obs, first, state, greedy=greedy)
         policy = _masked(policy, action_mask)
         if greedy:
             return policy.mode(), state, info
         action = policy.sample()
-        return (
-            action,
-            state,
-            {"log_prob": policy.log_prob(action), "dist_params": policy.parameters(), **info},
-        )
+        return action, state, info | {"log_prob": policy.log_prob(action), "dist_params": policy.parameters()}
 
     def update(self, rollout: Any) -> dict[str, float]:
         """Learn from a rollout. Returns the metrics of the last gradient."""
@@ -116,7 +135,7 @@ class OnPolicy(Algorithm, Generic[_Settings]):
 
     def gradients(self, batch: Any) -> tuple[Tensor, Report]:
         """The flat gradient of the loss. The weights do not change."""
-        report = self.loss(batch)
+        report = self.loss(batch).checked()
         return self.optimizer.gradient(report.loss.total_loss), report
 
     def apply(self, gradient: Tensor) -> float:
@@ -136,9 +155,13 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         obs, first, mask = steps.obs, steps.first, steps.action_mask
         if isinstance(steps, Rollout):
             obs, first, mask = nests.index((obs, first, mask), slice(-1))
-        policy, values, state = self.network.unroll(obs, first, steps.state)
+        policy, values, state, info = self.network.unroll(obs, first, steps.state)
+        auxiliary = None
+        if hasattr(self.model, "auxiliary_losses"):
+            given = Steps(obs, first, steps.action, steps.reward, steps.state)
+            auxiliary = outputs.read_losses(self.model.auxiliary_losses(given, info), list(first.shape))
         policy = _masked(policy, mask)
-        return Replay(policy, policy.log_prob(steps.action), values, state)
+        return Replay(policy, policy.log_prob(steps.action), values, state, auxiliary)
 
     @paddle.no_grad()
     def transitions(self, rollout: Rollout, values: Tensor, last_state: Nest) -> Transitions:
@@ -169,7 +192,7 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         """The total loss from the policy's and the critic's terms, with what diagnostics need."""
         s = self.settings
         bonus = self.entropy_coeff if s.entropy_coeff or self.entropy_coeff else None
-        loss = losses.Loss(pi, vf, replay.policy, weights, s.vf_loss_coeff, bonus)
+        loss = losses.Loss(pi, vf, replay.policy, weights, s.vf_loss_coeff, bonus, replay.auxiliary)
         return Report(loss, replay.values, targets, log_ratio)
 
     def policy_gradient_loss(
@@ -185,7 +208,7 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         """Learn from steps whose advantages and targets came from elsewhere."""
         report = self.policy_gradient_loss(
             self.replay(batch), Estimate(batch.advantages, batch.targets), batch.valid
-        )
+        ).checked()
         return report.metrics() | {"grad_norm": self.apply(self.optimizer.gradient(report.loss.total_loss))}
 
 

@@ -28,7 +28,7 @@ def as_one_step(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor, 
 
 def choice(algorithm: OnPolicy[Any], obs: Tensor) -> Categorical:
     """The policy's one choice for each of a flat batch of observations."""
-    policy, _ = algorithm.network.policy(*as_one_step(algorithm, obs))
+    policy = algorithm.network.policy(*as_one_step(algorithm, obs)).policy
     return Categorical(policy.parameters()["logits"][0])
 
 

@@ -29,7 +29,10 @@ class PPO(OnPolicy[PPOSettings]):
     """
 
     settings_class = PPOSettings
-    records_values = True
+
+    @property
+    def records_values(self) -> bool:
+        return self.settings.actor_values
 
     def update(self, rollout: Rollout | Batch) -> dict[str, float]:
         return (self._traced_update or super().update)(rollout)
@@ -69,16 +72,27 @@ class PPO(OnPolicy[PPOSettings]):
 
     @paddle.no_grad()
     def _estimate(self, rollout: Rollout, as_acted: bool) -> Batch:
-        if as_acted and not nests.leaves(rollout.state):  # A pass through the model would say the same.
-            log_prob, values, state = rollout.extras["log_prob"], rollout.extras["value"], ()
+        if as_acted and "value" in rollout.extras:  # A pass through the model would say the same.
+            log_prob, values, state = rollout.extras["log_prob"], rollout.extras["value"], rollout.last_state
         else:
-            _, log_prob, values, state = self.replay(rollout)
+            _, log_prob, values, state, _ = self.replay(rollout)
         steps = self.transitions(rollout, values, state)
         advantages, targets = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
         importance = (log_prob - rollout.extras["log_prob"]).exp().clip(max=_MOST_IMPORTANCE)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
         old = {"log_prob": log_prob, "values": values, "importance": importance}
-        return Batch(obs, first, rollout.action, rollout.valid, advantages, targets, mask, old, rollout.state)
+        return Batch(
+            obs,
+            first,
+            rollout.action,
+            rollout.valid,
+            advantages,
+            targets,
+            mask,
+            old,
+            rollout.state,
+            rollout.reward,
+        )
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         with paddle.no_grad():

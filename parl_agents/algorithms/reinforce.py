@@ -15,7 +15,6 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
     """The discounted return is GAE with λ = 1. Without a baseline every value is zero."""
 
     settings_class = REINFORCESettings
-    whole_episodes = True
 
     @property
     def needs_critic(self) -> bool:

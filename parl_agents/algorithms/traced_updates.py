@@ -10,6 +10,7 @@ from paddle import Tensor
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.core import tracing
+from parl_agents.errors import TrainingError
 
 
 class TracedUpdate:
@@ -24,7 +25,11 @@ class TracedUpdate:
         algorithm = self._algorithm
         entropy_coeff = paddle.full([], algorithm.entropy_coeff)
         for batch in algorithm.batches(rollout):
-            norm = algorithm.apply(self._gradient(vars(batch), entropy_coeff))
+            try:
+                norm = algorithm.apply(self._gradient(vars(batch), entropy_coeff))
+            except TrainingError:
+                algorithm.loss(batch).checked()  # It names the term, if the loss is the cause.
+                raise
         with paddle.no_grad():
             return algorithm.loss(batch).metrics() | {"grad_norm": norm}
 

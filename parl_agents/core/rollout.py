@@ -24,6 +24,7 @@ _TIME_MAJOR = (
     "action_mask",
 )
 _FINAL = ("final_obs", "final_state")
+_STATES = ("state", "last_state")
 _Function = Callable[[Any], Any]
 
 
@@ -45,7 +46,7 @@ class Rollout:
     terminated: Any
     truncated: Any
     valid: Any
-    """[T, B]: false for padding."""
+    """[T, B]: false for padding, and for an agent that is absent."""
     extras: dict[str, Nest]
     """[T, B, ...]: the acting policy's `log_prob`, `dist_params` and, if the algorithm asks, `value`."""
     state: Nest = ()
@@ -60,13 +61,16 @@ class Rollout:
     """How many updates the acting weights had seen."""
     is_current: bool = False
     """The weights that acted are still the learner's."""
+    last_state: Nest = ()
+    """[B, ...]: the memory after the last step."""
 
     def select(self, steps: _Function, state: _Function, finals: _Function | None) -> Rollout:
         """Apply a function to the time-major arrays, one to the state, and one to the final rows."""
         changed = {name: nests.map_leaves(steps, getattr(self, name)) for name in _TIME_MAJOR}
         for name in _FINAL:
             changed[name] = nests.map_leaves(finals, getattr(self, name)) if finals else None
-        return dataclasses.replace(self, **changed, state=nests.map_leaves(state, self.state))
+        changed |= {name: nests.map_leaves(state, getattr(self, name)) for name in _STATES}
+        return dataclasses.replace(self, **changed)
 
     @staticmethod
     def join(rollouts: Sequence[Rollout]) -> Rollout:
@@ -89,7 +93,7 @@ class Rollout:
                 )
         return Rollout(
             **joined,
-            state=nests.concatenate([rollout.state for rollout in rollouts]),
+            **{name: nests.concatenate([getattr(rollout, name) for rollout in rollouts]) for name in _STATES},
             version=min(rollout.version for rollout in rollouts),
         )
 
@@ -115,6 +119,12 @@ class Episode(NamedTuple):
     length: int
 
 
+class TeamEpisode(Episode):
+    """Of several agents. Its score is the mean over those that took part."""
+
+    scores: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Experience:
     """What one round of acting gave."""
@@ -129,6 +139,8 @@ class Experience:
     """In place of rollouts, where actors compute the gradients: each with its metrics."""
     statistics: list[dict[str, Any]] = field(default_factory=list)
     """The moments of what each actor saw, for the normalisers."""
+    by_policy: dict[str, Experience] = field(default_factory=dict)
+    """With several agents, the three lists above stand here, for each policy."""
 
     @staticmethod
     def join(parts: Sequence[Experience]) -> Experience:
@@ -136,4 +148,7 @@ class Experience:
         lists = ("episodes", "rollouts", "gradients", "statistics")
         joined = {name: [item for part in parts for item in getattr(part, name)] for name in lists}
         lag = sum(part.lag for part in parts) / len(parts)
-        return Experience(steps=sum(part.steps for part in parts), lag=lag, **joined)
+        by_policy = {
+            name: Experience.join([part.by_policy[name] for part in parts]) for name in parts[0].by_policy
+        }
+        return Experience(steps=sum(part.steps for part in parts), lag=lag, by_policy=by_policy, **joined)

@@ -1,4 +1,4 @@
-"""Gymnasium and ALE behind one vector interface. NumPy only."""
+"""Gymnasium, ALE and PettingZoo behind one vector interface. NumPy only."""
 
 import gymnasium
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +14,11 @@ from gymnasium.envs.registration import EnvSpec
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import atari, lookup, pixels
+from parl_agents.envs import atari, lookup, pixels, zoo
 from parl_agents.envs.gymnasium_vector import GymnasiumVector
-from parl_agents.envs.vector import VectorEnv
+from parl_agents.envs.team_vector import TeamVector
+from parl_agents.envs.vector import Arena
+from parl_agents.envs.views import Views, view_spaces
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
 
@@ -23,33 +27,26 @@ _CLASSIC = "gymnasium.envs.classic_control"
 
 
 class Environment:
-    """`env` is a Gymnasium id, `module:Id`, or a callable that makes one. Keywords are settings."""
+    """`env` is a Gymnasium or PettingZoo id, `module:Id`, or a callable. Keywords are settings."""
 
     def __init__(self, env: Any, **settings: Any) -> None:
         self._maker = lookup.find(env)
         self.settings = EnvSettings.parse(settings)
-        probe = self._make_bare()
-        try:
-            spaces.check_supported(getattr(probe, "observation_space", None), "observation")
-            spaces.check_supported(getattr(probe, "action_space", None), "action")
-            lookup.check_api(probe)
-            self._is_atari = atari.shows_screen(probe)
-            self.kinds = self._kinds(probe)
-            """The names, from general to particular, under which recipes may know this environment."""
-            self.source_space = probe.observation_space
-            """Of the observations before frames are preprocessed."""
-            self.settings = self._completed(probe)
-            probe = self._with_frames(probe)
-            self.observation_space, self.action_space = probe.observation_space, probe.action_space
-        finally:
-            probe.close()
+        self.agents: list[str] = []
+        """The names of a PettingZoo environment's agents, by which its spaces are then Dicts."""
+        self.kinds: list[str]
+        """The names, from general to particular, under which recipes may know this environment."""
+        with contextlib.closing(self._make_bare()) as probe:
+            (self._examine_team if zoo.is_parallel(probe) else self._examine)(probe)
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        """One copy as a Gymnasium environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
+        """One copy of the environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
         return self._with_frames(self._make_bare(**kwargs))
 
-    def make_vector(self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None) -> VectorEnv:
+    def make_vector(self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None) -> Arena:
         """One copy for each seed. With a `step_limit`, episodes are cut there, and copies can pause."""
+        if self.agents:
+            return TeamVector(self.make, seeds, Views(self.observation_space, self.settings), step_limit)
         if step_limit is not None:
             return GymnasiumVector(lambda: gymnasium.wrappers.TimeLimit(self.make(), step_limit), seeds)
         if self._is_atari and isinstance(self._maker, EnvSpec) and not self.settings.wrappers:
@@ -58,7 +55,39 @@ class Environment:
                 return atari.AtariVector(game, self.settings, seeds, threads)
         return GymnasiumVector(self.make, seeds)
 
-    def _make_bare(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    def _examine(self, probe: gymnasium.Env[Any, Any]) -> None:
+        if self.settings.central_critic or self.settings.observe_others:
+            raise InputError(
+                "central_critic and observe_others are for several agents. For one, critic_only keeps "
+                "parts of a Dict observation for the critic."
+            )
+        spaces.check_supported(getattr(probe, "observation_space", None), "observation")
+        spaces.check_supported(getattr(probe, "action_space", None), "action")
+        lookup.check_api(probe)
+        self._is_atari = atari.shows_screen(probe)
+        self.kinds = self._kinds(probe, probe.observation_space, probe.action_space)
+        self.source_space = probe.observation_space
+        """Of the observations before frames are preprocessed."""
+        self.settings = self._completed(probe)
+        framed = self._with_frames(probe)
+        self.observation_space: Any = framed.observation_space
+        self.action_space: Any = framed.action_space
+
+    def _examine_team(self, probe: Any) -> None:
+        self._is_atari = False
+        if pixels.changes_pictures(self._completed(probe)) or (self.settings.frame_skip or 1) > 1:
+            raise InputError(
+                "The frame settings are for one agent. For several, use wrappers, such as SuperSuit's."
+            )
+        observed, acted = zoo.agent_spaces(probe)
+        lookup.check_api(probe)
+        state_space = zoo.state_space(probe) if self.settings.central_critic else None
+        self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
+        self.observation_space = view_spaces(observed, state_space, self.settings)
+        self.action_space = gymnasium.spaces.Dict(list(acted.items()))
+        self.kinds = self._kinds(probe, self.source_space, self.action_space)
+
+    def _make_bare(self, **kwargs: Any) -> Any:
         return lookup.make(self._maker, self.settings.env_kwargs | kwargs, self.settings.wrappers)
 
     def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
@@ -83,10 +112,8 @@ class Environment:
             | {"grayscale": True}
         )
 
-    def _kinds(self, probe: gymnasium.Env[Any, Any]) -> list[str]:
-        observed, acted = (
-            nests.leaves(spaces.as_nest(space)) for space in (probe.observation_space, probe.action_space)
-        )
+    def _kinds(self, probe: Any, *both_spaces: Any) -> list[str]:
+        observed, acted = (nests.leaves(spaces.as_nest(space)) for space in both_spaces)
         family = type(probe.unwrapped).__module__
         holds = {
             "default": True,
@@ -95,10 +122,13 @@ class Environment:
             "classic": family.startswith(_CLASSIC),
             "pixels": any(spaces.picture_shape(part) for part in observed),
             "atari": self._is_atari,
+            "multi-agent": bool(self.agents),
         }
         kinds = [kind for kind, held in holds.items() if held]
         if self._is_atari:
             return [*kinds, vars(probe.unwrapped)["_game"]]
+        if self.agents:
+            return [*kinds, re.sub(r"[-_]v\d+$", "", str(getattr(probe, "metadata", {}).get("name")))]
         return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
 
 

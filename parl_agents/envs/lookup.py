@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
 
 from parl_agents._references import import_module, resolve
+from parl_agents.envs import zoo
 from parl_agents.envs.gymnasium_vector import OLD_API
 from parl_agents.errors import InputError, unknown
 
@@ -33,10 +34,12 @@ def find(env: object) -> Maker:
         return spec
     if imported is not None and hasattr(imported, name.partition(".")[0]):
         return find(resolve(env))
-    raise unknown("environment", name, [*gymnasium.registry, *(dir(imported) if imported else ())])
+    if name in (teams := zoo.registered()):
+        return teams[name]
+    raise unknown("environment", name, [*gymnasium.registry, *teams, *(dir(imported) if imported else ())])
 
 
-def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> gymnasium.Env[Any, Any]:
+def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
     """One environment, with the user's wrappers around it."""
     try:
         with _quiet_mujoco(maker):
@@ -52,10 +55,13 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> gymnasium
         if "argument" not in str(error):
             raise
         raise InputError(f"The environment cannot be made with env_kwargs={kwargs}: {error}") from error
-    if not isinstance(env, gymnasium.Env):
+    env = zoo.as_parallel(env)
+    if not (isinstance(env, gymnasium.Env) or zoo.is_parallel(env)):
         is_old = hasattr(env, "step") and not isinstance(env, gymnasium.vector.VectorEnv)
         raise InputError(
-            OLD_API if is_old else f"The callable must return one gymnasium.Env, not a {type(env).__name__}."
+            OLD_API
+            if is_old
+            else f"The callable must return one gymnasium.Env or ParallelEnv, not a {type(env).__name__}."
         )
     for wrapper in wrappers:
         for name, arguments in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():

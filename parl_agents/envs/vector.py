@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import abc
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parl_agents._nests import Nest
+
+SOLO = ""
+"""The name of the agent of a Gymnasium environment."""
 
 
 class Observed(NamedTuple):
     obs: Nest
     action_mask: np.ndarray | None = None
     """[B, options], if the environments give one in `info`."""
+    present: np.ndarray | None = None
+    """[B], with several agents: this one is there to act."""
 
 
 class Step(NamedTuple):
@@ -31,35 +37,40 @@ class Step(NamedTuple):
     """The true last observations of the truncated environments, if there are any."""
 
 
-class VectorEnv(abc.ABC):
-    """B environments that reset in the same step in which they end."""
+class Arena(abc.ABC):
+    """B environments that reset in the same step in which they end. All comes and goes by agent."""
 
     @abc.abstractmethod
-    def reset(self) -> Observed:
+    def reset_all(self) -> dict[str, Observed]:
         """Seed the environments and open their first episodes."""
 
     @abc.abstractmethod
-    def step(self, actions: Nest, active: np.ndarray | None = None) -> Step:
-        """Take a batch of actions. Environments that are not `active` stand still, if they can."""
+    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, Step]:
+        """Take batches of actions. Environments that are not `active` stand still, if they can."""
+
+    def snapshot(self) -> Any:
+        """What `replay` needs, or None. Functions in it stand for what they give."""
+        return None
+
+    def replay(self, snapshot: Any) -> dict[str, Observed] | None:
+        """Go the way that led to a snapshot, and give what is seen there; None if that cannot be done."""
+        return None
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
 
-class Scorekeeper:
-    """Adds up raw rewards and steps, so that scores are those of whole episodes or games."""
+class VectorEnv(Arena):
+    """An arena with one agent."""
 
-    def __init__(self, count: int) -> None:
-        self.scores, self.lengths = np.zeros(count), np.zeros(count, np.int64)
+    @abc.abstractmethod
+    def reset(self) -> Observed: ...
 
-    def add(self, step: Step, active: np.ndarray) -> list[tuple[int, float, int]]:
-        """The (environment, score, length) of each active episode that `step` ended."""
-        self.scores += step.reward * active
-        self.lengths += active
-        ended = [
-            (i, float(self.scores[i]), int(self.lengths[i]))
-            for i in np.flatnonzero(step.over & active).tolist()
-        ]
-        if ended:
-            self.scores[step.over], self.lengths[step.over] = 0.0, 0
-        return ended
+    @abc.abstractmethod
+    def step(self, actions: Nest, active: np.ndarray | None = None) -> Step: ...
+
+    def reset_all(self) -> dict[str, Observed]:
+        return {SOLO: self.reset()}
+
+    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, Step]:
+        return {SOLO: self.step(actions[SOLO], active)}

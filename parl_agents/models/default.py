@@ -6,14 +6,21 @@ import math
 from typing import Any
 
 import paddle
+from gymnasium.spaces import Dict
 from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.core.model import Model
+from parl_agents.errors import InputError, unknown
+from parl_agents.models.attention import AttentionEncoder
 from parl_agents.models.distributions import Distribution
+from parl_agents.models.distributions.over_time import OverTime
 from parl_agents.models.encoders import Encoder
 from parl_agents.models.heads import PolicyHead
-from parl_agents.models.layers import linear
+from parl_agents.models.layers import MLP, linear, merge_time, over_time, side_by_side
+from parl_agents.models.memory import MEMORIES
+from parl_agents.models.memory.latent import Belief, LearnedFilter
+from parl_agents.models.towers import Pass, Recall, Tower
 from parl_agents.settings.groups import ModelSettings
 
 _MOST_TRACED_WEIGHTS = 1_000_000
@@ -21,54 +28,188 @@ _MOST_TRACED_WEIGHTS = 1_000_000
 
 
 class DefaultModel(Model):
-    """An encoder and a head for the actor, and the same for the critic. Keywords are model settings."""
+    """What actor and critic share, and then a tower for each. Keywords are model settings.
 
-    def __init__(self, observation_space: Any, action_space: Any, **settings: Any) -> None:
+    `filter` is a user's own for `memory="latent"`, which it implies.
+    """
+
+    def __init__(
+        self, observation_space: Any, action_space: Any, *, filter: Any = None, **settings: Any
+    ) -> None:
         super().__init__()
-        chosen = ModelSettings.parse(settings)
-        encoder = Encoder(observation_space, chosen)
-        shared = len(encoder.pictures) > 0 if chosen.shared_encoder is None else chosen.shared_encoder
-        self.trunk = encoder if shared else None
-        self.actor = _Tower(None if shared else encoder, PolicyHead(encoder.width, action_space, chosen))
-        self.critic = _Tower(
-            None if shared else Encoder(observation_space, chosen),
-            linear(encoder.width, 1, gain=0.1 if shared else 1.0),
-        )
+        s = ModelSettings.parse(settings if filter is None else {"memory": "latent"} | settings)
+        self.critic_only = tuple(s.critic_only)
+        public, private = _divided(observation_space, self.critic_only)
+        self.trunk = self.memory = self.belief = self.privileged = None
+        own_memory = s.memory in MEMORIES and s.memory_for != "shared"
+        if s.memory == "latent":
+            self.belief = Belief(LearnedFilter(public, action_space, s) if filter is None else filter, public)
+            self.noise_size = self.belief.noise_size
+            encoder = MLP(self.belief.width, s.hidden_sizes[-1:], s.activation)
+        elif filter is not None:
+            raise InputError(f"A filter is for memory=latent, not memory={s.memory}.")
+        else:
+            encoder = _encoder(public, s)
+            if (
+                _has_pictures(encoder) if s.shared_encoder is None else s.shared_encoder
+            ) or s.memory_for == "shared":
+                self.trunk = encoder
+        width = encoder.width
+        if s.memory in MEMORIES and not own_memory:
+            self.memory = Recall(width, s)
+            width = self.memory.width
 
-    @property
-    def _traceable(self) -> bool:
-        """Whether a static graph is sure to do what this model does, and to be faster."""
-        layers = self.sublayers(include_self=True)
-        return (
-            all(type(layer).__module__.startswith(("parl_agents.", "paddle.")) for layer in layers)
-            and not any(isinstance(layer, Encoder) and len(layer.pictures) for layer in layers)
-            and all(parameter.place.is_cpu_place() for parameter in self.parameters())
-            and sum(math.prod(parameter.shape) for parameter in self.parameters()) <= _MOST_TRACED_WEIGHTS
-        )
+        def tower(role: str, encoder: Any, inputs: int, head: Any) -> Tower:
+            memory = Recall(inputs, s) if own_memory and s.memory_for in (role, "separate") else None
+            return Tower(encoder, memory, head(memory.width if memory else inputs))
 
-    def _features(self, obs: Nest) -> Nest:
-        return obs if self.trunk is None else self.trunk(obs)
+        shared = self.trunk is not None
+        self.actor = tower(
+            "actor", None if shared else encoder, width, lambda n: PolicyHead(n, action_space, s)
+        )
+        if shared or self.belief is not None:
+            width, encoder = self.belief.width if self.belief else width, None
+            if private:
+                self.privileged = Encoder(private, s.model_copy(update={"encoder": "auto"}))
+                width += self.privileged.width
+            if private or self.belief is not None:
+                encoder = MLP(width, s.hidden_sizes[-1:], s.activation)
+        else:
+            encoder = _encoder(observation_space, s)
+        gain = 0.1 if shared else 1.0
+        self.critic = tower(
+            "critic", encoder, encoder.width if encoder else width, lambda n: linear(n, 1, gain)
+        )
+        self._has_memory = s.memory != "none"
+        self.raw_inputs = [mask for layer in self.sublayers() for mask in getattr(layer, "masks", ())]
+
+    def initial_state(self, batch: int) -> Nest:
+        memories = {
+            "latent": self.belief,
+            "shared": self.memory,
+            "actor": self.actor.memory,
+            "critic": self.critic.memory,
+        }
+        return {name: one.initial_state(batch) for name, one in memories.items() if one is not None} or ()
+
+    def unroll(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Any, ...]:
+        run = Pass(first, state)
+        features, obs = self._shared(obs, run)
+        policy, values = self._policy(features, run), self._values(features, obs, run)
+        return policy, values, run.state or (), *([run.info] if run.info else [])
+
+    def unroll_policy(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Any, ...]:
+        """`unroll` without the critic, whose memory stands still."""
+        run = Pass(first, state)
+        policy = self._policy(self._shared(obs, run)[0], run)
+        return policy, run.state or (), run.info
+
+    def auxiliary_losses(self, steps: Any, info: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.belief is None or not isinstance(self.belief.filter, LearnedFilter):
+            return {}
+        before = (
+            paddle.concat([steps.state["latent"].unsqueeze(0), info["latent"]])[:-1],
+            steps.obs["last_action"],
+        )
+        given = (
+            self._public(steps.obs["obs"]),
+            steps.first,
+            steps.action,
+            steps.reward,
+            info["latent"],
+            before,
+        )
+        return over_time(lambda flat: self.belief.filter.losses(*flat), given)
+
+    # Without memory, PARL's calls on a flat batch work too.
 
     def policy(self, obs: Nest) -> Distribution:
-        return self.actor(self._features(obs))
+        run = self._flat_pass()
+        return self._policy(self._shared(obs, run)[0], run)
 
     def value(self, obs: Nest) -> Tensor:
-        return self.critic(self._features(obs)).squeeze(-1)
+        run = self._flat_pass()
+        return self._values(*self._shared(obs, run), run)
 
     def policy_and_value(self, obs: Nest) -> tuple[Distribution, Tensor]:
-        features = self._features(obs)
-        return self.actor(features), self.critic(features).squeeze(-1)
+        run = self._flat_pass()
+        features, obs = self._shared(obs, run)
+        return self._policy(features, run), self._values(features, obs, run)
 
     @paddle.jit.not_to_static  # Traced as it runs: Paddle cannot rewrite this source, and need not.
     def forward(self, obs: Nest) -> Nest:
         """The greedy actions."""
         return self.policy(obs).mode()
 
+    def _flat_pass(self) -> Pass:
+        if self._has_memory:
+            raise InputError("A model with memory has no policy(obs) or value(obs). Call unroll.")
+        return Pass(None, ())
 
-class _Tower(Model):
-    def __init__(self, encoder: Encoder | None, head: Any) -> None:
-        super().__init__()
-        self.encoder, self.head = encoder, head
+    def _shared(self, obs: Nest, run: Pass) -> tuple[Nest, Nest]:
+        """What both towers start from, and the whole observation. Both are flat."""
+        if self.belief is not None:
+            latents, run.state["latent"] = self.belief(
+                self._public(obs["obs"]), run.first, run.state["latent"], obs["last_action"], obs.get("noise")
+            )
+            run.info["latent"] = latents
+            return merge_time((latents, obs["obs"]))
+        obs = obs if run.first is None else merge_time(obs)
+        return run.recall("shared", self.memory, run.encode(self.trunk, self._public(obs))), obs
 
-    def forward(self, x: Nest) -> Any:
-        return self.head(x if self.encoder is None else self.encoder(x))
+    def _policy(self, features: Nest, run: Pass) -> Distribution:
+        policy = self.actor.head(
+            run.recall("actor", self.actor.memory, run.encode(self.actor.encoder, features))
+        )
+        return policy if run.first is None else OverTime(policy, run.first.shape)
+
+    def _values(self, features: Nest, obs: Nest, run: Pass) -> Tensor:
+        if self.privileged is not None:
+            features = side_by_side([features, self.privileged({key: obs[key] for key in self.critic_only})])
+        elif self.trunk is None and self.belief is None:
+            features = obs
+        values = self.critic.head(
+            run.recall("critic", self.critic.memory, run.encode(self.critic.encoder, features))
+        )
+        return values.squeeze(-1) if run.first is None else values.reshape(run.first.shape)
+
+    def _public(self, obs: Nest) -> Nest:
+        return {key: obs[key] for key in obs if key not in self.critic_only} if self.critic_only else obs
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether `policy` and `value` say all, so that those of a subclass are what counts."""
+        attends = any(isinstance(layer, AttentionEncoder) for layer in self.sublayers())
+        return type(self).unroll is DefaultModel.unroll and not self._has_memory and not attends
+
+    @property
+    def _traceable(self) -> bool:
+        """Whether a static graph is sure to do what this model does, and to be faster."""
+        layers = [*self.sublayers(include_self=True), *([self.belief.filter] if self.belief else [])]
+        return (
+            all(type(layer).__module__.startswith(("parl_agents.", "paddle.")) for layer in layers)
+            and not any(map(_has_pictures, layers))
+            and all(parameter.place.is_cpu_place() for parameter in self.parameters())
+            and sum(math.prod(parameter.shape) for parameter in self.parameters()) <= _MOST_TRACED_WEIGHTS
+        )
+
+
+def _has_pictures(layer: Any) -> bool:
+    return isinstance(layer, Encoder) and len(layer.pictures) > 0
+
+
+def _encoder(space: Any, settings: ModelSettings) -> Any:
+    return (AttentionEncoder if settings.encoder == "attention" else Encoder)(space, settings)
+
+
+def _divided(space: Any, critic_only: tuple[str, ...]) -> tuple[Any, Any]:
+    """What the actor may see, and the rest."""
+    if not critic_only:
+        return space, None
+    keys = list(space.spaces) if isinstance(space, Dict) else []
+    for key in critic_only:
+        if key not in keys:
+            raise unknown("key of a Dict observation in critic_only:", key, keys)
+    if not (public := [(key, space[key]) for key in keys if key not in critic_only]):
+        raise InputError("critic_only names the whole observation, which leaves the actor nothing.")
+    return Dict(public), Dict([(key, space[key]) for key in critic_only])

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-import paddle
-import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
-from parl_agents.models.layers import MLP
+from parl_agents.models.layers import MLP, flat, side_by_side
 from parl_agents.models.picture_encoders import PICTURE_ENCODERS
 from parl_agents.settings.groups import ModelSettings
 
@@ -54,9 +51,9 @@ class Encoder(nn.Layer):
         features = [encode(picture) for encode, picture in zip(self.pictures, pictures, strict=True)]
         if vectors:
             features.append(
-                self.mlp(_side_by_side([_flat(*pair) for pair in zip(self._vectors, vectors, strict=True)]))
+                self.mlp(side_by_side([flat(*pair) for pair in zip(self._vectors, vectors, strict=True)]))
             )
-        return _side_by_side(features)
+        return side_by_side(features)
 
 
 class _Picture(nn.Layer):
@@ -73,16 +70,3 @@ class _Picture(nn.Layer):
         if pictures.ndim == 3:
             pictures = pictures.unsqueeze(1)
         return self.network(pictures.transpose([0, 3, 1, 2]) if self._channels_last else pictures)
-
-
-def _flat(space: Any, x: Tensor) -> Tensor:
-    if x.ndim != 2:
-        x = x.reshape([-1, spaces.size(space)])
-    if not (sizes := spaces.choices(space)):
-        return x
-    columns = zip(x.unbind(1), np.ravel(space.start).tolist(), sizes, strict=True)
-    return _side_by_side([F.one_hot(column - start, size) for column, start, size in columns])
-
-
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else paddle.concat(parts, -1)

@@ -1,13 +1,19 @@
-"""Small building blocks with orthogonal weights."""
+"""Small building blocks with orthogonal weights, and the reshaping between them."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
+import paddle
 from paddle import Tensor, nn
 
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
 from parl_agents.models.convolution import Conv2D
 from parl_agents.models.linear import Linear
 
@@ -46,3 +52,29 @@ class MLP(nn.Layer):
         for layer in self.layers:
             x = self._activation(layer(x))
         return x
+
+
+def flat(space: Any, x: Tensor, from_zero: bool = False) -> Tensor:
+    """A batch of a simple space's elements as vectors, each choice one-hot. Actions count `from_zero`."""
+    if x.ndim != 2:
+        x = x.reshape([-1, spaces.size(space)])
+    if not (sizes := spaces.choices(space)):
+        return x
+    starts = [0] * len(sizes) if from_zero else np.ravel(space.start).tolist()
+    columns = zip(x.unbind(1), starts, sizes, strict=True)
+    return side_by_side([nn.functional.one_hot(column - start, size) for column, start, size in columns])
+
+
+def side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else paddle.concat(parts, -1)
+
+
+def merge_time(nest: Nest) -> Nest:
+    """[T, B, ...] as [T * B, ...]."""
+    return nests.map_leaves(lambda leaf: leaf.flatten(0, 1), nest)
+
+
+def over_time(function: Callable[[Nest], Nest], nest: Nest) -> Nest:
+    """Apply a function of flat batches to tensors with two batch axes."""
+    batch = nests.leaves(nest)[0].shape[:2]
+    return nests.map_leaves(lambda leaf: leaf.reshape([*batch, *leaf.shape[1:]]), function(merge_time(nest)))

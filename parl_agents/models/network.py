@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
 
-from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.core.model import Model
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.distributions import Distribution
+from parl_agents.models.distributions.over_time import OverTime
+from parl_agents.models.layers import merge_time
+
+
+class Unrolled(NamedTuple):
+    policy: Distribution
+    values: Tensor | None
+    state: Nest
+    info: dict[str, Nest]
+    """[T, B, ...]: what else the model shows, to `step.info` and to its auxiliary losses."""
 
 
 class Network:
@@ -27,7 +36,8 @@ class Network:
     @staticmethod
     def of(model: nn.Layer) -> Network:
         """The way to call `model`."""
-        if getattr(type(model), "unroll", Model.unroll) is not Model.unroll:
+        has_unroll = getattr(type(model), "unroll", Model.unroll) is not Model.unroll
+        if has_unroll and not getattr(model, "_is_plain", False):
             return Network(model)
         if not callable(getattr(model, "policy", None)):
             raise InputError(
@@ -38,19 +48,31 @@ class Network:
     def initial_state(self, batch: int) -> Nest:
         return self.model.initial_state(batch) if hasattr(self.model, "initial_state") else ()
 
-    def unroll(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Distribution, Tensor, Nest]:
-        output, values, state = self.model.unroll(obs, first, state)
+    def unroll(self, obs: Nest, first: Tensor, state: Nest) -> Unrolled:
+        output, values, state, *info = self.model.unroll(obs, first, state)
         shape = list(first.shape)
-        return outputs.read_unrolled(output), outputs.read_values(values, shape, shape), state
+        return Unrolled(
+            outputs.read_unrolled(output), outputs.read_values(values, shape, shape), state, dict(*info)
+        )
 
-    def policy(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Distribution, Nest]:
-        """`unroll` without the values, which saves the critic's work where the model allows."""
-        distribution, _, state = self.unroll(obs, first, state)
-        return distribution, state
+    def policy(self, obs: Nest, first: Tensor, state: Nest, *, greedy: bool = False) -> Unrolled:
+        """`unroll` for those who need no values. Only a `greedy` caller lets the critic's memory lapse."""
+        if not (greedy and self._can_skip_critic):
+            return self.unroll(obs, first, state)
+        output, state, *info = self.model.unroll_policy(obs, first, state)
+        return Unrolled(outputs.read_unrolled(output), None, state, dict(*info))
 
     def values(self, obs: Nest, first: Tensor, state: Nest) -> Tensor:
         """The values alone."""
-        return self.unroll(obs, first, state)[1]
+        return self.unroll(obs, first, state).values
+
+    @property
+    def _can_skip_critic(self) -> bool:
+        """Not by an `unroll_policy` that a subclass has outdated with its own `unroll`."""
+        nearest = next(
+            vars(cls) for cls in type(self.model).__mro__ if vars(cls).keys() & {"unroll", "unroll_policy"}
+        )
+        return "unroll_policy" in nearest
 
 
 class PlainNetwork(Network):
@@ -64,22 +86,22 @@ class PlainNetwork(Network):
     def initial_state(self, batch: int) -> Nest:
         return ()
 
-    def unroll(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Distribution, Tensor, Nest]:
+    def unroll(self, obs: Nest, first: Tensor, state: Nest) -> Unrolled:
         if not self.has_critic:
-            return self.policy(obs, first, state)[0], paddle.zeros(first.shape), state
-        flat = _merge_time(obs)
+            return self.policy(obs, first, state)._replace(values=paddle.zeros(first.shape))
+        flat = merge_time(obs)
         output, values = self._both(flat) if self._both else (self.model.policy(flat), self.model.value(flat))
-        return self._distribution(output, first), self._values(values, first), state
+        return Unrolled(self._distribution(output, first), self._values(values, first), state, {})
 
-    def policy(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Distribution, Nest]:
-        return self._distribution(self.model.policy(_merge_time(obs)), first), state
+    def policy(self, obs: Nest, first: Tensor, state: Nest, *, greedy: bool = False) -> Unrolled:
+        return Unrolled(self._distribution(self.model.policy(merge_time(obs)), first), None, state, {})
 
     def values(self, obs: Nest, first: Tensor, state: Nest) -> Tensor:
-        return self._values(self.model.value(_merge_time(obs)), first)
+        return self._values(self.model.value(merge_time(obs)), first)
 
     def _distribution(self, output: Any, first: Tensor) -> Distribution:
         steps, columns = first.shape
-        return _OverTime(
+        return OverTime(
             outputs.read_policy(self.model, output, self.action_space, steps * columns), [steps, columns]
         )
 
@@ -87,38 +109,3 @@ class PlainNetwork(Network):
     def _values(values: Tensor, first: Tensor) -> Tensor:
         steps, columns = first.shape
         return outputs.read_values(values, [steps * columns], [steps, columns])
-
-
-class _OverTime(Distribution):
-    """A distribution over a flat batch, seen as [T, B]."""
-
-    def __init__(self, flat: Distribution, batch: list[int]) -> None:
-        self._flat, self._batch, self.options = flat, batch, flat.options
-
-    def _split(self, nest: Nest) -> Nest:
-        return nests.map_leaves(lambda leaf: leaf.reshape([*self._batch, *leaf.shape[1:]]), nest)
-
-    def sample(self) -> Nest:
-        return self._split(self._flat.sample())
-
-    def mode(self) -> Nest:
-        return self._split(self._flat.mode())
-
-    def log_prob(self, action: Nest) -> Tensor:
-        return self._split(self._flat.log_prob(_merge_time(action)))
-
-    def entropy(self) -> Tensor:
-        return self._split(self._flat.entropy())
-
-    def kl(self, other: Distribution) -> Tensor:
-        return self._split(self._flat.kl(other._flat if isinstance(other, _OverTime) else other))
-
-    def parameters(self) -> Nest:
-        return self._split(self._flat.parameters())
-
-    def masked(self, mask: Tensor) -> Distribution:
-        return _OverTime(self._flat.masked(_merge_time(mask)), self._batch)
-
-
-def _merge_time(nest: Nest) -> Nest:
-    return nests.map_leaves(lambda leaf: leaf.flatten(0, 1), nest)

@@ -50,6 +50,31 @@ def read_values(values: Any, batch: list[int], shape: list[int]) -> Tensor:
     return values.reshape(shape)
 
 
+def read_losses(losses: Any, batch: list[int]) -> dict[str, Tensor]:
+    """What `auxiliary_losses` gave: for each name a number, or one for each step."""
+    if not isinstance(losses, Mapping) or not all(map(paddle.is_tensor, losses.values())):
+        raise InputError("auxiliary_losses must give a dict of tensors.")
+    for name, loss in losses.items():
+        if list(loss.shape) not in ([], batch):
+            raise InputError(
+                f"The auxiliary loss {name} has shape {list(loss.shape)}; expected {batch} or []."
+            )
+    return dict(losses)
+
+
+def check_state(state: Any, expected: Any, batch: int, source: str) -> None:
+    """Refuse a state that is not `batch` rows in the form of the `expected` one."""
+    found, wanted = (
+        {path: list(getattr(leaf, "shape", ())) for path, leaf in nests.named_leaves(nest, "state").items()}
+        for nest in (state, expected)
+    )
+    wanted = {path: [batch, *shape[1:]] for path, shape in wanted.items()}
+    if found != wanted:
+        raise InputError(
+            f"{source} has shape {found or 'empty'}; expected {wanted or 'none'} for {batch} rows."
+        )
+
+
 def check_fits(distribution: Distribution, space: Any, batch: list[int]) -> None:
     """Refuse a distribution whose actions are not those of `space`."""
     expected = nests.map_leaves(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class ObservationPreprocessor:
     Statistics change only through `absorb` and `fit_frames`, so acting and evaluation leave them be.
     """
 
-    def __init__(self, space: Any, settings: AgentSettings) -> None:
+    def __init__(self, space: Any, settings: AgentSettings, raw: Collection[str] = ()) -> None:
         self._nest = spaces.as_nest(space)
         self._spaces = nests.named_leaves(self._nest, "obs")
         self._running: list[str] = []
@@ -36,7 +36,9 @@ class ObservationPreprocessor:
                 if part.dtype == np.uint8 and settings.frame_normalization != "none":
                     (self._frames if settings.frame_normalization == "mean" else self._scaled).append(path)
             elif (
-                isinstance(part, Box) and settings.normalize_observations and path != f"obs/{spaces.MASK_KEY}"
+                isinstance(part, Box)
+                and settings.normalize_observations
+                and path not in (f"obs/{spaces.MASK_KEY}", *raw)
             ):
                 self._running.append(path)
         self.moments = {
@@ -53,21 +55,6 @@ class ObservationPreprocessor:
         """`obs` may have any leading axes."""
         paths = iter(self._spaces)
         return nests.map_leaves(lambda space, part: self._convert(next(paths), space, part), self._nest, obs)
-
-    def check(self, obs: nests.Nest) -> nests.Nest:
-        """A user's batch of observations as a nest of arrays, or an error that says what is expected."""
-        try:
-            obs = nests.map_leaves(lambda _, part: np.asarray(part), self._nest, obs)
-        except (KeyError, IndexError, TypeError, ValueError):
-            raise InputError(
-                f"Expected a batch of observations with the parts {', '.join(self._spaces)}."
-            ) from None
-        for (path, space), part in zip(self._spaces.items(), nests.leaves(obs), strict=True):
-            if part.ndim == 0 or part.shape[1:] != space.shape or not len(part):
-                raise InputError(
-                    f"Expected a batch, with {path} of shape {('batch', *space.shape)}; got {part.shape}."
-                )
-        return obs
 
     def measure(self, obs: nests.Nest, valid: np.ndarray) -> dict[str, Moments]:
         """The moments of the observations [T or more, B] of the `valid` [T, B] steps."""
@@ -102,9 +89,25 @@ class ObservationPreprocessor:
         }
 
     def _convert(self, path: str, space: Any, part: np.ndarray) -> np.ndarray:
-        x: np.ndarray = part.astype(np.int64 if spaces.choices(space) else np.float32, order="C")
+        x: np.ndarray = part.astype(spaces.input_dtype(space), order="C")
         if path in self._affine:
             shift, scale = self._affine[path]
             x -= shift
             x *= scale
         return x.clip(-_CLIP, _CLIP) if path in self._running else x
+
+
+def checked(space: Any, obs: nests.Nest) -> nests.Nest:
+    """A user's batch of observations as a nest of arrays, or an error that says what is expected."""
+    nest = spaces.as_nest(space)
+    parts = nests.named_leaves(nest, "obs")
+    try:
+        obs = nests.map_leaves(lambda _, part: np.asarray(part), nest, obs)
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise InputError(f"Expected a batch of observations with the parts {', '.join(parts)}.") from None
+    for (path, one), part in zip(parts.items(), nests.leaves(obs), strict=True):
+        if part.ndim == 0 or part.shape[1:] != one.shape or not len(part):
+            raise InputError(
+                f"Expected a batch, with {path} of shape {('batch', *one.shape)}; got {part.shape}."
+            )
+    return obs

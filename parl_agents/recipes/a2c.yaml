@@ -19,12 +19,12 @@ layers:
   mujoco:
     actors: 2
     rollout_steps: 16
-    learning_rate: 1.5e-3
-    normalize_advantages: true
-    gamma: 0.995
+    gamma: 0.996
     gae_lambda: 0.96
   # These two do not have to keep their balance, so a short horizon serves.
   HalfCheetah: &short
+    learning_rate: 1.5e-3
+    normalize_advantages: true
     gamma: 0.98
     gae_lambda: 0.9
     initial_log_scale: -1.0

@@ -27,8 +27,10 @@ layers:
     entropy_coeff: 0.01
     initial_log_scale: 0.0
   Ant:
-    learning_rate: 4.0e-4
+    learning_rate: 2.0e-4
+    epochs: 6
     gamma: 0.98
+    gae_lambda: 0.9
     initial_log_scale: -1.0
   classic:
     steps: 100_000
@@ -36,6 +38,19 @@ layers:
     rollout_steps: 32
     learning_rate: 2.0e-3
     gamma: 0.98
+  multi-agent:
+    steps: 200_000
+    num_envs: 32
+    rollout_steps: 25
+    epochs: 6
+    minibatch_size: 400
+    learning_rate: 2.0e-3
+    normalize_observations: true
+    hidden_sizes: [128, 128]
+  simple_spread: &particles
+    gamma: 0.9
+    gae_lambda: 0.8
+  simple_speaker_listener: *particles
   pixels:
     steps: 1_000_000
     num_envs: 16
@@ -60,3 +75,6 @@ layers:
     entropy_schedule: linear
     gamma: 0.98
     vf_loss_coeff: 4.0
+  # A sequence is as long as a rollout, and its steps cannot be computed side by side.
+  memory:
+    rollout_steps: 32

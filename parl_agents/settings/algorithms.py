@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator
 
@@ -22,6 +22,8 @@ Schedule = (
 
 class LearnerSettings(Settings):
     """Every algorithm"""
+
+    whole_episodes: ClassVar[bool] = False
 
     gamma: Fraction = 0.99
     """Discount."""
@@ -96,10 +98,14 @@ class PPOSettings(_MinibatchSettings):
     """End an update once a minibatch's estimated KL from the update's start passes this."""
     recompute_advantages: bool = False
     """Estimate the advantages anew before each epoch."""
+    actor_values: bool = True
+    """Actors record their values, which saves the learner a pass. If false, they skip what they can."""
 
 
 class REINFORCESettings(LearnerSettings):
     """REINFORCE"""
+
+    whole_episodes = True
 
     normalize_advantages: bool = True
     """Standardise the returns, or what the baseline leaves of them, across the batch."""

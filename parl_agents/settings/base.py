@@ -14,16 +14,28 @@ from parl_agents.errors import InputError, unknown
 
 _Group = TypeVar("_Group", bound="Settings")
 _WRITTEN_NUMBER = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)([kKM]?)")
+_AMBIGUOUS = re.compile(r"[-+]?(\d+(,\d+)+[kKM]?|[\d.]+m)")
+AMBIGUOUS_WHOLE = re.compile(r"[1-9]\d{0,2}(\.\d{3})+|0\d+")
+"""Dots that may group thousands, and a zero that may mean octal."""
+_TWO_READINGS = "That number is ambiguous. Write it like 1500, 1_500, 1.5k, 2M or 0.5"
 
 
 def _number(value: Any) -> Any:
     """Read numbers as people write them: `1e6`, `1_000_000`, `500k`, `2M`."""
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
+    if isinstance(value, str) and _AMBIGUOUS.fullmatch(value.strip()):
+        raise ValueError(_TWO_READINGS)
     if isinstance(value, str) and (match := _WRITTEN_NUMBER.fullmatch(value.strip())):
         number = Decimal(match[1]) * {"": 1, "k": 1000, "K": 1000, "M": 1_000_000}[match[2]]
         return int(number) if number == number.to_integral_value() else float(number)
     return value
+
+
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, str) and AMBIGUOUS_WHOLE.fullmatch(value.strip()):
+        raise ValueError(_TWO_READINGS)
+    return _number(value)
 
 
 def _address(value: str) -> str:
@@ -34,7 +46,7 @@ def _address(value: str) -> str:
 
 
 Address = Annotated[str, pydantic.AfterValidator(_address)]
-Integer = Annotated[int, BeforeValidator(_number)]
+Integer = Annotated[int, BeforeValidator(_whole_number)]
 Number = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Integer, pydantic.Field(ge=1)]
 Natural = Annotated[Integer, pydantic.Field(ge=0)]

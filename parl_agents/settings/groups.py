@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
@@ -36,6 +36,8 @@ class RunSettings(Settings):
     """Time between checkpoints. 0 writes one after each update."""
     keep_checkpoints: Natural = 3
     """How many of the newest checkpoints stay, beside the best. 0 keeps all."""
+    init_from: str | None = None
+    """Begin with the latest weights, and the normalisers, of this run folder."""
 
 
 class ActorSettings(Settings):
@@ -100,13 +102,33 @@ class EnvSettings(Settings):
     """Atari: a lost life ends the episode for learning. The game, and its score, go on."""
     sticky_actions: Fraction | None = None
     """Atari: the chance that a frame repeats the last action. Unset: as the id says."""
+    central_critic: bool = False
+    """Several agents: each one's critic also sees the global state, as in MAPPO."""
+    observe_others: bool = False
+    """Several agents: each also sees the others' observations, as a set of entities."""
+
+
+class TeamSettings(Settings):
+    """Several agents"""
+
+    policies: Literal["auto", "shared", "separate"] | dict[str, str] = "auto"
+    """`auto` shares among agents with equal spaces. Or `shared`, `separate`, or `{agent: policy name}`."""
+    fixed_agents: dict[str, str | dict[Literal["run", "agent"], str]] = Field(default_factory=dict)
+    """By agent: `inactive`, a script as `module:function`, or a frozen `{run: DIR}`."""
+
+    @field_validator("policies", "fixed_agents", mode="before")
+    @classmethod
+    def _names_are_text(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {str(name): str(value) if isinstance(value, int) else value for name, value in given.items()}
 
 
 class ModelSettings(Settings):
     """The built-in model"""
 
-    encoder: Literal["auto", "mlp", "small", "nature", "resnet"] = "auto"
-    """The network for pictures. `auto` is `nature` from 64 pixels a side, and `small` below."""
+    encoder: Literal["auto", "mlp", "small", "nature", "resnet", "attention"] = "auto"
+    """For pictures, `auto` is `nature` from 64 pixels a side and `small` below. `attention` is for sets."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
     """Layer widths of the MLP."""
     activation: Literal["tanh", "relu"] = "tanh"
@@ -119,6 +141,34 @@ class ModelSettings(Settings):
     """A Gaussian's scale depends on the observation, rather than being a free parameter."""
     initial_log_scale: Annotated[Number, Field(ge=-10, le=2)] = -0.5
     """Log of a Gaussian's first scale, in halves of the action range."""
+    critic_only: list[str] = Field(default_factory=list)
+    """Keys of a Dict observation that the actor does not see."""
+    memory: Literal["none", "lstm", "gru", "transformer", "latent"] = "none"
+    """What the policy keeps of the episode so far."""
+    memory_for: Literal["separate", "shared", "actor", "critic"] = "separate"
+    """Who has the memory. `shared` shares the encoder too. A latent one is always shared."""
+    memory_size: Count = 64
+    """Width of the memory."""
+    memory_window: Annotated[Integer, Field(ge=2)] = 16
+    """Steps that the transformer sees, the present one included."""
+    latent_size: Count = 8
+    """Width of the random part of a latent memory."""
+    latent_loss_coeff: NonNegative = 0.2
+    """Weight of the latent model's losses."""
+    latent_kl_coeff: NonNegative = 0.01
+    """Weight of its KL term, beside the squared errors of observation and reward."""
+
+    @field_validator("memory_for")
+    @classmethod
+    def _fits_the_memory(cls, role: str, others: ValidationInfo) -> str:
+        memory = others.data.get("memory")
+        if role != "separate" and memory == "none":
+            raise ValueError("There is no memory, as memory is none")
+        if role in ("actor", "critic") and memory == "latent":
+            raise ValueError("A latent memory is always shared")
+        if role == "shared" and others.data.get("shared_encoder") is False:
+            raise ValueError("A shared memory needs a shared encoder, and shared_encoder is false")
+        return role
 
 
 class AgentSettings(Settings):

@@ -1,38 +1,26 @@
-"""`train`, `load`, `evaluate` and `make_env`."""
+"""`train`, `resume`, `load`, `evaluate` and `make_env`."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from parl_agents import _spaces as spaces
 from parl_agents._runtime import seed_everything
-from parl_agents.actors import start_actors
-from parl_agents.errors import InputError
 from parl_agents.settings.groups import EvaluationSettings
 from parl_agents.training import evaluation
-from parl_agents.training.build import AgentFactory, choose_device
-from parl_agents.training.config import plan
+from parl_agents.training.build import AgentFactory
+from parl_agents.training.config import plan, replan
+from parl_agents.training.roles import Scripts
 from parl_agents.training.run_folder import RunFolder
+from parl_agents.training.runs import Launch, Run, check_spaces
+from parl_agents.training.tally import Tally
 
 if TYPE_CHECKING:
-    from parl_agents.agents.policy import PolicyAgent
+    from parl_agents.agents import AnyAgent
 
 Folder = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Run:
-    """A run that has ended."""
-
-    dir: Path
-    agent: PolicyAgent
-    summary: dict[str, Any]
-    """As in `summary.json`."""
 
 
 def train(
@@ -46,40 +34,45 @@ def train(
 ) -> Run:
     """Train with the recipe that fits `env`; other keywords, such as `steps`, are settings.
 
-    `env` is a Gymnasium id, `module:name`, or a callable that makes an environment. `model` is a
+    `env` is a Gymnasium or PettingZoo id, `module:name`, or a callable that makes one. `model` is a
     factory `(observation_space, action_space) -> Model`, or its `module:name`; it may also return
     a pair of layers, `(actor, critic)`. Ctrl-C saves a checkpoint before it is raised.
     """
     config, environment = plan(algorithm, env, model, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env)
-    make_agent = AgentFactory(
-        config, config.find_model(model), environment.observation_space, environment.action_space
-    )
-
-    from parl_agents.training.loop import Loop  # Only now that the input is good: TensorBoard loads slowly.
-
-    choose_device(config.run.device)
-    seed_everything(config.run.seed)
-    agent = make_agent()
-    agent.alg.optimizer  # noqa: B018 (a model that cannot be optimised is refused before there is a folder)
-    with start_actors(
-        agent, make_agent, environment, seed=config.run.seed, **config.actors.model_dump()
-    ) as actors:
-        folder.create(config)
-        summary = Loop(config, folder, agent, actors, quiet).run()
-    agent.eval()
-    return Run(folder.path, agent, summary)
+    return Launch(config, environment, folder, model, settings.get("fixed_agents"), quiet).run()
 
 
-def load(run: Folder, *, best: bool = False, model: Any = None) -> PolicyAgent:
+def resume(
+    run: Folder,
+    steps: int | str | None = None,
+    *,
+    env: Any = None,
+    model: Any = None,
+    fixed_agents: Scripts = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Go on from a run's newest whole checkpoint. `steps` is a new total.
+
+    Other keywords are settings of the run or of its actors. `env`, `model` and the scripts in
+    `fixed_agents` are needed only where they cannot be imported by name.
+    """
+    folder = RunFolder(run)
+    folder.read_config()  # So that no lock is left in a folder that is no run.
+    with folder.claimed():
+        checkpoint = folder.checkpoints.read() if folder.checkpoints.exist() else None
+        tally = Tally(**checkpoint.state["tally"] if checkpoint else {})
+        config = replan(folder.read_config(), tally, settings | ({} if steps is None else {"steps": steps}))
+        return Launch(config, config.find_env(env), folder, model, fixed_agents, quiet, checkpoint).run()
+
+
+def load(run: Folder, *, best: bool = False, model: Any = None, fixed_agents: Scripts = None) -> AnyAgent:
     """The agent of a run's latest checkpoint, or of its `best`. No environment is made."""
     folder = RunFolder(run)
     config = folder.read_config()
     checkpoint = folder.checkpoints.read(best)
-    saved_spaces = (
-        spaces.from_json(checkpoint.state[name]) for name in ("observation_space", "action_space")
-    )
-    agent = AgentFactory(config, config.find_model(model), *saved_spaces)()
+    agent = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)()
     agent.set_weights(checkpoint.arrays["weights"])
     agent.eval()
     return agent
@@ -94,19 +87,17 @@ def evaluate(
     stochastic: bool = False,
     env: Any = None,
     model: Any = None,
+    fixed_agents: Scripts = None,
 ) -> evaluation.Evaluation:
     """Play whole episodes with a run's agent: greedily, unless `stochastic`."""
     checked = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     environment = RunFolder(run).read_config().find_env(env)
-    agent = load(run, best=best, model=model)
-    for name in ("observation_space", "action_space"):
-        trained, found = getattr(agent, name), getattr(environment, name)
-        if spaces.layout(trained) != spaces.layout(found):
-            raise InputError(f"The run's {name} is {trained}, but this environment's is {found}.")
+    agent = load(run, best=best, model=model, fixed_agents=fixed_agents)
+    check_spaces(agent, environment)
     seed_everything(checked.seed)
     return evaluation.play(agent, environment, checked.episodes, checked.seed, greedy=not stochastic)
 
 
 def make_env(run: Folder, *, env: Any = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-    """One Gymnasium environment with a run's wrappers and frames. `kwargs` may hold `render_mode`."""
+    """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`."""
     return RunFolder(run).read_config().find_env(env).make(**kwargs)

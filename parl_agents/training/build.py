@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from parl_agents import _spaces as spaces
 from parl_agents._references import resolve
 from parl_agents.envs import pixels
+from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
-from parl_agents.training import recipes
+from parl_agents.training import recipes, roles
 from parl_agents.training.config import Config
 
 if TYPE_CHECKING:
-    from parl_agents.agents.policy import PolicyAgent
+    from parl_agents.agents import AnyAgent, PolicyAgent, TeamAgent
+    from parl_agents.agents.fixed import Fixed
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,43 @@ class AgentFactory:
     model: Callable[..., Any] | None
     observation_space: Any
     action_space: Any
+    frozen: Mapping[str, AgentFactory] = field(default_factory=dict)
+    """By frozen agent, what makes its one policy."""
+    scripts: roles.Scripts = None
 
-    def __call__(self) -> PolicyAgent:
-        from parl_agents.agents.policy import PolicyAgent
+    def __call__(self) -> AnyAgent:
+        return self._team() if self.config.team else self._policy()
+
+    def describe(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the config to make the agent again, as JSON values."""
+        described = {
+            name: spaces.to_json(getattr(self, name)) for name in ("observation_space", "action_space")
+        }
+        frozen = {name: one.describe() | {"config": one.config.flat()} for name, one in self.frozen.items()}
+        return described | ({"frozen": frozen} if frozen else {})
+
+    @staticmethod
+    def from_description(
+        described: Mapping[str, Any], config: Config, model: Any = None, scripts: roles.Scripts = None
+    ) -> AgentFactory:
+        frozen = {
+            name: AgentFactory.from_description(one, Config.parse(one["config"]))
+            for name, one in described.get("frozen", {}).items()
+        }
+        both = (spaces.from_json(described[name]) for name in ("observation_space", "action_space"))
+        return AgentFactory(config, config.find_model(model), next(both), next(both), frozen, scripts)
+
+    def of_member(self, agent: str) -> AgentFactory:
+        """What makes the policy of one agent of several."""
+        config, views = self.config, Views(self.observation_space, self.config.environment)
+        network = config.network.model_copy(
+            update={"critic_only": views.critic_only or config.network.critic_only}
+        )
+        config = dataclasses.replace(config, team=None, network=network)
+        return AgentFactory(config, self.model, self.observation_space[agent], self.action_space[agent])
+
+    def _policy(self) -> PolicyAgent:
+        from parl_agents.agents import PolicyAgent
 
         config = self.config
         algorithm = resolve(recipes.of(config.algorithm).algorithm)(
@@ -38,19 +77,44 @@ class AgentFactory:
             agent._resize = pixels.preprocessor(config.environment)
         return agent
 
+    def _team(self) -> TeamAgent:
+        from parl_agents.agents import TeamAgent
+
+        assert self.config.team is not None
+        views = Views(self.observation_space, self.config.environment)
+        policy_of = roles.assign(self.config.team, self.observation_space, self.action_space)
+        members = {policy: agent for agent, policy in policy_of.items()}
+        policies = {policy: self.of_member(agent)._policy() for policy, agent in members.items()}
+        fixed = {
+            agent: self._fixed(agent, role, views) for agent, role in self.config.team.fixed_agents.items()
+        }
+        return TeamAgent(policies, policy_of, fixed, views, self.observation_space, self.action_space)
+
+    def _fixed(self, agent: str, role: Any, views: Views) -> Fixed:
+        from parl_agents.agents import fixed
+
+        if agent in self.frozen:
+            earlier = self.frozen[agent]
+            return fixed.Frozen(views.own, earlier._policy(), earlier.config.environment.central_critic)
+        if role == roles.INACTIVE:
+            return fixed.Inactive(self.action_space[agent], views.own)
+        # Found only when it first acts, so that loading a run imports no script.
+        script = functools.cache(lambda: roles.find_script(agent, role, self.scripts))
+        return fixed.Scripted(self.action_space[agent], views.own, lambda obs: script()(obs))
+
     def _model(self) -> Any:
         from parl_agents.models import ActorCritic, DefaultModel
 
-        spaces = self.observation_space, self.action_space
+        both = self.observation_space, self.action_space
         if self.model is None:
-            return DefaultModel(*spaces, **self.config.network.model_dump())
+            return DefaultModel(*both, **self.config.network.model_dump())
         try:
-            inspect.signature(self.model).bind(*spaces)
+            inspect.signature(self.model).bind(*both)
         except TypeError as error:
             raise InputError(
                 f"A model's factory must take (observation_space, action_space): {error}."
             ) from None
-        model = self.model(*spaces)
+        model = self.model(*both)
         return ActorCritic(*model) if isinstance(model, tuple) and len(model) == 2 else model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import re
@@ -17,15 +18,16 @@ import safetensors.numpy
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.training.files import rename_synced, write_synced
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "checkpoint.json"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 Kind = Literal["step", "best"]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     arrays: dict[str, dict[str, np.ndarray]]
-    """By file: `weights`, and `optimizer` unless this is the best checkpoint."""
+    """By file: `weights`; and `optimizer` and `position` unless this is the best checkpoint."""
     state: dict[str, Any]
     """The spaces and the counters."""
 
@@ -52,16 +54,35 @@ class Checkpoints:
                 checksums[name] = hashlib.sha256(data).hexdigest()
                 write_synced(partial / f"{name}.safetensors", data)
             index = {"format_version": FORMAT_VERSION, "sha256": checksums, "state": checkpoint.state}
+            index["state_sha256"] = _checksum(checkpoint.state)
             write_synced(partial / _INDEX, json.dumps(index, indent=1, allow_nan=False).encode())
+            shutil.rmtree(target, ignore_errors=True)  # A best one from before a kill, now outdone.
             rename_synced(partial, target)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise TrainingError(
                 f"Cannot write {target}: {error.strerror}. Earlier checkpoints are whole."
             ) from error
-        for old in self._newest_first(kind)[keep:] if keep else ():
+        others = [path for path in self._newest_first(kind) if path != target]
+        for old in others[keep - 1 :] if keep else ():
             old.rename(partial)  # Gone at once, so that nobody finds half of it.
             shutil.rmtree(partial)
+
+    def exist(self) -> bool:
+        return bool(self._newest_first("step"))
+
+    def set_aside_after(self, steps: int) -> None:
+        """Rename those beyond the one that a run goes on from. They are damaged."""
+        for path in self._newest_first("step"):
+            if int(path.name.partition("-")[2]) > steps:
+                shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+                path.rename(aside)
+
+    def best_return(self) -> float | None:
+        for path in self._newest_first("best"):
+            with contextlib.suppress(*_DAMAGE):
+                return _read(path).state["tally"]["best_return"]
+        return None
 
     def read(self, best: bool = False) -> Checkpoint:
         """The newest whole checkpoint. A run that was too short to have a best one gives its last."""
@@ -71,7 +92,7 @@ class Checkpoints:
                 return _read(path)
             except InputError:
                 raise
-            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            except _DAMAGE as error:
                 warnings.warn(f"Passing over the damaged checkpoint {path}: {error}", stacklevel=2)
         raise InputError(f"{self._folder.parent} has no {'whole checkpoint' if paths else 'checkpoint yet'}.")
 
@@ -89,10 +110,18 @@ def _read(path: Path) -> Checkpoint:
             f"{path} has format version {index['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade parl-agents."
         )
+    if index["format_version"] >= 2 and index["state_sha256"] != _checksum(index["state"]):
+        raise ValueError(f"the checksum of {_INDEX} is wrong")
     arrays = {}
     for name, checksum in index["sha256"].items():
         data = (path / f"{Path(name).name}.safetensors").read_bytes()
         if hashlib.sha256(data).hexdigest() != checksum:
             raise ValueError(f"the checksum of {name}.safetensors is wrong")
         arrays[name] = safetensors.numpy.load(data)
+    if "weights" not in arrays:
+        raise ValueError("it has no weights")
     return Checkpoint(arrays, index["state"])
+
+
+def _checksum(state: Any) -> str:
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()

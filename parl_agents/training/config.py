@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from parl_agents._references import reference_to, resolve
+from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.algorithms import LearnerSettings
 from parl_agents.settings.base import Settings
-from parl_agents.settings.groups import ActorSettings, AgentSettings, EnvSettings, ModelSettings, RunSettings
-from parl_agents.training import recipes
+from parl_agents.settings.groups import (
+    ActorSettings,
+    AgentSettings,
+    EnvSettings,
+    ModelSettings,
+    RunSettings,
+    TeamSettings,
+)
+from parl_agents.training import recipes, roles
+from parl_agents.training.tally import Tally
 
-NOT_IMPORTABLE = "<not importable>"
-"""Stands in a config for a lambda, or for anything else that has no `module:name`."""
 _NAMES = ("algorithm", "env", "model")
 
 
@@ -32,6 +39,8 @@ class Config:
     network: ModelSettings
     agent: AgentSettings
     environment: EnvSettings
+    team: TeamSettings | None
+    """None with one agent."""
 
     @staticmethod
     def parse(flat: Mapping[str, Any]) -> Config:
@@ -41,13 +50,14 @@ class Config:
         groups = _groups(flat["algorithm"])
         _check_names(flat, flat["algorithm"])
         parsed: dict[str, Any] = {name: group.parse(_part(flat, group)) for name, group in groups.items()}
+        parsed["team"] = parsed["team"] if _part(flat, TeamSettings) else None
         return Config(flat["algorithm"], flat["env"], flat.get("model"), **parsed)
 
     def flat(self) -> dict[str, Any]:
         """What `parse` takes. A user's model has no model settings."""
         flat = {name: getattr(self, name) for name in _NAMES}
         for name in _groups(self.algorithm):
-            if name != "network" or self.model is None:
+            if getattr(self, name) and (name != "network" or self.model is None):
                 flat |= getattr(self, name).model_dump(mode="json")
         return flat
 
@@ -84,18 +94,55 @@ def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     settings = dict(settings)
     if isinstance(settings.get("wrappers"), (list, tuple)):
         settings["wrappers"] = list(map(_named_wrapper, settings["wrappers"]))
+    if "fixed_agents" in settings:
+        settings["fixed_agents"] = roles.named(settings["fixed_agents"])
+    if isinstance(settings.get("init_from"), os.PathLike):
+        settings["init_from"] = os.fspath(settings["init_from"])
+    if model is not None and settings.get("memory") == "none":
+        del settings["memory"]
     if model is not None and (unused := _part(settings, ModelSettings)):
         raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
     if NOT_IMPORTABLE in (env, model):
         raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
 
-    kinds = Environment(env, **_part(settings, EnvSettings)).kinds
-    chosen = recipe.settings_for(kinds if model is None else [*kinds, recipes.OWN_MODEL])
-    flat = chosen | settings | {"algorithm": algorithm, "env": _name(env), "model": _name(model)}
+    probe = Environment(env, **_part(settings, EnvSettings))
+    if not probe.agents and (unused := _part(settings, TeamSettings)):
+        raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
+    has_memory = settings.get("memory", "none") != "none"
+    chosen = recipe.settings_for(
+        [*probe.kinds, *[recipes.MEMORY] * has_memory, *[recipes.OWN_MODEL] * (model is not None)]
+    )
+    chosen |= TeamSettings().model_dump() if probe.agents else {}
+    flat = chosen | settings | {"algorithm": algorithm, "env": name_of(env), "model": name_of(model)}
     _fit_actors_and_envs(flat, settings)
     config = Config.parse(flat)
     environment = config.find_env(env)
     return dataclasses.replace(config, environment=environment.settings), environment
+
+
+def replan(config: Config, tally: Tally, changes: Mapping[str, Any]) -> Config:
+    """The config with which a run goes on. An early stop that has been reached is lifted."""
+    _check_names(changes, config.algorithm)
+    changeable = (RunSettings.model_fields.keys() | ActorSettings.model_fields.keys()) - {"seed", "init_from"}
+    if fixed := sorted(changes.keys() - changeable):
+        raise InputError(
+            f"{fixed[0]} cannot change within a run. Begin a new one with init_from set to this one."
+        )
+    flat, s = config.flat(), config.run
+    if s.minutes is not None and tally.seconds >= 60 * s.minutes:
+        flat["minutes"] = None
+    if s.until_return is not None and tally.reaches(s.until_return):
+        flat["until_return"] = None
+    if changes.get("actors") in (0, "0"):
+        flat["cluster"] = None
+    flat |= changes
+    _fit_actors_and_envs(flat, changes)
+    new = Config.parse(flat)
+    if new.run.steps < min(s.steps, tally.steps):
+        raise InputError(f"steps is the new total, and the run has {tally.steps:,} already.")
+    if "minutes" in changes and new.run.minutes is not None:  # From now.
+        return Config.parse(flat | {"minutes": new.run.minutes + tally.seconds / 60})
+    return new
 
 
 def _groups(algorithm: str) -> dict[str, type[Settings]]:
@@ -107,6 +154,7 @@ def _groups(algorithm: str) -> dict[str, type[Settings]]:
         "network": ModelSettings,
         "agent": AgentSettings,
         "environment": EnvSettings,
+        "team": TeamSettings,
     }
 
 
@@ -136,10 +184,6 @@ def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None
         flat["num_envs"] = max(num_envs, actors)
     elif "actors" not in given:
         flat["actors"] = min(num_envs, actors)
-
-
-def _name(target: Any) -> str | None:
-    return target if target is None or isinstance(target, str) else reference_to(target) or NOT_IMPORTABLE
 
 
 def _named_wrapper(wrapper: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from parl_agents.errors import InputError
+from parl_agents.settings.base import AMBIGUOUS_WHOLE
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 100_000, 10_000, 16
 
@@ -56,7 +57,7 @@ def with_assignments(settings: Mapping[str, Any], assignments: Iterable[str]) ->
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
         try:
-            value = _parse_yaml(text)
+            value = _parse_yaml(text, is_setting=True) if "." not in path else _parse_yaml(f"- {text}")[0]
             _check_size(value)
         except (InputError, RecursionError) as error:
             raise InputError(f"Cannot read the value of {path}: {error}") from None
@@ -85,12 +86,24 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return settings
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(text: str, is_setting: bool = False) -> Any:
+    """A whole config, or the value of one setting."""
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        document, root = YAML(typ="safe", pure=True).load(text), YAML(typ="safe", pure=True).compose(text)
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(f"line {mark.line + 1}: {vars(error)['problem']}." if mark else str(error)) from None
+
+    def as_written(node: Any, value: Any) -> Any:
+        """Whether `500.000` will do depends on the setting, which therefore gets the text."""
+        return node.value if isinstance(node.value, str) and AMBIGUOUS_WHOLE.fullmatch(node.value) else value
+
+    if not isinstance(document, dict):
+        return document if root is None or not is_setting else as_written(root, document)
+    if is_setting:
+        return document
+    nodes = {key.value: node for key, node in root.value if isinstance(key.value, str)}
+    return {key: as_written(nodes[key], value) if key in nodes else value for key, value in document.items()}
 
 
 def _check_size(document: Any) -> None:

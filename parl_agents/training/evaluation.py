@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from parl_agents._runtime import cores
+from parl_agents.actors.match import Match
+from parl_agents.core.rollout import Episode
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.vector import Scorekeeper
 
 if TYPE_CHECKING:
-    from parl_agents.agents.policy import PolicyAgent
+    from parl_agents.agents import AnyAgent
 
 _MOST_ENVS = 10
 MOST_STEPS = 100_000
@@ -26,6 +28,8 @@ class Evaluation:
 
     returns: list[float]
     lengths: list[int]
+    agent_returns: dict[str, list[float]] = field(default_factory=dict)
+    """With several agents: each one's, in the episodes that it took part in. `returns` has their means."""
 
     @property
     def mean_return(self) -> float:
@@ -36,7 +40,7 @@ class Evaluation:
         return statistics.pstdev(self.returns)
 
 
-def play(agent: PolicyAgent, environment: Environment, episodes: int, seed: int, greedy: bool) -> Evaluation:
+def play(agent: AnyAgent, environment: Environment, episodes: int, seed: int, greedy: bool) -> Evaluation:
     """Each episode has its own seed and is played to its end, so short ones are not favoured."""
     seeds = env_seeds(seed, Stream.EVALUATION, episodes)
     played = [
@@ -44,25 +48,22 @@ def play(agent: PolicyAgent, environment: Environment, episodes: int, seed: int,
         for start in range(0, episodes, _MOST_ENVS)
         for episode in _play_together(agent, environment, seeds[start : start + _MOST_ENVS], greedy)
     ]
-    return Evaluation([score for score, _ in played], [length for _, length in played])
+    by_agent = {
+        name: [scores[name] for episode in played if name in (scores := getattr(episode, "scores", {}))]
+        for name in environment.agents
+    }
+    return Evaluation([score for score, _ in played], [length for _, length in played], by_agent)
 
 
 def _play_together(
-    agent: PolicyAgent, environment: Environment, seeds: list[int], greedy: bool
-) -> list[tuple[float, int]]:
-    envs, scores = environment.make_vector(seeds, cores()), Scorekeeper(len(seeds))
-    active, first = np.ones((2, len(seeds)), bool)
-    results: dict[int, tuple[float, int]] = {}
-    state = None
-    try:
-        observed = envs.reset()
+    agent: AnyAgent, environment: Environment, seeds: list[int], greedy: bool
+) -> list[Episode]:
+    arena, active = environment.make_vector(seeds, cores()), np.ones(len(seeds), bool)
+    results: dict[int, Episode] = {}
+    with contextlib.closing(Match(agent._lineup, arena, len(seeds), greedy=greedy)) as match:
         for _ in range(MOST_STEPS):
-            action, state, _ = agent.act(observed.obs, state, first, greedy, observed.action_mask)
-            step = envs.step(action, active)
-            results |= {i: (score, length) for i, score, length in scores.add(step, active)}
-            observed, first, active = step.observed, step.terminated | step.truncated, active & ~step.over
+            results |= match.step(active)[2]
+            active[list(results)] = False
             if not active.any():
                 break
-    finally:
-        envs.close()
-    return [results.get(i, (float(scores.scores[i]), int(scores.lengths[i]))) for i in range(len(seeds))]
+        return [results.get(i) or match.episode(i) for i in range(len(seeds))]

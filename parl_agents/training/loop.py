@@ -8,31 +8,33 @@ from typing import TYPE_CHECKING, Any
 
 from parl_agents.actors import Actors
 from parl_agents.errors import TrainingError
-from parl_agents.training.config import Config
 from parl_agents.training.interrupts import Interrupts
 from parl_agents.training.logs import Logs
 from parl_agents.training.progress import Display
-from parl_agents.training.run_folder import RunFolder
 from parl_agents.training.saver import Saver
 from parl_agents.training.tally import Tally
 
 if TYPE_CHECKING:
-    from parl_agents.agents.policy import PolicyAgent
+    from parl_agents.agents import AnyAgent
+    from parl_agents.training.runs import Launch
 
 _SECONDS_BETWEEN_METRICS = 3.0
 
 
 class Loop:
     def __init__(
-        self, config: Config, folder: RunFolder, agent: PolicyAgent, actors: Actors, quiet: bool
+        self, launch: Launch, agent: AnyAgent, description: dict[str, Any], actors: Actors, tally: Tally
     ) -> None:
-        self._settings, self._folder, self._agent, self._actors = config.run, folder, agent, actors
-        self._tally = Tally()
-        self._saver = Saver(folder.checkpoints, agent, self._tally, config.run)
-        self._logs = Logs(folder)
-        self._display = Display(_title(config, folder), config.run, quiet)
+        config, folder = launch.config, launch.folder
+        self._settings, self._folder = config.run, folder
+        self._agent, self._actors, self._tally = agent, actors, tally
+        self._logs = Logs(folder, launch.environment.agents, tally.steps)
+        self._saver = Saver(
+            folder.checkpoints, config.run, agent, description, actors, tally, self._logs.sync
+        )
+        self._display = Display(config, folder.path, tally, launch.quiet)
         self._metrics: dict[str, float] = {}
-        self._clock = 0.0
+        self._clock: float | None = None
         self._logged_seconds = -_SECONDS_BETWEEN_METRICS
 
     def run(self) -> dict[str, Any]:
@@ -42,7 +44,8 @@ class Loop:
                 while not (status := self._limit_reached()):
                     self._iterate(interrupts)
             except KeyboardInterrupt:
-                self._finish("interrupted")
+                with interrupts.held():
+                    self._finish("interrupted")
                 raise
             except Exception:
                 with contextlib.suppress(TrainingError, OSError):  # The first error is the one to tell.
@@ -60,7 +63,7 @@ class Loop:
             collected = time.perf_counter()
             metrics = agent.update(experience)
             learned = time.perf_counter()
-            tally.add(experience, learned - (self._clock if tally.updates else started))
+            tally.add(experience, learned - (self._clock or started))
             self._clock = learned
             self._metrics = metrics | {
                 "policy_lag": experience.lag,
@@ -88,18 +91,13 @@ class Loop:
         self._metrics, self._logged_seconds = {}, self._tally.seconds
 
     def _finish(self, status: str) -> dict[str, Any]:
-        summary = self._tally.summary() | {"status": status}
         try:
-            if self._tally.updates or status != "failed":
-                self._saver.save()
-            self._log_metrics()
-            self._folder.write_summary(summary)
+            try:
+                self._log_metrics()
+            finally:
+                if self._tally.updates or status != "failed":
+                    self._saver.save()
+            self._folder.write_summary(summary := self._tally.summary() | {"status": status})
         finally:
-            self._display.close(self._tally, status.replace("_", " ").capitalize())
+            self._display.close(self._tally, status)
         return summary
-
-
-def _title(config: Config, folder: RunFolder) -> str:
-    sticky = config.environment.sticky_actions
-    remark = "" if sticky is None else f" (sticky actions {sticky:g})"
-    return f"{config.algorithm} on {config.env}{remark}, into {folder.path}"

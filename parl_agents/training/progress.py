@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import datetime
+import shlex
 import sys
+from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from parl_agents.settings.groups import RunSettings
+from parl_agents._references import NOT_IMPORTABLE
+from parl_agents.training.config import Config
 from parl_agents.training.tally import Tally
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
 class Display:
-    def __init__(self, title: str, settings: RunSettings, quiet: bool) -> None:
-        self._settings, self._quiet = settings, quiet
+    def __init__(self, config: Config, folder: Path, tally: Tally, quiet: bool) -> None:
+        self._settings, self._quiet, self._resume = config.run, quiet, _how_to_resume(config, folder)
         self._bar: Progress | None = None
         self._next_line = 0.0
-        self._say(title)
+        sticky = config.environment.sticky_actions
+        remark = "" if sticky is None else f" (sticky actions {sticky:g})"
+        start = f", from step {tally.steps:,}" if tally.steps else ""
+        self._say(f"{config.algorithm} on {config.env}{remark}, into {folder}{start}")
         if not quiet and sys.stdout.isatty():
             self._bar = Progress(
                 BarColumn(None),
@@ -27,7 +33,7 @@ class Display:
                 refresh_per_second=4,
                 expand=True,
             )
-            self._task = self._bar.add_task("", total=settings.steps)
+            self._task = self._bar.add_task("", total=config.run.steps)
             self._bar.start()
 
     def show(self, tally: Tally) -> None:
@@ -41,10 +47,12 @@ class Display:
             self._next_line = tally.seconds + _SECONDS_BETWEEN_LINES
             self._say(f"{_status(tally)}  {self._time_left(tally)} left")
 
-    def close(self, tally: Tally, ending: str) -> None:
+    def close(self, tally: Tally, status: str) -> None:
         if self._bar:
             self._bar.stop()
-        self._say(f"{ending} after {_clock(tally.seconds)}: {_status(tally)}")
+        self._say(f"{status.replace('_', ' ').capitalize()} after {_clock(tally.seconds)}: {_status(tally)}")
+        if status in ("interrupted", "failed", "out_of_time"):
+            self._say(f"To go on: {self._resume}")
 
     def _time_left(self, tally: Tally) -> str:
         seconds = (self._settings.steps - tally.steps) * tally.seconds / tally.steps
@@ -55,6 +63,17 @@ class Display:
     def _say(self, line: str) -> None:
         if not self._quiet:
             print(line, flush=True)
+
+
+def _how_to_resume(config: Config, folder: Path) -> str:
+    stored = {
+        "env": [config.env],
+        "model": [config.model],
+        "fixed_agents": [*config.team.fixed_agents.values()] if config.team else [],
+    }
+    if again := [f"{name}=..." for name, values in stored.items() if NOT_IMPORTABLE in values]:
+        return f"parl_agents.resume({str(folder)!r}, {', '.join(again)})"
+    return f"parl-agents resume {shlex.quote(f'./{folder}' if str(folder).startswith('-') else str(folder))}"
 
 
 def _status(tally: Tally) -> str:

@@ -15,6 +15,8 @@ from parl_agents.training import config_file
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
 _SHARED = "_shared"
+MEMORY = "memory"
+"""The layer of a run whose built-in model has a memory."""
 OWN_MODEL = "own-model"
 """The last layer of a run with a user's model."""
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from parl_agents.errors import InputError
+from parl_agents.errors import InputError, TrainingError
 from parl_agents.training import config_file
 from parl_agents.training.checkpoints import Checkpoints
 from parl_agents.training.config import Config
 from parl_agents.training.files import write_atomic
+from parl_agents.training.lock import locked
 
 
 class RunFolder:
@@ -24,6 +27,7 @@ class RunFolder:
         self._contents = [self.path / name for name in names]
         self._config, self.metrics, self.episodes, self._summary, checkpoints = self._contents
         self.checkpoints = Checkpoints(checkpoints)
+        self._is_new = self._is_claimed = False
 
     @staticmethod
     def for_new_run(out: str | os.PathLike[str] | None, algorithm: str, env: str) -> RunFolder:
@@ -33,32 +37,60 @@ class RunFolder:
             paths = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
             out = next(path for path in paths if not path.exists())
         folder = RunFolder(out)
-        if any(path.exists() for path in folder._contents):
-            raise folder._taken()
+        folder._check_vacant()
+        folder._is_new = True
         if (
             nearest := next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
         ).is_file():
             raise InputError(f"Cannot make the run folder {folder.path}: {nearest} is a file.")
         return folder
 
-    def create(self, config: Config) -> None:
-        """Claim the folder. Of two processes that try, one is refused."""
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """While this lasts, other processes are refused. A folder for a new run is made here."""
+        if self._is_claimed:
+            yield
+            return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._config.touch(exist_ok=False)
-            write_atomic(self._config, config_file.dumps(config.flat()))
-        except FileExistsError:
-            raise self._taken() from None
         except OSError as error:
             raise InputError(f"Cannot make the run folder {self.path}: {error.strerror}.") from error
+        with locked(self.path):
+            if self._is_new:
+                self._check_vacant()
+            self._is_claimed, self._is_new = True, False
+            try:
+                yield
+            finally:
+                self._is_claimed = False
+
+    def begin(self, config: Config, steps: int) -> None:
+        """Make the folder that of a run under way, at `steps`."""
+        self._write(self._config, config_file.dumps(config.flat()))
+        self._summary.unlink(missing_ok=True)
+        self.checkpoints.set_aside_after(steps)
 
     def read_config(self) -> Config:
         if not self._config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return Config.parse(config_file.read(self._config))
+        flat = config_file.read(self._config)
+        try:
+            return Config.parse(flat)
+        except InputError as error:
+            raise InputError(f"{self._config}: {error}") from None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_atomic(self._summary, json.dumps(summary, indent=2) + "\n")
+        self._write(self._summary, json.dumps(summary, indent=2) + "\n")
 
-    def _taken(self) -> InputError:
-        return InputError(f"{self.path} already holds a run, which stays as it is. Choose another folder.")
+    def _check_vacant(self) -> None:
+        if any(path.exists() for path in self._contents):
+            raise InputError(
+                f"{self.path} already holds a run, which stays as it is. Choose another folder, or resume it."
+            )
+
+    @staticmethod
+    def _write(path: Path, text: str) -> None:
+        try:
+            write_atomic(path, text)
+        except OSError as error:
+            raise TrainingError(f"Cannot write {path}: {error.strerror}.") from error

@@ -21,6 +21,9 @@ class Tally:
     lag_sum: float = 0.0
     recent_returns: list[float] = field(default_factory=list)
     best_return: float | None = None
+    saving_seconds: float = 0.0
+    agent_returns: dict[str, list[float]] = field(default_factory=dict)
+    """With several agents, the recent returns of each."""
 
     def add(self, experience: Experience, seconds: float) -> None:
         self.steps += experience.steps
@@ -31,6 +34,9 @@ class Tally:
         self.recent_returns = [*self.recent_returns, *(episode.score for episode in experience.episodes)][
             -WINDOW:
         ]
+        for episode in experience.episodes:
+            for agent, score in getattr(episode, "scores", {}).items():
+                self.agent_returns[agent] = [*self.agent_returns.get(agent, ()), score][-WINDOW:]
 
     @property
     def mean_return(self) -> float | None:
@@ -49,4 +55,7 @@ class Tally:
             "mean_return": self.mean_return,
             "updates": self.updates,
             "policy_lag": self.lag_sum / max(1, self.updates),
+            "saving_seconds": self.saving_seconds,
+        } | {
+            f"mean_return/{agent}": sum(scores) / len(scores) for agent, scores in self.agent_returns.items()
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ class Wire:
 
     def __init__(self, frame_stack: int) -> None:
         self._stack = frame_stack
-        self._last: dict[tuple[int, int], np.ndarray] = {}
+        self._last: dict[int, np.ndarray] = {}
 
     def encode(self, answer: Any) -> bytes:
         return pickle.dumps(self._convert(answer, self._pack), protocol=5)
@@ -26,20 +27,25 @@ class Wire:
     def decode(self, data: bytes) -> Any:
         return self._convert(pickle.loads(data), self._unpack)
 
-    def _convert(self, answer: Any, function: Callable[[tuple[int, int], Any], Any]) -> Any:
+    def _convert(self, answer: Any, function: Callable[[int, Any], Any]) -> Any:
         if not isinstance(answer, Experience):
             return answer
 
-        def convert(number: int, obs: nests.Nest) -> nests.Nest:
-            places = iter(range(len(nests.leaves(obs))))
-            return nests.map_leaves(lambda leaf: function((number, next(places)), leaf), obs)
+        places = itertools.count()
 
-        rollouts = [
-            dataclasses.replace(one, obs=convert(i, one.obs)) for i, one in enumerate(answer.rollouts)
-        ]
-        return dataclasses.replace(answer, rollouts=rollouts)
+        def convert(experience: Experience) -> Experience:
+            rollouts = [
+                dataclasses.replace(
+                    one, obs=nests.map_leaves(lambda leaf: function(next(places), leaf), one.obs)
+                )
+                for one in experience.rollouts
+            ]
+            by_policy = {name: convert(part) for name, part in experience.by_policy.items()}
+            return dataclasses.replace(experience, rollouts=rollouts, by_policy=by_policy)
 
-    def _pack(self, key: tuple[int, int], obs: np.ndarray) -> Any:
+        return convert(answer)
+
+    def _pack(self, key: int, obs: np.ndarray) -> Any:
         if obs.dtype != np.uint8 or obs.ndim < 5 or obs.shape[2] < 2:
             return obs
         # A stack from a user's own wrapper moves on by one along its first axis.
@@ -52,7 +58,7 @@ class Wire:
         sent[broken] = older[broken].any(tuple(range(1, obs.ndim - 1)))
         return _Stacks(opening, np.ascontiguousarray(obs[1:, :, -planes:]), broken, sent, older[sent])
 
-    def _unpack(self, key: tuple[int, int], stacks: Any) -> np.ndarray:
+    def _unpack(self, key: int, stacks: Any) -> np.ndarray:
         if not isinstance(stacks, _Stacks):
             return stacks
         opening = self._last[key] if stacks.opening is None else stacks.opening

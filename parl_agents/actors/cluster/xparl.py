@@ -8,6 +8,7 @@ silent; it waits for minutes on a full cluster or a dead job; and it never finds
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import pickle
 import runpy
@@ -83,6 +84,8 @@ def answers(master: str, seconds: float) -> bool:
 
 def check_master(master: str) -> None:
     """Refuse an address with no master, or with one whose pickles we could not read."""
+    if not (importlib.util.find_spec("parl") and importlib.util.find_spec("zmq")):
+        load(with_paddle=False)  # It fails, and says what to install.
     if not answers(master, seconds=8):
         raise InputError(
             f"No xparl master answers at {master}. Check the address and the firewall, or start one "

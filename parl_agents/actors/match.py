@@ -1,0 +1,85 @@
+"""An agent at play in its environments, step by step: for collecting and for evaluation alike."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents.core.rollout import Episode, TeamEpisode
+from parl_agents.core.steps import Move, Turn
+from parl_agents.envs.vector import SOLO, Arena, Observed, Step
+
+if TYPE_CHECKING:
+    from parl_agents.agents.lineup import Lineup
+
+
+class Match:
+    """Holds, by agent, what it sees next and what it remembers. `mode` is that of `Lineup.acting`."""
+
+    def __init__(self, lineup: Lineup, arena: Arena, count: int, **mode: bool) -> None:
+        self._lineup, self._arena, self._count = lineup, arena, count
+        self._act = lineup.acting(**mode)
+        self._begin(arena.reset_all())
+
+    def step(
+        self, active: np.ndarray | None = None
+    ) -> tuple[dict[str, Move], dict[str, Step], dict[int, Episode]]:
+        """Also gives, by environment, the episodes that ended. Only the `active` environments count."""
+        turns = {
+            name: Turn(seen.obs, self.first[name], self.state[name], seen.action_mask, seen.present)
+            for name, seen in self.observed.items()
+        }
+        moves = self._act(turns)
+        steps = self._arena.step_all({name: move.action for name, move in moves.items()}, active)
+        counted = np.ones(self._count, bool) if active is None else active
+        for k, (name, step) in enumerate(steps.items()):
+            self._scores[k] += step.reward * counted
+            self._took_part[k] |= True if turns[name].present is None else turns[name].present
+            self.observed[name], self.state[name] = step.observed, moves[name].state
+            self.first[name] = step.terminated | step.truncated | ~counted
+        self._lengths += counted
+        episodes = {i: self.episode(i) for i in np.flatnonzero(step.over & counted).tolist()}
+        if episodes:
+            self._scores[:, step.over], self._took_part[:, step.over], self._lengths[step.over] = 0, False, 0
+        return moves, steps, episodes
+
+    def episode(self, i: int) -> Episode:
+        """As it stands in one environment. Scores are raw, and of a whole game."""
+        rows = zip(self.observed, self._scores[:, i].tolist(), self._took_part[:, i], strict=True)
+        scores = {name: score for name, score, took_part in rows if took_part}
+        if SOLO in scores:
+            return Episode(scores[SOLO], int(self._lengths[i]))
+        episode = TeamEpisode(sum(scores.values()) / max(1, len(scores)), int(self._lengths[i]))
+        episode.scores = scores
+        return episode
+
+    def snapshot(self) -> dict[str, Any]:
+        held = [self.first, self.state, self._scores.copy(), self._took_part.copy(), self._lengths.copy()]
+        return {
+            "envs": self._arena.snapshot(),
+            "observed": nests.leaves(self.observed),
+            "held": nests.leaves(held),
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> bool:
+        """Go on from a snapshot if the environments can be led there, and else begin anew."""
+        if (observed := self._arena.replay(snapshot["envs"])) is None:
+            self._begin(self._arena.reset_all())
+            return False
+        if not all(map(np.array_equal, nests.leaves(observed), snapshot["observed"])):
+            return self.restore({"envs": None})
+        form = [self.first, self.state, self._scores, self._took_part, self._lengths]
+        held = nests.refill(form, map(np.array, snapshot["held"]))
+        self.observed, self.first, self.state, self._scores, self._took_part, self._lengths = observed, *held
+        return True
+
+    def close(self) -> None:
+        self._arena.close()
+
+    def _begin(self, observed: dict[str, Observed]) -> None:
+        self.observed, self.state = observed, self._lineup.initial_states(self._count)
+        self.first = {name: np.ones(self._count, bool) for name in observed}
+        self._scores, self._lengths = np.zeros((len(observed), self._count)), np.zeros(self._count, np.int64)
+        self._took_part = np.zeros(self._scores.shape, bool)

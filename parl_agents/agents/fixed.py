@@ -1,0 +1,128 @@
+"""Agents that act and never learn."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from gymnasium.spaces import Discrete
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
+from parl_agents.agents.policy import PolicyAgent
+from parl_agents.core.model import Weights
+from parl_agents.core.steps import Move, Turn
+from parl_agents.envs import views
+from parl_agents.errors import InputError
+from parl_agents.models.heads import PolicyHead
+from parl_agents.preprocessors import actions
+from parl_agents.settings.groups import ModelSettings
+
+
+class Fixed(abc.ABC):
+    """`own` takes the agent's own observation out of its view."""
+
+    def __init__(self, action_space: Any, own: Callable[[Nest], Nest]) -> None:
+        self._action_space, self._own = action_space, own
+        parameters = PolicyHead(1, action_space, ModelSettings())(paddle.zeros([1, 1])).parameters()
+        self.dist_params = nests.map_leaves(lambda leaf: leaf.numpy(), parameters)
+        """One row, whose form the zeros in `info` take."""
+
+    def act(self, turn: Turn, greedy: bool) -> Move:
+        def zeros(row: np.ndarray) -> np.ndarray:
+            return np.zeros((len(turn.first), *row.shape[1:]), np.float32)
+
+        action, state = self._choose(turn._replace(obs=self._own(turn.obs)), greedy)
+        info = {"dist_params": self.dist_params, "log_prob": np.zeros(1), "value": np.zeros(1)}
+        sampled = actions.from_env(self._action_space, action)
+        return Move(action, sampled, state, {} if greedy else nests.map_leaves(zeros, info))
+
+    def initial_state(self, batch: int) -> Nest:
+        return ()
+
+    def get_weights(self) -> Weights:
+        return {}
+
+    def set_weights(self, weights: Weights) -> None:  # noqa: B027 (most have none)
+        """Take what `get_weights` gave."""
+
+    @abc.abstractmethod
+    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+        """Actions for the environment, and the next state."""
+
+
+class Inactive(Fixed):
+    """Takes the action nearest to zero; of a choice, the first option that is allowed."""
+
+    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+        space, batch = self._action_space, len(turn.first)
+        given = turn.obs.get(spaces.MASK_KEY) if isinstance(turn.obs, dict) else None
+        mask = actions.flat_mask(space, given, (batch,)) & (
+            True if turn.action_mask is None else turn.action_mask
+        )
+        sizes = [size for part in nests.leaves(spaces.as_nest(space)) for size in spaces.choices(part)]
+        allowed = iter(np.split(mask, np.cumsum(sizes), 1))
+
+        def choose(part: Any, blank: np.ndarray) -> np.ndarray:
+            if not (count := len(spaces.choices(part))):
+                return blank
+            offsets = np.stack([next(allowed).argmax(1) for _ in range(count)], 1)
+            return (
+                blank + (offsets[:, 0] if isinstance(part, Discrete) else offsets.reshape(blank.shape))
+            ).astype(part.dtype)
+
+        return nests.map_leaves(choose, spaces.as_nest(space), spaces.blank(space, batch)), ()
+
+
+class Scripted(Fixed):
+    """Asks a function from one observation to one action."""
+
+    def __init__(
+        self, action_space: Any, own: Callable[[Nest], Nest], script: Callable[[Nest], Nest]
+    ) -> None:
+        super().__init__(action_space, own)
+        self._script = script
+
+    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+        space, batch = self._action_space, len(turn.first)
+        chosen = spaces.blank(space, batch)
+        for i in range(batch) if turn.present is None else np.flatnonzero(turn.present):
+            action = self._script(nests.index(turn.obs, i))
+            try:
+                nests.map_leaves(lambda rows, part, i=i: rows.__setitem__(i, part), chosen, action)
+                fits = space.contains(nests.index(chosen, i))
+            except (KeyError, IndexError, TypeError, ValueError):
+                fits = False
+            if not fits or action is None:
+                raise InputError(f"A scripted agent chose {action!r}, which is not in {space}.")
+        return chosen, ()
+
+
+class Frozen(Fixed):
+    """A policy that was trained earlier. If its critic was central, it `is_wrapped` in a view."""
+
+    def __init__(self, own: Callable[[Nest], Nest], policy: PolicyAgent, is_wrapped: bool) -> None:
+        super().__init__(policy.action_space, own)
+        self._policy, self._is_wrapped = policy, is_wrapped
+        policy.eval()
+
+    def initial_state(self, batch: int) -> Nest:
+        return self._policy._initial_state(batch)
+
+    def get_weights(self) -> Weights:
+        return self._policy.get_weights()
+
+    def set_weights(self, weights: Weights) -> None:
+        self._policy.set_weights(weights)
+
+    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+        obs = turn.obs
+        if self._is_wrapped:
+            blank = spaces.blank(self._policy.observation_space, len(turn.first))
+            obs = blank | {views.OWN: obs} | {key: obs[key] for key in blank.keys() & {spaces.MASK_KEY}}
+        step = self._policy.act(obs, turn.state, turn.first, greedy, turn.action_mask, value=False)
+        return step.action, step.state

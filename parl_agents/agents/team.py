@@ -1,0 +1,155 @@
+"""The agent of an environment with several agents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
+from parl_agents.agents.fixed import Fixed
+from parl_agents.agents.lineup import Lineup
+from parl_agents.agents.policy import PolicyAgent
+from parl_agents.core.agent import Agent
+from parl_agents.core.model import Weights
+from parl_agents.core.rollout import Experience
+from parl_agents.core.steps import Step, Turn
+from parl_agents.envs.views import Views
+from parl_agents.errors import InputError, unknown
+from parl_agents.models import outputs
+from parl_agents.preprocessors import actions, observations
+
+
+class TeamAgent(Agent):
+    """Takes and gives dicts by agent. Its spaces are Dicts by agent too."""
+
+    def __init__(
+        self,
+        policies: Mapping[str, PolicyAgent],
+        policy_of: Mapping[str, str],
+        fixed: Mapping[str, Fixed],
+        views: Views,
+        observation_space: Any,
+        action_space: Any,
+    ) -> None:
+        super().__init__(_Algorithms(policies))
+        self.policies, self.policy_of = dict(policies), dict(policy_of)
+        self.observation_space, self.action_space = observation_space, action_space
+        self._views, self._fixed = views, fixed
+        self._lineup = Lineup(policies, policy_of, fixed)
+        for name, one in fixed.items():
+            # Like a learner's with the same actions, so that they can stand in one batch.
+            if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
+                one.dist_params = (
+                    peers[0].act(spaces.blank(peers[0].observation_space, 1)).info["dist_params"]
+                )
+
+    def predict(self, obs: Mapping[Any, Nest], action_mask: Any = None) -> dict[Any, Nest]:
+        """Greedy actions. A model with memory needs `act`."""
+        return self.act(obs, greedy=True, action_mask=action_mask).action
+
+    def act(
+        self,
+        obs: Mapping[Any, Nest],
+        state: Nest = None,
+        first: Any = None,
+        greedy: bool = False,
+        action_mask: Any = None,
+        *,
+        value: bool = True,
+        global_state: Nest = None,
+    ) -> Step:
+        """Actions for the agents in `obs`, each with a batch of its own raw observations.
+
+        An agent that `state` lacks begins anew. `first` is one array for all, or a dict by agent.
+        A central critic gives a `value` only with the batch of `global_state`.
+        """
+        if not isinstance(obs, Mapping) or not obs:
+            raise InputError(
+                f"Expected a dict from agents, of {list(self.action_space)}, to batches of observations."
+            )
+        own = {}
+        for agent, batch in obs.items():
+            if str(agent) not in self._views.own_spaces:
+                raise unknown("agent", str(agent), self._views.own_spaces)
+            own[str(agent)] = observations.checked(self._views.own_spaces[str(agent)], batch)
+        if len(sizes := {len(leaf) for leaf in nests.leaves(own)}) > 1:
+            raise InputError(f"The agents' batches differ in size: {sorted(sizes)}.")
+        size = sizes.pop()
+        views, initial = self._viewed(own, size, global_state), self._lineup.initial_states(size)
+
+        def turn(agent: Any) -> Turn:
+            name, known, space = str(agent), (state or {}).get(agent), self.action_space[str(agent)]
+            if known is not None:
+                outputs.check_state(known, initial[name], size, f"The state of {name}")
+            opens = first.get(agent, False) if isinstance(first, Mapping) else first
+            opens = np.broadcast_to(known is None or (False if opens is None else opens), size).astype(bool)
+            masks = action_mask and spaces.options(space)
+            mask = actions.flat_mask(space, action_mask.get(agent), (size,)) if masks else None
+            return Turn(views[name], opens, initial[name] if known is None else known, mask)
+
+        value = value and not greedy and (global_state is not None or self._views.state_space is None)
+        moves = self._lineup.acting(greedy=greedy, value=value)({str(agent): turn(agent) for agent in obs})
+        steps = [moves[str(agent)].as_step(greedy) for agent in obs]
+        return Step(*(dict(zip(obs, field, strict=True)) for field in zip(*steps, strict=True)))
+
+    def update(self, experience: Experience) -> dict[str, float]:
+        """Each policy learns from its own agents. With several, their names lead the metrics' names."""
+        return {
+            f"{name}/{key}" if len(self.policies) > 1 else key: number
+            for name, part in experience.by_policy.items()
+            if part.steps
+            for key, number in self.policies[name].update(part).items()
+        }
+
+    def get_weights(self) -> Weights:
+        """Those of each policy under `policy/NAME/`, and of each frozen agent under `fixed/NAME/`."""
+        return {
+            prefix + key: array for prefix, one in self._parts() for key, array in one.get_weights().items()
+        }
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        parts = [(one, {key: prefix + key for key in one.get_weights()}) for prefix, one in self._parts()]
+        if odd := sorted({key for _, keys in parts for key in keys.values()} ^ weights.keys()):
+            raise InputError(f"The weights are of other policies: only one side has {', '.join(odd[:3])}.")
+        for one, keys in parts:
+            one.set_weights({key: weights[whole] for key, whole in keys.items()})
+
+    def train(self) -> None:
+        self.training = True
+        for policy in self.policies.values():
+            policy.train()
+
+    def eval(self) -> None:
+        self.training = False
+        for policy in self.policies.values():
+            policy.eval()
+
+    def _parts(self) -> Iterator[tuple[str, Any]]:
+        yield from ((f"policy/{name}/", policy) for name, policy in self.policies.items())
+        yield from ((f"fixed/{name}/", one) for name, one in self._fixed.items())
+
+    def _viewed(self, own: dict[str, Nest], size: int, state: Nest) -> dict[str, Nest]:
+        if (space := self._views.state_space) is not None:
+            state = spaces.blank(space, size) if state is None else observations.checked(space, state)
+        blanks = {name: spaces.blank(space, size) for name, space in self._views.own_spaces.items()}
+        return self._views(blanks | own, {name: np.full(size, name in own) for name in blanks}, state)
+
+
+class _Algorithms:
+    """The policies' algorithms as one. They have the same settings and schedules."""
+
+    def __init__(self, policies: Mapping[str, PolicyAgent]) -> None:
+        self._each = [policy.alg for policy in policies.values()]
+
+    def set_progress(self, progress: float) -> None:
+        for algorithm in self._each:
+            algorithm.set_progress(progress)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("model", "optimizer", "network") or name.startswith("_"):
+            raise AttributeError(f"Each policy has its own {name}: see agent.policies.")
+        return getattr(self._each[0], name)

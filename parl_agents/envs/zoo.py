@@ -1,0 +1,79 @@
+"""Recognises PettingZoo's environments. The package is needed only by those who bring one."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents.errors import InputError
+
+
+def registered() -> dict[str, Callable[..., Any]]:
+    """What makes each id of PettingZoo's registries, under both spellings of its version."""
+    if "pettingzoo" not in sys.modules and not importlib.util.find_spec("pettingzoo"):
+        return {}
+    import pettingzoo
+
+    specs = getattr(pettingzoo, "aec_registry", {}) | getattr(pettingzoo, "parallel_registry", {})
+    return {
+        spelling: spec.make
+        for name, spec in specs.items()
+        for spelling in (name, "_v".join(name.rsplit("-v", 1)))
+    }
+
+
+def is_parallel(env: Any) -> bool:
+    return "pettingzoo" in sys.modules and isinstance(env, sys.modules["pettingzoo"].ParallelEnv)
+
+
+def as_parallel(env: Any) -> Any:
+    """A turn-based environment in its parallel form. Anything else stays as it is."""
+    if "pettingzoo" not in sys.modules or not isinstance(env, sys.modules["pettingzoo"].AECEnv):
+        return env
+    if not getattr(env, "metadata", {}).get("is_parallelizable"):
+        raise InputError(
+            f"{env} is turn-based, and cannot be made parallel: its metadata lacks is_parallelizable, so "
+            "the world may change between one agent's move and the next. Training needs all agents to act "
+            "at once. Write it as a ParallelEnv in which those who must wait have a masked action."
+        )
+    from pettingzoo.utils.conversions import aec_to_parallel
+
+    return aec_to_parallel(env)
+
+
+def agent_spaces(env: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The observation and action spaces, by the agents' names as text."""
+    agents = getattr(env, "possible_agents", None)
+    if not agents or len(set(map(str, agents))) < len(agents):
+        raise InputError(
+            "The environment needs possible_agents: a list of all its agents, with distinct names."
+        )
+    observed = {str(agent): env.observation_space(agent) for agent in agents}
+    acted = {str(agent): env.action_space(agent) for agent in agents}
+    for name in observed:
+        spaces.check_supported(observed[name], f"{name} observation")
+        spaces.check_supported(acted[name], f"{name} action")
+    return observed, acted
+
+
+def state_space(env: Any) -> Any:
+    """Of the global state, checked on an environment that was reset. None if it has none."""
+    if (space := getattr(env, "state_space", None)) is None:
+        return None
+    spaces.check_supported(space, "global state")
+    try:
+        state = env.state()
+    except NotImplementedError:
+        return None
+    found = state if not isinstance(spaces.as_nest(space), (dict, tuple)) else None
+    if found is not None and np.shape(found) != space.shape:
+        raise InputError(f"The global state has shape {np.shape(found)}, but state_space is {space}.")
+    if found is None and nests.named_leaves(state, "").keys() != spaces.layout(space).keys():
+        raise InputError(f"The global state does not have the parts of state_space, {space}.")
+    return space

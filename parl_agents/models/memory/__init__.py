@@ -1,0 +1,6 @@
+"""Memories: from features [T, B, inputs], `first` [T, B] and a state to features and the next state."""
+
+from parl_agents.models.memory.recurrent import GRU, LSTM
+from parl_agents.models.memory.transformer import Transformer
+
+MEMORIES = {"lstm": LSTM, "gru": GRU, "transformer": Transformer}

@@ -1,0 +1,80 @@
+"""Which policy each of several agents follows, and which agents are fixed."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from parl_agents._references import NOT_IMPORTABLE, name_of, resolve
+from parl_agents.errors import InputError, unknown
+from parl_agents.settings.groups import TeamSettings
+
+INACTIVE = "inactive"
+Scripts = Mapping[Any, Any] | None
+"""`fixed_agents` as given in Python, where a script may be a function that has no name to import."""
+
+
+def assign(settings: TeamSettings, observation_space: Any, action_space: Any) -> dict[str, str]:
+    """The policy of each agent that learns."""
+    agents, mapping = list(action_space.spaces), settings.policies
+    for name in [*settings.fixed_agents, *(mapping if isinstance(mapping, dict) else ())]:
+        if name not in agents:
+            raise unknown("agent", name, agents)
+    if not (learners := [name for name in agents if name not in settings.fixed_agents]):
+        raise InputError("fixed_agents names all the agents, so there is nothing to train.")
+
+    def alike(one: str, other: str) -> bool:
+        return all(space[one] == space[other] for space in (observation_space, action_space))
+
+    if isinstance(mapping, dict):
+        if both := sorted(mapping.keys() & settings.fixed_agents.keys()):
+            raise InputError(f"{both[0]} stands both in policies and in fixed_agents.")
+        if missing := [name for name in learners if name not in mapping]:
+            raise InputError(f"policies gives no policy to {', '.join(missing)}.")
+        policy_of = {name: mapping[name] for name in learners}
+    elif mapping == "auto":
+        leader = {name: next(other for other in learners if alike(name, other)) for name in learners}
+        stems = {name: re.sub(r"(?<=.)_\d+$", "", name) for name in leader.values()}
+        are_distinct = len(set(stems.values())) == len(stems)
+        policy_of = {name: stems[leader[name]] if are_distinct else leader[name] for name in learners}
+    else:
+        policy_of = {name: name if mapping == "separate" else mapping for name in learners}
+    for name, policy in policy_of.items():
+        if not alike(name, first := next(other for other in learners if policy_of[other] == policy)):
+            raise InputError(
+                f"{first} and {name} cannot share the policy {policy!r}, as their spaces differ: "
+                f"{observation_space[first]} to {action_space[first]}, and {observation_space[name]} to "
+                f"{action_space[name]}. Set policies=auto."
+            )
+    return policy_of
+
+
+def named(fixed_agents: Any) -> Any:
+    """`fixed_agents` as a config holds it."""
+    if not isinstance(fixed_agents, Mapping):
+        return fixed_agents
+
+    def convert(role: Any) -> Any:
+        if isinstance(role, Mapping) and isinstance(role.get("run"), os.PathLike):
+            return {**role, "run": os.fspath(role["run"])}
+        return name_of(role) if callable(role) else role
+
+    return {agent: convert(role) for agent, role in fixed_agents.items()}
+
+
+def find_script(agent: str, reference: str, given: Scripts) -> Callable[[Any], Any]:
+    for name, role in (given or {}).items():
+        if str(name) == agent and callable(role):
+            return role
+    if reference == NOT_IMPORTABLE:
+        raise InputError(
+            f"The script of {agent} cannot be imported by name. In Python, pass it again in fixed_agents=."
+        )
+    if ":" not in reference or not callable(script := resolve(reference)):
+        raise InputError(
+            f"Bad value {reference!r} for {agent} in fixed_agents: "
+            f"expected {INACTIVE}, module:function or {{run: DIR}}."
+        )
+    return script
