@@ -8,7 +8,7 @@ setup: .venv/.ready
 # PARL goes in without its own pins: requirements.txt says why.
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -e ".[cluster,dev]"
+	$(BIN)/python -m pip install --quiet -e ".[cluster,dev,export,plot,tune,video]"
 	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1
 	touch $@
 

@@ -4,7 +4,9 @@ python benchmarks/cluster.py pong speed scaling faults
 """
 
 import argparse
+import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +16,7 @@ from namespaces import CLI, Host, Network, Training, network, wait_for
 
 PONG = ("impala", "PongNoFrameskip-v4")
 WAITING = ("waiting:Waiting", "--set", "rollout_steps=16")
-HERE = {"env": {"PYTHONPATH": str(Path(__file__).absolute().parent)}}
+HERE = {"env": {"PYTHONPATH": os.pathsep.join([str(Path(__file__).absolute().parent), *sys.path[1:]])}}
 
 
 class Cluster:

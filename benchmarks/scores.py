@@ -59,11 +59,13 @@ CASES = {
     },
     **{
         f"hidden-cartpole-{memory}": Case(
-            "ppo", "hidden:cartpole", f"--set memory={memory}", 3, "final policy"
+            "ppo", "hidden:cartpole", f"--steps 150k --set memory={memory}", 3, "final policy"
         )
         for memory in ("none", "lstm", "gru", "transformer", "latent")
     },
-    "hidden-pendulum-lstm": Case("ppo", "hidden:pendulum", "--set memory=lstm", 3, "final policy"),
+    "hidden-pendulum-lstm": Case(
+        "ppo", "hidden:pendulum", "--steps 200k --set memory=lstm", 3, "final policy"
+    ),
     **{
         f"{task}-{critic}": Case(
             "ppo",

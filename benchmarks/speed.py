@@ -1,4 +1,4 @@
-"""PPO's steps per second beside Stable-Baselines3's, with the same network and settings.
+"""PPO's steps per second beside Stable-Baselines3's or sb3-contrib's, with the same network and settings.
 
 Each side runs in each of its ways in turn, and the best of each are compared. Run nothing else meanwhile.
 """
@@ -13,10 +13,11 @@ from typing import Any
 
 from measure import peak_memory
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).absolute().parent
 PEER_PACKAGES = [
     "torch==2.13.0",
     "stable-baselines3==2.9.2",
+    "sb3-contrib==2.9.2",
     "ale-py",
     "gymnasium[mujoco]",
     "opencv-python-headless",
@@ -38,6 +39,10 @@ CASES: dict[str, dict[str, Any]] = {
     "HalfCheetah-v5": {
         "steps": 20480, "rollout_steps": 256, "epochs": 10, "minibatch_size": 64,
         "learning_rate": 3e-4, "clip_range": 0.2, "entropy_coeff": 0.0,
+    },
+    "hidden:cartpole": {
+        "steps": 10240, "memory": "lstm", "rollout_steps": 32, "epochs": 10, "minibatch_size": 256,
+        "learning_rate": 1e-3, "clip_range": 0.2, "entropy_coeff": 0.0, "normalize_observations": True,
     },
 }  # fmt: skip
 OUR_WAYS = {
@@ -70,7 +75,7 @@ def ours(env: str, settings: dict[str, Any], scratch: Path) -> tuple[float, floa
         "--out",
         out,
     ]
-    memory = peak_memory(command, stdout=subprocess.DEVNULL)
+    memory = peak_memory(command, stdout=subprocess.DEVNULL, cwd=HERE)
     return json.loads((out / "summary.json").read_text())["steps_per_second"], memory
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from parl_agents.core.agent import Agent
     from parl_agents.core.algorithm import Algorithm
     from parl_agents.core.model import Model
+    from parl_agents.tools.attention import draw_attention
     from parl_agents.training.api import evaluate, load, make_env, resume, train
 
 __version__ = "0.2.0"
@@ -24,6 +25,7 @@ __all__ = [
     "InputError",
     "Model",
     "TrainingError",
+    "draw_attention",
     "evaluate",
     "load",
     "make_env",
@@ -31,7 +33,12 @@ __all__ = [
     "train",
 ]
 
-_LAYERS = {"Agent": "core.agent", "Algorithm": "core.algorithm", "Model": "core.model"}
+_HOMES = {
+    "draw_attention": "tools.attention",
+    "Agent": "core.agent",
+    "Algorithm": "core.algorithm",
+    "Model": "core.model",
+}
 
 _runtime.prepare_imports()
 
@@ -39,7 +46,7 @@ _runtime.prepare_imports()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAYERS.get(name, 'training.api')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'training.api')}"), name)
 
 
 def __dir__() -> list[str]:

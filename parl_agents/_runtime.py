@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import logging
 import os
 import platform
 import random
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -46,6 +49,17 @@ def tune_process() -> None:
         for name, option in (("MMAP", _M_MMAP_THRESHOLD), ("TRIM", _M_TRIM_THRESHOLD)):
             if f"MALLOC_{name}_THRESHOLD_" not in os.environ:
                 ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
+@contextlib.contextmanager
+def silent_logs() -> Iterator[None]:
+    """PARL logs the command line and its backend as it loads."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
 
 
 def cores() -> int:

@@ -15,6 +15,7 @@ from typing import Any
 
 import parl_agents
 from parl_agents.errors import InputError, TrainingError
+from parl_agents.tools.commands import add_tools
 
 _SETTING_FLAGS = {
     "steps": ("N", "environment steps, such as 500k or 2M"),
@@ -57,17 +58,38 @@ def _plain_warnings() -> Iterator[None]:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    with _new_settings(arguments) as settings:
+        if arguments.seeds is None:
+            parl_agents.train(**settings, out=arguments.out)
+            return
+        from parl_agents.settings.tools import GroupSettings
+        from parl_agents.training.run_folder import RunFolder
+
+        if arguments.seed is not None:
+            raise InputError("Give --seed or --seeds, not both.")
+        names = str(settings["algorithm"]), str(settings["env"])
+        group = RunFolder.for_new_run(arguments.out, *names).path
+        seeds = GroupSettings.parse({"seeds": arguments.seeds.split(",")}).seeds
+        folders = {seed: RunFolder.for_new_run(group / f"seed-{seed}", *names).path for seed in seeds}
+        for seed, out in folders.items():
+            settings["seed"] = seed
+            parl_agents.train(**settings, out=out)
+
+
+@contextlib.contextmanager
+def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Those of a new run. An error about one from the config file names the file."""
     from parl_agents.training import config_file
 
     from_file = config_file.read(arguments.config) if arguments.config else {}
-    settings = _settings(arguments, from_file, "algorithm", "env", "model", "out", "init_from")
+    settings = _settings(arguments, from_file, "algorithm", "env", "model", "init_from")
     if not (settings.get("algorithm") and settings.get("env")):
-        raise InputError("train needs ALGO and ENV, on the command line or in the config.")
+        raise InputError("A run needs ALGO and ENV, on the command line or in the config.")
     try:
-        parl_agents.train(**settings)
+        yield settings
     except InputError as error:
         words = set(re.findall(r"\w+", str(error)))
-        if any(key in words and settings[key] == value for key, value in from_file.items()):
+        if any(key in words and settings.get(key) == value for key, value in from_file.items()):
             raise InputError(f"{arguments.config}: {error}") from None
         raise
 
@@ -84,7 +106,9 @@ def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: 
     from parl_agents.training import config_file
 
     settings = config_file.with_assignments(from_file, arguments.set)
-    if misplaced := sorted(settings.keys() & {"out", "quiet"}):  # Arguments of `train`, but no settings.
+    if misplaced := sorted(
+        settings.keys() & {"out", "quiet", "callback"}
+    ):  # Arguments of `train`, but no settings.
         raise InputError(f"Unknown setting {misplaced[0]!r}.")
     given = {name: getattr(arguments, name, None) for name in (*flags, *_SETTING_FLAGS)}
     return settings | {name: value for name, value in given.items() if value is not None}
@@ -127,11 +151,12 @@ def _recipes(arguments: argparse.Namespace) -> None:
             print(f"{algorithm:<10} {', '.join(recipes.of(algorithm).layers)}")
 
 
-def _cluster(arguments: argparse.Namespace) -> None:
-    from parl_agents.tools import cluster
+def _tune(arguments: argparse.Namespace) -> None:
+    from parl_agents.tools.tune import tune
 
-    given = {name: value for name, value in vars(arguments).items() if name not in ("command", "action")}
-    getattr(cluster, arguments.action)(**given)
+    with _new_settings(arguments) as settings:
+        settings.pop("seed", None)
+        tune(settings, arguments.out, arguments.space, trials=arguments.trials, seeds=arguments.runs)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -153,33 +178,11 @@ def _parser() -> argparse.ArgumentParser:
         _recipes,
         "list the recipes, or print an algorithm's, or the whole config for an environment",
     )
-    for subparser in (train, recipes):
-        subparser.add_argument(
-            "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
-        )
-        subparser.add_argument(
-            "env",
-            metavar="ENV",
-            nargs="?",
-            help="a Gymnasium or PettingZoo id, module:Id, or module:callable",
-        )
     resume = command("resume", _resume, "go on with a run; --steps is a new total")
     resume.add_argument("dir", metavar="DIR", help="the run folder")
-    for subparser in (train, resume):
-        for name, (metavar, description) in _SETTING_FLAGS.items():
-            if name != "seed" or subparser is train:
-                subparser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
-        subparser.add_argument(
-            "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
-        )
     train.add_argument("--init-from", metavar="DIR", help="begin with the weights of this run")
     train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
-    train.add_argument(
-        "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
-    )
-    train.add_argument(
-        "--config", metavar="FILE", help="settings in YAML or JSON, such as a run's config.yaml"
-    )
+    train.add_argument("--seeds", metavar="S,S,...", help="a run for each, in DIR/seed-S")
 
     evaluate = command("eval", _evaluate, "play whole episodes with a trained agent")
     evaluate.add_argument("dir", metavar="DIR", help="the run folder")
@@ -191,22 +194,41 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
-    cluster = command(
-        "cluster", _cluster, "run an xparl cluster; its ports run any code that is sent to them"
+    tune = command("tune", _tune, "search for good settings, and write them as a config")
+    for subparser in (train, recipes, tune):
+        subparser.add_argument(
+            "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
+        )
+        subparser.add_argument(
+            "env",
+            metavar="ENV",
+            nargs="?",
+            help="a Gymnasium or PettingZoo id, module:Id, or module:callable",
+        )
+    for subparser in (train, tune):
+        subparser.add_argument(
+            "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
+        )
+        subparser.add_argument(
+            "--config", metavar="FILE", help="settings in YAML or JSON, such as a run's config.yaml"
+        )
+    flags = {
+        train: _SETTING_FLAGS.keys(),
+        resume: _SETTING_FLAGS.keys() - {"seed"},
+        tune: {"steps", "actors", "cluster"},
+    }
+    for subparser, names in flags.items():
+        for name, (metavar, description) in _SETTING_FLAGS.items():
+            if name in names:
+                subparser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+        subparser.add_argument(
+            "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
+        )
+    tune.add_argument(
+        "--out", metavar="DIR", required=True, help="for study.db and best.yaml; a search there goes on"
     )
-    actions = cluster.add_subparsers(required=True, dest="action", metavar="ACTION")
-    start, join, status, _ = (
-        actions.add_parser(name, help=description, description=description, allow_abbrev=False)
-        for name, description in {
-            "start": "start a master on this host, and a worker",
-            "join": "start a worker on this host, which comes back whenever it has lost the master",
-            "status": "show the workers and their CPUs",
-            "stop": "end what start and join began on this host",
-        }.items()
-    )
-    start.add_argument("--port", metavar="PORT", default=8010, help="default: 8010")
-    start.add_argument("--cpus", metavar="N", help="for actors (default: all); 0 starts only the master")
-    join.add_argument("master", metavar="HOST:PORT")
-    join.add_argument("--cpus", metavar="N", help="for actors (default: all)")
-    status.add_argument("master", metavar="HOST:PORT", nargs="?", help="default: this host's")
+    tune.add_argument("--trials", metavar="N", default=30, help="in all (default: 30)")
+    tune.add_argument("--runs", metavar="N", default=1, help="seeds for each trial (default: 1)")
+    tune.add_argument("--space", metavar="FILE", help="the settings to search (default: the algorithm's)")
+    add_tools(command)
     return parser

@@ -226,7 +226,16 @@ def test_a_users_filter_opens_each_episode_and_then_gets_the_last_action(train):
 
 
 def test_the_latent_model_learns_to_predict(train):
-    run = train("a2c", Cue, memory="latent", steps=12000, num_envs=32, rollout_steps=4, latent_loss_coeff=1.0)
+    run = train(
+        "a2c",
+        Cue,
+        memory="latent",
+        steps=12000,
+        num_envs=32,
+        rollout_steps=4,
+        latent_loss_coeff=1.0,
+        scale_rewards=False,
+    )
     first, *_, last = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
     assert all(0 < last[name] < first[name] / 2 for name in ("observation_loss", "reward_loss"))
     assert last["latent_kl_loss"] > 0

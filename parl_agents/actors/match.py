@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 class Match:
     """Holds, by agent, what it sees next and what it remembers. `mode` is that of `Lineup.acting`."""
 
+    observed: dict[str, Observed]
+    first: dict[str, np.ndarray]
+    state: dict[str, nests.Nest]
+    _scores: np.ndarray
+    _took_part: np.ndarray
+    _lengths: np.ndarray
+
     def __init__(self, lineup: Lineup, arena: Arena, count: int, **mode: bool) -> None:
         self._lineup, self._arena, self._count = lineup, arena, count
         self._act = lineup.acting(**mode)
@@ -72,7 +79,8 @@ class Match:
             return self.restore({"envs": None})
         form = [self.first, self.state, self._scores, self._took_part, self._lengths]
         held = nests.refill(form, map(np.array, snapshot["held"]))
-        self.observed, self.first, self.state, self._scores, self._took_part, self._lengths = observed, *held
+        self.first, self.state, self._scores, self._took_part, self._lengths = held
+        self.observed = observed
         return True
 
     def close(self) -> None:

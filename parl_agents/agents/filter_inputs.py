@@ -37,7 +37,7 @@ class FilterInputs:
         """The model's observation and state. Greedy acting takes the mean belief."""
         shape = [len(nests.leaves(obs)[0]), self._noise_size]
         noise = np.zeros(shape, np.float32) if greedy or not self._noise_size else paddle.randn(shape).numpy()
-        return self._joined(obs, nests.map_leaves(np.array, state["last_action"]), noise), state["memory"]
+        return self.joined(obs, nests.map_leaves(np.array, state["last_action"]), noise), state["memory"]
 
     def for_rollout(self, rollout: Rollout) -> Rollout:
         """Rows that only bootstrap have no noise."""
@@ -45,12 +45,12 @@ class FilterInputs:
         noise = np.zeros((steps, columns, self._noise_size), np.float32)
         noise[:-1] = rollout.extras.get("noise", 0)
         last_action = nests.concatenate([nests.index(rollout.state["last_action"], None), rollout.action])
-        changed = {"obs": self._joined(rollout.obs, last_action, noise)}
+        changed = {"obs": self.joined(rollout.obs, last_action, noise)}
         if rollout.final_obs is not None:
             final = self.for_step(rollout.final_obs, rollout.final_state, greedy=True)
             changed |= dict(zip(("final_obs", "final_state"), final, strict=True))
         states = {name: getattr(rollout, name)["memory"] for name in ("state", "last_state")}
         return dataclasses.replace(rollout, **changed, **states)
 
-    def _joined(self, obs: Nest, last_action: Nest, noise: np.ndarray) -> Nest:
+    def joined(self, obs: Nest, last_action: Nest, noise: Any) -> Nest:
         return {"obs": obs, "last_action": last_action} | ({"noise": noise} if self._noise_size else {})

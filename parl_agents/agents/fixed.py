@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from gymnasium.spaces import Discrete
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -59,23 +58,9 @@ class Inactive(Fixed):
     """Takes the action nearest to zero; of a choice, the first option that is allowed."""
 
     def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
-        space, batch = self._action_space, len(turn.first)
-        given = turn.obs.get(spaces.MASK_KEY) if isinstance(turn.obs, dict) else None
-        mask = actions.flat_mask(space, given, (batch,)) & (
-            True if turn.action_mask is None else turn.action_mask
-        )
-        sizes = [size for part in nests.leaves(spaces.as_nest(space)) for size in spaces.choices(part)]
-        allowed = iter(np.split(mask, np.cumsum(sizes), 1))
-
-        def choose(part: Any, blank: np.ndarray) -> np.ndarray:
-            if not (count := len(spaces.choices(part))):
-                return blank
-            offsets = np.stack([next(allowed).argmax(1) for _ in range(count)], 1)
-            return (
-                blank + (offsets[:, 0] if isinstance(part, Discrete) else offsets.reshape(blank.shape))
-            ).astype(part.dtype)
-
-        return nests.map_leaves(choose, spaces.as_nest(space), spaces.blank(space, batch)), ()
+        space = self._action_space
+        mask = actions.allowed(space, turn.obs, turn.action_mask)
+        return actions.with_choices(space, spaces.blank(space, len(mask)), mask), ()
 
 
 class Scripted(Fixed):

@@ -5,12 +5,11 @@ Our subclasses implement all other methods themselves, so they behave the same o
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import paddle
 
-from parl_agents._runtime import tune_process
+from parl_agents._runtime import silent_logs, tune_process
 
 
 class _Plain:
@@ -27,14 +26,11 @@ class _Plain:
 
 
 def _choose() -> tuple[Any, Any, Any]:
-    silenced = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # PARL logs the command line and its backend as it loads.
     try:
-        from parl.core.paddle import Agent, Algorithm, Model
+        with silent_logs():
+            from parl.core.paddle import Agent, Algorithm, Model
     except Exception:  # A missing PARL, and every way in which its old dependencies fail.
         return paddle.nn.Layer, _Plain, _Plain
-    finally:
-        logging.disable(silenced)
     return Model, Algorithm, Agent
 
 

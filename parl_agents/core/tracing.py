@@ -66,7 +66,7 @@ class _Graph:
         self._scope = paddle.static.Scope()
         program = paddle.static.Program()
         stream = paddle.get_rng_state("cpu")
-        with _quiet_and_tuned():
+        with quiet(), _tuned():
             with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
                 with _replaced(model, {id(weight): self._input(weight) for weight in self._weights}):
                     outputs = function(*nests.map_leaves(self._input, inputs))
@@ -119,19 +119,27 @@ def _replaced(model: nn.Layer, stand_ins: dict[int, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet_and_tuned() -> Iterator[None]:
-    """Set the flags for this graph alone, and hide what Paddle says about its executor."""
+def _tuned() -> Iterator[None]:
+    """Sets the flags for this graph alone."""
     flags = paddle.get_flags(list(_FLAGS))
+    paddle.set_flags(_FLAGS)
+    try:
+        yield
+    finally:
+        paddle.set_flags(flags)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hides what Paddle says about static graphs, most of it from C++."""
     sys.stderr.flush()
     stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(nowhere, 2)
-        paddle.set_flags(_FLAGS)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Tensor do not have 'place'")
             yield
     finally:
-        paddle.set_flags(flags)
         os.dup2(stderr, 2)
         os.close(stderr)
         os.close(nowhere)

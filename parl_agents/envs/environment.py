@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,7 +17,7 @@ from parl_agents import _spaces as spaces
 from parl_agents.envs import atari, lookup, pixels, zoo
 from parl_agents.envs.gymnasium_vector import GymnasiumVector
 from parl_agents.envs.team_vector import TeamVector
-from parl_agents.envs.vector import Arena
+from parl_agents.envs.vector import SOLO, Arena
 from parl_agents.envs.views import Views, view_spaces
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
@@ -45,15 +45,19 @@ class Environment:
 
     def make_vector(self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None) -> Arena:
         """One copy for each seed. With a `step_limit`, episodes are cut there, and copies can pause."""
-        if self.agents:
-            return TeamVector(self.make, seeds, Views(self.observation_space, self.settings), step_limit)
-        if step_limit is not None:
-            return GymnasiumVector(lambda: gymnasium.wrappers.TimeLimit(self.make(), step_limit), seeds)
-        if self._is_atari and isinstance(self._maker, EnvSpec) and not self.settings.wrappers:
+        if self._is_atari and isinstance(self._maker, EnvSpec) and not (self.settings.wrappers or step_limit):
             game = self._maker.kwargs | self.settings.env_kwargs
             if game.keys() <= atari.VECTOR_KWARGS and not self._maker.max_episode_steps:
                 return atari.AtariVector(game, self.settings, seeds, threads)
-        return GymnasiumVector(self.make, seeds)
+        return self.arena_of(self.make, seeds, step_limit)
+
+    def arena_of(self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None = None) -> Arena:
+        """Of the copies that `make` gives, stepped one after another."""
+        if self.agents:
+            return TeamVector(make, seeds, Views(self.observation_space, self.settings), step_limit)
+        return GymnasiumVector(
+            (lambda: gymnasium.wrappers.TimeLimit(make(), step_limit)) if step_limit else make, seeds
+        )
 
     def _examine(self, probe: gymnasium.Env[Any, Any]) -> None:
         if self.settings.central_critic or self.settings.observe_others:
@@ -63,10 +67,11 @@ class Environment:
             )
         spaces.check_supported(getattr(probe, "observation_space", None), "observation")
         spaces.check_supported(getattr(probe, "action_space", None), "action")
-        lookup.check_api(probe)
+        self.masked_agents = [SOLO] * _has_mask(lookup.first_info(probe))
+        """Those that get an action mask in `info`."""
         self._is_atari = atari.shows_screen(probe)
         self.kinds = self._kinds(probe, probe.observation_space, probe.action_space)
-        self.source_space = probe.observation_space
+        self.source_space: Any = probe.observation_space
         """Of the observations before frames are preprocessed."""
         self.settings = self._completed(probe)
         framed = self._with_frames(probe)
@@ -80,7 +85,8 @@ class Environment:
                 "The frame settings are for one agent. For several, use wrappers, such as SuperSuit's."
             )
         observed, acted = zoo.agent_spaces(probe)
-        lookup.check_api(probe)
+        masked = {str(agent): _has_mask(info) for agent, info in lookup.first_info(probe).items()}
+        self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
         state_space = zoo.state_space(probe) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
         self.observation_space = view_spaces(observed, state_space, self.settings)
@@ -132,6 +138,10 @@ class Environment:
         return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
 
 
+def _has_mask(info: Any) -> bool:
+    return isinstance(info, dict) and info.get(spaces.MASK_KEY) is not None
+
+
 class Stream(enum.IntEnum):
     """What environments are for. Each use has seeds of its own."""
 
@@ -139,6 +149,7 @@ class Stream(enum.IntEnum):
     EVALUATION = 1
     RANDOM_PLAY = 2
     RENEWAL = 3
+    VALIDATION = 4
 
 
 def env_seeds(seed: int | Sequence[int], stream: Stream, count: int) -> list[int]:

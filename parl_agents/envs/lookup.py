@@ -72,8 +72,8 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
     return env
 
 
-def check_api(env: gymnasium.Env[Any, Any]) -> None:
-    """Refuse an environment that resets the way old Gym did."""
+def first_info(env: gymnasium.Env[Any, Any]) -> dict[Any, Any]:
+    """Reset it, and refuse an environment that does so the way old Gym did."""
     try:
         result: Any = env.reset(seed=0)
     except TypeError as error:
@@ -82,6 +82,7 @@ def check_api(env: gymnasium.Env[Any, Any]) -> None:
         raise
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise InputError(OLD_API)
+    return result[1]
 
 
 @contextlib.contextmanager

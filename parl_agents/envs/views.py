@@ -50,7 +50,8 @@ class Views:
         self._spaces: dict[str, Any] = space.spaces
         self._is_wrapped = settings.central_critic or settings.observe_others
         self.own_spaces = {name: self.own(view) for name, view in self._spaces.items()}
-        self._keys = next(iter(self._spaces.values())).spaces if self._is_wrapped else {}
+        first: Any = next(iter(self._spaces.values()))
+        self._keys = first.spaces if self._is_wrapped else {}
         self.state_space = self._keys.get(STATE)
         self.critic_only = [key for key in (STATE, ALL_OBSERVATIONS) if key in self._keys]
 

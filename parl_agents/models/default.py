@@ -40,7 +40,9 @@ class DefaultModel(Model):
         s = ModelSettings.parse(settings if filter is None else {"memory": "latent"} | settings)
         self.critic_only = tuple(s.critic_only)
         public, private = _divided(observation_space, self.critic_only)
-        self.trunk = self.memory = self.belief = self.privileged = None
+        self.belief: Any = None
+        self.trunk = self.memory = self.privileged = None
+        encoder: Any
         own_memory = s.memory in MEMORIES and s.memory_for != "shared"
         if s.memory == "latent":
             self.belief = Belief(LearnedFilter(public, action_space, s) if filter is None else filter, public)

@@ -18,7 +18,8 @@ from parl_agents.models.layers import merge_time
 
 class Unrolled(NamedTuple):
     policy: Distribution
-    values: Tensor | None
+    values: Tensor
+    """None where they were not asked for, and could be skipped."""
     state: Nest
     info: dict[str, Nest]
     """[T, B, ...]: what else the model shows, to `step.info` and to its auxiliary losses."""

@@ -23,7 +23,7 @@ def read_policy(model: nn.Layer, output: Any, space: Any, batch: int) -> Distrib
     """The distribution that `policy(obs)` means. Without a `space`, a tensor is one choice's logits."""
     if isinstance(output, Distribution):
         return output
-    if space is None and isinstance(output, Tensor):
+    if space is None and paddle.is_tensor(output):
         space = Discrete(output.shape[-1])
     return combine(_read_part(model, output, spaces.as_nest(space), batch, "action"))
 
@@ -32,7 +32,7 @@ def read_unrolled(output: Any) -> Distribution:
     """The distribution that `unroll` means: there, a bare tensor is the action itself."""
 
     def read(part: Any) -> Distribution:
-        if not isinstance(part, (Distribution, Tensor)):
+        if not (isinstance(part, Distribution) or paddle.is_tensor(part)):
             raise InputError(
                 "unroll must give a distribution from parl_agents.models.distributions, not a "
                 f"{type(part).__name__}."
@@ -108,7 +108,7 @@ def _read_part(model: nn.Layer, output: Any, space: Any, batch: int, path: str) 
         isinstance(space, Box) and is_sequence and len(output) == 2
     ):  # As in PARL's PPO: the mean and the scale.
         return distributions.Gaussian(_flat(output[0], space, batch, path), output[1])
-    if isinstance(space, (dict, tuple)) or not isinstance(output, Tensor):
+    if isinstance(space, (dict, tuple)) or not paddle.is_tensor(output):
         raise InputError(
             f"The model's policy gives a {type(output).__name__} for {path}; "
             f"expected tensors or distributions nested like {space}."

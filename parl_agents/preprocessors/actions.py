@@ -70,3 +70,30 @@ def flat_mask(space: Any, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
             "one for each option of each Discrete or MultiDiscrete choice."
         )
     return flat
+
+
+def at_random(space: Any, mask: np.ndarray, random: np.random.Generator) -> nests.Nest:
+    """A batch of elements of `space`, with choices among those that `mask` [B, options] allows."""
+    return with_choices(
+        space, nests.stack([space.sample() for _ in mask]), mask * (1 + random.random(mask.shape))
+    )
+
+
+def with_choices(space: Any, action: nests.Nest, preference: np.ndarray) -> nests.Nest:
+    """Elements of `space`, with each choice replaced by its option of most `preference` [B, options]."""
+    sizes = [size for part in nests.leaves(spaces.as_nest(space)) for size in spaces.choices(part)]
+    columns = iter(np.split(preference, np.cumsum(sizes), 1))
+
+    def choose(part: Any, x: np.ndarray) -> np.ndarray:
+        if not (count := len(spaces.choices(part))):
+            return x
+        offsets = np.stack([next(columns).argmax(1) for _ in range(count)], 1).reshape(x.shape)
+        return (part.start + offsets).astype(part.dtype)
+
+    return nests.map_leaves(choose, spaces.as_nest(space), action)
+
+
+def allowed(space: Any, obs: nests.Nest, mask: np.ndarray | None) -> np.ndarray:
+    """[B, options]: what both the mask in a batch of observations and one from `info` allow."""
+    own = obs.get(spaces.MASK_KEY) if isinstance(obs, dict) else None
+    return flat_mask(space, own, (len(nests.leaves(obs)[0]),)) & (True if mask is None else mask)

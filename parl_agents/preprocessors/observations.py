@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -17,6 +17,12 @@ from parl_agents.settings.groups import AgentSettings
 _CLIP = 10.0
 _FRAME_SPREADS = 4.0
 """Centred frames are divided by this many standard deviations, as what moves is rare and bright."""
+
+
+class Normalizer(NamedTuple):
+    shift: np.ndarray
+    scale: np.ndarray
+    limit: float | None
 
 
 class ObservationPreprocessor:
@@ -84,17 +90,23 @@ class ObservationPreprocessor:
                 mean,
                 1 / max(_FRAME_SPREADS * np.sqrt(variance.mean()), 16.0) if samples else 1 / 255,
             )
-        self._affine = {
-            path: [np.asarray(term, np.float32) for term in pair] for path, pair in affine.items()
+        self.normalizers = {
+            path: Normalizer(
+                np.asarray(shift, np.float32),
+                np.asarray(scale, np.float32),
+                _CLIP if path in self._running else None,
+            )
+            for path, (shift, scale) in affine.items()
         }
 
     def _convert(self, path: str, space: Any, part: np.ndarray) -> np.ndarray:
         x: np.ndarray = part.astype(spaces.input_dtype(space), order="C")
-        if path in self._affine:
-            shift, scale = self._affine[path]
-            x -= shift
-            x *= scale
-        return x.clip(-_CLIP, _CLIP) if path in self._running else x
+        if path not in self.normalizers:
+            return x
+        shift, scale, limit = self.normalizers[path]
+        x -= shift
+        x *= scale
+        return x if limit is None else x.clip(-limit, limit)
 
 
 def checked(space: Any, obs: nests.Nest) -> nests.Nest:

@@ -16,3 +16,7 @@ layers:
   # As in PARL, a user's model gets frames from 0 to 255 and scales them itself.
   own-model:
     frame_normalization: none
+# What `tune` searches. An algorithm's own entries come on top.
+search:
+  learning_rate: {low: 5.0e-5, high: 1.0e-2, log: true}
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]

@@ -29,6 +29,12 @@ layers:
     gae_lambda: 0.9
     initial_log_scale: -1.0
   Ant: *short
+  Walker2d:
+    learning_rate: 2.0e-3
+    normalize_advantages: true
+    entropy_coeff: 0.01
+    gamma: 0.998
+    gae_lambda: 0.98
   classic:
     steps: 100_000
     entropy_coeff: 0.0
@@ -46,3 +52,8 @@ layers:
     entropy_schedule: linear
     gamma: 0.98
     vf_loss_coeff: 4.0
+search:
+  entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
+  gae_lambda: [0.8, 0.9, 0.95, 1.0]
+  rollout_steps: [4, 8, 16, 32]
+  normalize_advantages: [false, true]

@@ -35,3 +35,8 @@ layers:
   atari:
     vf_loss_coeff: 2.0
     scale_rewards: false
+search:
+  entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
+  gae_lambda: [0.8, 0.9, 0.95, 1.0]
+  rollout_steps: [4, 8, 16, 32]
+  normalize_advantages: [false, true]

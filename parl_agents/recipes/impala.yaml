@@ -40,3 +40,8 @@ layers:
     entropy_schedule: linear
     gamma: 0.98
     vf_loss_coeff: 4.0
+search:
+  entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
+  vtrace_lambda: [0.8, 0.9, 0.95, 1.0]
+  rollout_steps: [8, 16, 32]
+  epochs: [1, 2]

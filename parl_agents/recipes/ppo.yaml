@@ -78,3 +78,10 @@ layers:
   # A sequence is as long as a rollout, and its steps cannot be computed side by side.
   memory:
     rollout_steps: 32
+search:
+  entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
+  gae_lambda: [0.8, 0.9, 0.95, 1.0]
+  rollout_steps: [16, 32, 64, 128]
+  epochs: [2, 4, 8, 16]
+  minibatch_size: [64, 128, 256, 512]
+  clip_range: [0.1, 0.2, 0.3]

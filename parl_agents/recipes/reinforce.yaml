@@ -18,3 +18,6 @@ layers:
     steps: 150_000
     rollout_steps: 200
     gamma: 0.95
+search:
+  entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
+  baseline: [false, true]

@@ -78,4 +78,4 @@ class Settings(pydantic.BaseModel):
                 if problem["loc"][0] == key
             )
             cause = "; or ".join(dict.fromkeys(text[0].lower() + text[1:].rstrip(".") for text in causes))
-            raise InputError(f"Bad value {values[key]!r} for {key}: {cause}.") from None
+            raise InputError(f"Bad value {values.get(key)!r} for {key}: {cause}.") from None

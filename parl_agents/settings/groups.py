@@ -36,6 +36,10 @@ class RunSettings(Settings):
     """Time between checkpoints. 0 writes one after each update."""
     keep_checkpoints: Natural = 3
     """How many of the newest checkpoints stay, beside the best. 0 keeps all."""
+    eval_every: Count | None = None
+    """Steps between greedy evaluations, on separate environments. They then decide the best checkpoint."""
+    eval_episodes: Count = 10
+    """Episodes in each."""
     init_from: str | None = None
     """Begin with the latest weights, and the normalisers, of this run folder."""
 
@@ -180,18 +184,3 @@ class AgentSettings(Settings):
     """Divide rewards by the running standard deviation of the discounted return."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
     """uint8 pictures stay as they are, are divided by 255, or are centred on random play's mean frame."""
-
-
-class EvaluationSettings(Settings):
-    """The arguments of an evaluation."""
-
-    episodes: Count
-    seed: Natural
-
-
-class NodeSettings(Settings):
-    """The arguments of `parl-agents cluster`."""
-
-    address: Address | None = None
-    port: Annotated[Integer, Field(ge=1, le=65535)] = 8010
-    cpus: Natural | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from typing import Any
 from parl_agents._runtime import cores
 from parl_agents.actors.cluster import xparl
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.settings.groups import NodeSettings
+from parl_agents.settings.tools import NodeSettings
 from parl_agents.tools.node_records import Record, launch, records
 
 _WARNING = "Anyone who can reach this host's ports can now run code on it. Keep it behind a firewall."
@@ -22,7 +21,7 @@ _SECONDS_TO_START, _SECONDS_FOR_EACH_CPU = 90.0, 10.0
 def start(port: Any, cpus: Any) -> None:
     """A master on this host, and a worker unless `cpus` is 0."""
     s = NodeSettings.parse({"port": port, "cpus": cpus})
-    master = f"{_own_address()}:{s.port}"
+    master = f"{own_address()}:{s.port}"
     try:
         socket.create_server(("", s.port)).close()
     except OSError as error:
@@ -41,7 +40,7 @@ def join(master: str, cpus: Any) -> None:
     s = NodeSettings.parse({"address": master, "cpus": cpus})
     if s.cpus == 0:
         raise InputError("A host joins with at least one CPU.")
-    _own_address()
+    own_address()
     xparl.check_master(master)
     _add_worker(master, s.cpus or cores())
     print(_WARNING)
@@ -57,7 +56,7 @@ def status(master: str | None) -> None:
     for address in masters:
         xparl.check_master(address)
         hosts = xparl.hosts(address)
-        free, used = (sum(host[column] for host in hosts) for column in (1, 2))
+        free, used = sum(host[1] for host in hosts), sum(host[2] for host in hosts)
         print(f"Master {address}: {len(hosts)} workers, {free} CPUs free, {used} used")
         for worker, free, used in hosts:
             print(f"  {worker.rpartition(':')[0]}: {free} free, {used} used")
@@ -73,11 +72,11 @@ def stop() -> None:
 
 
 def _load() -> None:
-    logging.disable(logging.WARNING)  # PARL logs as it loads.
     xparl.load(with_paddle=False)
 
 
-def _own_address() -> str:
+def own_address() -> str:
+    """Or an error that says how to give the host one."""
     _load()
     if address := xparl.own_address():
         return address
@@ -93,7 +92,7 @@ def _add_worker(master: str, cpus: int) -> None:
     def ours() -> set[str]:
         return {worker for worker, _, _ in xparl.hosts(master) if worker.startswith(f"{address}:")}
 
-    address = _own_address()
+    address = own_address()
     before = ours()
     with _undone_on_failure(launch("host", master, master, cpus)) as record:
         _wait(record, lambda: bool(ours() - before), _SECONDS_TO_START + _SECONDS_FOR_EACH_CPU * cpus)

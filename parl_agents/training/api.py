@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from parl_agents._runtime import seed_everything
-from parl_agents.settings.groups import EvaluationSettings
+from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.training import evaluation
 from parl_agents.training.build import AgentFactory
+from parl_agents.training.callbacks import Callback
 from parl_agents.training.config import plan, replan
 from parl_agents.training.roles import Scripts
 from parl_agents.training.run_folder import RunFolder
@@ -30,17 +31,19 @@ def train(
     out: Folder | None = None,
     model: Any = None,
     quiet: bool = False,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Run:
     """Train with the recipe that fits `env`; other keywords, such as `steps`, are settings.
 
     `env` is a Gymnasium or PettingZoo id, `module:name`, or a callable that makes one. `model` is a
     factory `(observation_space, action_space) -> Model`, or its `module:name`; it may also return
-    a pair of layers, `(actor, critic)`. Ctrl-C saves a checkpoint before it is raised.
+    a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops the run by
+    returning True. Ctrl-C saves a checkpoint before it is raised.
     """
     config, environment = plan(algorithm, env, model, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env)
-    return Launch(config, environment, folder, model, settings.get("fixed_agents"), quiet).run()
+    return Launch(config, environment, folder, model, settings.get("fixed_agents"), quiet, callback).run()
 
 
 def resume(
@@ -51,6 +54,7 @@ def resume(
     model: Any = None,
     fixed_agents: Scripts = None,
     quiet: bool = False,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Run:
     """Go on from a run's newest whole checkpoint. `steps` is a new total.
@@ -64,7 +68,9 @@ def resume(
         checkpoint = folder.checkpoints.read() if folder.checkpoints.exist() else None
         tally = Tally(**checkpoint.state["tally"] if checkpoint else {})
         config = replan(folder.read_config(), tally, settings | ({} if steps is None else {"steps": steps}))
-        return Launch(config, config.find_env(env), folder, model, fixed_agents, quiet, checkpoint).run()
+        return Launch(
+            config, config.find_env(env), folder, model, fixed_agents, quiet, callback, checkpoint
+        ).run()
 
 
 def load(run: Folder, *, best: bool = False, model: Any = None, fixed_agents: Scripts = None) -> AnyAgent:

@@ -91,7 +91,7 @@ def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     """The config of a new run: the user's `settings` over the recipe for this kind of environment."""
     recipe = recipes.of(str(algorithm))
     _check_names(settings, algorithm)
-    settings = dict(settings)
+    settings = {key: value for key, value in settings.items() if key not in _NAMES}
     if isinstance(settings.get("wrappers"), (list, tuple)):
         settings["wrappers"] = list(map(_named_wrapper, settings["wrappers"]))
     if "fixed_agents" in settings:

@@ -40,9 +40,16 @@ class Evaluation:
         return statistics.pstdev(self.returns)
 
 
-def play(agent: AnyAgent, environment: Environment, episodes: int, seed: int, greedy: bool) -> Evaluation:
+def play(
+    agent: AnyAgent,
+    environment: Environment,
+    episodes: int,
+    seed: int,
+    greedy: bool,
+    stream: Stream = Stream.EVALUATION,
+) -> Evaluation:
     """Each episode has its own seed and is played to its end, so short ones are not favoured."""
-    seeds = env_seeds(seed, Stream.EVALUATION, episodes)
+    seeds = env_seeds(seed, stream, episodes)
     played = [
         episode
         for start in range(0, episodes, _MOST_ENVS)

@@ -6,6 +6,7 @@ import contextlib
 import csv
 import json
 import math
+import numbers
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
 from parl_agents.core.rollout import Episode
-from parl_agents.errors import TrainingError
+from parl_agents.errors import InputError, TrainingError
 from parl_agents.training.run_folder import RunFolder
 from parl_agents.training.tally import Tally
 
@@ -50,10 +51,7 @@ class Logs:
                 self._rows.writerow([tally.steps, f"{tally.seconds:.3f}", *episode, *scores])
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
-        line = {
-            name: value if value is not None and math.isfinite(value) else None
-            for name, value in metrics.items()
-        }
+        line = {name: _plain(name, value) for name, value in metrics.items()}
         with self._writing():
             self._metrics.write(json.dumps(line) + "\n")
             for name, value in line.items():
@@ -84,6 +82,14 @@ class Logs:
             raise TrainingError(
                 f"Cannot write the logs in {self._folder}: {error.strerror}. Earlier checkpoints are whole."
             ) from error
+
+
+def _plain(name: str, value: Any) -> float | None:
+    if value is not None and not isinstance(value, numbers.Real):
+        raise InputError(f"The metric {name} is a {type(value).__name__}. A callback may add only numbers.")
+    if value is None or not math.isfinite(value):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
 def _cut(path: Path, steps_of: Callable[[bytes], int], steps: int) -> None:

@@ -7,7 +7,10 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from parl_agents.actors import Actors
-from parl_agents.errors import TrainingError
+from parl_agents.envs.environment import Stream
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.training import evaluation
+from parl_agents.training.callbacks import Update
 from parl_agents.training.interrupts import Interrupts
 from parl_agents.training.logs import Logs
 from parl_agents.training.progress import Display
@@ -33,6 +36,7 @@ class Loop:
             folder.checkpoints, config.run, agent, description, actors, tally, self._logs.sync
         )
         self._display = Display(config, folder.path, tally, launch.quiet)
+        self._environment, self._callback, self._is_stopped = launch.environment, launch.callback, False
         self._metrics: dict[str, float] = {}
         self._clock: float | None = None
         self._logged_seconds = -_SECONDS_BETWEEN_METRICS
@@ -48,7 +52,9 @@ class Loop:
                     self._finish("interrupted")
                 raise
             except Exception:
-                with contextlib.suppress(TrainingError, OSError):  # The first error is the one to tell.
+                with contextlib.suppress(
+                    InputError, TrainingError, OSError
+                ):  # The first error is the one to tell.
                     self._finish("failed")
                 raise
             with interrupts.held():
@@ -72,13 +78,42 @@ class Loop:
                 "learning_share": (learned - collected) / (learned - started),
             }
             self._logs.add_episodes(tally, experience.episodes)
-            if tally.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS:
+            self._saver.mark_position()
+        score = self._evaluate(experience.steps) if self._settings.eval_every else tally.full_mean_return
+        if self._callback:
+            self._metrics = tally.summary() | self._metrics
+            self._is_stopped = bool(
+                self._callback(Update(tally.steps, self._metrics, experience.episodes, agent))
+            )
+        with interrupts.held():
+            if (
+                "eval_return" in self._metrics
+                or tally.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS
+            ):
                 self._log_metrics()
-            self._saver.after_update()
+            self._saver.after_update(score)
             self._display.show(tally)
+
+    def _evaluate(self, new_steps: int) -> float | None:
+        """If it is due, or the run is at its end. Always on the same episodes."""
+        s, steps = self._settings, self._tally.steps
+        assert s.eval_every
+        if steps % s.eval_every >= new_steps and steps < s.steps:
+            return None
+        self._agent.eval()
+        try:
+            result = evaluation.play(
+                self._agent, self._environment, s.eval_episodes, s.seed, greedy=True, stream=Stream.VALIDATION
+            )
+        finally:
+            self._agent.train()
+        self._metrics["eval_return"] = result.mean_return
+        return result.mean_return
 
     def _limit_reached(self) -> str | None:
         s, tally = self._settings, self._tally
+        if self._is_stopped:
+            return "stopped"
         if s.until_return is not None and tally.reaches(s.until_return):
             return "reached_return"
         if tally.steps >= s.steps:

@@ -51,7 +51,7 @@ class Display:
         if self._bar:
             self._bar.stop()
         self._say(f"{status.replace('_', ' ').capitalize()} after {_clock(tally.seconds)}: {_status(tally)}")
-        if status in ("interrupted", "failed", "out_of_time"):
+        if status in ("interrupted", "failed", "out_of_time", "stopped"):
             self._say(f"To go on: {self._resume}")
 
     def _time_left(self, tally: Tally) -> str:
@@ -66,7 +66,7 @@ class Display:
 
 
 def _how_to_resume(config: Config, folder: Path) -> str:
-    stored = {
+    stored: dict[str, list[Any]] = {
         "env": [config.env],
         "model": [config.model],
         "fixed_agents": [*config.team.fixed_agents.values()] if config.team else [],

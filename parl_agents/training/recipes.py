@@ -27,6 +27,8 @@ class Recipe:
     """`module:name` of the class, which is imported only when it is needed."""
     settings_class: type[LearnerSettings]
     layers: dict[str, dict[str, Any]]
+    search: dict[str, Any]
+    """The default space of `tune`."""
 
     def settings_for(self, kinds: Sequence[str]) -> dict[str, Any]:
         """The layers of these kinds, later ones over earlier ones."""
@@ -44,4 +46,6 @@ def of(algorithm: str) -> Recipe:
     own, shared = (config_file.read(_FOLDER / f"{name}.yaml") for name in (algorithm, _SHARED))
     kinds = own["layers"] | shared["layers"]
     layers = {kind: shared["layers"].get(kind, {}) | own["layers"].get(kind, {}) for kind in kinds}
-    return Recipe(own["algorithm"], resolve(own["settings"]), layers)
+    return Recipe(
+        own["algorithm"], resolve(own["settings"]), layers, shared["search"] | own.get("search", {})
+    )

@@ -19,6 +19,7 @@ from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.training import footprint, frozen, roles, saver
 from parl_agents.training.build import AgentFactory, choose_device
+from parl_agents.training.callbacks import Callback
 from parl_agents.training.checkpoints import Checkpoint
 from parl_agents.training.config import Config
 from parl_agents.training.run_folder import RunFolder
@@ -50,6 +51,7 @@ class Launch:
     model: Any
     scripts: roles.Scripts
     quiet: bool
+    callback: Callback | None
     checkpoint: Checkpoint | None = None
 
     def run(self) -> Run:
@@ -77,13 +79,16 @@ class Launch:
                 tally.best_return = self.folder.checkpoints.best_return()
                 if not saver.restore_position(actors, checkpoint) and tally.steps < config.run.steps:
                     _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
-            summary = Loop(self, agent, factory.describe(), actors, tally).run()
+            description = factory.describe() | {"masked_agents": self.environment.masked_agents}
+            summary = Loop(self, agent, description, actors, tally).run()
         agent.eval()
         return Run(self.folder.path, agent, summary)
 
     def _checked_factory(self) -> tuple[AgentFactory, dict[str, np.ndarray]]:
         """And the weights that come from other runs. Nothing here needs Paddle, so errors come at once."""
         config, environment = self.config, self.environment
+        if self.callback is not None and not callable(self.callback):
+            raise InputError("callback must be a function of one argument.")
         footprint.check(config, environment)
         both = environment.observation_space, environment.action_space
         factory, weights = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -34,15 +33,13 @@ class Saver:
     def __post_init__(self) -> None:
         self._best: Checkpoint | None = None
         self._saved_steps, self._saved_seconds = self.tally.steps or None, self.tally.seconds
-        self._mark_position()
+        self.mark_position()
 
-    def after_update(self) -> None:
+    def after_update(self, score: float | None) -> None:
+        """`score` says how good the weights are now, if that is known."""
         tally = self.tally
-        self._mark_position()
-        if tally.reaches(
-            -math.inf if tally.best_return is None else math.nextafter(tally.best_return, math.inf)
-        ):
-            tally.best_return = tally.mean_return
+        if score is not None and (tally.best_return is None or score > tally.best_return):
+            tally.best_return = score
             self._best = self._snapshot()
         if tally.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
             self.save()
@@ -68,7 +65,7 @@ class Saver:
         self._saved_steps, self._saved_seconds = self.tally.steps, self.tally.seconds
         self.tally.saving_seconds += time.perf_counter() - started
 
-    def _mark_position(self) -> None:
+    def mark_position(self) -> None:
         """An interrupt comes in the middle of a rollout, which a resumed run has to begin again."""
         self._position = {"streams": streams.snapshot(), "actors": self.actors.snapshot()}
 

@@ -30,7 +30,8 @@ def restore(saved: dict[str, Any]) -> None:
 
     generators = []
     for present, (*numbers, engine) in zip(paddle.get_rng_state(), saved["paddle"], strict=False):
-        generators.append(generator := type(present).__new__(type(present)))
+        kind: Any = type(present)
+        generators.append(generator := kind.__new__(kind))
         generator.__setstate__((*numbers, engine.tolist()))
     if len(generators) == len(paddle.get_rng_state()):  # Not so after a move to another kind of device.
         paddle.set_rng_state(generators)

@@ -42,9 +42,14 @@ class Tally:
     def mean_return(self) -> float | None:
         return sum(self.recent_returns) / len(self.recent_returns) if self.recent_returns else None
 
+    @property
+    def full_mean_return(self) -> float | None:
+        """Only once the window is full."""
+        return self.mean_return if self.episodes >= WINDOW else None
+
     def reaches(self, target: float) -> bool:
         """Whether a full window of episodes has at least this mean."""
-        return self.episodes >= WINDOW and self.mean_return is not None and self.mean_return >= target
+        return self.full_mean_return is not None and self.full_mean_return >= target
 
     def summary(self) -> dict[str, Any]:
         return {

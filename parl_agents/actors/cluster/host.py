@@ -19,6 +19,7 @@ _SECONDS_BETWEEN_TRIES = 1.0
 
 class ClusterHost(Host):
     is_elastic = True
+    traffic: Traffic
 
     def __init__(self, master: str, frame_stack: int) -> None:
         xparl.load()

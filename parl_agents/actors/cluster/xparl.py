@@ -21,13 +21,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from parl_agents._runtime import silent_logs
 from parl_agents.errors import InputError
 
 PARL_VERSION = "2.2.1"
-_INSTALL = (
-    f"pip install 'parl-agents[cluster]' && pip install --no-deps parl=={PARL_VERSION}\n"
-    "In a clone of parl-agents, `make setup` does the same."
-)
+_INSTALL = f"pip install 'parl-agents[cluster]' && pip install --no-deps parl=={PARL_VERSION}"
 _SILENT_MS = 10_000
 """A job that has answered no ping of ZeroMQ's for this long is frozen or cut off."""
 _local = threading.local()
@@ -44,7 +42,8 @@ def load(with_paddle: bool = True) -> Any:
         os.environ["XPARL_igonre_core"] = "true"  # noqa: SIM112 (PARL's spelling)
         sys.modules["paddle"] = None  # type: ignore[assignment]
     try:
-        import parl.remote
+        with silent_logs():
+            import parl.remote
     except Exception as error:
         raise InputError(f"A cluster needs PARL, which does not import ({error}). Run: {_INSTALL}") from error
     finally:
@@ -59,14 +58,16 @@ def own_address() -> str | None:
     """The address under which xparl would announce this host."""
     from parl.utils import get_ip_address
 
-    return get_ip_address()
+    with silent_logs():
+        return get_ip_address()
 
 
 def ask(address: str, *frames: bytes, seconds: float = 5.0) -> list[bytes]:
     """One request on a socket of its own, so that a lost answer spoils no later one."""
     import zmq
 
-    with zmq.Context.instance().socket(zmq.REQ) as requests:
+    requests: Any = zmq.Context.instance().socket(zmq.REQ)
+    with requests:
         requests.linger = 0
         requests.connect(f"tcp://{address}")
         requests.send_multipart(frames)
@@ -190,7 +191,7 @@ class Job:
     def socket(self, kind: int) -> Job:
         import zmq
 
-        self._requests = zmq.Context.instance().socket(kind)
+        self._requests: Any = zmq.Context.instance().socket(kind)
         self._requests.heartbeat_ivl, self._requests.heartbeat_timeout = _SILENT_MS // 5, _SILENT_MS
         self._ends = self._requests.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{self._name}")
         self._sockets = [self._requests, self._ends]

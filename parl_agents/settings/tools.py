@@ -1,0 +1,60 @@
+"""The arguments of the commands around a run."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from parl_agents.settings.base import Address, Count, Integer, Natural, Number, Positive, Settings
+
+
+class EvaluationSettings(Settings):
+    episodes: Count
+    seed: Natural
+
+
+class VideoSettings(EvaluationSettings):
+    seconds: Positive
+
+
+class NodeSettings(Settings):
+    address: Address | None = None
+    port: Annotated[Integer, Field(ge=1, le=65535)] = 8010
+    cpus: Natural | None = None
+
+
+class GroupSettings(Settings):
+    seeds: list[Natural]
+
+    @field_validator("seeds")
+    @classmethod
+    def _are_distinct(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("A seed stands twice")
+        return seeds
+
+
+class TuneSettings(Settings):
+    trials: Count
+    seeds: Count
+
+
+class Range(Settings):
+    """Of a setting in a search space."""
+
+    log: bool = False
+    low: Number
+    high: Number
+
+    @field_validator("high")
+    @classmethod
+    def _is_a_range(cls, high: float, others: ValidationInfo) -> float:
+        low = others.data.get("low", high)
+        if low > high or (others.data.get("log") and low <= 0):
+            raise ValueError("A range needs low <= high, and with log also low > 0")
+        return high
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return self.low, self.high

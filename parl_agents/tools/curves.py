@@ -1,0 +1,118 @@
+"""Reads runs, finished or not, and sums up those that differ only in their seed."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parl_agents.errors import InputError
+from parl_agents.training.run_folder import RunFolder
+from parl_agents.training.tally import WINDOW
+
+_POINTS, _RESAMPLES = 100, 1000
+_NO_DIFFERENCE = ("seed", "minutes", "until_return", "checkpoint_seconds", "keep_checkpoints", "device")
+
+
+@dataclass(frozen=True)
+class History:
+    folder: RunFolder
+    settings: dict[str, Any]
+    episodes: np.ndarray
+    """[N, 3]: steps, seconds and return."""
+
+    @property
+    def final_return(self) -> float:
+        return float(self.episodes[-WINDOW:, 2].mean())
+
+
+def find_runs(paths: Sequence[str]) -> list[RunFolder]:
+    """A folder that is no run stands for the runs directly in it."""
+    found: dict[Path, RunFolder] = {}
+    for path in (Path(one).expanduser() for one in paths):
+        configs = [*path.glob("config.yaml")] or sorted(path.glob("*/config.yaml"))
+        if not configs:
+            raise InputError(f"{path} is not a run folder, and holds none.")
+        found |= {config.parent.resolve(): RunFolder(config.parent) for config in configs}
+    return list(found.values())
+
+
+def read_history(folder: RunFolder) -> History | None:
+    """None if no episode has ended yet."""
+    settings = {key: value for key, value in folder.read_config().flat().items() if key not in _NO_DIFFERENCE}
+    text = _whole_lines(folder.episodes)
+    # The header may hold line breaks, but only within quotes, and no row has those.
+    if not (rows := text[max(0, text.rfind(b'"')) :].partition(b"\n")[2]):
+        return None
+    try:
+        return History(
+            folder, settings, np.loadtxt(io.BytesIO(rows), delimiter=",", usecols=(0, 1, 2), ndmin=2)
+        )
+    except ValueError as error:
+        raise InputError(f"Cannot read {folder.episodes}: {error}") from None
+
+
+def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    try:
+        return [json.loads(line) for line in _whole_lines(folder.metrics).splitlines()]
+    except ValueError as error:
+        raise InputError(f"Cannot read {folder.metrics}: {error}") from None
+
+
+def grouped(histories: Sequence[History]) -> dict[str, list[History]]:
+    """By a label: a lone run's folder, or else the folder that a group has to itself, or its settings."""
+    by_settings: dict[str, list[History]] = {}
+    for history in histories:
+        by_settings.setdefault(json.dumps(history.settings, sort_keys=True), []).append(history)
+    groups, labelled = list(by_settings.values()), {}
+    for group in groups:
+        settings, parents = group[0].settings, {one.folder.path.parent for one in group}
+        others = [one for other in groups if other is not group for one in other]
+        kin = [
+            one.settings
+            for one in others
+            if all(one.settings[key] == settings[key] for key in ("algorithm", "env"))
+        ]
+        odd = [
+            f"{key}={value}" for key, value in settings.items() if any(one.get(key) != value for one in kin)
+        ]
+        label = " ".join([f"{settings['algorithm']} on {settings['env']}", *odd])
+        if len(group) == 1:
+            label = str(group[0].folder.path)
+        elif len(parents) == 1 and not parents & {Path(), *(one.folder.path.parent for one in others)}:
+            label = str(parents.pop())
+        labelled[label] = group
+    return labelled
+
+
+def curves(group: Sequence[History], column: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points along steps or seconds as far as all runs have come, and each run's mean return near them."""
+    end = min(one.episodes[-1, column] for one in group)
+    points, rows = np.linspace(min(end, max(one.episodes[0, column] for one in group)), end, _POINTS), []
+    for one in group:
+        x, returns = one.episodes[:, column], one.episodes[:, 2]
+        bins = (x * _POINTS / max(end, 1e-9)).clip(max=2 * _POINTS).astype(int)
+        counts = np.bincount(bins)
+        middles, means = (
+            np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (x, returns)
+        )
+        rows.append(np.interp(points, middles, means))
+    return points, np.array(rows)
+
+
+def interquartile(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the first axis: the mean of the middle half, and its 95% percentile bootstrap interval."""
+    from scipy.stats import trim_mean
+
+    resampled = scores[np.random.default_rng(0).integers(len(scores), size=(len(scores), _RESAMPLES))]
+    low, high = np.percentile(trim_mean(resampled, 0.25), [2.5, 97.5], axis=0)
+    return trim_mean(scores, 0.25), low, high
+
+
+def _whole_lines(path: Path) -> bytes:
+    return b"".join(path.read_bytes().rpartition(b"\n")[:2]) if path.exists() else b""

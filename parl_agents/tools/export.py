@@ -1,0 +1,170 @@
+"""`parl-agents export`: a policy as ONNX or as a Paddle inference model, checked against the agent."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parl_agents._references import NOT_IMPORTABLE
+from parl_agents.envs import pixels
+from parl_agents.errors import InputError, TrainingError, unknown
+from parl_agents.tools import extras
+from parl_agents.training.api import load
+from parl_agents.training.config import Config
+from parl_agents.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from parl_agents.tools.policy_graph import PolicyGraph
+
+Arrays = dict[str, np.ndarray]
+# In a process of its own, which an unknown operation ends. Its default optimiser would run pip.
+_CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_version=17, optimize_tool=None)"
+
+
+def export(dir: str, out: str, best: bool, policy: str | None) -> None:
+    path, folder = extras.output_path(out, ".onnx", ".json"), RunFolder(dir)
+    config, state = folder.read_config(), folder.checkpoints.read(best).state
+    if path.suffix.lower() == ".onnx":
+        extras.require("export")
+    from parl_agents.tools.policy_graph import PolicyGraph
+
+    lineup = load(dir, best=best)._lineup
+    if policy is not None and policy not in filter(None, lineup.policies):
+        raise unknown("policy", policy, filter(None, lineup.policies))
+    if (masked := state.get("masked_agents")) is None:  # Format 1 does not say.
+        masked = [] if config.env == NOT_IMPORTABLE else config.find_env().masked_agents
+    is_view = config.environment.central_critic or config.environment.observe_others
+    chosen = list(lineup.policies) if policy is None else [policy]
+    tags = [re.sub(r"[^\w-]", "_", name) for name in chosen]
+    if len(set(tags)) < len(tags):
+        raise InputError("The policies' names give the same file name. Export each with --policy.")
+    for name, tag in zip(chosen, tags, strict=True):
+        target = path.with_stem(f"{path.stem}-{tag}") if len(chosen) > 1 else path
+        agents = [agent for agent in lineup.policy_of if lineup.policy_of[agent] == name]
+        about = _about(config) | ({"agents": agents} if config.team else {})
+        takes_mask = any(agent in masked for agent in agents)
+        _write(PolicyGraph(lineup.policies[name], takes_mask, is_view), target, about)
+        print(f"Wrote {target}, which agrees with the agent. {_sidecar(target).name} describes it.")
+
+
+def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
+    example = graph.example(2)
+    names = list(graph.expected(example))
+    with tempfile.TemporaryDirectory() as scratch:
+        stem = Path(scratch, "policy")
+        _save_program(graph, example, stem)
+        is_onnx = path.suffix.lower() == ".onnx"
+        run = _to_onnx(stem, graph.input_names, names) if is_onnx else _paddle_runner(stem)
+        for batch in (1, 33):
+            inputs = graph.example(batch)
+            outputs = dict(zip(names, run(inputs), strict=True))
+            _check(outputs, graph.expected(inputs))
+        described = {"inputs": _forms(inputs), "outputs": _forms(outputs), **about}
+        contents = {_sidecar(path): json.dumps(described, indent=2).encode()}
+        if not is_onnx:
+            contents[path.with_suffix(".pdiparams")] = stem.with_suffix(".pdiparams").read_bytes()
+        contents[path] = stem.with_suffix(path.suffix.lower()).read_bytes()
+    for target, data in contents.items():
+        with extras.replacing(target) as partial:
+            partial.write_bytes(data)
+
+
+def _save_program(graph: PolicyGraph, example: Arrays, stem: Path) -> None:
+    import paddle
+
+    from parl_agents.core.tracing import quiet
+    from parl_agents.tools.policy_graph import convertible_operations
+
+    specs = [
+        paddle.static.InputSpec([None, *one.shape[1:]], one.dtype.name, name) for name, one in example.items()
+    ]
+    try:
+        with convertible_operations(), quiet(), warnings.catch_warnings(), contextlib.redirect_stdout(None):
+            warnings.simplefilter("ignore")
+            paddle.jit.save(graph, str(stem), [specs], skip_prune_program=True)
+    except Exception as error:
+        raise TrainingError(
+            f"Paddle cannot record this model as a graph with any batch size:\n{error}"
+        ) from error
+
+
+def _to_onnx(stem: Path, inputs: list[str], outputs: list[str]) -> Callable[[Arrays], list[np.ndarray]]:
+    import onnx
+    import onnxruntime
+
+    files = [str(stem.with_suffix(ending)) for ending in (".json", ".pdiparams", ".onnx")]
+    result = subprocess.run([sys.executable, "-c", _CONVERT, *files], capture_output=True, text=True)
+    if result.returncode or not (model := onnx.load(files[2])).graph.output:
+        raise TrainingError(
+            f"paddle2onnx cannot convert this model:\n{(result.stdout + result.stderr)[-2000:]}"
+        )
+    for output, name in zip(model.graph.output, outputs, strict=True):
+        model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
+        output.name = name
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    used = {name for node in model.graph.node for name in node.input}
+    for unused in [one for one in model.graph.initializer if one.name not in used]:  # The critic's weights.
+        model.graph.initializer.remove(unused)
+    for node in [one for one in model.graph.node if one.op_type == "Constant" and one.output[0] not in used]:
+        model.graph.node.remove(node)
+    onnx.save(model, files[2])
+    session = onnxruntime.InferenceSession(files[2], providers=["CPUExecutionProvider"])
+    return lambda arrays: session.run(outputs, {name: arrays[name] for name in inputs})
+
+
+def _paddle_runner(stem: Path) -> Callable[[Arrays], list[np.ndarray]]:
+    import paddle
+
+    from parl_agents.core.tracing import quiet
+
+    def run(arrays: Arrays) -> list[np.ndarray]:
+        with quiet():
+            results = paddle.jit.load(str(stem))(*map(paddle.to_tensor, arrays.values()))
+        return [one.numpy() for one in (results if isinstance(results, (list, tuple)) else [results])]
+
+    return run
+
+
+def _check(found: Arrays, expected: Arrays) -> None:
+    for name, wanted in expected.items():
+        if found[name].shape != wanted.shape or not np.allclose(found[name], wanted, rtol=1e-3, atol=1e-4):
+            raise TrainingError(f"The export's {name} differs from the agent's, so it was not written.")
+
+
+def _forms(arrays: Arrays) -> dict[str, Any]:
+    return {
+        name: {"shape": ["batch", *one.shape[1:]], "dtype": one.dtype.name} for name, one in arrays.items()
+    }
+
+
+def _about(config: Config) -> dict[str, Any]:
+    """What has to happen before the graph."""
+    s = config.environment
+    about = {
+        "env": config.env,
+        "env_kwargs": s.env_kwargs,
+        "wrappers": s.wrappers,
+        "frame_skip": s.frame_skip or 1,
+    }
+    if not pixels.changes_pictures(s):
+        return about
+    frames = {"grayscale": s.grayscale, "max_of_last_two": s.sticky_actions is not None, "size": s.frame_size}
+    method = (
+        "In this order. Resize by area; stack channels first, the newest last, and zeros before the first."
+    )
+    return about | {"frames": frames | {"stack": s.frame_stack or 1, "method": method}}
+
+
+def _sidecar(path: Path) -> Path:
+    return path.with_name(f"{path.name}.about.json")

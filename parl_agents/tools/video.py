@@ -1,0 +1,103 @@
+"""`parl-agents video`: a trained agent at play, as MP4 or GIF."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parl_agents._runtime import seed_everything
+from parl_agents.actors.match import Match
+from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.errors import InputError
+from parl_agents.settings.tools import VideoSettings
+from parl_agents.tools import extras, rendering
+from parl_agents.training.api import load
+from parl_agents.training.run_folder import RunFolder
+from parl_agents.training.runs import check_spaces
+
+_MOST_FPS = {".mp4": 60, ".gif": 25}
+_ATARI_FPS = 60
+
+
+def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> None:
+    s, path, folder = VideoSettings.parse(given), extras.output_path(out, *_MOST_FPS), RunFolder(dir)
+    config = folder.read_config()
+    folder.checkpoints.read(best)
+    extras.require("video")
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    environment = config.find_env()
+    env = _rendering_env(environment, config.env)
+    check_spaces(agent := load(dir, best=best), environment)
+    seed_everything(s.seed)
+
+    native = _ATARI_FPS if "atari" in environment.kinds else env.metadata.get("render_fps", 30)
+    fps = native / (environment.settings.frame_skip or 1)
+    stride = math.ceil(fps / _MOST_FPS[path.suffix.lower()])
+    arena = environment.arena_of(lambda: env, env_seeds(s.seed, Stream.EVALUATION, 1))
+    with contextlib.closing(Match(agent._lineup, arena, 1, greedy=not stochastic)) as match:
+
+        def frames() -> Iterator[np.ndarray]:
+            scores: list[float] = []
+            for step in range(math.ceil(s.seconds * fps)):
+                if step % stride == 0:
+                    yield _frame(env, config.env)
+                scores += [episode.score for episode in match.step()[2].values()]
+                if len(scores) == s.episodes:
+                    break
+            print(f"Returns: {', '.join(f'{score:.2f}' for score in scores) or 'no episode ended in time'}")
+
+        with extras.replacing(path) as partial:
+            (_write_gif if partial.suffix == ".gif" else _write_mp4)(frames(), fps / stride, partial)
+    print(f"Wrote {path}")
+
+
+def _rendering_env(environment: Environment, name: str) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*render_mode")
+            env = environment.make(render_mode="rgb_array")
+    except InputError as error:
+        if "render_mode" not in str(error):
+            raise
+        raise InputError(f"{name} cannot render: it does not take render_mode='rgb_array'.") from None
+    if any(base.__name__ == "MujocoEnv" for base in type(env.unwrapped).__mro__):
+        rendering.prepare_mujoco()
+    return env
+
+
+def _frame(env: Any, name: str) -> np.ndarray:
+    frame = None
+    with contextlib.suppress(NotImplementedError):
+        frame = env.render()
+    if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
+        raise InputError(f"{name} cannot render: with render_mode='rgb_array', it gives no picture.")
+    return np.ascontiguousarray(frame[:, :, :3], np.uint8)
+
+
+def _write_mp4(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
+    import av
+
+    first = next(frames)
+    with av.open(str(path), "w") as container:
+        stream: Any = container.add_stream("h264", Fraction(fps).limit_denominator(100))
+        stream.height, stream.width = (side + side % 2 for side in first.shape[:2])  # H.264 needs even sides.
+        for frame in itertools.chain([first], frames):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        container.mux(stream.encode())
+
+
+def _write_gif(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
+    from PIL import Image
+
+    images = map(Image.fromarray, frames)
+    next(images).save(path, save_all=True, append_images=images, duration=round(100 / fps) * 10, loop=0)
