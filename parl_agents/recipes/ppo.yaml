@@ -77,7 +77,8 @@ layers:
     vf_loss_coeff: 4.0
   # A sequence is as long as a rollout, and its steps cannot be computed side by side.
   memory:
-    rollout_steps: 32
+    num_envs: 32
+    rollout_steps: 16
 search:
   entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
   gae_lambda: [0.8, 0.9, 0.95, 1.0]

@@ -27,8 +27,12 @@ class History:
     """[N, 3]: steps, seconds and return."""
 
     @property
-    def final_return(self) -> float:
-        return float(self.episodes[-WINDOW:, 2].mean())
+    def mean_returns(self) -> np.ndarray:
+        """`mean_return` as of each episode."""
+        count = len(self.episodes)
+        return np.convolve(self.episodes[:, 2], np.ones(WINDOW))[:count] / np.arange(1, count + 1).clip(
+            max=WINDOW
+        )
 
 
 def find_runs(paths: Sequence[str]) -> list[RunFolder]:
@@ -95,7 +99,7 @@ def curves(group: Sequence[History], column: int) -> tuple[np.ndarray, np.ndarra
     end = min(one.episodes[-1, column] for one in group)
     points, rows = np.linspace(min(end, max(one.episodes[0, column] for one in group)), end, _POINTS), []
     for one in group:
-        x, returns = one.episodes[:, column], one.episodes[:, 2]
+        x, returns = one.episodes[:, column], one.mean_returns
         bins = (x * _POINTS / max(end, 1e-9)).clip(max=2 * _POINTS).astype(int)
         counts = np.bincount(bins)
         middles, means = (

@@ -47,7 +47,7 @@ def _returns(folders: Sequence[RunFolder], path: Path, column: int, unit: str) -
     for folder, history in zip(folders, histories, strict=True):
         if not history:
             print(f"Left out, as no episode has ended yet: {printable(folder.path)}", file=sys.stderr)
-    rows = [["", "runs", "steps", "final return", "95% interval"], *map(_row, groups.items())]
+    rows = [["", "runs", "least steps", "final return", "95% interval"], *map(_row, groups.items())]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]))
@@ -75,7 +75,7 @@ def _returns(folders: Sequence[RunFolder], path: Path, column: int, unit: str) -
 
 def _row(labelled: tuple[str, list[curves.History]]) -> list[str]:
     label, group = labelled
-    middle, low, high = curves.interquartile(np.array([one.final_return for one in group]))
+    middle, low, high = curves.interquartile(np.array([one.mean_returns[-1] for one in group]))
     interval = f"{low:,.1f} to {high:,.1f}" if len(group) > 1 else "-"
     steps = min(one.episodes[-1, 0] for one in group)
     return [printable(label), str(len(group)), f"{steps:,.0f}", f"{middle:,.1f}", interval]

@@ -6,6 +6,7 @@ import datetime
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 

@@ -191,7 +191,8 @@ class Job:
     def socket(self, kind: int) -> Job:
         import zmq
 
-        self._requests: Any = zmq.Context.instance().socket(kind)
+        context: Any = zmq.Context.instance()
+        self._requests: Any = context.socket(kind)
         self._requests.heartbeat_ivl, self._requests.heartbeat_timeout = _SILENT_MS // 5, _SILENT_MS
         self._ends = self._requests.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{self._name}")
         self._sockets = [self._requests, self._ends]
