@@ -19,8 +19,9 @@ pong: setup
 cluster: setup
 	unshare --map-root-user --net --uts benchmarks/one_machine.sh $(BIN)/parl-agents
 
+# Two files at a time, in their order, so that the others run while the cluster tests wait.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .

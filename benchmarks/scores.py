@@ -64,7 +64,7 @@ CASES = {
         for memory in ("none", "lstm", "gru", "transformer", "latent")
     },
     "hidden-pendulum-lstm": Case(
-        "ppo", "hidden:pendulum", "--steps 200k --set memory=lstm", 3, "final policy"
+        "ppo", "hidden:pendulum", "--steps 200k --set memory=lstm --set gamma=0.95", 3, "final policy"
     ),
     **{
         f"{task}-{critic}": Case(

@@ -79,8 +79,8 @@ def test_a_failed_write_harms_no_earlier_checkpoint(train, tmp_path, monkeypatch
 
     def fill_up(path, data):
         written.append(path)
-        write(path, data[: 10 if len(written) > 3 else None])
-        if len(written) > 3:
+        write(path, data[: 10 if len(written) > 4 else None])
+        if len(written) > 4:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(checkpoints, "write_synced", fill_up)
