@@ -15,7 +15,7 @@ from typing import Any
 
 import parl_agents
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.tools.commands import add_tools
+from parl_agents.tools.commands import add_playing, add_tools
 
 _SETTING_FLAGS = {
     "steps": ("N", "environment steps, such as 500k or 2M"),
@@ -173,62 +173,59 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     train = command("train", _train, "train an agent")
-    recipes = command(
-        "recipes",
-        _recipes,
-        "list the recipes, or print an algorithm's, or the whole config for an environment",
-    )
-    resume = command("resume", _resume, "go on with a run; --steps is a new total")
-    resume.add_argument("dir", metavar="DIR", help="the run folder")
-    train.add_argument("--init-from", metavar="DIR", help="begin with the weights of this run")
+    _add_new_run(train, *_SETTING_FLAGS)
     train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    train.add_argument("--init-from", metavar="DIR", help="begin with the weights of this run")
     train.add_argument("--seeds", metavar="S,S,...", help="a run for each, in DIR/seed-S")
 
+    resume = command("resume", _resume, "go on with a run; --steps is a new total")
+    resume.add_argument("dir", metavar="DIR", help="the run folder")
+    _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
+
     evaluate = command("eval", _evaluate, "play whole episodes with a trained agent")
-    evaluate.add_argument("dir", metavar="DIR", help="the run folder")
-    evaluate.add_argument("--episodes", metavar="N", default=10, help="default: 10")
-    evaluate.add_argument("--seed", metavar="S", default=0, help="default: 0")
-    evaluate.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
-    evaluate.add_argument(
-        "--stochastic", action="store_true", help="sample actions, rather than act greedily"
-    )
+    add_playing(evaluate, episodes=10)
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
     tune = command("tune", _tune, "search for good settings, and write them as a config")
-    for subparser in (train, recipes, tune):
-        subparser.add_argument(
-            "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
-        )
-        subparser.add_argument(
-            "env",
-            metavar="ENV",
-            nargs="?",
-            help="a Gymnasium or PettingZoo id, module:Id, or module:callable",
-        )
-    for subparser in (train, tune):
-        subparser.add_argument(
-            "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
-        )
-        subparser.add_argument(
-            "--config", metavar="FILE", help="settings in YAML or JSON, such as a run's config.yaml"
-        )
-    flags = {
-        train: _SETTING_FLAGS.keys(),
-        resume: _SETTING_FLAGS.keys() - {"seed"},
-        tune: {"steps", "actors", "cluster"},
-    }
-    for subparser, names in flags.items():
-        for name, (metavar, description) in _SETTING_FLAGS.items():
-            if name in names:
-                subparser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
-        subparser.add_argument(
-            "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
-        )
+    _add_new_run(tune, "steps", "actors", "cluster")
     tune.add_argument(
         "--out", metavar="DIR", required=True, help="for study.db and best.yaml; a search there goes on"
     )
     tune.add_argument("--trials", metavar="N", default=30, help="in all (default: 30)")
     tune.add_argument("--runs", metavar="N", default=1, help="seeds for each trial (default: 1)")
     tune.add_argument("--space", metavar="FILE", help="the settings to search (default: the algorithm's)")
+
+    _add_task(
+        command("recipes", _recipes, "list the recipes, or print one, or the config for an environment")
+    )
     add_tools(command)
     return parser
+
+
+def _add_task(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
+    )
+    parser.add_argument(
+        "env", metavar="ENV", nargs="?", help="a Gymnasium or PettingZoo id, module:Id, or module:callable"
+    )
+
+
+def _add_new_run(parser: argparse.ArgumentParser, *flags: str) -> None:
+    _add_task(parser)
+    _add_settings(parser, *flags)
+    parser.add_argument(
+        "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="settings in YAML or JSON, such as a run's config.yaml"
+    )
+
+
+def _add_settings(parser: argparse.ArgumentParser, *flags: str) -> None:
+    for name in flags:
+        metavar, description = _SETTING_FLAGS[name]
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+    parser.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
+    )

@@ -154,6 +154,13 @@ def test_a_stored_run_goes_on(stored, tmp_path):
     assert (run / "episodes.csv").read_text().startswith((stored / "episodes.csv").read_text())
 
 
+def test_stored_runs_of_format_2_play_as_they_did_and_take_up_their_episodes(tmp_path, caplog):
+    for name, returns in json.loads((DATA / "format-2" / "expected.json").read_text()).items():
+        assert pa.evaluate(DATA / "format-2" / name, 2).returns == pytest.approx(returns, rel=1e-3)
+    pa.resume(shutil.copytree(DATA / "format-2" / "latent", tmp_path / "run"), 100, quiet=True)
+    assert "cannot be brought back" not in caplog.text
+
+
 def test_a_second_process_is_refused_and_a_killed_run_goes_on(tmp_path, capsys):
     out = tmp_path / "rün 1"
     settings = ["--set", "checkpoint_seconds=0", "--set", "num_envs=2", "--set", "rollout_steps=6"]

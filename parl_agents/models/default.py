@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -40,49 +41,37 @@ class DefaultModel(Model):
         s = ModelSettings.parse(settings if filter is None else {"memory": "latent"} | settings)
         self.critic_only = tuple(s.critic_only)
         public, private = _divided(observation_space, self.critic_only)
+        self._has_memory = s.memory != "none"
         self.belief: Any = None
-        self.trunk = self.memory = self.privileged = None
-        encoder: Any
-        own_memory = s.memory in MEMORIES and s.memory_for != "shared"
+        self.trunk: Any = None
+        self.memory: Any = None
+        self.privileged: Any = None
+
+        # What is shared gives `width` features. Where nothing is, each tower has an encoder.
+        encoder: Any = None
         if s.memory == "latent":
             self.belief = Belief(LearnedFilter(public, action_space, s) if filter is None else filter, public)
-            self.noise_size = self.belief.noise_size
-            encoder = MLP(self.belief.width, s.hidden_sizes[-1:], s.activation)
+            self.noise_size, width = self.belief.noise_size, self.belief.width
+            encoder = MLP(width, s.hidden_sizes[-1:], s.activation)
         elif filter is not None:
             raise InputError(f"A filter is for memory=latent, not memory={s.memory}.")
+        elif _is_shared(encoder := _encoder(public, s), s):
+            self.trunk, encoder = encoder, None
+            self.memory = Recall(self.trunk.width, s) if s.memory_for == "shared" else None
+            width = (self.memory or self.trunk).width
         else:
-            encoder = _encoder(public, s)
-            if (
-                _has_pictures(encoder) if s.shared_encoder is None else s.shared_encoder
-            ) or s.memory_for == "shared":
-                self.trunk = encoder
-        width = encoder.width
-        if s.memory in MEMORIES and not own_memory:
-            self.memory = Recall(width, s)
-            width = self.memory.width
+            width = 0
+        self.actor = _tower("actor", encoder, width, s, lambda inputs: PolicyHead(inputs, action_space, s))
 
-        def tower(role: str, encoder: Any, inputs: int, head: Any) -> Tower:
-            memory = Recall(inputs, s) if own_memory and s.memory_for in (role, "separate") else None
-            return Tower(encoder, memory, head(memory.width if memory else inputs))
-
-        shared = self.trunk is not None
-        self.actor = tower(
-            "actor", None if shared else encoder, width, lambda n: PolicyHead(n, action_space, s)
-        )
-        if shared or self.belief is not None:
-            width, encoder = self.belief.width if self.belief else width, None
+        if not width:
+            encoder = _encoder(observation_space, s)
+        elif private or self.belief is not None:
             if private:
                 self.privileged = Encoder(private, s.model_copy(update={"encoder": "auto"}))
                 width += self.privileged.width
-            if private or self.belief is not None:
-                encoder = MLP(width, s.hidden_sizes[-1:], s.activation)
-        else:
-            encoder = _encoder(observation_space, s)
-        gain = 0.1 if shared else 1.0
-        self.critic = tower(
-            "critic", encoder, encoder.width if encoder else width, lambda n: linear(n, 1, gain)
-        )
-        self._has_memory = s.memory != "none"
+            encoder = MLP(width, s.hidden_sizes[-1:], s.activation)
+        gain = 1.0 if self.trunk is None else 0.1
+        self.critic = _tower("critic", encoder, width, s, lambda inputs: linear(inputs, 1, gain))
         self.raw_inputs = [mask for layer in self.sublayers() for mask in getattr(layer, "masks", ())]
 
     def initial_state(self, batch: int) -> Nest:
@@ -198,6 +187,19 @@ class DefaultModel(Model):
 
 def _has_pictures(layer: Any) -> bool:
     return isinstance(layer, Encoder) and len(layer.pictures) > 0
+
+
+def _is_shared(encoder: Any, settings: ModelSettings) -> bool:
+    if settings.shared_encoder is not None:
+        return settings.shared_encoder
+    return settings.memory_for == "shared" or _has_pictures(encoder)
+
+
+def _tower(role: str, encoder: Any, width: int, settings: ModelSettings, head: Callable[[int], Any]) -> Tower:
+    width = width if encoder is None else encoder.width
+    has_memory = settings.memory in MEMORIES and settings.memory_for in (role, "separate")
+    memory = Recall(width, settings) if has_memory else None
+    return Tower(encoder, memory, head(width if memory is None else memory.width))
 
 
 def _encoder(space: Any, settings: ModelSettings) -> Any:

@@ -162,6 +162,13 @@ class ModelSettings(Settings):
     latent_kl_coeff: NonNegative = 0.01
     """Weight of its KL term, beside the squared errors of observation and reward."""
 
+    @field_validator("memory")
+    @classmethod
+    def _fits_the_encoder(cls, memory: str, others: ValidationInfo) -> str:
+        if memory == "latent" and others.data.get("encoder") == "attention":
+            raise ValueError("The latent filter cannot take encoder=attention. The other memories can")
+        return memory
+
     @field_validator("memory_for")
     @classmethod
     def _fits_the_memory(cls, role: str, others: ValidationInfo) -> str:

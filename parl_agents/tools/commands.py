@@ -19,15 +19,13 @@ def add_tools(command: AddCommand) -> None:
         return command(name, call, description)
 
     video = tool("video", "record a trained agent")
-    export = tool("export", "write a policy as ONNX or as a Paddle inference model")
-    for parser, endings in ((video, ".mp4 or .gif"), (export, ".onnx, or .json for Paddle")):
-        parser.add_argument("dir", metavar="DIR", help="the run folder")
-        parser.add_argument("--out", metavar="FILE", required=True, help=endings)
-        parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
-    video.add_argument("--episodes", metavar="N", default=1, help="default: 1")
+    add_playing(video, episodes=1)
+    video.add_argument("--out", metavar="FILE", required=True, help=".mp4 or .gif")
     video.add_argument("--seconds", metavar="S", default=120, help="the longest that it gets (default: 120)")
-    video.add_argument("--seed", metavar="S", default=0, help="default: 0")
-    video.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
+
+    export = tool("export", "write a policy as ONNX or as a Paddle inference model")
+    _add_checkpoint(export)
+    export.add_argument("--out", metavar="FILE", required=True, help=".onnx, or .json for Paddle")
     export.add_argument("--policy", metavar="NAME", help="of several, only this one")
 
     plot = tool("plot", "draw learning curves, with seeds grouped")
@@ -39,6 +37,18 @@ def add_tools(command: AddCommand) -> None:
     doctor = tool("doctor", "check the installation, and perhaps an environment")
     doctor.add_argument("env", metavar="ENV", nargs="?")
     _add_cluster(tool("cluster", "run an xparl cluster; its ports run any code that is sent to them"))
+
+
+def add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
+    _add_checkpoint(parser)
+    parser.add_argument("--episodes", metavar="N", default=episodes, help=f"default: {episodes}")
+    parser.add_argument("--seed", metavar="S", default=0, help="default: 0")
+    parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="the run folder")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
 
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:

@@ -34,6 +34,8 @@ _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_ver
 def export(dir: str, out: str, best: bool, policy: str | None) -> None:
     path, folder = extras.output_path(out, ".onnx", ".json"), RunFolder(dir)
     config, state = folder.read_config(), folder.checkpoints.read(best).state
+    if path.resolve() == (folder.path / "summary.json").resolve():
+        raise InputError(f"{path} is the run's own summary. Choose another name.")
     if path.suffix.lower() == ".onnx":
         extras.require("export")
     from parl_agents.tools.policy_graph import PolicyGraph
