@@ -62,8 +62,8 @@ def export(scratch: Path) -> None:
 
 def tune(scratch: Path) -> None:
     """The trials have seeds from 1000 on."""
-    fixed = {"algorithm": "a2c", "env": "CartPole-v1", "steps": 10_000}
-    cli("tune", fixed["algorithm"], fixed["env"], "--steps", fixed["steps"], "--trials", 20, "--out", scratch)
+    fixed = {"algorithm": "ppo", "env": "Pendulum-v1", "steps": 20_000}
+    cli("tune", fixed["algorithm"], fixed["env"], "--steps", fixed["steps"], "--trials", 16, "--out", scratch)
     for name, settings in (("defaults", fixed), ("tuned", config_file.read(scratch / "best.yaml"))):
         runs = (
             pa.train(**settings, seed=seed, out=scratch / f"{name}-{seed}", quiet=True) for seed in range(5)

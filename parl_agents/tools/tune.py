@@ -28,6 +28,7 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
     s = TuneSettings.parse(given)
     extras.require("tune")
     config, _ = plan(settings["algorithm"], settings["env"], settings.get("model"), settings)
+    settings = {key: value for key, value in config.flat().items() if key in settings}  # As parsed.
     space = _space(config, settings, space_file)
     folder = Path(out).expanduser()
     try:
