@@ -3,10 +3,12 @@
 import gymnasium
 import numpy as np
 import paddle
+import psutil
 import pytest
 from gymnasium import spaces
 
 import parl_agents as pa
+from parl_agents.core.tensors import to_tensor
 from parl_agents.core.tracing import Traced
 from parl_agents.models import DefaultModel
 
@@ -72,3 +74,13 @@ def test_a_subclass_is_not_traced_as_it_may_keep_state_in_python(train):
 
     run = train("ppo", "CartPole-v1", model=Counting, steps=64, num_envs=1, rollout_steps=64)
     assert isinstance(run.agent.alg.model, pa.Model) and run.agent.alg.model.calls > 64
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
+def test_small_arrays_become_tensors_whole_and_without_a_leak(dtype):
+    for array in (np.ones((), dtype), np.arange(6).astype(dtype).reshape(1, 2, 3).T):
+        np.testing.assert_array_equal(to_tensor(array).clone().numpy(), array, strict=True)
+    before = psutil.Process().memory_info().rss
+    for _ in range(50_000):
+        to_tensor(array)
+    assert psutil.Process().memory_info().rss - before < 1e6

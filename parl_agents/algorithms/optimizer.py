@@ -54,7 +54,8 @@ class FlatOptimizer:
             gradient = gradient * (self._max_grad_norm / norm)
         start = 0
         for group in self._groups:
-            group.step(gradient._slice(start, start + group.size), learning_rate)
+            is_whole = len(self._groups) == 1  # Then no slice, of which Paddle leaks a little each time.
+            group.step(gradient if is_whole else gradient._slice(start, start + group.size), learning_rate)
             start += group.size
         return norm
 

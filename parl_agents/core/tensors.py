@@ -1,4 +1,4 @@
-"""NumPy arrays as tensors and back, without a copy on the CPU."""
+"""NumPy arrays as tensors and back."""
 
 from __future__ import annotations
 
@@ -7,13 +7,19 @@ import paddle
 from paddle import Tensor
 
 _MAY_USE_GPU = paddle.device.is_compiled_with_cuda()
+_CPU, _SMALL = paddle.CPUPlace(), 16_384
 
 
 def to_tensor(array: np.ndarray) -> Tensor:
-    """`array` on Paddle's current device. On the CPU the two share their memory."""
+    """`array` on Paddle's current device. On the CPU, a large one is not copied."""
     if (_MAY_USE_GPU and paddle.get_device() != "cpu") or not array.flags.writeable:
         return paddle.to_tensor(array)
-    return paddle.from_dlpack(array)
+    if array.nbytes > _SMALL or not array.size or not paddle.in_dynamic_mode():
+        return paddle.from_dlpack(array)
+    # Paddle leaks about 64 bytes for each tensor that is not an operation's result, and these are many.
+    tensor = paddle._C_ops.empty([0], paddle.float32, _CPU)
+    tensor.get_tensor().set(array, _CPU)
+    return tensor
 
 
 def view(tensor: Tensor) -> np.ndarray:
