@@ -62,7 +62,7 @@ def export(scratch: Path) -> None:
 
 def tune(scratch: Path) -> None:
     """The trials have seeds from 1000 on."""
-    fixed = {"algorithm": "reinforce", "env": "CartPole-v1", "steps": 30_000}
+    fixed = {"algorithm": "reinforce", "env": "CartPole-v1", "steps": 8_000}
     cli("tune", fixed["algorithm"], fixed["env"], "--steps", fixed["steps"], "--trials", 16, "--out", scratch)
     for name, settings in (("defaults", fixed), ("tuned", config_file.read(scratch / "best.yaml"))):
         runs = (
