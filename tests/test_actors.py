@@ -89,7 +89,7 @@ def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):
         "a2c",
         "toys:Faulty",
         "--set",
-        "env_kwargs.fault=hang",
+        "env_kwargs.fault=hang with a helper",
         "--set",
         "num_envs=1",
         "--actors",
@@ -100,8 +100,9 @@ def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):
     try:
         for _ in range(40):
             assert learner.stderr.readline() == "an environment may print\n"
+        assert learner.stderr.readline() == "a helper runs\n"
         workers = learner.children(recursive=True)
-        assert len(workers) == 1
+        assert len(workers) == 2
         assert not learner.net_connections() and not workers[0].net_connections()
     finally:
         learner.kill()

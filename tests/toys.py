@@ -100,6 +100,10 @@ class Faulty(Counter):
                     obs = np.zeros(2, np.float32)
                 case "exit":
                     os._exit(9)
+                case "hang with a helper":
+                    subprocess.Popen(["sleep", "600"])
+                    print("a helper runs", flush=True)
+                    time.sleep(600)
                 case "hang":
                     time.sleep(600)
         return obs, reward, *rest

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -45,4 +46,7 @@ def _listen(requests: Channel, inbox: queue.SimpleQueue[Any]) -> None:
         inbox.put(None)
         time.sleep(_SECONDS_TO_CLOSE)
     finally:
+        # With all that it started and had no time to close, such as the helper of PARL's import.
+        if os.name == "posix" and os.getpgrp() == os.getpid():
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(0)
