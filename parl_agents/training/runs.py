@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 from dataclasses import dataclass
@@ -69,11 +68,10 @@ class Launch:
             if tally.steps
             else config.run.seed
         )
-        with contextlib.ExitStack() as stack:
-            actors = stack.enter_context(
-                start_actors(agent, factory, self.environment, seed=seed, **config.actors.model_dump())
-            )
-            stack.enter_context(self.folder.claimed())
+        with (
+            start_actors(agent, factory, self.environment, seed=seed, **config.actors.model_dump()) as actors,
+            self.folder.claimed(),
+        ):
             self.folder.begin(config, tally.steps)
             if checkpoint:
                 tally.best_return = self.folder.checkpoints.best_return()
@@ -91,10 +89,8 @@ class Launch:
             raise InputError("callback must be a function of one argument.")
         footprint.check(config, environment)
         both = environment.observation_space, environment.action_space
-        factory, weights = (
-            AgentFactory(config, config.find_model(self.model), *both, scripts=self.scripts),
-            {},
-        )
+        factory = AgentFactory(config, config.find_model(self.model), *both, scripts=self.scripts)
+        weights: dict[str, np.ndarray] = {}
         fixed = config.team.fixed_agents if config.team else {}
         if config.team:
             roles.assign(config.team, *both)
