@@ -63,9 +63,7 @@ CASES = {
         )
         for memory in ("none", "lstm", "gru", "transformer", "latent")
     },
-    "hidden-pendulum-lstm": Case(
-        "ppo", "hidden:pendulum", "--steps 200k --set memory=lstm --set gamma=0.95", 3, "final policy"
-    ),
+    "hidden-pendulum-lstm": Case("ppo", "hidden:pendulum", "--set memory=lstm", 3, "100 episodes"),
     **{
         f"{task}-{critic}": Case(
             "ppo",
@@ -77,6 +75,17 @@ CASES = {
         for task in ("spread", "speaker_listener")
         for critic in ("central", "independent")
     },
+    "pong-dqn": Case("dqn", PONG, f"{SOLVE} {ALONE}", 1, "steps to solve"),
+    "CartPole-dqn": Case("dqn", "CartPole-v1", "", 3, "final policy"),
+    **{
+        f"{task}-{algorithm}": Case(algorithm, env, flags, 3, "final policy")
+        for algorithm in ("sac", "td3")
+        for task, env, flags in (
+            ("Pendulum", "Pendulum-v1", ""),
+            ("HalfCheetah", "HalfCheetah-v5", "--steps 100k"),
+        )
+    },
+    "HalfCheetah-sac-1M": Case("sac", "HalfCheetah-v5", "--steps 1M", 1, "final policy"),
     "CartPole-reinforce": Case("reinforce", "CartPole-v1", "--steps 500k", 3, "final policy"),
     "grid-reinforce": Case("reinforce", "GridNavigation-v0", "", 3, "arrivals in %"),
 }

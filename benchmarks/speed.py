@@ -1,110 +1,174 @@
-"""PPO's steps per second beside Stable-Baselines3's or sb3-contrib's, with the same network and settings.
+"""Steps per second beside the peers', with the same network and settings. Run nothing else meanwhile.
 
-Each side runs in each of its ways in turn, and the best of each are compared. Run nothing else meanwhile.
+The sides of a case run in turn, three times. The first time each tries all its ways, and then keeps the best.
 """
 
 import argparse
 import json
+import re
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from measure import peak_memory
 
 HERE = Path(__file__).absolute().parent
 PEER_PACKAGES = [
-    "torch==2.13.0",
-    "stable-baselines3==2.9.2",
-    "sb3-contrib==2.9.2",
-    "ale-py",
-    "gymnasium[mujoco]",
-    "opencv-python-headless",
+    *("torch==2.13.0", "stable-baselines3==2.9.2", "sb3-contrib==2.9.2"),
+    *("ale-py", "gymnasium[mujoco]", "opencv-python-headless", "numpy<2.3"),
+    *("signal-slot-mp", "colorlog", "filelock", "psutil", "tensorboardX", "threadpoolctl", "huggingface-hub"),
 ]
-SHARED = {
-    "num_envs": 8,
-    "gamma": 0.99,
-    "gae_lambda": 0.95,
-    "vf_loss_coeff": 1.0,
-    "learning_rate_schedule": "constant",
-    "entropy_schedule": "constant",
-}
-CASES: dict[str, dict[str, Any]] = {
-    "PongNoFrameskip-v4": {
-        "steps": 8192, "encoder": "nature", "frame_size": 84, "frame_normalization": "scale",
-        "rollout_steps": 128, "epochs": 4, "minibatch_size": 256,
-        "learning_rate": 2.5e-4, "clip_range": 0.1, "entropy_coeff": 0.01,
-    },
-    "HalfCheetah-v5": {
-        "steps": 20480, "rollout_steps": 256, "epochs": 10, "minibatch_size": 64,
-        "learning_rate": 3e-4, "clip_range": 0.2, "entropy_coeff": 0.0,
-    },
-    "hidden:cartpole": {
-        "steps": 10240, "memory": "lstm", "rollout_steps": 32, "epochs": 10, "minibatch_size": 256,
-        "learning_rate": 1e-3, "clip_range": 0.2, "entropy_coeff": 0.0, "normalize_observations": True,
-    },
+SAMPLE_FACTORY = "sample-factory==2.1.1"
+"""Installed without its pins, which exclude the Gymnasium and the ALE that all other sides use."""
+
+
+class Side(NamedTuple):
+    name: str
+    script: str
+    ways: list[dict[str, Any]]
+
+
+class Case(NamedTuple):
+    settings: dict[str, Any]
+    sides: list[Side]
+    """Ratios are to the first."""
+
+
+def sb3(name: str = "Stable-Baselines3") -> Side:
+    ways = [{"processes": processes, "threads": n} for processes, n in ((False, 1), (False, 2), (True, 2))]
+    return Side(name, "peer_sb3.py", ways)
+
+
+def own(name: str, *ways: dict[str, Any]) -> Side:
+    return Side(f"parl-agents{name}", "own.py", [{"actors": 0, "overlap": False} | way for way in ways])
+
+
+SHARED = {"num_envs": 8, "gamma": 0.99, "learning_rate_schedule": "constant"}
+ON_POLICY = SHARED | {"gae_lambda": 0.95, "vf_loss_coeff": 1.0, "entropy_schedule": "constant"}
+PONG = {"env": "PongNoFrameskip-v4", "frame_normalization": "scale", "entropy_coeff": 0.01}
+NATURE = ON_POLICY | PONG | {"encoder": "nature", "frame_size": 84}
+SMALL_PPO = ON_POLICY | {
+    "algorithm": "ppo", "epochs": 10, "clip_range": 0.2, "entropy_coeff": 0.0, "normalize_observations": True,
 }  # fmt: skip
-OUR_WAYS = {
-    "one process": {"actors": 0, "overlap": False},
-    "two actors": {"actors": 2, "overlap": False},
-    "one actor, overlapping": {"actors": 1, "overlap": True},
-}
-PEER_WAYS = [("serial", 1), ("serial", 2), ("processes", 2)]
+BY_PRECISION = [sb3(), own("", {"precision": "mixed"}), own(", float32", {"precision": "float32"})]
+BY_LAG = [own("", {}, {"actors": 2}), own(", one update of lag", {"actors": 1, "overlap": True})]
+CASES = {
+    "ppo-pong": Case(
+        NATURE | {
+            "algorithm": "ppo", "rollout_steps": 128, "epochs": 4, "minibatch_size": 256,
+            "learning_rate": 2.5e-4, "clip_range": 0.1,
+        },
+        BY_PRECISION,
+    ),
+    "a2c-pong": Case(
+        NATURE | {
+            "algorithm": "a2c", "num_envs": 16, "rollout_steps": 5, "learning_rate": 7e-4,
+            "optimizer": "rmsprop",
+        },
+        BY_PRECISION,
+    ),
+    "ppo-halfcheetah": Case(
+        SMALL_PPO | {
+            "env": "HalfCheetah-v5", "rollout_steps": 256, "minibatch_size": 64, "learning_rate": 3e-4,
+        },
+        [sb3(), *BY_LAG],
+    ),
+    "ppo-lstm": Case(
+        SMALL_PPO | {
+            "env": "hidden:cartpole", "memory": "lstm", "rollout_steps": 32, "minibatch_size": 256,
+            "learning_rate": 1e-3, "normalize_advantages": True,
+        },
+        [sb3("sb3-contrib"), own("", {})],
+    ),
+    "sac-halfcheetah": Case(
+        SHARED | {
+            "algorithm": "sac", "env": "HalfCheetah-v5", "num_envs": 4, "rollout_steps": 16,
+            "minibatch_size": 256, "updates_per_step": 1.0, "learning_starts": 256, "learning_rate": 3e-4,
+            "tau": 0.005, "normalize_observations": False,
+        },
+        BY_PRECISION,
+    ),
+    "impala-pong": Case(
+        PONG | {
+            "algorithm": "impala", "encoder": "small", "frame_size": 42, "num_envs": 16, "rollout_steps": 16,
+            "epochs": 1, "minibatch_size": None,
+        },
+        [
+            Side(
+                "Sample Factory",
+                "peer_sample_factory.py",
+                [{"serial": False, "workers": n, "splits": 1} for n in (1, 2)],
+            ),
+            own("", {}, *({"actors": n, "overlap": True} for n in (1, 2))),
+            Side("the bare emulator", "emulator.py", [{}]),
+        ],
+    ),
+    "impala-learner": Case(
+        {},
+        [
+            Side("PARL", "learner.py", [{}]),
+            Side("parl-agents", "learner.py", [{"precision": "mixed"}]),
+            Side("parl-agents, float32", "learner.py", [{"precision": "float32"}]),
+        ],
+    ),
+}  # fmt: skip
 
 
 def peer_python(folder: Path) -> Path:
-    if not (folder / "bin" / "python").exists():
+    if not (python := folder / "bin" / "python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
-    return folder / "bin" / "python"
+    for packages in (PEER_PACKAGES, ["--no-deps", SAMPLE_FACTORY]):
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+    return python
 
 
-def ours(env: str, settings: dict[str, Any], scratch: Path) -> tuple[float, float]:
-    out = Path(tempfile.mkdtemp(dir=scratch))
-    (out / "settings.json").write_text(json.dumps(settings))
-    command = [
-        sys.executable,
-        "-m",
-        "parl_agents",
-        "train",
-        "ppo",
-        env,
-        "--config",
-        out / "settings.json",
-        "--out",
-        out,
-    ]
-    memory = peak_memory(command, stdout=subprocess.DEVNULL, cwd=HERE)
-    return json.loads((out / "summary.json").read_text())["steps_per_second"], memory
+def measure(side: Side, settings: dict[str, Any], peer: Path) -> tuple[float, float]:
+    """Steps per second, and GB."""
+    python = peer if side.script.startswith("peer_") else sys.executable
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+") as output:
+        memory = peak_memory([python, HERE / side.script, json.dumps(settings)], stdout=output, cwd=scratch)
+        output.seek(0)
+        return float(re.findall(r"^\d+\.\d+$", output.read(), re.MULTILINE)[-1]), memory
 
 
-def theirs(python: Path, env: str, vector: str, threads: int, scratch: Path) -> tuple[float, float]:
-    command = [python, HERE / "sb3.py", env, json.dumps(SHARED | CASES[env]), vector, threads]
-    with (scratch / "peer.txt").open("w") as output:
-        memory = peak_memory(command, stdout=output, cwd=scratch)
-    return float((scratch / "peer.txt").read_text().split()[-1]), memory
-
-
-def compare(env: str, python: Path, scratch: Path) -> None:
-    peer = {
-        f"{vector}, {threads} thread(s)": theirs(python, env, vector, threads, scratch)
-        for vector, threads in PEER_WAYS
-    }
-    own = {name: ours(env, SHARED | CASES[env] | way, scratch) for name, way in OUR_WAYS.items()}
-    best = max(speed for speed, _ in peer.values())
-    for side, results in (("Stable-Baselines3", peer), ("parl-agents", own)):
-        for way, (speed, memory) in results.items():
-            print(f"| {env} | {side}, {way} | {speed:,.0f} | {speed / best:.2f} | {memory:.2f} |", flush=True)
+def compare(name: str, peer: Path, rounds: int) -> None:
+    settings, sides = CASES[name]
+    ways, results = [], []
+    for side in sides:
+        tried = [measure(side, settings | way, peer) for way in side.ways]
+        print(name, side.name, *zip(side.ways, tried, strict=True), file=sys.stderr)
+        ways.append(side.ways[tried.index(max(tried))])
+        results.append([max(tried)])
+    for _ in range(rounds - 1):
+        for side, way, own_results in zip(sides, ways, results, strict=True):
+            own_results.append(measure(side, settings | way, peer))
+    medians = [statistics.median(speed for speed, _ in each) for each in results]
+    for side, way, each, median in zip(sides, ways, results, medians, strict=True):
+        chosen = ", ".join(
+            f"{key}={value}" for key, value in way.items() if len({w.get(key) for w in side.ways}) > 1
+        )
+        speeds, memory = "; ".join(f"{speed:,.0f}" for speed, _ in each), max(gb for _, gb in each)
+        print(
+            f"| {name} | {side.name} | {chosen} | {speeds} | {median / medians[0]:.2f} | {memory:.2f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--env", choices=CASES, help="only this one")
-    parser.add_argument("--peer", type=Path, default=HERE / ".peer", help="the peer's virtual environment")
+    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)} (default: all)")
+    parser.add_argument("--peer", type=Path, default=HERE / ".peer", help="the peers' virtual environment")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    if odd := set(arguments.cases) - CASES.keys():
+        parser.error(f"no case is named {odd.pop()}")
     python = peer_python(arguments.peer.absolute())
-    print("| task | trainer | steps/s | against the peer's best | GB |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
-        for env in [arguments.env] if arguments.env else CASES:
-            compare(env, python, Path(folder))
+    print(
+        "| case | side | its best way | steps/s in each round | ratio of medians | GB "
+        "|\n|---|---|---|---|---|---|"
+    )
+    for name in arguments.cases or CASES:
+        compare(name, python, arguments.rounds)

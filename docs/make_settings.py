@@ -2,7 +2,7 @@
 
 import json
 
-from parl_agents.settings import algorithms, groups
+from parl_agents.settings import algorithms, groups, models, off_policy
 from parl_agents.settings.base import Settings
 from parl_agents.training import recipes
 
@@ -29,9 +29,15 @@ for group in (
     groups.EnvSettings,
     groups.TeamSettings,
     groups.AgentSettings,
-    groups.ModelSettings,
-    algorithms.LearnerSettings,
+    models.NetworkSettings,
 ):
     table(str(group.__doc__), group)
-for name in recipes.algorithms():
-    table(name.upper(), recipes.of(name).settings_class, algorithms.LearnerSettings)
+for group in (models.ModelSettings, models.ControlModelSettings, models.QModelSettings):
+    table(str(group.__doc__), group, models.NetworkSettings)
+table("Every algorithm", algorithms.AlgorithmSettings)
+every = dict.fromkeys(recipes.of(name).settings_class for name in recipes.algorithms())
+for family in (algorithms.LearnerSettings, off_policy.OffPolicySettings):
+    table(str(family.__doc__), family, algorithms.AlgorithmSettings)
+    for group in every:
+        if issubclass(group, family):
+            table(str(group.__doc__), group, family)

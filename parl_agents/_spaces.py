@@ -61,6 +61,11 @@ def width(space: Any) -> int:
     return sum(choices(space)) or size(space)
 
 
+def bounded(space: spaces.Box) -> np.ndarray:
+    """Which dimensions have both bounds, flat. Some environments write "no bound" as the largest float."""
+    return (np.abs(np.array([space.low.ravel(), space.high.ravel()], float)) < 1e18).all(0)
+
+
 def blank(space: Any, batch: int, as_inputs: bool = False) -> nests.Nest:
     """A batch of the element of `space` that is nearest to zero; of a choice, its first option."""
 

@@ -30,7 +30,7 @@ def in_empty_folder(tmp_path, monkeypatch):
         (["ppo", "no_such_module:Env-v0"], "Cannot import the module 'no_such_module'"),
         (["ppo"], "needs ALGO and ENV"),
         ([*CARTPOLE, "--set", "gama=0.9"], "Did you mean 'gamma'"),
-        ([*CARTPOLE, "--set", "vtrace_lambda=1"], "It is one of: impala"),
+        ([*CARTPOLE, "--set", "vtrace_lambda=1"], "These have it: impala"),
         ([*CARTPOLE, "--set", "gamma=1.5"], "1.5 for gamma: input should be less than or equal to 1"),
         ([*CARTPOLE, "--set", "learning_rate=.nan"], "learning_rate"),
         ([*CARTPOLE, "--set", "epochs=true"], "should be a number"),

@@ -70,7 +70,7 @@ def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_
     assert (tmp_path / "remote" / "episodes.csv").read_text().splitlines()[-1].endswith(",7.0,7")
 
 
-@pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py"])
+@pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"])
 def test_a_script_trains_on_the_cluster(stock, script):
     learner, address, _ = stock
     output = learner.run(sys.executable, ROOT / script, "--steps", 1000, "--actors", 1, "--cluster", address)

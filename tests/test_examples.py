@@ -11,7 +11,9 @@ import pytest
 from toys import ROOT
 
 
-@pytest.mark.parametrize("script", ["atari/impala.py", "atari/a2c.py", "mujoco/ppo.py", "mujoco/a3c.py"])
+@pytest.mark.parametrize(
+    "script", ["atari/impala.py", "atari/a2c.py", "mujoco/ppo.py", "mujoco/a3c.py", "mujoco/sac.py"]
+)
 def test_a_script_trains(script, tmp_path):
     command = [sys.executable, ROOT / script, "--steps", "1000", "--save", tmp_path / "weights"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -53,6 +53,16 @@ print(predictor.run([paddle.to_tensor({obs.tolist()})])[0].tolist())
     np.testing.assert_allclose(json.loads(result.stdout.splitlines()[-1]), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "env"), [("sac", "Pendulum-v1"), ("td3", "Hopper-v5"), ("dqn", "PongNoFrameskip-v4")]
+)
+def test_an_off_policy_run(train, algorithm, env):
+    run = train(algorithm, env, steps=256, learning_starts=200)
+    space = run.agent.observation_space
+    obs = np.array([space.sample() for _ in range(5)], np.uint8 if space.dtype == np.uint8 else np.float32)
+    np.testing.assert_allclose(call(export(run), obs=obs)["action"], run.agent.predict(obs), atol=1e-4)
+
+
 def test_frames_go_in_as_uint8_and_their_making_is_described(train):
     run = train("a2c", "PongNoFrameskip-v4", frame_normalization="scale", **TINY | {"learning_rate": 1e-4})
     obs = np.random.randint(256, size=(9, 4, 42, 42), dtype=np.uint8)

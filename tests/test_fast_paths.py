@@ -1,5 +1,8 @@
 """Each fast path against Paddle's stock way."""
 
+import copy
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
@@ -9,7 +12,8 @@ from paddle import nn
 import parl_agents as pa
 from parl_agents._runtime import mkl_kernels
 from parl_agents.algorithms.optimizer import FlatOptimizer
-from parl_agents.models import Conv2D, DefaultModel, linear, patches, threads
+from parl_agents.models import Conv2D, DefaultModel, chain_pass, onednn
+from parl_agents.models.layers import MLP
 from parl_agents.models.linear import Linear
 
 
@@ -48,38 +52,87 @@ def test_convolution(shape, kernel, stride, padding, relu):
     assert_same_values_and_gradients(fast, nn.Sequential(stock, nn.ReLU()) if relu else stock, x)
 
 
-@pytest.mark.parametrize("encoder", ["small", "nature", "resnet"])
-def test_whole_encoders_agree_with_the_stock_layers(encoder, monkeypatch):
+class WithoutOneDNN(nn.Layer):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = copy.deepcopy(layer)
+
+    def forward(self, x):
+        with mock.patch.object(onednn, "library", lambda: None):
+            return self.layer(x)
+
+
+def trunk(encoder, **settings):
     space = spaces.Box(0, 255, (4, 40, 44), np.uint8)
-    fast, stock = (DefaultModel(space, spaces.Discrete(3), encoder=encoder).trunk for _ in range(2))
+    return DefaultModel(space, spaces.Discrete(3), encoder=encoder, **settings).trunk
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+@pytest.mark.parametrize("encoder", ["small", "nature", "resnet"])
+def test_whole_encoders_agree_with_the_stock_layers_on_any_number_of_cores(encoder, cores, monkeypatch):
+    monkeypatch.setattr(chain_pass, "cores", lambda: cores)
+    monkeypatch.setattr(chain_pass, "_LEAST_FOR_A_THREAD", 1)
+    monkeypatch.setattr(chain_pass, "_MOST_ROWS", 2)
+    fast, x = trunk(encoder), np.random.randn(5, 4, 40, 44).astype(np.float32)
+    assert_same_values_and_gradients(fast, stock := WithoutOneDNN(fast), x)
+    with paddle.no_grad():
+        np.testing.assert_allclose(fast(paddle.to_tensor(x)), stock(paddle.to_tensor(x)), atol=1e-4)
+
+
+def test_two_passes_that_wait_for_their_gradients_keep_their_own_activations():
+    class Twice(nn.Sequential):
+        def forward(self, x):
+            return self[0](self[0](x)) + self[0](x.T.contiguous().T * 2)
+
+    fast = Twice(MLP(200, [200, 200], "relu"))
+    assert_same_values_and_gradients(fast, WithoutOneDNN(fast), np.random.randn(64, 200).astype(np.float32))
+
+
+def test_mixed_precision_is_close_in_training_and_exact_afterwards():
+    fast, x = trunk("nature", precision="mixed"), paddle.randn([8, 4, 40, 44])
+    stock, results = WithoutOneDNN(fast), []
+    for layer in (fast, stock):
+        (y := layer(x)).square().sum().backward()
+        results.append([y, *(parameter.grad for parameter in layer.parameters())])
+    errors = [float((got - wanted).norm() / wanted.norm()) for got, wanted in zip(*results, strict=True)]
+    assert max(errors) < 0.1 and (errors[0] > 1e-4) == onednn.has_bfloat16()
+    fast.eval()
+    np.testing.assert_allclose(fast(x), stock(x), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: Conv2D(3, 4, 5), [1, 2, 9, 9]),
+        (lambda: Conv2D(3, 4, 5), [1, 3, 4, 9]),
+        (lambda: Linear(999, 999), [4, 9]),
+    ],
+)
+def test_a_wrong_shape_never_reaches_the_library(layer, shape):
+    with pytest.raises(pa.InputError, match="takes"):
+        layer()(paddle.zeros(shape))
+
+
+@pytest.mark.parametrize("batch", [1, 7, 300])
+@pytest.mark.parametrize("inputs", [5, 900])
+def test_linear(batch, inputs):
+    fast, stock = Linear(inputs, 300), nn.Linear(inputs, 300)
+    fast.bias.set_value(paddle.randn([300]))
     stock.set_state_dict(fast.state_dict())
-    for layer in stock.sublayers():
-        if isinstance(layer, Conv2D):
-            activation = nn.functional.relu if layer._relu else paddle.assign
-            monkeypatch.setattr(
-                layer, "forward", lambda x, layer=layer, f=activation: f(nn.Conv2D.forward(layer, x))
-            )
-    assert_same_values_and_gradients(fast, stock, np.random.randn(3, 4, 40, 44).astype(np.float32))
+    assert_same_values_and_gradients(fast, stock, np.random.randn(batch, inputs).astype(np.float32))
 
 
-def test_threads_do_not_change_the_result(monkeypatch):
-    x, kernel, dy = (
-        np.random.randn(*shape).astype(np.float32) for shape in [(99, 8, 8, 2), (4, 4, 2, 3), (99, 3, 3, 3)]
-    )
-    alone = patches.backward(x, kernel, (2, 2), dy, None, True)
-    monkeypatch.setattr(threads, "_LEAST_COST", 0)
-    monkeypatch.setattr(threads, "cores", lambda: 3)
-    for got, expected in zip(patches.backward(x, kernel, (2, 2), dy, None, True), alone, strict=True):
-        np.testing.assert_array_equal(got, expected)
+def test_a_convolution_whose_weights_were_replaced_uses_them():
+    layer, x = Conv2D(2, 3, 3), paddle.randn([2, 2, 5, 5])
+    layer.weight, layer.bias = layer.create_parameter([1, 2, 3, 3]), None
+    np.testing.assert_allclose(layer(x), nn.functional.conv2d(x, layer.weight), atol=1e-5)
 
 
-@pytest.mark.parametrize("batch", [1, 3, 7, 300])
-def test_linear(batch, monkeypatch):
-    monkeypatch.setattr(linear, "_LARGE", 100)
-    fast, stock = Linear(5, 3), nn.Linear(5, 3)
-    fast.bias.set_value(paddle.randn([3]))
-    stock.set_state_dict(fast.state_dict())
-    assert_same_values_and_gradients(fast, stock, np.random.randn(batch, 5).astype(np.float32))
+def test_a_gradient_passes_through_a_frozen_linear_layer():
+    layer, x = Linear(3, 2), paddle.to_tensor(np.ones((1, 3), np.float32), stop_gradient=False)
+    layer.weight.stop_gradient = layer.bias.stop_gradient = True
+    layer(x).sum().backward()
+    np.testing.assert_allclose(x.grad[0], layer.weight.sum(1), rtol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["adam", "rmsprop"])

@@ -18,7 +18,7 @@ from parl_agents.algorithms import A2C, PPO
 from parl_agents.models import DefaultModel
 from parl_agents.models.distributions import Categorical, Distribution
 from parl_agents.models.memory import MEMORIES
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import ModelSettings
 
 KINDS = ["lstm", "gru", "transformer", "latent"]
 SMALL = {"hidden_sizes": [8], "memory_size": 8, "memory_window": 3}

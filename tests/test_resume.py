@@ -47,6 +47,9 @@ def metric_steps(folder):
     return [json.loads(line)["steps"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+REPLAY = {"learning_starts": 100, "buffer_size": 250, "hidden_sizes": [16]}
+
+
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [
@@ -54,6 +57,9 @@ def metric_steps(folder):
         ("ppo", "Hopper-v5", {"minibatch_size": 16, "epochs": 2}),
         ("impala", "Pendulum-v1", {"memory": "latent", "env_kwargs": {"max_episode_steps": 70}}),
         ("a2c", "Taxi", {"memory": "transformer"}),
+        ("sac", "Hopper-v5", REPLAY | {"n_step": 3, "normalize_observations": True}),
+        ("td3", "Pendulum-v1", REPLAY | {"updates_per_step": 0.3}),
+        ("dqn", "Taxi", REPLAY | {"prioritized": True, "target_update_every": 7}),
     ],
 )
 def test_an_interrupted_run_ends_with_exactly_the_weights_of_an_unbroken_one(
@@ -159,6 +165,12 @@ def test_stored_runs_of_format_2_play_as_they_did_and_take_up_their_episodes(tmp
         assert pa.evaluate(DATA / "format-2" / name, 2).returns == pytest.approx(returns, rel=1e-3)
     pa.resume(shutil.copytree(DATA / "format-2" / "latent", tmp_path / "run"), 100, quiet=True)
     assert "cannot be brought back" not in caplog.text
+
+
+@pytest.mark.parametrize(("name", "updates"), [("sac", 46), ("dqn", 11)])
+def test_a_stored_buffer_is_taken_up(tmp_path, caplog, name, updates):
+    run = pa.resume(shutil.copytree(DATA / "format-2" / name, tmp_path / "run"), 192, quiet=True)
+    assert run.agent.alg.updates == updates and "replay buffer" not in caplog.text
 
 
 def test_a_second_process_is_refused_and_a_killed_run_goes_on(tmp_path, capsys):

@@ -1,5 +1,7 @@
 """The static graph against the eager code that it records."""
 
+from unittest import mock
+
 import gymnasium
 import numpy as np
 import paddle
@@ -8,9 +10,11 @@ import pytest
 from gymnasium import spaces
 
 import parl_agents as pa
+from parl_agents.algorithms.optimizer import FlatOptimizer
 from parl_agents.core.tensors import to_tensor
-from parl_agents.core.tracing import Traced
-from parl_agents.models import DefaultModel
+from parl_agents.core.tracing import Traced, flat_gradient
+from parl_agents.models import DefaultModel, onednn
+from parl_agents.models.layers import MLP
 
 
 class Mixed(gymnasium.Env):
@@ -58,10 +62,33 @@ def test_a_graph_follows_new_weights_and_shapes_and_leaves_its_inputs_alone(capf
     traced = Traced(lambda x: {"y": layer(x.exp())}, layer)
     for x in (paddle.rand([4, 3]), paddle.rand([3, 4]).T, paddle.rand([5, 3])):
         layer.weight.set_value(paddle.rand([3, 2]))
-        y = traced(x)["y"]
-        traced(x + 1)
-        np.testing.assert_allclose(y, layer(x.exp()), rtol=1e-6)
+        np.testing.assert_allclose(traced(x)["y"], layer(x.exp()), rtol=1e-6)
     assert paddle.in_dynamic_mode() and not capfd.readouterr().err
+
+
+def test_gradients_cross_the_steps_that_python_computes():
+    networks = paddle.nn.LayerList([MLP(128, [128, 128], "relu") for _ in range(4)])
+    learned = [*networks[0].parameters(), *networks[2].parameters()[:3], *networks[3].parameters()]
+
+    def loss(x):
+        shared = networks[0](x)
+        left, right = MLP.each(networks[1:3], [shared, shared.sin()])
+        return (left * right + networks[0](right) * shared).square().mean()
+
+    traced = Traced(lambda x: flat_gradient(loss(x), learned), networks)
+    for x in paddle.randn([2, 64, 128]):
+        found = traced(x).numpy()
+        with mock.patch.object(onednn, "library", lambda: None):
+            expected = FlatOptimizer([(learned, 1.0)], "adam", 1e-8, None).gradient(loss(x)).numpy()
+        assert np.abs(expected).max() > 0.01
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_a_graph_does_not_write_over_a_detached_weight():
+    layer = paddle.nn.Linear(3, 2)
+    before = layer.weight.numpy()
+    Traced(lambda x: x @ layer.weight.detach().exp(), layer)(paddle.rand([4, 3]))
+    np.testing.assert_array_equal(layer.weight, before)
 
 
 def test_a_subclass_is_not_traced_as_it_may_keep_state_in_python(train):

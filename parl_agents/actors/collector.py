@@ -50,6 +50,10 @@ class Collector:
         self._match = Match(
             agent._lineup, arena, self._count, value=agent.alg.records_values, collecting=True
         )
+        self._origins = {
+            name: np.array([[seed << 16 | k, 0] for seed in assignment.env_seeds], np.int64)
+            for k, name in enumerate(agent._lineup.policy_of)
+        }
         for scaler in self._scalers():
             scaler.returns = np.zeros(1)  # The agent may have served other environments before.
 
@@ -72,18 +76,23 @@ class Collector:
                 active = active & ~(match.first[SOLO] if SOLO in steps else steps[name].over)
                 if not active.any():
                     break
-        rollouts = {name: record.rollout(version, self._clip_rewards) for name, record in records.items()}
+        rollouts = {}
+        for name, origin in self._origins.items():
+            rollouts[name] = records[name].rollout(self._clip_rewards, version=version, origin=origin)
+            self._origins[name] = np.add(origin, [0, len(rollouts[name].reward)])
         return lineup.digest(rollouts, episodes, total)
 
     def snapshot(self) -> dict[str, Any]:
         """Between rollouts: all that the next one depends on, but for the weights and the random streams."""
-        return {"match": self._match.snapshot(), "returns": [scaler.returns for scaler in self._scalers()]}
+        returns = [scaler.returns for scaler in self._scalers()]
+        return {"match": self._match.snapshot(), "returns": returns, "origins": dict(self._origins)}
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
         """Whether the open episodes go on. If not, new ones begin."""
         if is_exact := self._match.restore(snapshot["match"]):
             for scaler, returns in zip(self._scalers(), snapshot["returns"], strict=True):
                 scaler.returns = returns
+            self._origins |= snapshot.get("origins", {})
         return is_exact
 
     def close(self) -> None:
@@ -109,13 +118,13 @@ class _Record:
         self._seen.append((step.observed.obs, first, step.observed.action_mask))
         self._taken.append((move.sampled, reward, step.terminated, step.truncated, valid, move.info))
         if step.final_obs is not None:
-            self._finals.append((step.final_obs, nests.index(move.state, step.truncated)))
+            self._finals.append((step.final_obs, nests.index(move.state, step.truncated), step.final_mask))
         self._state, self._present = move.state, step.observed.present
 
-    def rollout(self, version: int, clip_rewards: bool) -> Rollout:
+    def rollout(self, clip_rewards: bool, **fields: Any) -> Rollout:
         obs, first, mask = nests.stack(self._seen)
         action, reward, *rest = nests.stack(self._taken)
         reward = (reward.clip(-1, 1) if clip_rewards else reward).astype(np.float32)
-        finals = nests.concatenate(self._finals) if self._finals else (None, None)
-        steps = (obs, first, action, reward, *rest, self._start_state, mask, *finals)
-        return dataclasses.replace(Rollout(*steps), version=version, last_state=self._state)
+        finals = nests.concatenate(self._finals) if self._finals else (None, None, None)
+        steps = (obs, first, action, reward, *rest, self._start_state, mask, *finals[:2])
+        return dataclasses.replace(Rollout(*steps), last_state=self._state, final_mask=finals[2], **fields)

@@ -12,14 +12,14 @@ import paddle
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents.policy import PolicyAgent
+from parl_agents.agents.acting import ActingAgent
 from parl_agents.core.model import Weights
 from parl_agents.core.steps import Move, Turn
 from parl_agents.envs import views
 from parl_agents.errors import InputError
 from parl_agents.models.heads import PolicyHead
 from parl_agents.preprocessors import actions
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import ModelSettings
 
 
 class Fixed(abc.ABC):
@@ -90,7 +90,7 @@ class Scripted(Fixed):
 class Frozen(Fixed):
     """A policy that was trained earlier. If its critic was central, it `is_wrapped` in a view."""
 
-    def __init__(self, own: Callable[[Nest], Nest], policy: PolicyAgent, is_wrapped: bool) -> None:
+    def __init__(self, own: Callable[[Nest], Nest], policy: ActingAgent, is_wrapped: bool) -> None:
         super().__init__(policy.action_space, own)
         self._policy, self._is_wrapped = policy, is_wrapped
         policy.eval()

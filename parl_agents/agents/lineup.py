@@ -14,8 +14,8 @@ from parl_agents.core.steps import Move, Turn
 from parl_agents.envs.vector import SOLO
 
 if TYPE_CHECKING:
+    from parl_agents.agents.acting import ActingAgent
     from parl_agents.agents.fixed import Fixed
-    from parl_agents.agents.policy import PolicyAgent
 
 Acting = Callable[[Mapping[str, Turn]], dict[str, Move]]
 
@@ -24,7 +24,7 @@ class Lineup:
     """The agents of one policy act as one batch, and learn as more columns of one rollout."""
 
     def __init__(
-        self, policies: Mapping[str, PolicyAgent], policy_of: Mapping[str, str], fixed: Mapping[str, Fixed]
+        self, policies: Mapping[str, ActingAgent], policy_of: Mapping[str, str], fixed: Mapping[str, Fixed]
     ) -> None:
         self.policies, self.policy_of, self.fixed = policies, policy_of, fixed
         self._members = {

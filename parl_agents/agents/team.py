@@ -10,9 +10,9 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.agents.acting import ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.lineup import Lineup
-from parl_agents.agents.policy import PolicyAgent
 from parl_agents.core.agent import Agent
 from parl_agents.core.model import Weights
 from parl_agents.core.rollout import Experience
@@ -28,7 +28,7 @@ class TeamAgent(Agent):
 
     def __init__(
         self,
-        policies: Mapping[str, PolicyAgent],
+        policies: Mapping[str, ActingAgent],
         policy_of: Mapping[str, str],
         fixed: Mapping[str, Fixed],
         views: Views,
@@ -44,7 +44,7 @@ class TeamAgent(Agent):
             # Like a learner's with the same actions, so that they can stand in one batch.
             if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
                 one.dist_params = (
-                    peers[0].act(spaces.blank(peers[0].observation_space, 1)).info["dist_params"]
+                    peers[0].act(spaces.blank(peers[0].observation_space, 1)).info.get("dist_params", ())
                 )
 
     def predict(self, obs: Mapping[Any, Nest], action_mask: Any = None) -> dict[Any, Nest]:
@@ -142,7 +142,7 @@ class TeamAgent(Agent):
 class _Algorithms:
     """The policies' algorithms as one. They have the same settings and schedules."""
 
-    def __init__(self, policies: Mapping[str, PolicyAgent]) -> None:
+    def __init__(self, policies: Mapping[str, ActingAgent]) -> None:
         self._each = [policy.alg for policy in policies.values()]
 
     def set_progress(self, progress: float) -> None:

@@ -2,8 +2,11 @@
 
 from parl_agents.algorithms.a2c import A2C
 from parl_agents.algorithms.a3c import A3C
+from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.impala import IMPALA
 from parl_agents.algorithms.ppo import PPO
 from parl_agents.algorithms.reinforce import REINFORCE
+from parl_agents.algorithms.sac import SAC
+from parl_agents.algorithms.td3 import TD3
 
-__all__ = ["A2C", "A3C", "IMPALA", "PPO", "REINFORCE"]
+__all__ = ["A2C", "A3C", "DQN", "IMPALA", "PPO", "REINFORCE", "SAC", "TD3"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -14,10 +15,10 @@ from parl_agents import schedules
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
 from parl_agents.algorithms.diagnostics import Report
+from parl_agents.algorithms.learner import Learner
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.optimizer import FlatOptimizer, Group
 from parl_agents.algorithms.returns import Estimate, Transitions
-from parl_agents.core.algorithm import Algorithm
 from parl_agents.core.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
@@ -50,48 +51,44 @@ class Steps(NamedTuple):
     state: Nest
 
 
-class OnPolicy(Algorithm, Generic[_Settings]):
+class OnPolicy(Learner[_Settings]):
     """A subclass names its `settings_class` and defines `loss`; it may also cut up `batches`."""
 
-    settings_class: type[_Settings]
-    asynchronous: ClassVar[bool] = False
-    """Actors compute the gradients, and the learner applies each as it comes."""
-
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
-        super().__init__(model)
-        self.settings = self.settings_class.parse(settings)
+        super().__init__(model, **settings)
         self.network = Network.of(model)
         if self.needs_critic and not self.network.has_critic:
             raise InputError(
                 f"{type(self).__name__} needs a model with value(obs), which {type(model).__name__} lacks."
             )
-        self.set_progress(0.0)
-
-    @property
-    def whole_episodes(self) -> bool:
-        """Whether each column of a rollout is one episode, from its start."""
-        return self.settings.whole_episodes
-
-    @property
-    def records_values(self) -> bool:
-        """Whether actors put their values into the rollout."""
-        return False
 
     @property
     def needs_critic(self) -> bool:
         return True
 
-    @property
-    def _traceable(self) -> bool:
-        """Whether only our own code runs, which is known to do the same as a static graph."""
-        return type(self).__module__.startswith("parl_agents.") and getattr(self.model, "_traceable", False)
-
     def set_progress(self, progress: float) -> None:
-        """Move the schedules to this fraction of the run."""
+        super().set_progress(progress)
         s = self.settings
-        self.progress = progress
-        self.learning_rate = s.learning_rate * schedules.factor(s.learning_rate_schedule, progress)
         self.entropy_coeff = s.entropy_coeff * schedules.factor(s.entropy_schedule, progress)
+
+    def scheduled(self) -> dict[str, float]:
+        return super().scheduled() | {"entropy_coeff": self.entropy_coeff}
+
+    def initial_state(self, batch: int) -> Nest:
+        return self.network.initial_state(batch)
+
+    @paddle.no_grad()
+    def meet(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
+        self.network.action_space = action_space
+        policy, _, next_state, _ = self.network.unroll(obs, first, state)  # A bare mean gets its scale here.
+        outputs.check_fits(policy, action_space, list(first.shape))
+        outputs.check_state(next_state, state, first.shape[1], "The state that unroll gives")
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        return self.optimizer.get_state()
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.optimizer.set_state(state)
 
     @paddle.no_grad()
     def act(
@@ -104,10 +101,6 @@ class OnPolicy(Algorithm, Generic[_Settings]):
         greedy: bool = False,
         value: bool = False,
     ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        """Actions for `obs` [1, B, ...], the next state, and the model's info.
-
-        Unless greedy, that has what learning needs, and with `value` the critic's prediction.
-        """
         if value and self.network.has_critic:
             policy, values, state, info = self.network.unroll(obs, first, state)
             info = info | {"value": values}

@@ -13,13 +13,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_agents.algorithms.flat import FlatParameters
 from parl_agents.core.tensors import number
 from parl_agents.errors import InputError, TrainingError
 
 Group = tuple[Sequence[Tensor], float]
 """Parameters, and what their learning rate is multiplied by."""
 
-_RMSPROP_DECAY = 0.99
+_BETAS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
 
 
 class FlatOptimizer:
@@ -35,6 +36,7 @@ class FlatOptimizer:
             raise InputError("The model has no parameters to learn.")
         self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
         """In the order of the flat gradient."""
+        self.weights = [group.weights for group in self._groups]
         self._max_grad_norm = max_grad_norm or math.inf
 
     def gradient(self, loss: Tensor) -> Tensor:
@@ -72,54 +74,47 @@ class FlatOptimizer:
         return {
             f"{i}/{kind}": tensor
             for i, group in enumerate(self._groups)
-            for kind, tensor in group.state().items()
+            for kind, tensor in group.state.items()
         }
 
 
 class _FlatGroup:
+    """Calls the kernels of Paddle's optimisers, whose Python takes longer than they do."""
+
     def __init__(self, parameters: Sequence[Tensor], factor: float, kind: str, epsilon: float) -> None:
-        if odd := {str(parameter.dtype) for parameter in parameters} - {"paddle.float32"}:
-            raise InputError(f"Parameters must be float32, not {odd.pop()}.")
-        self._parameters, self._factor = parameters, factor
-        self._ends = np.cumsum([0, *(math.prod(parameter.shape) for parameter in parameters)]).tolist()
-        self.size = self._ends[-1]
-        self._flat = paddle.create_parameter(
-            [self.size], "float32", default_initializer=paddle.nn.initializer.Constant()
+        self.weights, self._factor, self._kind, self._epsilon = (
+            FlatParameters(parameters),
+            factor,
+            kind,
+            epsilon,
         )
+        self.size = self.weights.size
         self.gradient = paddle.zeros([self.size])
-        self._gradients = [self._part(self.gradient, i) for i in range(len(parameters))]
-        self._optimizer: paddle.optimizer.Optimizer
+        self._gradients = [self.weights.part(self.gradient, i) for i in range(len(parameters))]
+        self._rate: tuple[float, Tensor] = math.nan, None
         if kind == "adam":
-            self._optimizer = paddle.optimizer.Adam(1.0, epsilon=epsilon, parameters=[self._flat])
-        else:  # Paddle's RMSProp adds its epsilon under the root.
-            self._optimizer = paddle.optimizer.RMSProp(
-                1.0, _RMSPROP_DECAY, epsilon**2, parameters=[self._flat]
-            )
-        self._optimizer._create_accumulators(
-            paddle.static.default_main_program().global_block(), [self._flat]
-        )
+            self.state = {f"moment{i}": paddle.zeros([self.size]) for i in (1, 2)}
+            self.state |= {f"beta{i + 1}_pow_acc": paddle.full([1], beta) for i, beta in enumerate(_BETAS)}
+        else:
+            self.state = {
+                name: paddle.zeros([self.size]) for name in ("mean_square", "momentum", "mean_grad")
+            }
 
     def prepare(self) -> None:
         """Have the next backward pass add each parameter's gradient into the zeroed flat one."""
         self.gradient.zero_()
-        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+        for parameter, gradient in zip(self.weights.parameters, self._gradients, strict=True):
             parameter._copy_gradient_from(gradient)
 
     def step(self, gradient: Tensor, learning_rate: float) -> None:
-        # Checked at each step: moving the model, or a second optimiser, takes its memory away.
-        for i, parameter in enumerate(self._parameters):
-            if not parameter._is_shared_buffer_with(self._flat):
-                part = self._part(self._flat.detach(), i)
-                paddle.assign(parameter.detach(), part)
-                part._share_buffer_to(parameter)
-        self._flat._copy_gradient_from(gradient)
-        self._optimizer.set_lr(learning_rate * self._factor)
-        self._optimizer.step()
-
-    def state(self) -> dict[str, Tensor]:
-        return {kind: by_name[self._flat.name] for kind, by_name in self._optimizer._accumulators.items()}
-
-    def _part(self, flat: Tensor, i: int) -> Tensor:
-        part = flat._slice(self._ends[i], self._ends[i + 1])
-        part.get_tensor()._set_dims(list(self._parameters[i].shape))
-        return part
+        if learning_rate != self._rate[0]:
+            self._rate = learning_rate, paddle.full([1], learning_rate * self._factor)
+        weights, rate, epsilon = self.weights.tensor(), self._rate[1], self._epsilon
+        if self._kind == "adam":
+            mean, square, *powers = self.state.values()
+            tensors = weights, gradient, rate, mean, square, None, *powers, None, None
+            paddle._C_ops.adam_(*tensors, *_BETAS, epsilon, False, 1000, False, False, False)
+        else:  # Paddle's RMSProp adds its epsilon under the root.
+            square, momentum, mean = self.state.values()
+            tensors = weights, square, gradient, momentum, rate, mean, None
+            paddle._C_ops.rmsprop_(*tensors, epsilon**2, _RMSPROP_DECAY, 0.0, False, False)

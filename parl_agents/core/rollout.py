@@ -23,8 +23,8 @@ _TIME_MAJOR = (
     "extras",
     "action_mask",
 )
-_FINAL = ("final_obs", "final_state")
-_STATES = ("state", "last_state")
+_FINAL = ("final_obs", "final_state", "final_mask")
+_STATES = ("state", "last_state", "origin")
 _Function = Callable[[Any], Any]
 
 
@@ -63,6 +63,10 @@ class Rollout:
     """The weights that acted are still the learner's."""
     last_state: Nest = ()
     """[B, ...]: the memory after the last step."""
+    final_mask: Any = None
+    """[N, options]: the action masks that go with `final_obs`."""
+    origin: Any = None
+    """[B, 2]: a name for each column, and its steps so far. By them a rollout finds the one before."""
 
     def select(self, steps: _Function, state: _Function, finals: _Function | None) -> Rollout:
         """Apply a function to the time-major arrays, one to the state, and one to the final rows."""

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 _MAY_USE_GPU = paddle.device.is_compiled_with_cuda()
-_CPU, _SMALL = paddle.CPUPlace(), 16_384
+_CPU, _SMALL = paddle.CPUPlace(), 200_000
 
 
 def to_tensor(array: np.ndarray) -> Tensor:
@@ -22,9 +22,9 @@ def to_tensor(array: np.ndarray) -> Tensor:
     return tensor
 
 
-def view(tensor: Tensor) -> np.ndarray:
-    """The memory of a CPU tensor, as an array."""
-    return np.from_dlpack(tensor.detach())
+def constant(array: np.ndarray) -> Tensor:
+    """`to_tensor` for code that may be recorded as a graph."""
+    return to_tensor(array) if paddle.in_dynamic_mode() else paddle.assign(array)
 
 
 def number(tensor: Tensor) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ class GymnasiumVector(VectorEnv):
     def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> Step:
         reward = np.zeros(len(self._envs))
         terminated, truncated, over = np.zeros((3, len(self._envs)), bool)
-        final_obs = []
+        final_obs, final_masks = [], []
         for i in range(len(self._envs)) if active is None else np.flatnonzero(active).tolist():
             result = self._journals[i].step(nests.index(actions, i))
             if len(result) != 5:
@@ -58,6 +59,7 @@ class GymnasiumVector(VectorEnv):
                 if not terminated[i]:
                     truncated[i] = True
                     final_obs.append(batching.copied(self._nest, obs))
+                    final_masks.append(copy.deepcopy(info.get(spaces.MASK_KEY)))
                 obs, info = self._journals[i].reset()
             self._observe(i, obs, info)
         batching.check_rewards(reward)
@@ -68,6 +70,7 @@ class GymnasiumVector(VectorEnv):
             truncated,
             over,
             batching.observations(final_obs) if final_obs else None,
+            batching.masks(self._action_space, final_masks, self._has_masks) if final_obs else None,
         )
 
     def snapshot(self) -> Any:

@@ -69,7 +69,7 @@ class TeamVector(Arena):
             self._observe(i, obs, infos, self._present[:, i] | truncated[:, i])
         batching.check_rewards(reward)
 
-        finals = self._viewed() if truncated.any() else {}
+        finals = self._observed() if truncated.any() else {}
         over = np.zeros(len(self._envs), bool)
         for i in stepped:
             self._seen[:, i] = self._present[:, i]
@@ -84,7 +84,7 @@ class TeamVector(Arena):
                 terminated[k],
                 truncated[k],
                 over,
-                nests.index(finals[name], truncated[k]) if truncated[k].any() else None,
+                *(nests.index(finals[name][:2], truncated[k]) if truncated[k].any() else ()),
             )
             for k, name in enumerate(self._names)
         }

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     """The episode is over for the score as well. A lost life terminates without that."""
     final_obs: Nest = None
     """The true last observations of the truncated environments, if there are any."""
+    final_mask: np.ndarray | None = None
 
 
 class Arena(abc.ABC):

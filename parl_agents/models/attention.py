@@ -14,7 +14,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
 from parl_agents.models.layers import MLP, flat, linear, over_time, side_by_side
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import NetworkSettings
 
 HEADS = 4
 _MASK_SUFFIX = "_mask"
@@ -51,7 +51,7 @@ class AttentionEncoder(nn.Layer):
     All other parts make the query.
     """
 
-    def __init__(self, space: Any, settings: ModelSettings) -> None:
+    def __init__(self, space: Any, settings: NetworkSettings) -> None:
         super().__init__()
         self._parts = nests.named_leaves(spaces.as_nest(space), "obs")
         self._sets = [

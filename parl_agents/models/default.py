@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import paddle
-from gymnasium.spaces import Dict
 from paddle import Tensor
 
 from parl_agents._nests import Nest
-from parl_agents.core.model import Model
-from parl_agents.errors import InputError, unknown
+from parl_agents.errors import InputError
 from parl_agents.models.attention import AttentionEncoder
+from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.distributions import Distribution
 from parl_agents.models.distributions.over_time import OverTime
-from parl_agents.models.encoders import Encoder
+from parl_agents.models.encoders import Encoder, divided, has_pictures, public_part
 from parl_agents.models.heads import PolicyHead
 from parl_agents.models.layers import MLP, linear, merge_time, over_time, side_by_side
 from parl_agents.models.memory import MEMORIES
 from parl_agents.models.memory.latent import Belief, LearnedFilter
 from parl_agents.models.towers import Pass, Recall, Tower
-from parl_agents.settings.groups import ModelSettings
-
-_MOST_TRACED_WEIGHTS = 1_000_000
-"""A larger model gains more from the eager layers, which use all cores."""
+from parl_agents.settings.models import ModelSettings
 
 
-class DefaultModel(Model):
+class DefaultModel(BuiltIn):
     """What actor and critic share, and then a tower for each. Keywords are model settings.
 
     `filter` is a user's own for `memory="latent"`, which it implies.
@@ -40,7 +35,7 @@ class DefaultModel(Model):
         super().__init__()
         s = ModelSettings.parse(settings if filter is None else {"memory": "latent"} | settings)
         self.critic_only = tuple(s.critic_only)
-        public, private = _divided(observation_space, self.critic_only)
+        public, private = divided(observation_space, self.critic_only)
         self._has_memory = s.memory != "none"
         self.belief: Any = None
         self.trunk: Any = None
@@ -72,7 +67,7 @@ class DefaultModel(Model):
             encoder = MLP(width, s.hidden_sizes[-1:], s.activation)
         gain = 1.0 if self.trunk is None else 0.1
         self.critic = _tower("critic", encoder, width, s, lambda inputs: linear(inputs, 1, gain))
-        self.raw_inputs = [mask for layer in self.sublayers() for mask in getattr(layer, "masks", ())]
+        self._complete(s)
 
     def initial_state(self, batch: int) -> Nest:
         memories = {
@@ -165,7 +160,7 @@ class DefaultModel(Model):
         return values.squeeze(-1) if run.first is None else values.reshape(run.first.shape)
 
     def _public(self, obs: Nest) -> Nest:
-        return {key: obs[key] for key in obs if key not in self.critic_only} if self.critic_only else obs
+        return public_part(obs, self.critic_only)
 
     @property
     def _is_plain(self) -> bool:
@@ -173,26 +168,14 @@ class DefaultModel(Model):
         attends = any(isinstance(layer, AttentionEncoder) for layer in self.sublayers())
         return type(self).unroll is DefaultModel.unroll and not self._has_memory and not attends
 
-    @property
-    def _traceable(self) -> bool:
-        """Whether a static graph is sure to do what this model does, and to be faster."""
-        layers = [*self.sublayers(include_self=True), *([self.belief.filter] if self.belief else [])]
-        return (
-            all(type(layer).__module__.startswith(("parl_agents.", "paddle.")) for layer in layers)
-            and not any(map(_has_pictures, layers))
-            and all(parameter.place.is_cpu_place() for parameter in self.parameters())
-            and sum(math.prod(parameter.shape) for parameter in self.parameters()) <= _MOST_TRACED_WEIGHTS
-        )
-
-
-def _has_pictures(layer: Any) -> bool:
-    return isinstance(layer, Encoder) and len(layer.pictures) > 0
+    def _own_code(self) -> list[Any]:
+        return [*super()._own_code(), *([self.belief.filter] if self.belief else [])]
 
 
 def _is_shared(encoder: Any, settings: ModelSettings) -> bool:
     if settings.shared_encoder is not None:
         return settings.shared_encoder
-    return settings.memory_for == "shared" or _has_pictures(encoder)
+    return settings.memory_for == "shared" or has_pictures(encoder)
 
 
 def _tower(role: str, encoder: Any, width: int, settings: ModelSettings, head: Callable[[int], Any]) -> Tower:
@@ -204,16 +187,3 @@ def _tower(role: str, encoder: Any, width: int, settings: ModelSettings, head: C
 
 def _encoder(space: Any, settings: ModelSettings) -> Any:
     return (AttentionEncoder if settings.encoder == "attention" else Encoder)(space, settings)
-
-
-def _divided(space: Any, critic_only: tuple[str, ...]) -> tuple[Any, Any]:
-    """What the actor may see, and the rest."""
-    if not critic_only:
-        return space, None
-    keys = list(space.spaces) if isinstance(space, Dict) else []
-    for key in critic_only:
-        if key not in keys:
-            raise unknown("key of a Dict observation in critic_only:", key, keys)
-    if not (public := [(key, space[key]) for key in keys if key not in critic_only]):
-        raise InputError("critic_only names the whole observation, which leaves the actor nothing.")
-    return Dict(public), Dict([(key, space[key]) for key in critic_only])

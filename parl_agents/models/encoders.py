@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+from gymnasium.spaces import Dict
 from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.errors import InputError
+from parl_agents.errors import InputError, unknown
 from parl_agents.models.layers import MLP, flat, side_by_side
 from parl_agents.models.picture_encoders import PICTURE_ENCODERS
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import NetworkSettings
 
 
 class Encoder(nn.Layer):
     """Observations [N, ...] to features [N, width].
 
-    Each picture has a convolutional encoder of its own. All other parts, flat or one-hot, share an MLP.
+    Each picture has a convolutional encoder of its own. All other parts, flat or one-hot, share an MLP,
+    or without `mlp` come out as they are.
     """
 
-    def __init__(self, space: Any, settings: ModelSettings) -> None:
+    def __init__(self, space: Any, settings: NetworkSettings, mlp: bool = True) -> None:
         super().__init__()
         parts = nests.leaves(spaces.as_nest(space))
         self._is_picture = [settings.encoder != "mlp" and bool(spaces.picture_shape(part)) for part in parts]
@@ -28,32 +30,44 @@ class Encoder(nn.Layer):
             raise InputError(
                 f"encoder={settings.encoder} is for pictures, and {space} has none. Set encoder=auto."
             )
-        self._vectors = [
-            part for part, is_picture in zip(parts, self._is_picture, strict=True) if not is_picture
-        ]
-        self.pictures = nn.LayerList(
-            [
-                _Picture(part, settings.encoder)
-                for part, is_picture in zip(parts, self._is_picture, strict=True)
-                if is_picture
-            ]
-        )
+        pictures, self._vectors = self._sorted(parts)
+        self.pictures = nn.LayerList([_Picture(part, settings.encoder) for part in pictures])
+        width = sum(map(spaces.width, self._vectors))
+        self.mlp = MLP(width, settings.hidden_sizes, settings.activation) if mlp and self._vectors else None
         self.width = sum(picture.network.width for picture in self.pictures)
-        if self._vectors:
-            self.mlp = MLP(sum(map(spaces.width, self._vectors)), settings.hidden_sizes, settings.activation)
-            self.width += self.mlp.width
+        self.width += width if self.mlp is None else self.mlp.width
 
     def forward(self, obs: nests.Nest) -> Tensor:
-        pictures: list[Tensor] = []
-        vectors: list[Tensor] = []
-        for part, is_picture in zip(nests.leaves(obs), self._is_picture, strict=True):
-            (pictures if is_picture else vectors).append(part)
+        pictures, vectors = self._sorted(nests.leaves(obs))
         features = [encode(picture) for encode, picture in zip(self.pictures, pictures, strict=True)]
-        if vectors:
-            features.append(
-                self.mlp(side_by_side([flat(*pair) for pair in zip(self._vectors, vectors, strict=True)]))
-            )
-        return side_by_side(features)
+        vectors = [flat(*pair) for pair in zip(self._vectors, vectors, strict=True)]
+        return side_by_side(features + (vectors if self.mlp is None else [self.mlp(side_by_side(vectors))]))
+
+    def _sorted(self, parts: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The pictures, and the rest."""
+        pairs = list(zip(parts, self._is_picture, strict=True))
+        return [part for part, is_one in pairs if is_one], [part for part, is_one in pairs if not is_one]
+
+
+def has_pictures(layer: Any) -> bool:
+    return isinstance(layer, Encoder) and len(layer.pictures) > 0
+
+
+def divided(space: Any, critic_only: tuple[str, ...]) -> tuple[Any, Any]:
+    """What the actor may see, and the rest."""
+    if not critic_only:
+        return space, None
+    keys = list(space.spaces) if isinstance(space, Dict) else []
+    for key in critic_only:
+        if key not in keys:
+            raise unknown("key of a Dict observation in critic_only:", key, keys)
+    if not (public := [(key, space[key]) for key in keys if key not in critic_only]):
+        raise InputError("critic_only names the whole observation, which leaves the actor nothing.")
+    return Dict(public), Dict([(key, space[key]) for key in critic_only])
+
+
+def public_part(obs: nests.Nest, critic_only: tuple[str, ...]) -> nests.Nest:
+    return {key: obs[key] for key in obs if key not in critic_only} if critic_only else obs
 
 
 class _Picture(nn.Layer):

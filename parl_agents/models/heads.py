@@ -17,7 +17,7 @@ from parl_agents.models import distributions
 from parl_agents.models.distributions import Distribution
 from parl_agents.models.distributions.base import combine
 from parl_agents.models.layers import linear
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import ModelSettings
 
 _POLICY_GAIN = 0.01
 """A new policy is close to uniform, or to the middle of its range, whatever it sees."""
@@ -48,22 +48,15 @@ def from_logits(space: Any, logits: Tensor) -> Distribution:
 def middle_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
     """Each dimension's middle and half range; 0 and 1 where it lacks a bound."""
     low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
-    bounded = _bounded(space)
+    bounded = spaces.bounded(space)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     return ((high + low) / 2).astype(np.float32), np.maximum((high - low) / 2, 1e-6).astype(np.float32)
 
 
 def require_bounds(space: Any, user: str, remedy: str) -> None:
     """Refuse an action space that `user` cannot map onto."""
-    if not isinstance(space, Box) or not _bounded(space).all():
+    if not isinstance(space, Box) or not spaces.bounded(space).all():
         raise InputError(f"{user} needs a Box of actions with finite bounds, not {space}. {remedy}")
-
-
-def _bounded(space: Box) -> np.ndarray:
-    # Some environments write "no bound" as the largest float.
-    return (np.abs(space.low.ravel().astype(float)) < 1e18) & (
-        np.abs(space.high.ravel().astype(float)) < 1e18
-    )
 
 
 def _head(inputs: int, space: Any, settings: ModelSettings) -> nn.Layer:

@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.models.chain import Chain, together
 from parl_agents.models.convolution import Conv2D
 from parl_agents.models.linear import Linear
 
@@ -40,18 +41,34 @@ def convolution(
 
 
 class MLP(nn.Layer):
-    """Linear layers of the given widths, each followed by the activation."""
+    """Linear layers of the given widths, each followed by the activation; and then `last`, without it."""
 
-    def __init__(self, inputs: int, widths: Sequence[int], activation: str) -> None:
+    def __init__(
+        self, inputs: int, widths: Sequence[int], activation: str, last: Linear | None = None
+    ) -> None:
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
+        self.last = last
         self._activation = getattr(nn.functional, activation)
         self.width = widths[-1]
+        ending = [] if last is None else [last]
+        relus = [True] * len(widths) + [False] * len(ending)
+        self._chain = Chain([*self.layers, *ending], relus) if activation == "relu" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._chain is not None:
+            return self._chain(x)
         for layer in self.layers:
             x = self._activation(layer(x))
-        return x
+        return x if self.last is None else self.last(x)
+
+    @staticmethod
+    def each(networks: Sequence[MLP], xs: Sequence[Tensor]) -> list[Tensor]:
+        """Each network on its input, at the same time where that can be done."""
+        chains = [network._chain for network in networks if network._chain]
+        if len(chains) == len(networks):
+            return together(chains, xs)
+        return [network(x) for network, x in zip(networks, xs, strict=True)]
 
 
 def flat(space: Any, x: Tensor, from_zero: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from parl_agents.errors import InputError
+from parl_agents.models.chain import Chain, flatten_maps
 from parl_agents.models.layers import convolution, linear
 
 Shape = tuple[int, int, int]
@@ -32,10 +33,11 @@ class ConvEncoder(nn.Layer):
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
         self.linear = linear(channels * rows * columns, width)
         self._layer_norm, self.width = layer_norm, width
+        self._chain = Chain([*self.convolutions, self.linear], [True] * len(convolutions) + [not layer_norm])
 
     def forward(self, pictures: Tensor) -> Tensor:
-        x = self.linear(_flatten(self.convolutions(pictures)))
-        return F.relu(0.5 * F.layer_norm(x, [self.width]) if self._layer_norm else x)
+        x = self._chain(pictures)
+        return F.relu(0.5 * F.layer_norm(x, [self.width])) if self._layer_norm else x
 
 
 def small(shape: Shape) -> ConvEncoder:
@@ -66,7 +68,7 @@ class ResNet(nn.Layer):
         self.linear = linear(channels * rows * columns, self.width)
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return F.relu(self.linear(F.relu(_flatten(self.stages(pictures)))))
+        return F.relu(self.linear(F.relu(flatten_maps(self.stages(pictures)))))
 
 
 class _Residual(nn.Layer):
@@ -77,11 +79,6 @@ class _Residual(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.outer(self.inner(F.relu(x)))
-
-
-def _flatten(maps: Tensor) -> Tensor:
-    # Channels last, since that is how the fast convolution lays them out in memory.
-    return maps.transpose([0, 2, 3, 1]).reshape([-1, maps.shape[1] * maps.shape[2] * maps.shape[3]])
 
 
 PICTURE_ENCODERS: dict[str, Callable[[Shape], nn.Layer]] = {

@@ -1,41 +1,52 @@
-"""Shares NumPy work, which releases the GIL, among the cores."""
+"""Shares work that releases the GIL among the cores."""
 
 from __future__ import annotations
 
 import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any
 
 from parl_agents._runtime import cores
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
-_LEAST_COST = 50e6
-"""Less work than this is over before a thread has woken."""
+_Outcomes = queue.SimpleQueue[BaseException | None]
 
 
-def share(work: Callable[[_Item], _Result], items: Sequence[_Item], cost: float) -> list[_Result]:
-    """`work` on each item, in order, on all cores if it is as long as enough multiplications, `cost`."""
-    if cost < _LEAST_COST or cores() == 1:
-        return list(map(work, items))
-    waiting, results = enumerate(items), {}
+def share(work: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """`work` on each item. This thread works too, so it never waits for one that has not got a core.
+
+    An executor's futures would cost a tenth of a millisecond, which is a third of some items.
+    """
+    waiting, outcomes = iter(items), _Outcomes()
 
     def drain() -> None:
-        for i, item in waiting:
-            results[i] = work(item)
+        for item in waiting:
+            try:
+                work(item)
+            except BaseException as error:
+                outcomes.put(error)
+            else:
+                outcomes.put(None)
 
-    # This thread works too, rather than wait for a sleeping one to take its core.
-    helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(len(items), cores()) - 1)]
+    for _ in range(min(len(items), cores()) - 1):
+        _jobs(os.getpid()).put(drain)
     drain()
-    for helper in helpers:
-        helper.result()
-    return [results[i] for i in range(len(items))]
+    for error in [outcomes.get() for _ in items]:
+        if error:
+            raise error
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process: threads do not survive a fork."""
-    return ThreadPoolExecutor(cores(), thread_name_prefix=f"parl-agents-{process}")
+def _jobs(process: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """One queue for each process: threads do not survive a fork."""
+    jobs = queue.SimpleQueue[Callable[[], None]]()
+
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    for _ in range(cores() - 1):
+        threading.Thread(target=serve, name=f"parl-agents-{process}", daemon=True).start()
+    return jobs

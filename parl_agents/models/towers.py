@@ -11,7 +11,7 @@ from parl_agents.core.model import Model
 from parl_agents.models.attention import AttentionEncoder
 from parl_agents.models.layers import MLP, merge_time, side_by_side
 from parl_agents.models.memory import MEMORIES
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import ModelSettings
 
 
 class Tower(Model):

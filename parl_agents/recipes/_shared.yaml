@@ -1,13 +1,10 @@
 # Layers that every algorithm has. An algorithm's own layer of the same name wins.
 layers:
-  continuous:
-    normalize_observations: true
-    scale_rewards: true
-    entropy_coeff: 0.0
   pixels:
     frame_normalization: scale
   atari:
     encoder: small
+    precision: mixed
     frame_size: 42
     frame_normalization: mean
     normalize_observations: false

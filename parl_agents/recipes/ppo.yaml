@@ -79,6 +79,23 @@ layers:
   memory:
     num_envs: 32
     rollout_steps: 16
+  # Standardised, the advantages of a solved task are noise, on which the policy drifts away again.
+  classic+memory:
+    steps: 150_000
+    epochs: 6
+    gamma: 0.99
+    entropy_coeff: 0.001
+    normalize_advantages: false
+    normalize_observations: true
+  Pendulum+memory:
+    steps: 500_000
+    num_envs: 64
+    epochs: 4
+    learning_rate: 1.0e-3
+    gamma: 0.9
+    gae_lambda: 0.9
+    entropy_coeff: 0.003
+    normalize_advantages: true
 search:
   entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
   gae_lambda: [0.8, 0.9, 0.95, 1.0]

@@ -1,13 +1,14 @@
-"""The settings of each algorithm. They stand apart from it so that checking them needs no Paddle."""
+"""The settings of all algorithms and of the on-policy ones. Checking them needs no Paddle."""
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator
 
 from parl_agents import schedules
 from parl_agents.settings.base import Count, Fraction, NonNegative, Positive, Settings
+from parl_agents.settings.models import ModelSettings, NetworkSettings
 
 
 def _in_order(pieces: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -20,10 +21,13 @@ Schedule = (
 )
 
 
-class LearnerSettings(Settings):
+class AlgorithmSettings(Settings):
     """Every algorithm"""
 
     whole_episodes: ClassVar[bool] = False
+    model_settings: ClassVar[type[NetworkSettings]]
+    """Those of its built-in model."""
+    action_kind: ClassVar[str] = "any actions"
 
     gamma: Fraction = 0.99
     """Discount."""
@@ -31,6 +35,24 @@ class LearnerSettings(Settings):
     """The optimiser's rate at the start."""
     learning_rate_schedule: Schedule = "constant"
     """`constant`, `linear` (to zero at `steps`), or pairs of [fraction of `steps`, factor]."""
+    optimizer: Literal["adam", "rmsprop"] = "adam"
+    """The optimiser."""
+    optimizer_epsilon: Positive = 1e-8
+    """Added to the root of the optimiser's mean squared gradient."""
+    max_grad_norm: Positive | None = 40.0
+    """Clip the gradient's global norm to this."""
+
+    @staticmethod
+    def takes(action_space: Any) -> bool:
+        """Whether these actions are of `action_kind`."""
+        return True
+
+
+class LearnerSettings(AlgorithmSettings):
+    """Every on-policy algorithm"""
+
+    model_settings = ModelSettings
+
     entropy_coeff: NonNegative = 0.01
     """Weight of the entropy bonus at the start."""
     entropy_schedule: Schedule = "constant"
@@ -39,12 +61,6 @@ class LearnerSettings(Settings):
     """Weight of the value loss, which is half the squared error."""
     normalize_advantages: bool = False
     """Standardise the advantages in each minibatch."""
-    optimizer: Literal["adam", "rmsprop"] = "adam"
-    """The optimiser."""
-    optimizer_epsilon: Positive = 1e-8
-    """Added to the root of the optimiser's mean squared gradient."""
-    max_grad_norm: Positive | None = 40.0
-    """Clip the gradient's global norm to this."""
 
 
 class A2CSettings(LearnerSettings):

@@ -15,9 +15,9 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents import PolicyAgent
+from parl_agents.agents.acting import ActingAgent
 from parl_agents.envs import views
-from parl_agents.models import DefaultModel
+from parl_agents.models import DefaultModel, SACModel, TD3Model
 
 
 class PolicyGraph(nn.Layer):
@@ -26,12 +26,12 @@ class PolicyGraph(nn.Layer):
     If the observation is a `view` of one agent among several, its own part has the plain names.
     """
 
-    def __init__(self, agent: PolicyAgent, takes_mask: bool, is_view: bool) -> None:
+    def __init__(self, agent: ActingAgent, takes_mask: bool, is_view: bool) -> None:
         super().__init__()
         self.model, self._agent = agent.alg.model, agent
         self._takes_mask = takes_mask and spaces.options(agent.action_space) > 0
         nest = spaces.as_nest(agent.observation_space)
-        hidden = self.model.critic_only if type(self.model) is DefaultModel else ()
+        hidden = self.model.critic_only if type(self.model) in (DefaultModel, SACModel, TD3Model) else ()
         self._nest = {key: nest[key] for key in nest if key not in hidden} if hidden else nest
         self._parts = nests.named_leaves(self._nest, "obs")
         own = f"obs/{views.OWN}"

@@ -18,7 +18,8 @@ from parl_agents.training import recipes, roles
 from parl_agents.training.config import Config
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent, PolicyAgent, TeamAgent
+    from parl_agents.agents import AnyAgent, TeamAgent
+    from parl_agents.agents.acting import ActingAgent
     from parl_agents.agents.fixed import Fixed
 
 
@@ -59,20 +60,23 @@ class AgentFactory:
     def of_member(self, agent: str) -> AgentFactory:
         """What makes the policy of one agent of several."""
         config, views = self.config, Views(self.observation_space, self.config.environment)
-        network = config.network.model_copy(
-            update={"critic_only": views.critic_only or config.network.critic_only}
-        )
+        network = config.network
+        if views.critic_only:
+            network = network.model_copy(update={"critic_only": views.critic_only})
         config = dataclasses.replace(config, team=None, network=network)
         return AgentFactory(config, self.model, self.observation_space[agent], self.action_space[agent])
 
-    def _policy(self) -> PolicyAgent:
-        from parl_agents.agents import PolicyAgent
+    def _policy(self) -> ActingAgent:
+        from parl_agents.agents import PolicyAgent, ReplayAgent
 
         config = self.config
         algorithm = resolve(recipes.of(config.algorithm).algorithm)(
             self._model(), **config.learner.model_dump()
         )
-        agent = PolicyAgent(algorithm, self.observation_space, self.action_space, **config.agent.model_dump())
+        kind: Any = PolicyAgent
+        if config.replay:
+            kind = functools.partial(ReplayAgent, frame_stack=config.environment.frame_stack or 1)
+        agent = kind(algorithm, self.observation_space, self.action_space, **config.agent.model_dump())
         if pixels.changes_pictures(config.environment) and (config.environment.frame_stack or 1) == 1:
             agent._resize = pixels.preprocessor(config.environment)
         return agent
@@ -103,11 +107,11 @@ class AgentFactory:
         return fixed.Scripted(self.action_space[agent], views.own, lambda obs: script()(obs))
 
     def _model(self) -> Any:
-        from parl_agents.models import ActorCritic, DefaultModel
+        from parl_agents.models import ActorCritic
 
         both = self.observation_space, self.action_space
         if self.model is None:
-            return DefaultModel(*both, **self.config.network.model_dump())
+            return resolve(recipes.of(self.config.algorithm).model)(*both, **self.config.network.model_dump())
         try:
             inspect.signature(self.model).bind(*both)
         except TypeError as error:

@@ -11,16 +11,17 @@ from typing import Any
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError, unknown
-from parl_agents.settings.algorithms import LearnerSettings
+from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
 from parl_agents.settings.groups import (
     ActorSettings,
     AgentSettings,
     EnvSettings,
-    ModelSettings,
     RunSettings,
     TeamSettings,
 )
+from parl_agents.settings.models import NetworkSettings
+from parl_agents.settings.off_policy import OffPolicySettings
 from parl_agents.training import recipes, roles
 from parl_agents.training.tally import Tally
 
@@ -35,8 +36,8 @@ class Config:
     """None for the built-in model."""
     run: RunSettings
     actors: ActorSettings
-    learner: LearnerSettings
-    network: ModelSettings
+    learner: AlgorithmSettings
+    network: NetworkSettings
     agent: AgentSettings
     environment: EnvSettings
     team: TeamSettings | None
@@ -52,6 +53,11 @@ class Config:
         parsed: dict[str, Any] = {name: group.parse(_part(flat, group)) for name, group in groups.items()}
         parsed["team"] = parsed["team"] if _part(flat, TeamSettings) else None
         return Config(flat["algorithm"], flat["env"], flat.get("model"), **parsed)
+
+    @property
+    def replay(self) -> OffPolicySettings | None:
+        """The learner's settings, if it has a replay buffer."""
+        return self.learner if isinstance(self.learner, OffPolicySettings) else None
 
     def flat(self) -> dict[str, Any]:
         """What `parse` takes. A user's model has no model settings."""
@@ -90,6 +96,8 @@ class Config:
 def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> tuple[Config, Environment]:
     """The config of a new run: the user's `settings` over the recipe for this kind of environment."""
     recipe = recipes.of(str(algorithm))
+    # Every algorithm and every model can do without a memory.
+    settings = {key: value for key, value in settings.items() if key != "memory" or value != "none"}
     _check_names(settings, algorithm)
     settings = {key: value for key, value in settings.items() if key not in _NAMES}
     if isinstance(settings.get("wrappers"), (list, tuple)):
@@ -98,9 +106,7 @@ def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> t
         settings["fixed_agents"] = roles.named(settings["fixed_agents"])
     if isinstance(settings.get("init_from"), os.PathLike):
         settings["init_from"] = os.fspath(settings["init_from"])
-    if model is not None and settings.get("memory") == "none":
-        del settings["memory"]
-    if model is not None and (unused := _part(settings, ModelSettings)):
+    if model is not None and (unused := _part(settings, recipe.settings_class.model_settings)):
         raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
     if NOT_IMPORTABLE in (env, model):
         raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
@@ -108,10 +114,8 @@ def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     probe = Environment(env, **_part(settings, EnvSettings))
     if not probe.agents and (unused := _part(settings, TeamSettings)):
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
-    has_memory = settings.get("memory", "none") != "none"
-    chosen = recipe.settings_for(
-        [*probe.kinds, *[recipes.MEMORY] * has_memory, *[recipes.OWN_MODEL] * (model is not None)]
-    )
+    _check_fit(algorithm, probe)
+    chosen = recipe.settings_for(recipes.layer_names(probe.kinds, "memory" in settings, model is not None))
     chosen |= TeamSettings().model_dump() if probe.agents else {}
     flat = chosen | settings | {"algorithm": algorithm, "env": name_of(env), "model": name_of(model)}
     _fit_actors_and_envs(flat, settings)
@@ -151,7 +155,7 @@ def _groups(algorithm: str) -> dict[str, type[Settings]]:
         "run": RunSettings,
         "actors": ActorSettings,
         "learner": learner,
-        "network": ModelSettings,
+        "network": learner.model_settings,
         "agent": AgentSettings,
         "environment": EnvSettings,
         "team": TeamSettings,
@@ -162,15 +166,35 @@ def _part(flat: Mapping[str, Any], group: type[Settings]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if key in group.model_fields}
 
 
+def _names(algorithm: str) -> list[str]:
+    return [key for group in _groups(algorithm).values() for key in group.model_fields]
+
+
+def _check_fit(algorithm: str, environment: Environment) -> None:
+    """Refuse an environment that this algorithm cannot learn, and name those that can."""
+    space = environment.action_space
+    each = list(space.values()) if environment.agents else [space]
+
+    def objection(name: str) -> str | None:
+        settings = recipes.of(name).settings_class
+        if odd := [one for one in each if not settings.takes(one)]:
+            return f"{name} needs {settings.action_kind}, not {odd[0]}"
+        if environment.settings.central_critic and "critic_only" not in _names(name):
+            return f"{name} has no separate critic, so it cannot have a central one"
+        return None
+
+    if reason := objection(algorithm):
+        able = [name for name in recipes.algorithms() if not objection(name)]
+        raise InputError(f"{reason}. These would work: {', '.join(able)}.")
+
+
 def _check_names(flat: Mapping[str, Any], algorithm: str) -> None:
-    known = [key for group in _groups(algorithm).values() for key in group.model_fields]
+    known = _names(algorithm)
     for key in flat:
         if key in known or key in _NAMES:
             continue
-        if owners := [
-            other for other in recipes.algorithms() if key in recipes.of(other).settings_class.model_fields
-        ]:
-            raise InputError(f"{algorithm} has no setting {key!r}. It is one of: {', '.join(owners)}.")
+        if owners := [other for other in recipes.algorithms() if key in _names(other)]:
+            raise InputError(f"{algorithm} has no setting {key!r}. These have it: {', '.join(owners)}.")
         raise unknown("setting", key, known)
 
 

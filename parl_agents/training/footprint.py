@@ -12,6 +12,8 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError
+from parl_agents.replay.rows import row_bytes
+from parl_agents.training import roles
 from parl_agents.training.config import Config
 
 _BYTES_FOR_A_STEP, _BYTES_FOR_AN_ENV, _BYTES_FOR_A_WORKER = 40, 2_000, 200e6
@@ -30,18 +32,31 @@ def check(config: Config, environment: Environment) -> None:
         sum(spaces.width(part) for part in parts if not spaces.picture_shape(part)),
         *config.network.hidden_sizes,
     ]
-    weights = sum(map(math.prod, itertools.pairwise(widths))) + 3 * config.network.memory_size**2
+    weights = sum(map(math.prod, itertools.pairwise(widths)))
+    weights += 3 * getattr(config.network, "memory_size", 0) ** 2
     needs = {
         f"rollouts (num_envs={s.num_envs}, rollout_steps={s.rollout_steps})": s.num_envs
         * ((steps + 1) * step + _BYTES_FOR_AN_ENV),
         f"worker processes (actors={s.actors})": 0 if s.cluster else s.actors * _BYTES_FOR_A_WORKER,
         "the network (hidden_sizes, memory_size)": weights * _BYTES_FOR_A_WEIGHT,
     }
+    if config.replay:
+        size = _buffer_bytes(config, environment) * config.replay.buffer_size
+        needs[f"the replay buffer (buffer_size={config.replay.buffer_size:,}: {size / 1e9:,.1f} GB)"] = size
     if (total := sum(needs.values())) > (memory := available()):
         raise InputError(
             f"These settings need at least {total / 1e9:,.1f} GB, most of it for "
             f"{max(needs, key=needs.__getitem__)}, and this machine has {memory / 1e9:,.1f} GB."
         )
+
+
+def _buffer_bytes(config: Config, environment: Environment) -> int:
+    """For one step. Each policy has a buffer of its own."""
+    both = environment.observation_space, environment.action_space
+    if not config.team:
+        return row_bytes(*both, environment.settings.frame_stack or 1)
+    members = {policy: agent for agent, policy in roles.assign(config.team, *both).items()}
+    return sum(row_bytes(both[0][agent], both[1][agent], 1) for agent in members.values())
 
 
 def available() -> float:

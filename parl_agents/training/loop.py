@@ -10,6 +10,7 @@ from parl_agents.actors import Actors
 from parl_agents.envs.environment import Stream
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.training import evaluation
+from parl_agents.training.buffer_file import BufferFile
 from parl_agents.training.callbacks import Update
 from parl_agents.training.interrupts import Interrupts
 from parl_agents.training.logs import Logs
@@ -26,7 +27,13 @@ _SECONDS_BETWEEN_METRICS = 3.0
 
 class Loop:
     def __init__(
-        self, launch: Launch, agent: AnyAgent, description: dict[str, Any], actors: Actors, tally: Tally
+        self,
+        launch: Launch,
+        agent: AnyAgent,
+        description: dict[str, Any],
+        actors: Actors,
+        tally: Tally,
+        buffers: BufferFile,
     ) -> None:
         config, folder = launch.config, launch.folder
         self._settings, self._folder = config.run, folder
@@ -35,6 +42,7 @@ class Loop:
         self._saver = Saver(
             folder.checkpoints, config.run, agent, description, actors, tally, self._logs.sync
         )
+        self._buffers = buffers
         self._display = Display(config, folder.path, tally, launch.quiet)
         self._environment, self._callback, self._is_stopped = launch.environment, launch.callback, False
         self._metrics: dict[str, float] = {}
@@ -73,8 +81,7 @@ class Loop:
             self._clock = learned
             self._metrics = metrics | {
                 "policy_lag": experience.lag,
-                "learning_rate": agent.alg.learning_rate,
-                "entropy_coeff": agent.alg.entropy_coeff,
+                **agent.alg.scheduled(),
                 "learning_share": (learned - collected) / (learned - started),
             }
             self._logs.add_episodes(tally, experience.episodes)
@@ -132,6 +139,7 @@ class Loop:
             finally:
                 if self._tally.updates or status != "failed":
                     self._saver.save()
+                    self._buffers.save(self._tally.steps)
             self._folder.write_summary(summary := self._tally.summary() | {"status": status})
         finally:
             self._display.close(self._tally, status)

@@ -10,22 +10,20 @@ from typing import Any
 
 from parl_agents._references import resolve
 from parl_agents.errors import unknown
-from parl_agents.settings.algorithms import LearnerSettings
+from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.training import config_file
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
-_SHARED = "_shared"
-MEMORY = "memory"
-"""The layer of a run whose built-in model has a memory."""
-OWN_MODEL = "own-model"
-"""The last layer of a run with a user's model."""
+_SHARED, _ON_POLICY = "_shared", "_on_policy"
 
 
 @dataclass(frozen=True)
 class Recipe:
     algorithm: str
     """`module:name` of the class, which is imported only when it is needed."""
-    settings_class: type[LearnerSettings]
+    model: str
+    """The same, of the built-in model."""
+    settings_class: type[AlgorithmSettings]
     layers: dict[str, dict[str, Any]]
     search: dict[str, Any]
     """The default space of `tune`."""
@@ -35,17 +33,31 @@ class Recipe:
         return {key: value for kind in kinds for key, value in self.layers.get(kind, {}).items()}
 
 
+def layer_names(kinds: Sequence[str], has_memory: bool, has_own_model: bool) -> list[str]:
+    """The layers of a run on an environment of these kinds, in the order in which they apply."""
+    with_memory = ["memory", *(f"{kind}+memory" for kind in kinds)] if has_memory else []
+    return [*kinds, *with_memory, *(["own-model"] if has_own_model else [])]
+
+
 def algorithms() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.yaml") if path.stem != _SHARED)
+    """A file whose name begins with `_` is only there to be extended."""
+    return sorted(path.stem for path in _FOLDER.glob("[!_]*.yaml"))
 
 
 @functools.cache
 def of(algorithm: str) -> Recipe:
     if algorithm not in algorithms():
         raise unknown("algorithm", algorithm, algorithms())
-    own, shared = (config_file.read(_FOLDER / f"{name}.yaml") for name in (algorithm, _SHARED))
-    kinds = own["layers"] | shared["layers"]
-    layers = {kind: shared["layers"].get(kind, {}) | own["layers"].get(kind, {}) for kind in kinds}
-    return Recipe(
-        own["algorithm"], resolve(own["settings"]), layers, shared["search"] | own.get("search", {})
-    )
+    read = _read(algorithm)
+    return Recipe(read["algorithm"], read["model"], resolve(read["settings"]), read["layers"], read["search"])
+
+
+def _read(name: str) -> dict[str, Any]:
+    """A file over the one that it `extends`, setting by setting."""
+    own: dict[str, Any] = {"layers": {}, "search": {}} | config_file.read(_FOLDER / f"{name}.yaml")
+    if name == _SHARED:
+        return own
+    base = _read(own.get("extends", _ON_POLICY))
+    kinds = own["layers"] | base["layers"]
+    layers = {kind: base["layers"].get(kind, {}) | own["layers"].get(kind, {}) for kind in kinds}
+    return base | own | {"layers": layers, "search": base["search"] | own["search"]}

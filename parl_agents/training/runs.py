@@ -17,6 +17,7 @@ from parl_agents.actors.cluster import xparl
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.training import footprint, frozen, roles, saver
+from parl_agents.training.buffer_file import BufferFile
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.checkpoints import Checkpoint
@@ -73,12 +74,14 @@ class Launch:
             self.folder.claimed(),
         ):
             self.folder.begin(config, tally.steps)
+            buffers = BufferFile(self.folder.path, agent, config.replay)
             if checkpoint:
+                buffers.restore(tally.steps)
                 tally.best_return = self.folder.checkpoints.best_return()
                 if not saver.restore_position(actors, checkpoint) and tally.steps < config.run.steps:
                     _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
             description = factory.describe() | {"masked_agents": self.environment.masked_agents}
-            summary = Loop(self, agent, description, actors, tally).run()
+            summary = Loop(self, agent, description, actors, tally, buffers).run()
         agent.eval()
         return Run(self.folder.path, agent, summary)
 
@@ -117,8 +120,6 @@ class Launch:
 
     def _agent(self, factory: AgentFactory, weights: dict[str, np.ndarray]) -> AnyAgent:
         agent = factory()
-        for policy in agent._lineup.policies.values():
-            policy.alg.optimizer  # noqa: B018 (a model that cannot be optimised is refused before there is a folder)
         if self.checkpoint:
             saver.restore_agent(agent, self.checkpoint)
         elif source := self.config.run.init_from:
@@ -128,6 +129,8 @@ class Launch:
                 raise InputError(f"Cannot start from {source} (init_from). {error}") from None
         elif weights:
             agent.set_weights(agent.get_weights() | weights)
+        for policy in agent._lineup.policies.values():
+            policy.alg.get_state()  # A model that cannot be optimised is refused before there is a folder.
         return agent
 
 

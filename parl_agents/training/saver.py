@@ -50,7 +50,7 @@ class Saver:
         started, checkpoint = time.perf_counter(), self._snapshot()
         checkpoint.arrays["optimizer"] = {
             prefix + key: array
-            for prefix, one in _optimizers(self.agent)
+            for prefix, one in _algorithms(self.agent)
             for key, array in one.get_state().items()
         }
         checkpoint.state["position"] = trees.split(
@@ -77,8 +77,8 @@ class Saver:
 def restore_agent(agent: AnyAgent, checkpoint: Checkpoint) -> None:
     agent.set_weights(checkpoint.arrays["weights"])
     saved = checkpoint.arrays["optimizer"]
-    for prefix, optimizer in _optimizers(agent):
-        optimizer.set_state({key: saved[prefix + key] for key in optimizer.get_state()})
+    for prefix, algorithm in _algorithms(agent):
+        algorithm.set_state({key: saved[prefix + key] for key in algorithm.get_state()})
 
 
 def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:
@@ -91,5 +91,5 @@ def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:
     return goes_on
 
 
-def _optimizers(agent: AnyAgent) -> list[tuple[str, Any]]:
-    return [(name and f"{name}/", policy.alg.optimizer) for name, policy in agent._lineup.policies.items()]
+def _algorithms(agent: AnyAgent) -> list[tuple[str, Any]]:
+    return [(name and f"{name}/", policy.alg) for name, policy in agent._lineup.policies.items()]

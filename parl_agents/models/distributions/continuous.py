@@ -105,6 +105,17 @@ class SquashedGaussian(_Bounded):
         return self._base.parameters()
 
 
+def squashed_sample(loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """A sample of a `SquashedGaussian` on [-1, 1] that carries a gradient, and its log density.
+
+    With the noise at hand, that takes a third of the operations of `log_prob`.
+    """
+    noise = paddle.randn(loc.shape)
+    action = (loc + log_scale.exp() * noise).tanh()
+    log_slope = (1 + _EDGE - action.square()).log()
+    return action, (-0.5 * noise.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)
+
+
 class Beta(_Bounded):
     """Independent Betas, stretched to [low, high]."""
 

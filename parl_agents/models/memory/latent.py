@@ -18,7 +18,7 @@ from parl_agents.models.encoders import Encoder
 from parl_agents.models.heads import middle_and_radius
 from parl_agents.models.layers import MLP, flat, linear, over_time, side_by_side
 from parl_agents.models.memory.recurrent import GRU
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import ModelSettings
 
 
 class Belief(nn.Layer):

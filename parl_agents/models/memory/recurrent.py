@@ -9,7 +9,8 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.models.layers import linear, over_time
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.models.linear import affine
+from parl_agents.settings.models import ModelSettings
 
 
 class _Recurrent(nn.Layer):
@@ -47,7 +48,7 @@ class LSTM(_Recurrent):
     gates, parts = 4, ("hidden", "cell")
 
     def step(self, gates: Tensor, state: Nest) -> Nest:
-        write, forget, candidate, read = paddle.addmm(gates, state["hidden"], self.from_hidden).split(4, -1)
+        write, forget, candidate, read = affine(gates, state["hidden"], self.from_hidden).split(4, -1)
         cell = F.sigmoid(forget) * state["cell"] + F.sigmoid(write) * candidate.tanh()
         return {"hidden": F.sigmoid(read) * cell.tanh(), "cell": cell}
 

@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from parl_agents._nests import Nest
 from parl_agents.models.attention import HEADS, Attention
 from parl_agents.models.layers import MLP, over_time, side_by_side
-from parl_agents.settings.groups import ModelSettings
+from parl_agents.settings.models import ModelSettings
 
 
 class Transformer(nn.Layer):

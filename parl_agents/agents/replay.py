@@ -1,0 +1,96 @@
+"""The agent of every off-policy algorithm."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+from parl_agents.agents.acting import ActingAgent
+from parl_agents.algorithms.gradients import Outcome
+from parl_agents.algorithms.off_policy import OffPolicy
+from parl_agents.core.rollout import Experience
+from parl_agents.core.sample import Sample
+from parl_agents.core.tensors import to_tensor
+from parl_agents.errors import InputError
+from parl_agents.preprocessors import actions as action_forms
+from parl_agents.preprocessors.observations import checked
+from parl_agents.replay.buffer import ReplayBuffer
+
+
+class ReplayAgent(ActingAgent):
+    """Keeps what actors collected, and learns from samples of it. Keywords are preprocessing settings.
+
+    If observations are stacks of `frame_stack` frames along their first axis, each frame is kept once.
+    """
+
+    alg: OffPolicy[Any]
+
+    def __init__(
+        self,
+        algorithm: OffPolicy[Any],
+        observation_space: Any,
+        action_space: Any,
+        *,
+        frame_stack: int = 1,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(algorithm, OffPolicy):
+            raise InputError(f"{type(algorithm).__name__} has no replay buffer, so its agent is PolicyAgent.")
+        shape = getattr(observation_space, "shape", None)
+        if frame_stack != 1 and not (frame_stack > 1 and shape and shape[0] % frame_stack == 0):
+            raise InputError(f"{observation_space} is no stack of {frame_stack} frames along its first axis.")
+        super().__init__(algorithm, observation_space, action_space, **settings)
+        self._frame_stack = frame_stack
+
+    def learn(self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any) -> dict[str, float]:
+        """One update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
+        obs, next_obs = (checked(self.observation_space, one) for one in (obs, next_obs))
+        reward, terminal = (np.array(column, np.float32).ravel() for column in (reward, terminal))
+        action, discount = action_forms.from_env(self.action_space, action), 1 - terminal
+        if len(sizes := {len(leaf) for leaf in nests.leaves((obs, action, reward, next_obs, terminal))}) > 1:
+            raise InputError(f"The parts of the batch differ in number: {sorted(sizes)}.")
+        discount *= self.alg.settings.gamma
+        self.alg.steps += 1
+        return _numbers(self._update(Sample(obs, action, reward, discount, next_obs)).metrics)
+
+    @functools.cached_property
+    def _buffer(self) -> ReplayBuffer:
+        return ReplayBuffer(self.observation_space, self.action_space, self.alg.settings, self._frame_stack)
+
+    def _learn_from(self, experience: Experience) -> dict[str, float]:
+        s, buffer = self.alg.settings, self._buffer
+        metrics: dict[str, Any] = {}
+        before = self._updates_due()
+        for rollout in experience.rollouts:
+            buffer.add(rollout)
+        self.alg.steps += experience.steps
+        for _ in range(self._updates_due() - before):
+            rows, sample = buffer.sample(self.alg.progress, self._preprocessing.rewards)
+            errors, new = self._update(sample)
+            metrics |= new
+            if s.prioritized:
+                buffer.set_errors(rows, errors.numpy())
+        return _numbers(metrics) | {"gradient_updates": self.alg.updates}
+
+    def _updates_due(self) -> int:
+        """For all that came into the buffer. It goes by steps alone, so the actors' speed cannot move it."""
+        s = self.alg.settings
+        return math.floor(s.updates_per_step * max(0, self._buffer.steps - s.learning_starts) + 1e-6)
+
+    def _update(self, sample: Sample) -> Outcome:
+        observations = self._preprocessing.observations
+        sample = sample._replace(
+            obs=observations(sample.obs),
+            next_obs=observations(sample.next_obs),
+            next_mask=self._mask(sample.next_obs, sample.next_mask, 1),
+        )
+        return self.alg.update(Sample(*nests.map_leaves(to_tensor, sample)))
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: float(np.asarray(value).mean()) for name, value in metrics.items()}

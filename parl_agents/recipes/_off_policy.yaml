@@ -1,0 +1,16 @@
+extends: _shared
+layers:
+  default:
+    num_envs: 4
+    rollout_steps: 16
+    hidden_sizes: [256, 256]
+    activation: relu
+    precision: mixed
+  pixels:
+    buffer_size: 100_000
+    minibatch_size: 64
+    learning_rate: 3.0e-4
+search:
+  learning_rate: {low: 5.0e-5, high: 3.0e-3, log: true}
+  minibatch_size: [64, 128, 256]
+  n_step: [1, 3, 5]

@@ -1,0 +1,8 @@
+# What a recipe extends unless it names another.
+extends: _shared
+model: parl_agents.models.default:DefaultModel
+layers:
+  continuous:
+    normalize_observations: true
+    scale_rewards: true
+    entropy_coeff: 0.0

@@ -1,0 +1,6 @@
+extends: td3
+layers:
+  default:
+    critics: 1
+    target_noise: 0.0
+    policy_delay: 1

@@ -1,0 +1,37 @@
+extends: _off_policy
+algorithm: parl_agents.algorithms.dqn:DQN
+settings: parl_agents.settings.off_policy:DQNSettings
+model: parl_agents.models.action_values:QModel
+layers:
+  default:
+    steps: 100_000
+    num_envs: 8
+    hidden_sizes: [128, 128]
+    dueling: true
+    n_step: 3
+    minibatch_size: 128
+    updates_per_step: 0.125
+    learning_rate: 1.0e-3
+    learning_rate_schedule: linear
+    max_grad_norm: 10.0
+    target_update_every: 100
+    exploration_steps: 15_000
+    final_epsilon: 0.03
+  pixels:
+    steps: 1_000_000
+    learning_starts: 10_000
+    exploration_steps: 50_000
+    final_epsilon: 0.01
+    updates_per_step: 0.0625
+    target_update_every: 200
+  atari:
+    buffer_size: 1_000_000
+    num_envs: 16
+    actors: 1
+    overlap: true
+  pong:
+    gamma: 0.98
+    n_step: 5
+    learning_rate: 5.0e-4
+search:
+  target_update_every: [50, 100, 250, 1000]

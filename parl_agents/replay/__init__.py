@@ -1,0 +1,1 @@
+"""The replay buffer. NumPy only."""
