@@ -54,7 +54,11 @@ def test_a_video_is_in_colour_and_moves(train, env, settings, size, frames):
 
 def test_an_off_policy_run_is_filmed_plotted_and_tuned(train, tmp_path):
     run = train("dqn", "CartPole-v1", steps=256, learning_starts=100, eval_every=128, eval_episodes=1).dir
-    assert cli("video", run, "--out", run / "play.gif") == 0 == cli("plot", run, "--health", "--out", run / "h.svg")
+    assert (
+        cli("video", run, "--out", run / "play.gif")
+        == 0
+        == cli("plot", run, "--health", "--out", run / "h.svg")
+    )
     assert (run / "play.gif").stat().st_size > 1000 and "grad norm" in texts(run / "h.svg")
     search = ["tune", "td3", "toys:Target", "--steps", 128, "--trials", 2, "--set", "learning_starts=100"]
     assert cli(*search, "--out", tmp_path / "search") == 0

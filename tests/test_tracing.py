@@ -84,6 +84,17 @@ def test_gradients_cross_the_steps_that_python_computes():
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
+def test_ctrl_c_in_a_step_that_python_computes_stays_ctrl_c():
+    network, x = MLP(128, [128, 128], "relu"), paddle.ones([64, 128])
+    (traced := Traced(network, network))(x)
+    with (
+        mock.patch.object(onednn.Program, "run", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        traced(x)
+    np.testing.assert_allclose(traced(x), network(x), atol=1e-5)
+
+
 def test_a_graph_does_not_write_over_a_detached_weight():
     layer = paddle.nn.Linear(3, 2)
     before = layer.weight.numpy()

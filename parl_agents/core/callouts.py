@@ -6,8 +6,10 @@ a placeholder stands for each result, and `gradients` carries the chain rule acr
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import paddle
@@ -44,9 +46,6 @@ class Callouts:
     def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._functions: list[Any] = []
-        self._nothing = paddle.zeros([1])
-        self.outputs: list[Tensor] = []
-        """Of the graph's last run."""
 
     def add(self, callout: Callout, inputs: list[Value], weights: list[Value]) -> list[Value]:
         """The callout reads its weights itself. They are given here for their gradients."""
@@ -97,15 +96,8 @@ class Callouts:
                 spread(source, gradient)
         return totals[: len(weights)]
 
-    def close(self, outputs: list[Value]) -> None:
-        """Hand over the outputs, which Paddle's own way would copy, and fill the places that were held."""
-        kept, nothing = self.outputs, [self._nothing]
-
-        def keep(*tensors: Tensor) -> list[Tensor]:
-            kept[:] = tensors
-            return nothing
-
-        self._operation(keep, outputs, [[1]])
+    def close(self) -> None:
+        """Put the results in the places that were held for them."""
         for call in self._calls:
             for placeholder, result in zip(call.placeholders, call.results, strict=True):
                 placeholder.replace_all_uses_with(result)
@@ -142,6 +134,18 @@ class Callouts:
             attrs=functions,
             inplace_map={},
         )
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Paddle prints what a callout raises, Ctrl-C included, and raises an error of its own in its place."""
+    earlier = getattr(sys, "last_value", None)
+    try:
+        yield
+    except SystemError:
+        if (raised := getattr(sys, "last_value", None)) is not None and raised is not earlier:
+            raise raised from None
+        raise
 
 
 def _depends(value: Value, leaves: Sequence[Value]) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -19,6 +21,13 @@ def to_tensor(array: np.ndarray) -> Tensor:
     # Paddle leaks about 64 bytes for each tensor that is not an operation's result, and these are many.
     tensor = paddle._C_ops.empty([0], paddle.float32, _CPU)
     tensor.get_tensor().set(array, _CPU)
+    return tensor
+
+
+def wrapped(dense: Any) -> Tensor:
+    """What a static graph gave, as a tensor of the same memory."""
+    tensor = paddle._C_ops.empty([0], paddle.float32, _CPU)
+    tensor.get_tensor()._share_data_with(dense)
     return tensor
 
 

@@ -21,7 +21,8 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents._runtime import silent_logs
-from parl_agents.core.callouts import Callout, Callouts
+from parl_agents.core.callouts import Callout, Callouts, own_errors
+from parl_agents.core.tensors import wrapped
 
 _FLAGS = {
     # On one thread, and with each result's memory kept for the next run. Otherwise eager is faster.
@@ -107,7 +108,8 @@ class _Graph:
                 with _replaced(model, _Recording(self._weights, stand_ins, self._callouts, tracer)):
                     outputs = function(*nests.map_leaves(self._input, inputs))
                 self._form = nests.map_leaves(lambda _: 0, outputs)
-                self._callouts.close(nests.leaves(outputs))
+                paddle.base.executor._add_pir_fetch_ops(program, nests.leaves(outputs), "output")
+                self._callouts.close()
                 self._executor = self._compile(program)
             self._slots = [self._scope.var(name).get_tensor() for name in self._names]
             self._is_read = [not value.use_empty() for value in stand_ins] + [True] * len(
@@ -121,9 +123,10 @@ class _Graph:
         pairs = zip(self._slots, (*self._weights, *map(Tensor.contiguous, leaves)), strict=True)
         for slot, tensor in itertools.compress(pairs, self._is_read) if self._has_run else pairs:
             slot._share_data_with(tensor.get_tensor())
-        self._executor.run(self._names, False)
+        with own_errors():
+            results = self._executor.run(self._names, False)._move_to_list()
         self._has_run = True
-        return nests.refill(self._form, self._callouts.outputs)
+        return nests.refill(self._form, map(wrapped, results))
 
     def _input(self, tensor: Tensor) -> Any:
         self._names.append(f"input_{len(self._names)}")
