@@ -79,6 +79,14 @@ def test_whole_encoders_agree_with_the_stock_layers_on_any_number_of_cores(encod
         np.testing.assert_allclose(fast(paddle.to_tensor(x)), stock(paddle.to_tensor(x)), atol=1e-4)
 
 
+def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
+    monkeypatch.setattr(chain_pass, "_MOST_IDLE_BYTES", 20e6)
+    fast = trunk("small")
+    for batch in range(100, 112):
+        fast(paddle.zeros([batch, 4, 40, 44])).sum().backward()
+    assert 0 < sum(plan.size for _, plan in chain_pass.Pass._shelf._plans) <= 20e6
+
+
 def test_two_passes_that_wait_for_their_gradients_keep_their_own_activations():
     class Twice(nn.Sequential):
         def forward(self, x):

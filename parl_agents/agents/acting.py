@@ -170,12 +170,7 @@ class ActingAgent(Agent):
         raise NotImplementedError
 
     def _mask(self, obs: Nest, mask: np.ndarray | None, batch_axes: int) -> np.ndarray | None:
-        if not self._mask_in_obs:
-            return mask
-        own = action_forms.flat_mask(
-            self.action_space, obs[spaces.MASK_KEY], nests.leaves(obs)[0].shape[:batch_axes]
-        )
-        return own if mask is None else own & mask
+        return action_forms.allowed(self.action_space, obs, mask, batch_axes) if self._mask_in_obs else mask
 
     def _check_model(self) -> None:
         """So that a wrong shape is named now."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from parl_agents.models.chain_plan import Link, Plan, Shape, measure
 _CPU = paddle.CPUPlace()
 _LEAST_FOR_A_THREAD = 15e6
 """Fewer multiplications than these are over before a thread has woken."""
-_MOST_ROWS = 256
-"""Of a piece whose activations are not kept."""
+_MOST_ROWS = 512
+"""Of a piece, so that large batches of any size share most of their plans."""
+_MOST_IDLE_BYTES = 300e6
 
 
 class Work(NamedTuple):
@@ -35,7 +37,31 @@ class _Piece(NamedTuple):
     chain: int
     start: int
     plan: Plan
-    free: list[Plan]
+    key: Any
+
+
+class _Shelf:
+    """Plans that no pass holds. They take tens of milliseconds to make, so the last used are kept."""
+
+    def __init__(self) -> None:
+        self._plans: list[tuple[Any, Plan]] = []
+        self._size, self._lock = 0, threading.RLock()
+
+    def take(self, key: Any) -> Plan:
+        with self._lock:
+            for entry in reversed(self._plans):
+                if entry[0] == key:
+                    self._plans.remove(entry)
+                    self._size -= entry[1].size
+                    return entry[1]
+        return Plan(*key)
+
+    def put(self, key: Any, plan: Plan) -> None:
+        with self._lock:
+            self._plans.append((key, plan))
+            self._size += plan.size
+            while self._size > _MOST_IDLE_BYTES:
+                self._size -= self._plans.pop(0)[1].size
 
 
 class Pass:
@@ -43,6 +69,8 @@ class Pass:
 
     If it may `keep` them, it holds the plans, and with them the activations, until it is dropped.
     """
+
+    _shelf = _Shelf()
 
     def __init__(self, works: Sequence[Work], keep: bool) -> None:
         self._works, self._pieces = works, []
@@ -53,7 +81,7 @@ class Pass:
         for i, (work, (_, cost)) in enumerate(zip(works, measured, strict=True)):
             batch = work.shape[0]
             count = max(1, min(cores() // len(works), batch, int(cost / _LEAST_FOR_A_THREAD)))
-            rows = min(-(-batch // count), batch if keep else _MOST_ROWS)
+            rows = min(-(-batch // count), _MOST_ROWS)
             self._cuts += [(i, start, min(rows, batch - start)) for start in range(0, batch, rows)]
         if keep:
             self._pieces = [self._borrow(*cut) for cut in self._cuts]
@@ -83,7 +111,7 @@ class Pass:
 
         def run_once(cut: tuple[int, int, int]) -> None:
             point(piece := self._borrow(*cut)).run()
-            piece.free.append(piece.plan)
+            self._shelf.put(piece.key, piece.plan)
 
         if self._keeps:
             self._each(onednn.Program.run, list(map(point, self._pieces)))
@@ -111,7 +139,7 @@ class Pass:
 
     def __del__(self) -> None:
         for piece in self._pieces:
-            piece.free.append(piece.plan)
+            self._shelf.put(piece.key, piece.plan)
 
     def _each(self, function: Any, items: Sequence[Any]) -> None:
         if self._is_shared:
@@ -123,16 +151,7 @@ class Pass:
     def _borrow(self, chain: int, start: int, rows: int) -> _Piece:
         links, _, bfloat16, shape, strides = self._works[chain]
         key = links, (rows, *shape[1:]), strides, bfloat16
-        free = _free_plans(*key)
-        try:
-            return _Piece(chain, start, free.pop(), free)
-        except IndexError:
-            return _Piece(chain, start, Plan(*key), free)
-
-
-@functools.lru_cache(32)
-def _free_plans(*key: Any) -> list[Plan]:
-    return []
+        return _Piece(chain, start, self._shelf.take(key), key)
 
 
 def _offset(piece: _Piece, shape: Shape) -> int:

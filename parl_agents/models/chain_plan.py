@@ -86,38 +86,27 @@ class Plan:
         self._backward: dict[tuple[bool, bool], dnn.Program] = {}
         self._pointed: dict[str, tuple[int, ...]] = {}
         self._stages: list[_Stage] = []
-        self.x = x = build.outside(build.layout(shape, dnn.FLOAT32, strides))
-        self.dx = build.outside(self._plain(shape, dnn.FLOAT32))
-        self.parameters, self.gradients = (
-            [build.outside(layout) for link in links for layout in self._parameter_layouts(link)]
-            for _ in "pg"
-        )
-        self._dtype = dtype = dnn.BFLOAT16 if bfloat16 else dnn.FLOAT32
+        self._dtype = dnn.BFLOAT16 if bfloat16 else dnn.FLOAT32
+        layouts = [layout for link in links for layout in self._parameter_layouts(link)]
+        self._parameters, self._gradients = list(map(build.outside, layouts)), list(map(build.outside, layouts))
+        self._x = x = build.outside(build.layout(shape, dnn.FLOAT32, strides))
+        self._dx = build.outside(self._plain(shape, dnn.FLOAT32))
         for i, link in enumerate(links):
-            is_last, y_shape = i == len(links) - 1, link.output(shape)
-            if len(shape) > len(y_shape):
-                x = build.alias(x, self._plain(shape := (shape[0], link.weight[0]), dtype))
-            y = (
-                build.outside(self._plain(y_shape, dnn.FLOAT32))
-                if is_last
-                else build.inside(self._plain(y_shape, dtype))
-            )
-            weight, bias = self.parameters[2 * i : 2 * i + 2]
-            layouts = self._plain(shape, dtype), self._any_weight(link, dtype), bias.layout, y.layout
-            operation = self._operation(link, "forward", layouts)
-            x = self.forward.converted(x, dnn.wanted(operation, dnn.SRC))
-            self.forward.add(operation, {dnn.SRC: x, dnn.WEIGHTS: weight, dnn.BIAS: bias}, {dnn.DST: y})
-            self._stages.append(_Stage(link, operation, shape, x, y))
-            x, shape = y, y_shape
-        self.y, self.dy = y, build.outside(y.layout)
+            x, shape = self._plan_forward(link, x, shape, is_last=i == len(links) - 1), link.output(shape)
+        self._y, self._dy = x, build.outside(x.layout)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._build.size
 
     def point_forward(self, *addresses: int) -> None:
         """At the input, the output, and each weight and bias."""
-        self._point("forward", (self.x, self.y, *self.parameters), addresses)
+        self._point("forward", (self._x, self._y, *self._parameters), addresses)
 
     def point_backward(self, *addresses: int) -> None:
         """At the gradients of the output, the input and, if they are wanted, each weight and bias."""
-        self._point("backward", (self.dy, self.dx, *self.gradients), addresses)
+        self._point("backward", (self._dy, self._dx, *self._gradients), addresses)
 
     def _point(self, way: str, memories: Sequence[Memory], addresses: tuple[int, ...]) -> None:
         if self._pointed.get(way) != addresses:
@@ -130,15 +119,30 @@ class Plan:
             self._backward[for_x, for_parameters] = self._plan_backward(for_x, for_parameters)
         return self._backward[for_x, for_parameters]
 
+    def _plan_forward(self, link: Link, x: Memory, shape: Shape, is_last: bool) -> Memory:
+        build, dtype, y_shape, i = self._build, self._dtype, link.output(shape), len(self._stages)
+        if len(shape) > len(y_shape):  # Pictures, read as vectors.
+            shape = shape[0], link.weight[0]
+            x = build.alias(x, self._plain(shape, dtype))
+        layout = self._plain(y_shape, dnn.FLOAT32 if is_last else dtype)
+        y = build.outside(layout) if is_last else build.inside(layout)
+        weight, bias = self._parameters[2 * i : 2 * i + 2]
+        layouts = self._plain(shape, dtype), self._any_weight(link, dtype), bias.layout, y.layout
+        operation = self._operation(link, "forward", layouts)
+        x = self.forward.converted(x, dnn.wanted(operation, dnn.SRC))
+        self.forward.add(operation, {dnn.SRC: x, dnn.WEIGHTS: weight, dnn.BIAS: bias}, {dnn.DST: y})
+        self._stages.append(_Stage(link, operation, shape, x, y))
+        return y
+
     def _plan_backward(self, for_x: bool, for_parameters: bool) -> dnn.Program:
-        build, program, dy, dtype = self._build, dnn.Program(self._build), self.dy, self._dtype
+        build, program, dy, dtype = self._build, dnn.Program(self._build), self._dy, self._dtype
         for i, stage in reversed(list(enumerate(self._stages))):
             link, hint, x_shape, x, y = stage
             if link.relu:
                 dy = self._through_relu(program, y, dy)
             dy = program.converted(dy, self._plain(link.output(x_shape), dtype))
             if for_parameters:
-                d_weight, d_bias = self.gradients[2 * i : 2 * i + 2]
+                d_weight, d_bias = self._gradients[2 * i : 2 * i + 2]
                 any_weight = self._any_weight(link, dnn.FLOAT32)
                 layouts = self._plain(x_shape, dtype), any_weight, d_bias.layout, dy.layout
                 program.add(
@@ -147,12 +151,12 @@ class Plan:
                     {dnn.DIFF_WEIGHTS: d_weight, dnn.DIFF_BIAS: d_bias},
                 )
             if i or for_x:
-                dx = build.inside(self._plain(x_shape, dtype)) if i else self.dx
+                dx = build.inside(self._plain(x_shape, dtype)) if i else self._dx
                 program.add(
                     self._operation(
                         link, "backward_data", (dx.layout, self._any_weight(link, dtype), dy.layout), hint
                     ),
-                    {dnn.WEIGHTS: self.parameters[2 * i], dnn.DIFF_DST: dy},
+                    {dnn.WEIGHTS: self._parameters[2 * i], dnn.DIFF_DST: dy},
                     {dnn.DIFF_SRC: dx},
                 )
                 dy = build.alias(dx, self._stages[i - 1].y.layout) if i else dx
@@ -163,7 +167,7 @@ class Plan:
         both = dnn.RELU_FROM_OUTPUT, y.layout, y.layout
         hint = build.operation("eltwise_forward", build.engine, dnn.FORWARD, *both, *zeros)
         operation = build.operation("eltwise_backward", build.engine, *both, y.layout, *zeros, hint)
-        dz = build.inside(y.layout) if dy is self.dy else dy
+        dz = build.inside(y.layout) if dy is self._dy else dy
         program.add(operation, {dnn.DST: y, dnn.DIFF_DST: dy}, {dnn.DIFF_SRC: dz})
         return dz
 
@@ -185,6 +189,5 @@ class Plan:
     def _parameter_layouts(self, link: Link) -> tuple[c_void_p, c_void_p]:
         shape = link.weight if link.stride else link.weight[::-1]
         strides = [math.prod(shape[i + 1 :]) for i in range(4)] if link.stride else [1, shape[0]]
-        return self._build.layout(shape, dnn.FLOAT32, strides), self._build.layout(
-            shape[:1], dnn.FLOAT32, [1]
-        )
+        weight = self._build.layout(shape, dnn.FLOAT32, strides)
+        return weight, self._build.layout([link.outputs], dnn.FLOAT32, [1])

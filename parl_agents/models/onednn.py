@@ -68,6 +68,8 @@ class Builder:
     def __init__(self) -> None:
         self._made: list[tuple[str, c_void_p]] = []
         self._arrays: list[np.ndarray] = []
+        self.size = 0
+        """Of all `inside` memory, in bytes."""
         weakref.finalize(self, _destroy, self._made).atexit = False
         self.engine = self.make("engine", "engine_create", _CPU, ctypes.c_size_t(0))
         self.stream = self.make("stream", "stream_create", self.engine, _IN_ORDER)
@@ -89,6 +91,7 @@ class Builder:
 
     def inside(self, layout: c_void_p) -> Memory:
         self._arrays.append(np.zeros(library().dnnl_memory_desc_get_size(layout) + _ALIGNMENT, np.uint8))
+        self.size += len(self._arrays[-1])
         memory, start = self.outside(layout), self._arrays[-1].ctypes.data
         memory.point_at(start + -start % _ALIGNMENT)
         return memory

@@ -93,7 +93,7 @@ def with_choices(space: Any, action: nests.Nest, preference: np.ndarray) -> nest
     return nests.map_leaves(choose, spaces.as_nest(space), action)
 
 
-def allowed(space: Any, obs: nests.Nest, mask: np.ndarray | None) -> np.ndarray:
-    """[B, options]: what both the mask in a batch of observations and one from `info` allow."""
+def allowed(space: Any, obs: nests.Nest, mask: np.ndarray | None, batch_axes: int = 1) -> np.ndarray:
+    """[..., options]: what both the mask in a batch of observations and one from `info` allow."""
     own = obs.get(spaces.MASK_KEY) if isinstance(obs, dict) else None
-    return flat_mask(space, own, (len(nests.leaves(obs)[0]),)) & (True if mask is None else mask)
+    return flat_mask(space, own, nests.leaves(obs)[0].shape[:batch_axes]) & (True if mask is None else mask)
