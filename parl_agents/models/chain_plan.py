@@ -88,7 +88,10 @@ class Plan:
         self._stages: list[_Stage] = []
         self._dtype = dnn.BFLOAT16 if bfloat16 else dnn.FLOAT32
         layouts = [layout for link in links for layout in self._parameter_layouts(link)]
-        self._parameters, self._gradients = list(map(build.outside, layouts)), list(map(build.outside, layouts))
+        self._parameters, self._gradients = (
+            list(map(build.outside, layouts)),
+            list(map(build.outside, layouts)),
+        )
         self._x = x = build.outside(build.layout(shape, dnn.FLOAT32, strides))
         self._dx = build.outside(self._plain(shape, dnn.FLOAT32))
         for i, link in enumerate(links):

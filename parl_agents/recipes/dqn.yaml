@@ -17,6 +17,11 @@ layers:
     target_update_every: 100
     exploration_steps: 15_000
     final_epsilon: 0.03
+    precision: float32
+  # The cart drifts off the track over hundreds of steps.
+  CartPole:
+    gamma: 0.995
+    n_step: 10
   pixels:
     steps: 1_000_000
     learning_starts: 10_000
