@@ -10,7 +10,7 @@ from toys import same_weights, start_cli
 import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.training import config_file, recipes
-from parl_agents.training.config import Config
+from parl_agents.training.config import Config, plan
 
 CARTPOLE = ["ppo", "CartPole-v1"]
 
@@ -122,6 +122,15 @@ def test_recipes_are_listed_and_printed(capsys):
     assert main(["recipes"]) == main(["recipes", "ppo"]) == main(["recipes", "ppo", "ALE/Breakout-v5"]) == 0
     output = capsys.readouterr().out
     assert all(part in output for part in ("impala", "pong:", "sticky_actions: 0.25"))
+
+
+def test_layers_for_a_memory_come_after_those_of_the_environment():
+    found = [
+        plan("ppo", env, None, {"memory": "gru"})[0].learner.gamma for env in ("CartPole-v1", "Pendulum-v1")
+    ]
+    assert (
+        found == [0.99, 0.9] and plan("ppo", "CartPole-v1", None, {"memory": "lstm"})[0].learner.gamma == 0.98
+    )
 
 
 @pytest.mark.parametrize("algorithm", recipes.algorithms())

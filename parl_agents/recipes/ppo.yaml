@@ -79,9 +79,10 @@ layers:
   memory:
     num_envs: 32
     rollout_steps: 16
-  # Standardised, the advantages of a solved task are noise, on which the policy drifts away again.
   classic+memory:
     steps: 150_000
+  # Without these it balances the pole, and then drifts off the track again.
+  classic+gru:
     epochs: 6
     gamma: 0.99
     entropy_coeff: 0.001
@@ -96,6 +97,7 @@ layers:
     gae_lambda: 0.9
     entropy_coeff: 0.003
     normalize_advantages: true
+    normalize_observations: true
 search:
   entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
   gae_lambda: [0.8, 0.9, 0.95, 1.0]

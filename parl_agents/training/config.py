@@ -115,7 +115,7 @@ def plan(algorithm: str, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     if not probe.agents and (unused := _part(settings, TeamSettings)):
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
     _check_fit(algorithm, probe)
-    chosen = recipe.settings_for(recipes.layer_names(probe.kinds, "memory" in settings, model is not None))
+    chosen = recipe.settings_for(recipes.layer_names(probe.kinds, settings.get("memory"), model is not None))
     chosen |= TeamSettings().model_dump() if probe.agents else {}
     flat = chosen | settings | {"algorithm": algorithm, "env": name_of(env), "model": name_of(model)}
     _fit_actors_and_envs(flat, settings)

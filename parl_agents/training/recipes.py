@@ -33,9 +33,10 @@ class Recipe:
         return {key: value for kind in kinds for key, value in self.layers.get(kind, {}).items()}
 
 
-def layer_names(kinds: Sequence[str], has_memory: bool, has_own_model: bool) -> list[str]:
+def layer_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> list[str]:
     """The layers of a run on an environment of these kinds, in the order in which they apply."""
-    with_memory = ["memory", *(f"{kind}+memory" for kind in kinds)] if has_memory else []
+    pairs = [f"{kind}+{name}" for kind in kinds for name in ("memory", memory)]
+    with_memory = ["memory", *pairs] if memory else []
     return [*kinds, *with_memory, *(["own-model"] if has_own_model else [])]
 
 
