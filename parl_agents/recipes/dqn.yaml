@@ -18,6 +18,10 @@ layers:
     exploration_steps: 15_000
     final_epsilon: 0.03
     precision: float32
+  # Unscaled, values reach the hundreds, and Huber's loss then ignores the rare steps that end an episode.
+  classic:
+    scale_rewards: true
+    normalize_observations: true
   # The cart drifts off the track over hundreds of steps.
   CartPole:
     gamma: 0.995
