@@ -1,4 +1,7 @@
-"""Sample Factory's side of speed.py: APPO with V-trace on the CPU. It runs in the peers' environment."""
+"""Sample Factory's side of speed.py: APPO on the CPU. It runs in the peers' environment.
+
+Its advantages are GAE's, as version 2.1.1 crashes in its summaries with V-trace.
+"""
 
 import tempfile
 
@@ -55,16 +58,12 @@ if __name__ == "__main__":
             "env": "pong",
             "train_dir": scratch,
             "device": "cpu",
-            "serial_mode": s["serial"],
-            "async_rl": not s["serial"],
             "num_workers": s["workers"],
             "num_envs_per_worker": s["num_envs"] // s["workers"],
-            "worker_num_splits": s["splits"],
+            "worker_num_splits": 1,
             "rollout": s["rollout_steps"],
-            "recurrence": s["rollout_steps"],
             "batch_size": s["rollout_steps"] * s["num_envs"],
             "num_epochs": 1,
-            "with_vtrace": True,
             "use_rnn": False,
             "normalize_input": False,
             "normalize_returns": False,

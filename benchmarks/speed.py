@@ -100,7 +100,7 @@ CASES = {
             Side(
                 "Sample Factory",
                 "peer_sample_factory.py",
-                [{"serial": False, "workers": n, "splits": 1} for n in (1, 2)],
+                [{"workers": n} for n in (1, 2)],
             ),
             own("", {}, *({"actors": n, "overlap": True} for n in (1, 2))),
             Side("the bare emulator", "emulator.py", [{}]),
