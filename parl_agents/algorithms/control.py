@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import paddle
@@ -14,6 +13,7 @@ from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.algorithms.gradients import Outcome
 from parl_agents.algorithms.off_policy import OffPolicy, check_shape
+from parl_agents.algorithms.optimizer import Group, trainable
 from parl_agents.core.sample import Sample
 from parl_agents.core.tensors import constant
 from parl_agents.models.heads import middle_and_radius
@@ -69,11 +69,11 @@ class Control(OffPolicy[_Settings]):
         """A single critic overrates what the actor has learned to please it with."""
         return functools.reduce(paddle.minimum, self.values(model, obs, action))
 
-    def _learned(self) -> dict[str, tuple[Sequence[Tensor], float]]:
+    def _learned(self) -> dict[str, Group]:
         s = self.settings
-        critic = {id(p): p for p in self.model.get_critic_params() if not p.stop_gradient}
+        critic = {id(p): p for p in trainable(self.model.get_critic_params())}
         # A layer that both use learns with the critics.
-        actor = [p for p in self.model.get_actor_params() if not p.stop_gradient and id(p) not in critic]
+        actor = [p for p in trainable(self.model.get_actor_params()) if id(p) not in critic]
         factor = (s.critic_learning_rate or s.learning_rate) / s.learning_rate
         return {"actor": (actor, 1.0), "critic": (list(critic.values()), factor)}
 

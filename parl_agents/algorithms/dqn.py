@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -12,8 +11,10 @@ from paddle import Tensor
 from parl_agents._nests import Nest
 from parl_agents.algorithms.gradients import Outcome
 from parl_agents.algorithms.off_policy import OffPolicy, check_shape
+from parl_agents.algorithms.optimizer import Group, trainable
 from parl_agents.core.sample import Sample
-from parl_agents.models.distributions import Categorical
+from parl_agents.models.distributions import Categorical, Distribution
+from parl_agents.models.distributions.base import masked
 from parl_agents.settings.off_policy import DQNSettings
 
 
@@ -57,15 +58,15 @@ class DQN(OffPolicy[DQNSettings]):
         loss = sample.mean(F.smooth_l1_loss(values, targets, reduction="none"))
         return loss, Outcome(values - targets, {"vf_loss": loss, "mean_value": targets})
 
-    def _learned(self) -> dict[str, tuple[Sequence[Tensor], float]]:
-        return {"model": ([p for p in self.model.parameters() if not p.stop_gradient], 1.0)}
+    def _learned(self) -> dict[str, Group]:
+        return {"model": (trainable(self.model.parameters()), 1.0)}
 
     def _check_model(self, action_space: Any, obs: Nest, batch: int) -> None:
         check_shape("action values", self.model(obs), [batch, int(action_space.n)])
 
 
-def _among(values: Tensor, mask: Tensor | None) -> Categorical:
-    return Categorical(values) if mask is None else Categorical(values).masked(mask)
+def _among(values: Tensor, mask: Tensor | None) -> Distribution:
+    return masked(Categorical(values), mask)
 
 
 def _of(values: Tensor, action: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
-from parl_agents.algorithms.optimizer import FlatOptimizer
+from parl_agents.algorithms.optimizer import FlatOptimizer, trainable
 from parl_agents.core import tracing
 from parl_agents.core.sample import Sample
 
@@ -27,7 +27,7 @@ Loss = Callable[[Sample], tuple[Tensor, Outcome]]
 def gradient_of(loss: Loss, optimizer: FlatOptimizer, layers: nn.Layer, traced: bool) -> Loss:
     """Like `loss`, with the flat gradient in its place. `layers` hold all weights that it reads."""
     own = set(map(id, optimizer.parameters))
-    others = [one for one in layers.parameters() if id(one) not in own and not one.stop_gradient]
+    others = [one for one in trainable(layers.parameters()) if id(one) not in own]
 
     def eager(sample: Sample) -> tuple[Tensor, Outcome]:
         with _frozen(others):

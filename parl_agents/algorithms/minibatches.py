@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.core.rollout import Rollout
+from parl_agents.core.rollout import Rollout, final_rows
 from parl_agents.core.tensors import to_tensor
 
 _LARGE = 1_000_000
@@ -63,11 +63,9 @@ def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
     if size is None or size >= steps * columns:
         yield rollout
         return
-    final_rows = np.full((steps, columns), -1)
-    truncated = rollout.truncated.numpy()
-    final_rows[truncated] = np.arange(truncated.sum())
+    places = final_rows(rollout.truncated.numpy())
     for chosen in _groups(columns, size // steps):
-        rows = final_rows[:, chosen.numpy()]
+        rows = places[:, chosen.numpy()]
         finals = _picker(to_tensor(rows[rows >= 0]), 0) if rows.max() >= 0 else None
         yield rollout.select(_picker(chosen, 1), _picker(chosen, 0), finals)
 

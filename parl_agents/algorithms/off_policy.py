@@ -14,7 +14,7 @@ from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.algorithms.gradients import Loss, Outcome, gradient_of
 from parl_agents.algorithms.learner import Learner
-from parl_agents.algorithms.optimizer import FlatOptimizer
+from parl_agents.algorithms.optimizer import FlatOptimizer, Group
 from parl_agents.algorithms.target import Target
 from parl_agents.core.model import Weights, get_weights, set_weights
 from parl_agents.core.sample import Sample
@@ -130,7 +130,7 @@ class OffPolicy(Learner[_Settings]):
         set_weights(self.target.model, part("target"))
         self.updates = int(state["updates"])
 
-    def _learned(self) -> dict[str, tuple[Sequence[Tensor], float]]:
+    def _learned(self) -> dict[str, Group]:
         """By optimiser, its parameters and what their learning rate is multiplied by."""
         raise NotImplementedError
 

@@ -17,12 +17,13 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.learner import Learner
 from parl_agents.algorithms.minibatches import Batch
-from parl_agents.algorithms.optimizer import FlatOptimizer, Group
+from parl_agents.algorithms.optimizer import FlatOptimizer, Group, trainable
 from parl_agents.algorithms.returns import Estimate, Transitions
 from parl_agents.core.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.distributions import Distribution
+from parl_agents.models.distributions.base import masked
 from parl_agents.models.network import Network
 from parl_agents.settings.algorithms import LearnerSettings
 
@@ -106,7 +107,7 @@ class OnPolicy(Learner[_Settings]):
             info = info | {"value": values}
         else:
             policy, _, state, info = self.network.policy(obs, first, state, greedy=greedy)
-        policy = _masked(policy, action_mask)
+        policy = masked(policy, action_mask)
         if greedy:
             return policy.mode(), state, info
         action = policy.sample()
@@ -141,7 +142,7 @@ class OnPolicy(Learner[_Settings]):
         return FlatOptimizer(self._parameter_groups(), s.optimizer, s.optimizer_epsilon, s.max_grad_norm)
 
     def _parameter_groups(self) -> list[Group]:
-        return [([parameter for parameter in self.model.parameters() if not parameter.stop_gradient], 1.0)]
+        return [(trainable(self.model.parameters()), 1.0)]
 
     def replay(self, steps: Rollout | Batch) -> Replay:
         """Unroll the model over the steps that were taken."""
@@ -153,7 +154,7 @@ class OnPolicy(Learner[_Settings]):
         if hasattr(self.model, "auxiliary_losses"):
             given = Steps(obs, first, steps.action, steps.reward, steps.state)
             auxiliary = outputs.read_losses(self.model.auxiliary_losses(given, info), list(first.shape))
-        policy = _masked(policy, mask)
+        policy = masked(policy, mask)
         return Replay(policy, policy.log_prob(steps.action), values, state, auxiliary)
 
     @paddle.no_grad()
@@ -203,7 +204,3 @@ class OnPolicy(Learner[_Settings]):
             self.replay(batch), Estimate(batch.advantages, batch.targets), batch.valid
         ).checked()
         return report.metrics() | {"grad_norm": self.apply(self.optimizer.gradient(report.loss.total_loss))}
-
-
-def _masked(policy: Distribution, mask: Tensor | None) -> Distribution:
-    return policy if mask is None else policy.masked(mask)

@@ -23,6 +23,10 @@ Group = tuple[Sequence[Tensor], float]
 _BETAS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
 
 
+def trainable(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter for parameter in parameters if not parameter.stop_gradient]
+
+
 class FlatOptimizer:
     """Adam or RMSProp over groups of parameters, on one flat gradient."""
 

@@ -14,6 +14,7 @@ from parl_agents._nests import Nest
 from parl_agents.algorithms.control import Control
 from parl_agents.algorithms.gradients import Outcome
 from parl_agents.algorithms.off_policy import check_shape
+from parl_agents.algorithms.optimizer import Group
 from parl_agents.core.sample import Sample
 from parl_agents.errors import InputError
 from parl_agents.models.distributions.continuous import squashed_sample
@@ -74,7 +75,7 @@ class SAC(Control[SACSettings]):
         super().set_state(state)
         self.temperature.log.set_value(state["log_temperature"])
 
-    def _learned(self) -> dict[str, tuple[Sequence[Tensor], float]]:
+    def _learned(self) -> dict[str, Group]:
         groups = super()._learned()
         return groups | {"actor": ([*groups["actor"][0], self.temperature.log], 1.0)}
 

@@ -115,6 +115,11 @@ class Rollout:
         )
 
 
+def final_rows(truncated: np.ndarray) -> np.ndarray:
+    """[T, B]: each truncated step's row in `final_obs`, and -1 for the others."""
+    return np.where(truncated, np.cumsum(truncated).reshape(truncated.shape) - 1, -1)
+
+
 class Episode(NamedTuple):
     """A finished episode; on Atari, a whole game."""
 

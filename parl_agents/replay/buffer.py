@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents.core.rollout import Rollout
+from parl_agents.core.rollout import Rollout, final_rows
 from parl_agents.core.sample import Sample
 from parl_agents.errors import TrainingError
 from parl_agents.replay.priorities import SumTree
@@ -37,7 +37,7 @@ class ReplayBuffer:
         """Of all that ever came."""
 
     def add(self, rollout: Rollout) -> None:
-        finals = np.cumsum(rollout.truncated).reshape(rollout.truncated.shape) - 1
+        finals = final_rows(rollout.truncated)
         start = self._rows.count
         taken = [
             row for b in range(rollout.valid.shape[1]) for row in self._add_column(rollout, b, finals[:, b])

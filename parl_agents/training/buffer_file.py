@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.off_policy import OffPolicySettings
-from parl_agents.training.files import rename_synced
+from parl_agents.training.files import open_atomic
 
 if TYPE_CHECKING:
     from parl_agents.agents import AnyAgent
@@ -36,15 +35,10 @@ class BufferFile:
         arrays: dict[str, Any] = {"format_version": FORMAT_VERSION, "steps": steps}
         for i, policy in enumerate(self._policies):
             arrays |= {f"{i}/{name}": array for name, array in policy._buffer.get_state().items()}
-        partial = self._path.with_name(f".{self._path.name}.partial")
         try:
-            with partial.open("wb") as file:
+            with open_atomic(self._path) as file:
                 np.savez(file, **arrays)
-                file.flush()
-                os.fsync(file.fileno())
-            rename_synced(partial, self._path)
         except OSError as error:
-            partial.unlink(missing_ok=True)
             raise TrainingError(
                 f"Cannot write {self._path}: {error.strerror}. "
                 "The checkpoint is whole, and the run can resume."

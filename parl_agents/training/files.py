@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_synced(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
+    with _synced(path) as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def rename_synced(source: Path, target: Path) -> None:
@@ -23,7 +32,19 @@ def rename_synced(source: Path, target: Path) -> None:
             os.close(folder)
 
 
-def write_atomic(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def open_atomic(path: Path) -> Iterator[BinaryIO]:
+    """What is written takes the place of `path` once it is whole."""
     partial = path.with_name(f".{path.name}.partial")
-    write_synced(partial, text.encode())
-    rename_synced(partial, path)
+    try:
+        with _synced(partial) as file:
+            yield file
+        rename_synced(partial, path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def write_atomic(path: Path, text: str) -> None:
+    with open_atomic(path) as file:
+        file.write(text.encode())

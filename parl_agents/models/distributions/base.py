@@ -89,6 +89,11 @@ class Nested(Distribution):
         )
 
 
+def masked(distribution: Distribution, mask: Tensor | None) -> Distribution:
+    """Under an action mask, if there is one."""
+    return distribution if mask is None else distribution.masked(mask)
+
+
 def combine(parts: Nest) -> Distribution:
     """A distribution, or a nest of them, as one distribution."""
     return parts if isinstance(parts, Distribution) else Nested(parts)
