@@ -15,6 +15,9 @@ _Self = TypeVar("_Self", bound="Actors")
 class Actors(abc.ABC):
     """Take weights and give experience. As a context manager, they close themselves."""
 
+    _takes_weights = True
+    """False if the learner's own agent acts, so that copying its weights for `publish` can be spared."""
+
     def __init__(self) -> None:
         self._weights: dict[str, np.ndarray] | None = None
         self._version, self._progress = -1, 0.0

@@ -51,6 +51,8 @@ def start_actors(
 class InProcess(Actors):
     """The learner's own agent acts, so it always has the newest weights."""
 
+    _takes_weights = False
+
     def __init__(self, collector: Collector) -> None:
         super().__init__()
         self._collector = collector

@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 from parl_agents.core import tracing
 from parl_agents.models import onednn
 from parl_agents.models.chain_pass import Pass, Work
-from parl_agents.models.chain_plan import channels_last, measure
+from parl_agents.models.links import channels_last, measure
 
 _LEAST_FOR_A_CALL = 1e6
 """With fewer multiplications, linear layers gain less than the call costs."""

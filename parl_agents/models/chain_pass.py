@@ -12,7 +12,8 @@ from paddle import Tensor
 
 from parl_agents._runtime import cores
 from parl_agents.models import onednn, threads
-from parl_agents.models.chain_plan import Link, Plan, Shape, measure
+from parl_agents.models.chain_plan import Plan
+from parl_agents.models.links import Link, Shape, measure
 
 _CPU = paddle.CPUPlace()
 _LEAST_FOR_A_THREAD = 15e6
@@ -48,8 +49,9 @@ class _Shelf:
 
     def take(self, key: Any) -> Plan:
         with self._lock:
-            for entry in reversed(self._plans):
-                if entry[0] == key:
+            # A copy, as the garbage collector can drop a pass, and so call `put`, at any moment.
+            for entry in self._plans[::-1]:
+                if entry[0] == key and entry in self._plans:
                     self._plans.remove(entry)
                     self._size -= entry[1].size
                     return entry[1]

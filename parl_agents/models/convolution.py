@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from parl_agents.models.chain import Chain
-from parl_agents.models.chain_plan import Link
+from parl_agents.models.links import Link
 
 _Pair = tuple[int, int]
 

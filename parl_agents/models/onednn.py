@@ -53,9 +53,12 @@ def numbers(values: Sequence[int]) -> Any:
 class Memory(NamedTuple):
     layout: c_void_p
     handle: c_void_p
+    aliases: list[Memory]
 
     def point_at(self, address: int) -> None:
         library().dnnl_memory_set_data_handle(self.handle, c_void_p(address))
+        for alias in self.aliases:
+            alias.point_at(address)
 
 
 class _Argument(ctypes.Structure):
@@ -87,7 +90,7 @@ class Builder:
 
     def outside(self, layout: c_void_p) -> Memory:
         """Memory that is pointed at a tensor before each run."""
-        return Memory(layout, self.make("memory", "memory_create", layout, self.engine, None))
+        return Memory(layout, self.make("memory", "memory_create", layout, self.engine, None), [])
 
     def inside(self, layout: c_void_p) -> Memory:
         self._arrays.append(np.zeros(library().dnnl_memory_desc_get_size(layout) + _ALIGNMENT, np.uint8))
@@ -97,9 +100,20 @@ class Builder:
         return memory
 
     def alias(self, memory: Memory, layout: c_void_p) -> Memory:
-        """The same bytes of an `inside` memory, read in another way."""
+        """The same bytes, wherever they are, read in another way."""
         _call("memory_get_data_handle", memory.handle, byref(address := c_void_p()))
-        return Memory(layout, self.make("memory", "memory_create", layout, self.engine, address))
+        memory.aliases.append(
+            Memory(layout, self.make("memory", "memory_create", layout, self.engine, address), [])
+        )
+        return memory.aliases[-1]
+
+    def ones(self, count: int, dtype: int) -> Memory:
+        """A matrix of one row."""
+        halves = np.ones(count, np.float32).view(np.uint16)
+        self._arrays.append(halves[1::2].copy() if dtype == BFLOAT16 else halves)
+        memory = self.outside(self.layout((1, count), dtype, (count, 1)))
+        memory.point_at(self._arrays[-1].ctypes.data)
+        return memory
 
     def operation(self, name: str, *arguments: Any, relu: bool = False) -> c_void_p:
         """`arguments` are those of `dnnl_NAME_primitive_desc_create`, without the attributes."""

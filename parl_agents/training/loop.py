@@ -71,7 +71,7 @@ class Loop:
     def _iterate(self, interrupts: Interrupts) -> None:
         agent, tally, started = self._agent, self._tally, time.perf_counter()
         agent.alg.set_progress(tally.steps / self._settings.steps)
-        self._actors.publish(agent.get_weights(), agent.alg.progress)
+        self._actors.publish(agent.get_weights() if self._actors._takes_weights else {}, agent.alg.progress)
         experience = self._actors.next()
         with interrupts.held():
             collected = time.perf_counter()

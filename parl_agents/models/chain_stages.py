@@ -1,0 +1,116 @@
+"""The oneDNN operations of each kind of layer."""
+
+from __future__ import annotations
+
+import abc
+import math
+from ctypes import c_void_p
+from typing import Any
+
+from parl_agents.models import onednn as dnn
+from parl_agents.models.links import Link, Shape, channels_last
+from parl_agents.models.onednn import Builder, Memory, Program
+
+
+def plain(build: Builder, shape: Shape, dtype: int) -> c_void_p:
+    return build.layout(shape, dtype, channels_last(shape))
+
+
+class Stage(abc.ABC):
+    """One layer for inputs of one `shape`, multiplied in `dtype`. Its methods add steps to a program."""
+
+    x: Memory
+    y: Memory
+
+    def __init__(self, build: Builder, link: Link, shape: Shape, dtype: int) -> None:
+        self._build, self.link, self.shape, self._dtype = build, link, shape, dtype
+        layouts = [
+            build.layout(one, dnn.FLOAT32, [math.prod(one[i + 1 :]) for i in range(len(one))])
+            for one in (link.weight, (link.outputs,) if link.stride else (1, link.outputs))
+        ]
+        self.parameters = list(map(build.outside, layouts))
+        """The weight and the bias."""
+        self.gradients = list(map(build.outside, layouts))
+
+    def forward(self, program: Program, x: Memory, y: Memory) -> None:
+        self.x, self.y = program.converted(x, plain(self._build, self.shape, self._dtype)), y
+        self._forward(program, *self.parameters)
+
+    @abc.abstractmethod
+    def _forward(self, program: Program, weight: Memory, bias: Memory) -> None: ...
+
+    @abc.abstractmethod
+    def to_parameters(self, program: Program, dy: Memory) -> None:
+        """From the gradient of the output, before its ReLU, to `gradients`."""
+
+    @abc.abstractmethod
+    def to_input(self, program: Program, dy: Memory, dx: Memory) -> None: ...
+
+
+class Convolution(Stage):
+    def _forward(self, program: Program, weight: Memory, bias: Memory) -> None:
+        layouts = self.x.layout, self._any_weight(self._dtype), bias.layout, self.y.layout
+        self._hint = self._build.operation(
+            "convolution_forward", self._build.engine, dnn.FORWARD, *self._form(*layouts), relu=self.link.relu
+        )
+        program.add(self._hint, {dnn.SRC: self.x, dnn.WEIGHTS: weight, dnn.BIAS: bias}, {dnn.DST: self.y})
+
+    def to_parameters(self, program: Program, dy: Memory) -> None:
+        d_weight, d_bias = self.gradients
+        program.add(
+            self._backward("weights", self.x.layout, self._any_weight(dnn.FLOAT32), d_bias.layout, dy.layout),
+            {dnn.SRC: self.x, dnn.DIFF_DST: dy},
+            {dnn.DIFF_WEIGHTS: d_weight, dnn.DIFF_BIAS: d_bias},
+        )
+
+    def to_input(self, program: Program, dy: Memory, dx: Memory) -> None:
+        program.add(
+            self._backward("data", dx.layout, self._any_weight(self._dtype), dy.layout),
+            {dnn.WEIGHTS: self.parameters[0], dnn.DIFF_DST: dy},
+            {dnn.DIFF_SRC: dx},
+        )
+
+    def _backward(self, to: str, *layouts: c_void_p) -> c_void_p:
+        build = self._build
+        return build.operation(f"convolution_backward_{to}", build.engine, *self._form(*layouts), self._hint)
+
+    def _form(self, *layouts: c_void_p) -> list[Any]:
+        dilation, padding = (0, 0), (self.link.padding,) * 2
+        return [dnn.DIRECT, *layouts, *map(dnn.numbers, (self.link.stride, dilation, padding, padding))]
+
+    def _any_weight(self, dtype: int) -> c_void_p:
+        return self._build.layout(self.link.weight, dtype)
+
+
+class Product(Stage):
+    """A linear layer. oneDNN's own would first rearrange the weight, which takes longer than acting."""
+
+    def _forward(self, program: Program, weight: Memory, bias: Memory) -> None:
+        self._weight = program.converted(weight, plain(self._build, self.link.weight, self._dtype))
+        self._multiply(program, self.x, self._weight, self.y, bias, self.link.relu)
+
+    def to_parameters(self, program: Program, dy: Memory) -> None:
+        d_weight, d_bias = self.gradients
+        self._multiply(program, self._transposed(self.x, self.shape), dy, d_weight)
+        self._multiply(program, self._build.ones(self.shape[0], self._dtype), dy, d_bias)
+
+    def to_input(self, program: Program, dy: Memory, dx: Memory) -> None:
+        self._multiply(program, dy, self._transposed(self._weight, self.link.weight), dx)
+
+    def _transposed(self, matrix: Memory, shape: Shape) -> Memory:
+        return self._build.alias(matrix, self._build.layout(shape[::-1], self._dtype, (1, shape[1])))
+
+    def _multiply(
+        self,
+        program: Program,
+        a: Memory,
+        b: Memory,
+        to: Memory,
+        bias: Memory | None = None,
+        relu: bool = False,
+    ) -> None:
+        layouts = a.layout, b.layout, bias and bias.layout, to.layout
+        operation = self._build.operation("matmul", self._build.engine, *layouts, relu=relu)
+        program.add(
+            operation, {dnn.SRC: a, dnn.WEIGHTS: b} | ({dnn.BIAS: bias} if bias else {}), {dnn.DST: to}
+        )
