@@ -35,7 +35,7 @@ PONG, SOLVE = "PongNoFrameskip-v4", "--until-return 18"
 # A synchronous algorithm learns the same with any number of actors, so each of these takes one core.
 ALONE = "--actors 0"
 CASES = {
-    "pong-ppo": Case("ppo", PONG, SOLVE, 3, "steps to solve"),
+    "pong-ppo": Case("ppo", PONG, SOLVE, 5, "steps to solve"),
     "pong-impala": Case("impala", PONG, SOLVE, 3, "steps to solve"),
     "pong-a2c": Case("a2c", PONG, SOLVE, 1, "steps to solve"),
     **{

@@ -1,6 +1,7 @@
 """Steps per second beside the peers', with the same network and settings. Run nothing else meanwhile.
 
 The sides of a case run in turn, three times. The first time each tries all its ways, and then keeps the best.
+The case pong-solved trains five seeds to the end, and keeps them in --runs.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import solve_time
 from measure import peak_memory
 
 HERE = Path(__file__).absolute().parent
@@ -54,7 +56,12 @@ SMALL_PPO = ON_POLICY | {
     "algorithm": "ppo", "epochs": 10, "clip_range": 0.2, "entropy_coeff": 0.0, "normalize_observations": True,
 }  # fmt: skip
 BY_PRECISION = [sb3(), own("", {"precision": "mixed"}), own(", float32", {"precision": "float32"})]
-BY_LAG = [own("", {}, {"actors": 2}), own(", one update of lag", {"actors": 1, "overlap": True})]
+BY_LAG = [
+    own("", {}, {"actors": 2}, {"actors": 2, "actor_values": False}),
+    own(", one update of lag", {"actors": 1, "overlap": True}),
+]
+EMULATOR = Side("the bare emulator", "emulator.py", [{}])
+SOLVED = "pong-solved"
 CASES = {
     "ppo-pong": Case(
         NATURE | {
@@ -103,7 +110,7 @@ CASES = {
                 [{"workers": n} for n in (1, 2)],
             ),
             own("", {}, *({"actors": n, "overlap": True} for n in (1, 2))),
-            Side("the bare emulator", "emulator.py", [{}]),
+            EMULATOR,
         ],
     ),
     "impala-learner": Case(
@@ -125,7 +132,7 @@ def peer_python(folder: Path) -> Path:
     return python
 
 
-def measure(side: Side, settings: dict[str, Any], peer: Path) -> tuple[float, float]:
+def measure(side: Side, settings: dict[str, Any], peer: Path | None = None) -> tuple[float, float]:
     """Steps per second, and GB."""
     python = peer if side.script.startswith("peer_") else sys.executable
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "output").open("w+") as output:
@@ -159,16 +166,21 @@ def compare(name: str, peer: Path, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)} (default: all)")
+    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)}, {SOLVED} (default: all)")
     parser.add_argument("--peer", type=Path, default=HERE / ".peer", help="the peers' virtual environment")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--runs", type=Path, default=Path("runs/scores/pong-ppo"), help="a new folder")
     arguments = parser.parse_args()
-    if odd := set(arguments.cases) - CASES.keys():
+    names = arguments.cases or [*CASES, SOLVED]
+    if odd := set(names) - {*CASES, SOLVED}:
         parser.error(f"no case is named {odd.pop()}")
-    python = peer_python(arguments.peer.absolute())
-    print(
-        "| case | side | its best way | steps/s in each round | ratio of medians | GB "
-        "|\n|---|---|---|---|---|---|"
-    )
-    for name in arguments.cases or CASES:
+    if SOLVED in names and arguments.runs.exists():
+        parser.error(f"{arguments.runs} exists. Choose other --runs.")
+    if compared := [name for name in names if name in CASES]:
+        python = peer_python(arguments.peer.absolute())
+        print("| case | side | its best way | steps/s in each round | ratio of medians | GB |")
+        print("|---|---|---|---|---|---|")
+    for name in compared:
         compare(name, python, arguments.rounds)
+    if SOLVED in names:
+        solve_time.report(5, arguments.runs, lambda: measure(EMULATOR, CASES["impala-pong"].settings)[0])

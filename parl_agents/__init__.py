@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from parl_agents.tools.attention import draw_attention
     from parl_agents.training.api import evaluate, load, make_env, resume, train
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Agent",
     "Algorithm",

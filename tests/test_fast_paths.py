@@ -12,7 +12,8 @@ from paddle import nn
 import parl_agents as pa
 from parl_agents._runtime import mkl_kernels
 from parl_agents.algorithms.optimizer import FlatOptimizer
-from parl_agents.models import Conv2D, DefaultModel, chain_pass, onednn
+from parl_agents.models import Conv2D, DefaultModel
+from parl_agents.models.chains import onednn, passes
 from parl_agents.models.layers import MLP
 from parl_agents.models.linear import Linear
 
@@ -70,9 +71,9 @@ def trunk(encoder, **settings):
 @pytest.mark.parametrize("cores", [1, 3])
 @pytest.mark.parametrize("encoder", ["small", "nature", "resnet"])
 def test_whole_encoders_agree_with_the_stock_layers_on_any_number_of_cores(encoder, cores, monkeypatch):
-    monkeypatch.setattr(chain_pass, "cores", lambda: cores)
-    monkeypatch.setattr(chain_pass, "_LEAST_FOR_A_THREAD", 1)
-    monkeypatch.setattr(chain_pass, "_MOST_ROWS", 2)
+    monkeypatch.setattr(passes, "cores", lambda: cores)
+    monkeypatch.setattr(passes, "_LEAST_FOR_A_THREAD", 1)
+    monkeypatch.setattr(passes, "_MOST_ROWS", 2)
     fast, x = trunk(encoder), np.random.randn(5, 4, 40, 44).astype(np.float32)
     assert_same_values_and_gradients(fast, stock := WithoutOneDNN(fast), x)
     with paddle.no_grad():
@@ -80,11 +81,11 @@ def test_whole_encoders_agree_with_the_stock_layers_on_any_number_of_cores(encod
 
 
 def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
-    monkeypatch.setattr(chain_pass, "_MOST_IDLE_BYTES", 20e6)
+    monkeypatch.setattr(passes, "_MOST_IDLE_BYTES", 20e6)
     fast = trunk("small")
     for batch in range(100, 112):
         fast(paddle.zeros([batch, 4, 40, 44])).sum().backward()
-    assert 0 < sum(plan.size for _, plan in chain_pass.Pass._shelf._plans) <= 20e6
+    assert 0 < sum(plan.size for _, plan in passes.Pass._shelf._plans) <= 20e6
 
 
 def test_two_passes_that_wait_for_their_gradients_keep_their_own_activations():
@@ -128,6 +129,17 @@ def test_linear(batch, inputs):
     fast.bias.set_value(paddle.randn([300]))
     stock.set_state_dict(fast.state_dict())
     assert_same_values_and_gradients(fast, stock, np.random.randn(batch, inputs).astype(np.float32))
+
+
+@pytest.mark.parametrize("batch", [1, 33, 256])
+@pytest.mark.parametrize("widths", [(1, 40, 1), (4, 256, 1), (7, 1, 70)])
+def test_layers_with_a_single_row_or_column(batch, widths, monkeypatch):
+    monkeypatch.setattr("parl_agents.models.chains.chain._LEAST_FOR_A_CALL", 0)
+    fast = MLP(widths[0], widths[1:2], "relu", Linear(*widths[1:]))
+    fast.layers[0].bias.set_value(paddle.ones([widths[1]]))
+    assert_same_values_and_gradients(
+        fast, WithoutOneDNN(fast), np.random.randn(batch, widths[0]).astype(np.float32)
+    )
 
 
 def test_a_convolution_whose_weights_were_replaced_uses_them():

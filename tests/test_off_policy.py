@@ -128,7 +128,12 @@ def test_td3_moves_its_actor_and_its_targets_at_every_second_update():
     ("algorithm", "env"), [("sac", "Pendulum-v1"), ("td3", "Pendulum-v1"), ("dqn", "CartPole-v1")]
 )
 @pytest.mark.parametrize(
-    "settings", [{"hidden_sizes": [8]}, {"hidden_sizes": [256, 256], "prioritized": True}]
+    "settings",
+    [
+        {"hidden_sizes": [8]},
+        {"hidden_sizes": [256, 256], "prioritized": True},
+        {"hidden_sizes": [256, 256], "minibatch_size": 1100},
+    ],
 )
 def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, monkeypatch, algorithm, env, settings):
     common = {"steps": 128, "learning_starts": 112, "updates_per_step": 0.25, "minibatch_size": 256}
@@ -136,11 +141,28 @@ def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, monkeypatch, 
     common |= {"precision": "float32", "optimizer_epsilon": 1e-3, "learning_rate_schedule": "constant"}
     fast = train(algorithm, env, **common | settings).agent
     monkeypatch.setattr(BuiltIn, "_traceable", False)
-    monkeypatch.setattr("parl_agents.models.onednn.library", lambda: None)
+    monkeypatch.setattr("parl_agents.models.chains.onednn.library", lambda: None)
     plain = train(algorithm, env, **common | settings).agent
     assert fast.alg.updates == 4
     for name, array in plain.get_weights().items():
         np.testing.assert_allclose(fast.get_weights()[name], array, atol=3e-5)
+
+
+def test_sac_on_two_threads_repeats_from_its_seed(train, monkeypatch):
+    monkeypatch.setattr("parl_agents.core.threads.cores", lambda: 2)
+    settings = {"steps": 192, "learning_starts": 112, "hidden_sizes": [256, 256]}
+    assert same_weights(*(train("sac", "Pendulum-v1", **settings).agent.get_weights() for _ in range(2)))
+
+
+def test_minibatches_that_are_drawn_together_are_each_learned_once(train, monkeypatch):
+    seen, update = [], DQN.update
+    monkeypatch.setattr(
+        DQN, "update", lambda self, sample: seen.append(sample.obs.numpy()) or update(self, sample)
+    )
+    monkeypatch.setattr("parl_agents.replay.buffer._BYTES_IN_A_DRAW", 9000)
+    agent = train("dqn", "CartPole-v1", steps=128, updates_per_step=1.0, **SMALL).agent
+    assert agent._buffer.most_at_once == 5
+    assert np.shape(seen) == (28, 32, 4) and len(np.unique(seen, axis=0)) == 28
 
 
 class ParlStyle(pa.Model):

@@ -218,6 +218,7 @@ def test_the_doctor_reports_and_gives_cures():
     assert (
         result.returncode == 0
         and "GFLOP/s" in lines["CPU kernels"]
+        and "oneDNN" in lines["fast layers"]
         and "repeats from a seed" in lines["Taxi"]
     )
     assert (

@@ -13,7 +13,8 @@ import parl_agents as pa
 from parl_agents.algorithms.optimizer import FlatOptimizer
 from parl_agents.core.tensors import to_tensor
 from parl_agents.core.tracing import Traced, flat_gradient
-from parl_agents.models import DefaultModel, onednn
+from parl_agents.models import DefaultModel
+from parl_agents.models.chains import onednn
 from parl_agents.models.layers import MLP
 
 
@@ -64,6 +65,15 @@ def test_a_graph_follows_new_weights_and_shapes_and_leaves_its_inputs_alone(capf
         layer.weight.set_value(paddle.rand([3, 2]))
         np.testing.assert_allclose(traced(x)["y"], layer(x.exp()), rtol=1e-6)
     assert paddle.in_dynamic_mode() and not capfd.readouterr().err
+
+
+def test_arrays_and_tensors_through_one_function_leave_each_other_alone():
+    layer, tensor = paddle.nn.Linear(3, 2), paddle.ones([4, 3])
+    traced, arrays = Traced(layer, layer), np.random.randn(2, 3, 4).astype(np.float32).transpose(0, 2, 1)
+    traced(tensor)
+    results = [traced.on_arrays(array) for array in arrays]
+    np.testing.assert_allclose(results, layer(paddle.to_tensor(arrays)), atol=1e-6)
+    assert (tensor.numpy() == 1).all()
 
 
 def test_gradients_cross_the_steps_that_python_computes():

@@ -111,7 +111,7 @@ def test_state_passes_from_step_to_step_and_resets_at_first():
     ("model", "message"),
     [
         (lambda *spaces: Trunk(*spaces, outputs=5), r"policy has shape \[3, 5\].*needs \[3, 2\]"),
-        (lambda *spaces: Trunk(*spaces, values=2), r"values have shape \[3, 2\]; expected \[3\]"),
+        (lambda *spaces: Trunk(*spaces, values=2), r"values in shape \[3\]; got \[3, 2\]"),
         (lambda *_: nn.Linear(4, 2), r"needs policy\(obs\)"),
         (lambda: None, "must take"),
         (lambda *_: "model", "must be a pa.Model"),

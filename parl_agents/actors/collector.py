@@ -15,7 +15,7 @@ from parl_agents.actors.match import Match
 from parl_agents.core.rollout import Episode, Experience, Rollout
 from parl_agents.core.steps import Move
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.vector import SOLO, Observed, Step
+from parl_agents.envs.vector import SOLO, EnvStep, Observed
 from parl_agents.preprocessors.rewards import RewardScaler
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class _Record:
         self._finals: list[Any] = []
         self._start_state, self._state, self._present = state, state, observed.present
 
-    def add(self, move: Move, step: Step, first: np.ndarray, active: np.ndarray) -> None:
+    def add(self, move: Move, step: EnvStep, first: np.ndarray, active: np.ndarray) -> None:
         valid = active if self._present is None else active & self._present
         reward = step.reward if self._present is None else step.reward * valid
         self._seen.append((step.observed.obs, first, step.observed.action_mask))

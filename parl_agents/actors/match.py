@@ -9,7 +9,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents.core.rollout import Episode, TeamEpisode
 from parl_agents.core.steps import Move, Turn
-from parl_agents.envs.vector import SOLO, Arena, Observed, Step
+from parl_agents.envs.vector import SOLO, Arena, EnvStep, Observed
 
 if TYPE_CHECKING:
     from parl_agents.agents.lineup import Lineup
@@ -32,7 +32,7 @@ class Match:
 
     def step(
         self, active: np.ndarray | None = None
-    ) -> tuple[dict[str, Move], dict[str, Step], dict[int, Episode]]:
+    ) -> tuple[dict[str, Move], dict[str, EnvStep], dict[int, Episode]]:
         """Also gives, by environment, the episodes that ended. Only the `active` environments count."""
         turns = {
             name: Turn(seen.obs, self.first[name], self.state[name], seen.action_mask, seen.present)

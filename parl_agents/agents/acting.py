@@ -138,28 +138,30 @@ class ActingAgent(Agent):
             action, state, info = self.alg.act(*inputs, greedy=greedy, value=value)
             return action, state, {key: info[key] for key in _RECORDED if key in info} if collecting else info
 
-        compute = Traced(act, self.alg.model) if collecting and self.alg.acts_traced else act
+        def eagerly(*inputs: Nest) -> Nest:
+            return nests.map_leaves(lambda leaf: leaf.numpy(), act(*nests.map_leaves(to_tensor, inputs)))
+
+        compute = Traced(act, self.alg.model).on_arrays if collecting and self.alg.acts_traced else eagerly
 
         def step(turn: Turn) -> Move:
             inputs = self._step_inputs(turn, greedy)
             action, state, info = compute(*inputs)
             if self._filter and "noise" in inputs[0] and not greedy:
                 info["noise"] = inputs[0]["noise"]
-            action, info = nests.map_leaves(lambda leaf: leaf.numpy()[0], (action, info))
-            state = nests.map_leaves(lambda leaf: leaf.numpy(), state)
+            action, info = nests.index((action, info), 0)
             state = self._filter.state(state, action) if self._filter else state
             return Move(action_forms.to_env(self.action_space, action), action, state, info)
 
         return step
 
     def _step_inputs(self, turn: Turn, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
-        """The observation, `first`, the state and the mask, as tensors of one time step."""
+        """The observation, `first`, the state and the mask, as arrays of one time step."""
         obs, state = self._preprocessing.observations(turn.obs), turn.state
         if self._filter:
             obs, state = self._filter.for_step(obs, state, greedy)
         inputs = obs, turn.first, self._mask(turn.obs, turn.action_mask, 1)
-        obs, first, mask = nests.map_leaves(lambda leaf: to_tensor(leaf[None]), inputs)
-        return obs, first, nests.map_leaves(lambda leaf: to_tensor(np.array(leaf)), state), mask
+        obs, first, mask = nests.index(inputs, None)
+        return obs, first, nests.map_leaves(np.array, state), mask
 
     def _digest(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
         """What an actor sends for a rollout."""
@@ -178,4 +180,6 @@ class ActingAgent(Agent):
         self._state_form = self._initial_state(batch)
         outputs.check_state(self._state_form, self._state_form, batch, "The model's initial state")
         turn = Turn(spaces.blank(self.observation_space, batch), np.ones(batch, bool), self._state_form, None)
-        self.alg.meet(self.action_space, *self._step_inputs(turn, greedy=True)[:3])
+        self.alg.meet(
+            self.action_space, *nests.map_leaves(to_tensor, self._step_inputs(turn, greedy=True)[:3])
+        )

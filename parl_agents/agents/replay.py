@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,9 @@ class ReplayAgent(ActingAgent):
             raise InputError(f"The parts of the batch differ in number: {sorted(sizes)}.")
         discount *= self.alg.settings.gamma
         self.alg.steps += 1
-        return _numbers(self._update(Sample(obs, action, reward, discount, next_obs)).metrics)
+        return _numbers(
+            self._update(self._preprocessed(Sample(obs, action, reward, discount, next_obs))).metrics
+        )
 
     @functools.cached_property
     def _buffer(self) -> ReplayBuffer:
@@ -69,8 +72,7 @@ class ReplayAgent(ActingAgent):
         for rollout in experience.rollouts:
             buffer.add(rollout)
         self.alg.steps += experience.steps
-        for _ in range(self._updates_due() - before):
-            rows, sample = buffer.sample(self.alg.progress, self._preprocessing.rewards)
+        for rows, sample in self._minibatches(self._updates_due() - before):
             errors, new = self._update(sample)
             metrics |= new
             if s.prioritized:
@@ -82,13 +84,25 @@ class ReplayAgent(ActingAgent):
         s = self.alg.settings
         return math.floor(s.updates_per_step * max(0, self._buffer.steps - s.learning_starts) + 1e-6)
 
-    def _update(self, sample: Sample) -> Outcome:
+    def _minibatches(self, count: int) -> Iterator[tuple[np.ndarray, Sample]]:
+        size, most = self.alg.settings.minibatch_size, self._buffer.most_at_once
+        for done in range(0, count, most):
+            rows, drawn = self._buffer.sample(
+                self.alg.progress, self._preprocessing.rewards, min(most, count - done)
+            )
+            drawn = self._preprocessed(drawn)
+            for start in range(0, len(rows), size):
+                yield rows[start : start + size], Sample(*nests.index(drawn, slice(start, start + size)))
+
+    def _preprocessed(self, sample: Sample) -> Sample:
         observations = self._preprocessing.observations
-        sample = sample._replace(
+        return sample._replace(
             obs=observations(sample.obs),
             next_obs=observations(sample.next_obs),
             next_mask=self._mask(sample.next_obs, sample.next_mask, 1),
         )
+
+    def _update(self, sample: Sample) -> Outcome:
         return self.alg.update(Sample(*nests.map_leaves(to_tensor, sample)))
 
 

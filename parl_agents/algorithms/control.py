@@ -12,11 +12,12 @@ from paddle import Tensor
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.algorithms.gradients import Outcome
-from parl_agents.algorithms.off_policy import OffPolicy, check_shape
+from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.optimizer import Group, trainable
 from parl_agents.core.sample import Sample
 from parl_agents.core.tensors import constant
-from parl_agents.models.heads import middle_and_radius
+from parl_agents.models.heads import is_unit, middle_and_radius
+from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import ControlSettings
 
 _Settings = TypeVar("_Settings", bound=ControlSettings)
@@ -79,7 +80,7 @@ class Control(OffPolicy[_Settings]):
 
     def _check_model(self, action_space: Any, obs: Nest, batch: int) -> None:
         self._middle, self._radius = middle_and_radius(action_space)
-        self._is_unit = not self._middle.any() and (self._radius == 1).all()
+        self._is_unit = is_unit(action_space)
         self.action_size = len(self._middle)
         self._check_policy(self.model.policy(obs), [batch, self.action_size])
         for value in nests.leaves(self.model.value(obs, self.predict(obs))) or [None]:

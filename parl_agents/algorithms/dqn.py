@@ -10,11 +10,12 @@ from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.algorithms.gradients import Outcome
-from parl_agents.algorithms.off_policy import OffPolicy, check_shape
+from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.optimizer import Group, trainable
 from parl_agents.core.sample import Sample
 from parl_agents.models.distributions import Categorical, Distribution
 from parl_agents.models.distributions.base import masked
+from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import DQNSettings
 
 

@@ -24,27 +24,29 @@ class Outcome(NamedTuple):
 Loss = Callable[[Sample], tuple[Tensor, Outcome]]
 
 
-def gradient_of(loss: Loss, optimizer: FlatOptimizer, layers: nn.Layer, traced: bool) -> Loss:
-    """Like `loss`, with the flat gradient in its place. `layers` hold all weights that it reads."""
-    own = set(map(id, optimizer.parameters))
-    others = [one for one in trainable(layers.parameters()) if id(one) not in own]
+class Gradient:
+    """Of `loss`, flat, for the parameters of `optimizer`. `layers` hold all weights that the loss reads."""
 
-    def eager(sample: Sample) -> tuple[Tensor, Outcome]:
-        with _frozen(others):
-            value, outcome = loss(sample)
-            return optimizer.gradient(value), outcome
+    def __init__(self, loss: Loss, optimizer: FlatOptimizer, layers: nn.Layer, traced: bool) -> None:
+        self._loss, self._optimizer = loss, optimizer
+        own = set(map(id, optimizer.parameters))
+        self._others = [one for one in trainable(layers.parameters()) if id(one) not in own]
+        self._graph = tracing.Traced(self._record, layers) if traced else None
 
-    def record(*parts: Any) -> tuple[Tensor, Outcome]:
-        value, outcome = loss(Sample(*parts))
-        return tracing.flat_gradient(value, optimizer.parameters), outcome
+    @staticmethod
+    def each(gradients: Sequence[Gradient], sample: Sample) -> list[tuple[Tensor, Outcome]]:
+        if graphs := [one._graph for one in gradients if one._graph]:
+            return [(flat, Outcome(*parts)) for flat, parts in tracing.Traced.together(graphs, *sample)]
+        return [one._eagerly(sample) for one in gradients]
 
-    graph = tracing.Traced(record, layers)
+    def _eagerly(self, sample: Sample) -> tuple[Tensor, Outcome]:
+        with _frozen(self._others):
+            value, outcome = self._loss(sample)
+            return self._optimizer.gradient(value), outcome
 
-    def from_graph(sample: Sample) -> tuple[Tensor, Outcome]:
-        gradient, outcome = graph(*sample)
-        return gradient, Outcome(*outcome)
-
-    return from_graph if traced else eager
+    def _record(self, *parts: Any) -> tuple[Tensor, Outcome]:
+        value, outcome = self._loss(Sample(*parts))
+        return tracing.flat_gradient(value, self._optimizer.parameters), outcome
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
             yield batch.map_steps(_picker(chosen, 1), nests.map_leaves(_picker(chosen, 0), batch.state))
     else:
         groups = _groups(steps * columns, size)
-        pieces = batch.map_steps(lambda x: _pieces(x.reshape([1, -1, *x.shape[2:]]), groups))
+        pieces = batch.map_steps(lambda x: _pieces(x.flatten(0, 1), groups))
         for _ in groups:
             yield pieces.map_steps(next)
 
@@ -65,26 +65,27 @@ def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
         return
     places = final_rows(rollout.truncated.numpy())
     for chosen in _groups(columns, size // steps):
-        rows = places[:, chosen.numpy()]
-        finals = _picker(to_tensor(rows[rows >= 0]), 0) if rows.max() >= 0 else None
+        rows = places[:, chosen]
+        finals = _picker(rows[rows >= 0], 0) if rows.max() >= 0 else None
         yield rollout.select(_picker(chosen, 1), _picker(chosen, 0), finals)
 
 
-def _groups(count: int, size: int) -> list[Tensor]:
+def _groups(count: int, size: int) -> list[np.ndarray]:
     """A random order of `count` items, in groups that differ by at most one item."""
-    order = paddle.randperm(count).numpy()
-    return [to_tensor(group) for group in np.array_split(order, -(-count // max(1, size)))]
+    return np.array_split(paddle.randperm(count).numpy(), -(-count // max(1, size)))
 
 
-def _pieces(x: Tensor, groups: list[Tensor]) -> Iterator[Tensor]:
-    """The groups of `x` [1, N, ...]: in the fewest operations if it is small, else in the fewest copies."""
+def _pieces(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
+    """Groups of rows as [1, N, ...]: in the fewest operations if `x` is small, else in the fewest copies."""
     if x.size > _LARGE:
-        return (_picker(group, 1)(x) for group in groups)
-    return iter(_picker(paddle.concat(groups), 1)(x).split([len(group) for group in groups], 1))
+        return (_picker(group, 0)(x).unsqueeze(0) for group in groups)
+    ordered = _picker(np.concatenate(groups), 0)(x).unsqueeze(0)
+    return iter(paddle._C_ops.split(ordered, list(map(len, groups)), 1))
 
 
-def _picker(chosen: Tensor, axis: int) -> Callable[[Any], Tensor]:
-    # index_select has no kernel for booleans.
-    return lambda x: (
-        paddle.gather(x, chosen, axis) if x.dtype == paddle.bool else paddle.index_select(x, chosen, axis)
+def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:
+    index = to_tensor(chosen)
+    # Along the first axis gather is the faster, and index_select has no kernel for booleans.
+    return lambda x: (paddle.index_select if axis and x.dtype != paddle.bool else paddle.gather)(
+        x, index, axis
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.algorithms.gradients import Loss, Outcome, gradient_of
+from parl_agents.algorithms.gradients import Gradient, Loss, Outcome
 from parl_agents.algorithms.learner import Learner
 from parl_agents.algorithms.optimizer import FlatOptimizer, Group
 from parl_agents.algorithms.target import Target
@@ -46,7 +46,7 @@ class OffPolicy(Learner[_Settings]):
         self.steps = 0
         """Of the environments, so far. Exploration goes by them, so they travel with the weights."""
         self.updates = 0
-        self._gradients: dict[str, Callable[[Sample], tuple[Tensor, Outcome]]] = {}
+        self._gradients: dict[str, Gradient] = {}
 
     @property
     def acts_traced(self) -> bool:
@@ -85,12 +85,19 @@ class OffPolicy(Learner[_Settings]):
 
     def minimize(self, name: str, loss: Loss, sample: Sample) -> Outcome:
         """One step of the optimiser of this name."""
-        if name not in self._gradients:
+        return self._minimize_together({name: loss}, sample)
+
+    def _minimize_together(self, losses: Mapping[str, Loss], sample: Sample) -> Outcome:
+        """All gradients are taken before any weight moves. The errors are those of the first loss."""
+        for name in losses.keys() - self._gradients.keys():
             whole = nn.LayerList([self.model, self.target.model, *self._own_layers()])
-            self._gradients[name] = gradient_of(loss, self.optimizers[name], whole, self._traceable)
-        gradient, outcome = self._gradients[name](sample)
-        norm = self.optimizers[name].step(gradient, self.learning_rate)
-        return outcome._replace(metrics=outcome.metrics | {f"{name}/grad_norm": norm})
+            self._gradients[name] = Gradient(losses[name], self.optimizers[name], whole, self._traceable)
+        found = Gradient.each([self._gradients[name] for name in losses], sample)
+        metrics: dict[str, Tensor | float] = {}
+        for name, (gradient, outcome) in zip(losses, found, strict=True):
+            metrics |= outcome.metrics
+            metrics[f"{name}/grad_norm"] = self.optimizers[name].step(gradient, self.learning_rate)
+        return Outcome(found[0][1].errors, metrics)
 
     @functools.cached_property
     def optimizers(self) -> dict[str, FlatOptimizer]:
@@ -144,10 +151,3 @@ class OffPolicy(Learner[_Settings]):
 
     def _check_model(self, action_space: Any, obs: Nest, batch: int) -> None:
         raise NotImplementedError
-
-
-def check_shape(what: str, output: Any, *allowed: list[int]) -> None:
-    """Refuse an output of the model that has none of these shapes."""
-    found = list(output.shape) if paddle.is_tensor(output) else f"a {type(output).__name__}"
-    if found not in allowed:
-        raise InputError(f"Expected the model's {what} in shape {allowed[0]}; got {found}.")

@@ -116,8 +116,12 @@ class _FlatGroup:
         weights, rate, epsilon = self.weights.tensor(), self._rate[1], self._epsilon
         if self._kind == "adam":
             mean, square, *powers = self.state.values()
-            tensors = weights, gradient, rate, mean, square, None, *powers, None, None
-            paddle._C_ops.adam_(*tensors, *_BETAS, epsilon, False, 1000, False, False, False)
+            # The kernel for lists of parameters takes less than half the time of the one for a single one.
+            lists = [
+                one if one is None else [one]
+                for one in (weights, gradient, rate, mean, square, None, *powers)
+            ]
+            paddle._C_ops.merged_adam_(*lists, None, *_BETAS, epsilon, False, False, False)
         else:  # Paddle's RMSProp adds its epsilon under the root.
             square, momentum, mean = self.state.values()
             tensors = weights, square, gradient, momentum, rate, mean, None

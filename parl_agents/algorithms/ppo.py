@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator
 
 import paddle
+from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents.algorithms import losses, minibatches, returns
@@ -78,9 +79,8 @@ class PPO(OnPolicy[PPOSettings]):
             _, log_prob, values, state, _ = self.replay(rollout)
         steps = self.transitions(rollout, values, state)
         advantages, targets = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
-        importance = (log_prob - rollout.extras["log_prob"]).exp().clip(max=_MOST_IMPORTANCE)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
-        old = {"log_prob": log_prob, "values": values, "importance": importance}
+        old = _old(log_prob, values, rollout.extras["log_prob"])
         return Batch(
             obs,
             first,
@@ -97,9 +97,11 @@ class PPO(OnPolicy[PPOSettings]):
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         with paddle.no_grad():
             replay = self.replay(batch)
-        old = {
-            "log_prob": replay.log_prob,
-            "values": replay.values,
-            "importance": paddle.ones_like(replay.values),
-        }
+        old = _old(replay.log_prob, replay.values, replay.log_prob)
         return self.update(dataclasses.replace(batch, old=old))
+
+
+def _old(log_prob: Tensor, values: Tensor, acting_log_prob: Tensor) -> dict[str, Tensor]:
+    """What the weights say before an update."""
+    importance = (log_prob - acting_log_prob).exp().clip(max=_MOST_IMPORTANCE)
+    return {"log_prob": log_prob, "values": values, "importance": importance}

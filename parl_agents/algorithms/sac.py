@@ -13,11 +13,11 @@ from paddle import Tensor
 from parl_agents._nests import Nest
 from parl_agents.algorithms.control import Control
 from parl_agents.algorithms.gradients import Outcome
-from parl_agents.algorithms.off_policy import check_shape
 from parl_agents.algorithms.optimizer import Group
 from parl_agents.core.sample import Sample
 from parl_agents.errors import InputError
 from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import SACSettings
 
 
@@ -33,7 +33,10 @@ class _Temperature(paddle.nn.Layer):
 
 
 class SAC(Control[SACSettings]):
-    """The model's `policy(obs)` gives the mean and the log scale of a Gaussian, whose tanh is the action."""
+    """The model's `policy(obs)` gives the mean and the log scale of a Gaussian, whose tanh is the action.
+
+    Critics and actor take their gradients at the same weights, so that each can have a core.
+    """
 
     settings_class = SACSettings
 
@@ -48,10 +51,9 @@ class SAC(Control[SACSettings]):
         return squashed_sample(*self.model.policy(obs))[0]
 
     def improve(self, sample: Sample) -> Outcome:
-        errors, metrics = self.minimize("critic", self.critic_loss, sample)
-        metrics |= self.minimize("actor", self.actor_loss, sample).metrics
+        outcome = self._minimize_together({"critic": self.critic_loss, "actor": self.actor_loss}, sample)
         self.target.follow(self.settings.tau)
-        return Outcome(errors, metrics)
+        return outcome
 
     def next_values(self, next_obs: Nest) -> Tensor:
         action, log_prob = squashed_sample(*self.model.policy(next_obs))

@@ -10,8 +10,8 @@ from paddle import Tensor
 from parl_agents._nests import Nest
 from parl_agents.algorithms.control import Control
 from parl_agents.algorithms.gradients import Outcome
-from parl_agents.algorithms.off_policy import check_shape
 from parl_agents.core.sample import Sample
+from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import TD3Settings
 
 

@@ -6,10 +6,9 @@ a placeholder stands for each result, and `gradients` carries the chain rule acr
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import paddle
@@ -136,12 +135,11 @@ class Callouts:
         )
 
 
-@contextlib.contextmanager
-def own_errors() -> Iterator[None]:
+def with_own_errors(run: Callable[..., Any], *arguments: Any) -> Any:
     """Paddle prints what a callout raises, Ctrl-C included, and raises an error of its own in its place."""
     earlier = getattr(sys, "last_value", None)
     try:
-        yield
+        return run(*arguments)
     except SystemError:
         if (raised := getattr(sys, "last_value", None)) is not None and raised is not earlier:
             raise raised from None

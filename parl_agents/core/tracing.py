@@ -15,15 +15,18 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents._runtime import silent_logs
-from parl_agents.core.callouts import Callout, Callouts, own_errors
+from parl_agents.core import threads
+from parl_agents.core.callouts import Callout, Callouts, with_own_errors
 from parl_agents.core.tensors import wrapped
 
+_CPU = paddle.CPUPlace()
 _FLAGS = {
     # On one thread, and with each result's memory kept for the next run. Otherwise eager is faster.
     "FLAGS_enable_pir_in_executor_trace_run": True,
@@ -38,6 +41,7 @@ class _Recording(NamedTuple):
     stand_ins: list[Any]
     callouts: Callouts
     tracer: Any
+    noise: Callable[[Sequence[int]], Any]
 
 
 _recording: contextvars.ContextVar[_Recording] = contextvars.ContextVar("recording")
@@ -58,6 +62,11 @@ def call_out(callout: Callout, inputs: list[Any], weights: list[Any]) -> list[An
     return _recording.get().callouts.add(callout, inputs, weights)
 
 
+def randn(shape: Sequence[int]) -> Tensor:
+    """`paddle.randn`. A graph's are drawn before it runs, so graphs that run at once stay repeatable."""
+    return _recording.get().noise(shape) if is_recording() else paddle.randn(shape)
+
+
 def eagerly() -> contextlib.AbstractContextManager[None]:
     """In a traced function, tensors made in this context are real ones."""
     return paddle.base.framework._dygraph_guard(_recording.get().tracer)
@@ -65,15 +74,13 @@ def eagerly() -> contextlib.AbstractContextManager[None]:
 
 def flat_gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """In a traced function, the gradient of `loss` as one vector, with zeros for unused parameters."""
-    weights, stand_ins, callouts, _ = _recording.get()
+    weights, stand_ins, callouts, *_ = _recording.get()
     by_id = dict(zip(map(id, weights), stand_ins, strict=True))
-    parts = callouts.gradients(loss, [by_id[id(parameter)] for parameter in parameters])
-    return paddle.concat(
-        [
-            (paddle.zeros(parameter.shape) if part is None else part).flatten()
-            for parameter, part in zip(parameters, parts, strict=True)
-        ]
-    )
+    found = callouts.gradients(loss, [by_id[id(parameter)] for parameter in parameters])
+    parts = [
+        paddle.zeros(one.shape) if part is None else part for one, part in zip(parameters, found, strict=True)
+    ]
+    return paddle.concat([part if part.ndim == 1 else part.flatten() for part in parts])
 
 
 class Traced:
@@ -87,52 +94,95 @@ class Traced:
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
 
     def __call__(self, *inputs: Nest) -> Nest:
+        graph = self._fed(inputs)
+        graph.run()
+        return graph.results()
+
+    @staticmethod
+    def together(functions: Sequence[Traced], *inputs: Nest) -> list[Nest]:
+        """Each on the same inputs, side by side on the cores. The slowest should come first."""
+        graphs = [function._fed(inputs) for function in functions]
+        threads.share(_Graph.run, graphs)
+        return [graph.results() for graph in graphs]
+
+    def on_arrays(self, *inputs: Nest) -> Nest:
+        """From arrays to new arrays. For a small graph, making tensors would take as long as running it."""
         leaves = nests.leaves(inputs)
-        shapes = (self._model.training, *(tuple(leaf.shape) for leaf in leaves))
-        if shapes not in self._graphs:
-            self._graphs[shapes] = _Graph(self._function, self._model, inputs)
-        return self._graphs[shapes].run(leaves)
+        graph = self._graph("arrays", leaves, lambda: nests.map_leaves(paddle.to_tensor, inputs))
+        graph.feed(leaves)
+        graph.run()
+        return graph.results(np.array)
+
+    def _fed(self, inputs: Nest) -> _Graph:
+        leaves = nests.leaves(inputs)
+        graph = self._graph("tensors", leaves, lambda: inputs)
+        graph.feed(leaves)
+        return graph
+
+    def _graph(self, kind: str, leaves: Sequence[Any], example: Callable[[], Nest]) -> _Graph:
+        """One for each kind of input: an array is copied into memory that a tensor would have lent."""
+        key = (kind, self._model.training, *[tuple(leaf.shape) for leaf in leaves])
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = _Graph(self._function, self._model, example())
+        return graph
 
 
 class _Graph:
     def __init__(self, function: Callable[..., Nest], model: nn.Layer, inputs: Nest) -> None:
         self._weights = [*model.parameters(), *model.buffers()]
-        self._names: list[str] = []
-        self._scope = paddle.static.Scope()
+        self._inputs: dict[str, Any] = {}
+        self._noise_shapes: list[list[int]] = []
+        self._scope, self._callouts = paddle.static.Scope(), Callouts()
         program = paddle.static.Program()
         stream, tracer = paddle.get_rng_state("cpu"), paddle.base.framework._dygraph_tracer()
-        self._callouts, self._has_run = Callouts(), False
         with quiet(), _tuned():
             with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
-                stand_ins = list(map(self._input, self._weights))
-                with _replaced(model, _Recording(self._weights, stand_ins, self._callouts, tracer)):
-                    outputs = function(*nests.map_leaves(self._input, inputs))
+                stand_ins = list(map(self._stand_in, self._weights))
+                recording = _Recording(self._weights, stand_ins, self._callouts, tracer, self._noise)
+                with _replaced(model, recording):
+                    outputs = function(*nests.map_leaves(self._stand_in, inputs))
                 self._form = nests.map_leaves(lambda _: 0, outputs)
                 paddle.base.executor._add_pir_fetch_ops(program, nests.leaves(outputs), "output")
                 self._callouts.close()
                 self._executor = self._compile(program)
+            self._names = list(self._inputs)
             self._slots = [self._scope.var(name).get_tensor() for name in self._names]
-            self._is_read = [not value.use_empty() for value in stand_ins] + [True] * len(
-                nests.leaves(inputs)
-            )
-            self.run(nests.leaves(inputs))  # The executor reads the flags in its first run.
+            self._is_read = [True] * len(self._slots)
+            self.feed(nests.leaves(inputs))
+            self.run()  # The executor reads the flags in its first run.
+            self._is_read = [not value.use_empty() for value in self._inputs.values()]
         paddle.set_rng_state(stream, "cpu")
 
-    def run(self, leaves: Sequence[Tensor]) -> Nest:
+    def feed(self, leaves: Sequence[Any]) -> None:
         # The weights too, each time: an optimiser may have moved their memory.
-        pairs = zip(self._slots, (*self._weights, *map(Tensor.contiguous, leaves)), strict=True)
-        for slot, tensor in itertools.compress(pairs, self._is_read) if self._has_run else pairs:
-            slot._share_data_with(tensor.get_tensor())
-        with own_errors():
-            results = self._executor.run(self._names, False)._move_to_list()
-        self._has_run = True
-        return nests.refill(self._form, map(wrapped, results))
+        given = (*self._weights, *leaves, *map(paddle.randn, self._noise_shapes))
+        for slot, one in itertools.compress(zip(self._slots, given, strict=True), self._is_read):
+            if isinstance(one, np.ndarray):
+                slot.set(one, _CPU)
+            else:
+                whole = one.contiguous()
+                slot._share_data_with(whole.get_tensor())
 
-    def _input(self, tensor: Tensor) -> Any:
-        self._names.append(f"input_{len(self._names)}")
-        value = paddle.static.data(self._names[-1], tensor.shape, tensor.dtype)
+    def run(self) -> None:
+        """On any thread."""
+        self._fetched = with_own_errors(self._executor.run, self._names, False)
+
+    def results(self, convert: Callable[[Any], Any] = wrapped) -> Nest:
+        return nests.refill(self._form, map(convert, self._fetched._move_to_list()))
+
+    def _stand_in(self, tensor: Tensor) -> Any:
+        value = self._input(tensor.shape, tensor.dtype)
         value.stop_gradient = tensor.stop_gradient
         return value
+
+    def _noise(self, shape: Sequence[int]) -> Any:
+        self._noise_shapes.append(list(shape))
+        return self._input(shape, paddle.float32)
+
+    def _input(self, shape: Sequence[int], dtype: Any) -> Any:
+        name = f"input_{len(self._inputs)}"
+        self._inputs[name] = paddle.static.data(name, shape, dtype)
+        return self._inputs[name]
 
     def _compile(self, program: Any) -> Any:
         """`Executor.run` would spend longer on its checks than on the graph."""

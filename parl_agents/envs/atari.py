@@ -12,7 +12,7 @@ from ale_py.vector_env import AtariVectorEnv
 
 from parl_agents.envs.gymnasium_vector import LIFE_LOST
 from parl_agents.envs.pixels import FrameWrapper
-from parl_agents.envs.vector import Observed, Step, VectorEnv
+from parl_agents.envs.vector import EnvStep, Observed, VectorEnv
 from parl_agents.settings.groups import EnvSettings
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -68,7 +68,7 @@ class AtariVector(VectorEnv):
         self._lives = info["lives"]
         return Observed(obs)
 
-    def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> Step:
+    def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> EnvStep:
         obs, reward, terminated, truncated, info = self._env.step(actions)
         over = terminated | truncated
         if self._lives_end_episodes:
@@ -77,7 +77,7 @@ class AtariVector(VectorEnv):
         truncated = truncated & ~terminated
         # The other rows of `final_obs` hold whatever was in that memory.
         final_obs = info["final_obs"][truncated] if truncated.any() else None
-        return Step(Observed(obs), reward.astype(np.float64), terminated, truncated, over, final_obs)
+        return EnvStep(Observed(obs), reward.astype(np.float64), terminated, truncated, over, final_obs)
 
     def close(self) -> None:
         vars(self).pop("_env", None)  # ALE ends its threads only when the object goes.

@@ -48,7 +48,7 @@ def masks(action_space: Any, each: Sequence[Any], expected: bool) -> np.ndarray 
 
 
 def number(reward: Any) -> Any:
-    return reward if np.isscalar(reward) else np.asarray(reward).item()
+    return reward if isinstance(reward, (float, int)) else np.asarray(reward).item()
 
 
 def check_rewards(rewards: np.ndarray) -> None:

@@ -13,7 +13,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import batching
 from parl_agents.envs.journal import Journal
-from parl_agents.envs.vector import SOLO, Observed, Step, VectorEnv
+from parl_agents.envs.vector import SOLO, EnvStep, Observed, VectorEnv
 from parl_agents.errors import InputError
 
 OLD_API = (
@@ -43,7 +43,7 @@ class GymnasiumVector(VectorEnv):
         self._has_masks = any(mask is not None for mask in self._masks)
         return self._observed()
 
-    def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> Step:
+    def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> EnvStep:
         reward = np.zeros(len(self._envs))
         terminated, truncated, over = np.zeros((3, len(self._envs)), bool)
         final_obs, final_masks = [], []
@@ -63,7 +63,7 @@ class GymnasiumVector(VectorEnv):
                 obs, info = self._journals[i].reset()
             self._observe(i, obs, info)
         batching.check_rewards(reward)
-        return Step(
+        return EnvStep(
             self._observed(),
             reward,
             terminated,

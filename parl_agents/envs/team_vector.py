@@ -11,7 +11,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.envs import batching
-from parl_agents.envs.vector import Arena, Observed, Step
+from parl_agents.envs.vector import Arena, EnvStep, Observed
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError, TrainingError
 
@@ -45,7 +45,7 @@ class TeamVector(Arena):
         self._has_masks = any(mask is not None for masks in self._masks for mask in masks)
         return self._observed()
 
-    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, Step]:
+    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, EnvStep]:
         acted = self._present.copy()
         reward = np.zeros(acted.shape)
         terminated, truncated = ~acted, np.zeros_like(acted)
@@ -78,7 +78,7 @@ class TeamVector(Arena):
                 self._open(i, None)
         observed = self._observed()
         return {
-            name: Step(
+            name: EnvStep(
                 observed[name],
                 reward[k],
                 terminated[k],

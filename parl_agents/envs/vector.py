@@ -22,7 +22,7 @@ class Observed(NamedTuple):
     """[B], with several agents: this one is there to act."""
 
 
-class Step(NamedTuple):
+class EnvStep(NamedTuple):
     """One step of B environments. Those that ended have already been reset."""
 
     observed: Observed
@@ -46,7 +46,7 @@ class Arena(abc.ABC):
         """Seed the environments and open their first episodes."""
 
     @abc.abstractmethod
-    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, Step]:
+    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, EnvStep]:
         """Take batches of actions. Environments that are not `active` stand still, if they can."""
 
     def snapshot(self) -> Any:
@@ -68,10 +68,10 @@ class VectorEnv(Arena):
     def reset(self) -> Observed: ...
 
     @abc.abstractmethod
-    def step(self, actions: Nest, active: np.ndarray | None = None) -> Step: ...
+    def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep: ...
 
     def reset_all(self) -> dict[str, Observed]:
         return {SOLO: self.reset()}
 
-    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, Step]:
+    def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, EnvStep]:
         return {SOLO: self.step(actions[SOLO], active)}

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from parl_agents.core.model import Model
-from parl_agents.models.chain import allow_bfloat16
+from parl_agents.models.chains.chain import allow_bfloat16
 from parl_agents.models.encoders import has_pictures
 from parl_agents.settings.models import NetworkSettings
 

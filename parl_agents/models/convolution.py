@@ -6,8 +6,8 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from parl_agents.models.chain import Chain
-from parl_agents.models.links import Link
+from parl_agents.models.chains.chain import Chain
+from parl_agents.models.chains.links import Link
 
 _Pair = tuple[int, int]
 

@@ -53,6 +53,12 @@ def middle_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
     return ((high + low) / 2).astype(np.float32), np.maximum((high - low) / 2, 1e-6).astype(np.float32)
 
 
+def is_unit(space: Box) -> bool:
+    """Whether actions between -1 and 1 need no stretching."""
+    middle, radius = middle_and_radius(space)
+    return not middle.any() and bool((radius == 1).all())
+
+
 def require_bounds(space: Any, user: str, remedy: str) -> None:
     """Refuse an action space that `user` cannot map onto."""
     if not isinstance(space, Box) or not spaces.bounded(space).all():
@@ -87,7 +93,7 @@ class _BoxHead(nn.Layer):
     def __init__(self, space: Box) -> None:
         super().__init__()
         middle, radius = middle_and_radius(space)
-        self._is_unit = not middle.any() and (radius == 1).all()
+        self._is_unit = is_unit(space)
         bounds = {"middle": middle, "radius": radius, "low": middle - radius, "high": middle + radius}
         for name, array in bounds.items():
             self.register_buffer(name, paddle.to_tensor(array), persistable=False)

@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.models.chain import Chain, together
+from parl_agents.models.chains.chain import Chain, together
 from parl_agents.models.convolution import Conv2D
 from parl_agents.models.linear import Linear
 

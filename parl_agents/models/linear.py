@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor, nn
 
 from parl_agents.core.tracing import is_recording
-from parl_agents.models.chain import Chain
-from parl_agents.models.links import Link
+from parl_agents.models.chains.chain import Chain
+from parl_agents.models.chains.links import Link
 
 _LARGE = 250_000
 """From this many weights on, a layer is worth a chain of its own."""

@@ -44,10 +44,15 @@ def read_unrolled(output: Any) -> Distribution:
 
 def read_values(values: Any, batch: list[int], shape: list[int]) -> Tensor:
     """One value for each observation of `batch`, with or without a last axis of 1, in `shape`."""
-    found = list(values.shape) if paddle.is_tensor(values) else type(values).__name__
-    if found not in (batch, [*batch, 1]):
-        raise InputError(f"The model's values have shape {found}; expected {batch} or {[*batch, 1]}.")
+    check_shape("values", values, batch, [*batch, 1])
     return values.reshape(shape)
+
+
+def check_shape(what: str, output: Any, *allowed: list[int]) -> None:
+    """Refuse an output of the model that has none of these shapes."""
+    found = list(output.shape) if paddle.is_tensor(output) else f"a {type(output).__name__}"
+    if found not in allowed:
+        raise InputError(f"Expected the model's {what} in shape {allowed[0]}; got {found}.")
 
 
 def read_losses(losses: Any, batch: list[int]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from parl_agents.errors import InputError
-from parl_agents.models.chain import Chain, flatten_maps
+from parl_agents.models.chains.chain import Chain, flatten_maps
 from parl_agents.models.layers import convolution, linear
 
 Shape = tuple[int, int, int]

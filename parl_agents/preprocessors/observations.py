@@ -104,7 +104,8 @@ class ObservationPreprocessor:
         if path not in self.normalizers:
             return x
         shift, scale, limit = self.normalizers[path]
-        x -= shift
+        if path not in self._scaled:
+            x -= shift
         x *= scale
         return x if limit is None else x.clip(-limit, limit)
 

@@ -19,6 +19,7 @@ _LEAST_ERROR = 1e-3
 """So that no step is never drawn again."""
 _MOST_DRAWS = 1000
 _ROWS_IN_A_PIECE = 10_000
+_BYTES_IN_A_DRAW = 500_000
 
 
 class ReplayBuffer:
@@ -50,10 +51,10 @@ class ReplayBuffer:
             self._tree.set(rows % self._rows.capacity, self._highest)
 
     def sample(
-        self, progress: float = 0.0, scaled: Callable[[np.ndarray], np.ndarray] | None = None
+        self, progress: float = 0.0, scaled: Callable[[np.ndarray], np.ndarray] | None = None, count: int = 1
     ) -> tuple[np.ndarray, Sample]:
-        """A minibatch, and its rows for `set_errors`. Each reward goes through `scaled`."""
-        s, store, rows = self._settings, self._rows, self._draw()
+        """`count` minibatches as one, and its rows for `set_errors`. Each reward goes through `scaled`."""
+        s, store, rows = self._settings, self._rows, self._draw(count * self._settings.minibatch_size)
         reward, discount = np.zeros(len(rows), np.float32), np.ones(len(rows), np.float32)
         reached, goes_on = rows, np.ones(len(rows), bool)
         for _ in range(s.n_step):
@@ -73,6 +74,12 @@ class ReplayBuffer:
         return rows, Sample(
             obs, store.get("action", rows), reward, discount, next_obs, None if mask.all() else mask, weight
         )
+
+    @property
+    def most_at_once(self) -> int:
+        """Minibatches of small rows are drawn faster together, unless priorities move after each."""
+        row = sum(array[0].nbytes for array in self._rows.arrays.values())
+        return 1 if self._tree else max(1, _BYTES_IN_A_DRAW // (row * self._settings.minibatch_size))
 
     def set_errors(self, rows: np.ndarray, errors: np.ndarray) -> None:
         if self._tree:
@@ -134,9 +141,8 @@ class ReplayBuffer:
             self._open[name] = steps + len(rollout.valid), row
         return taken
 
-    def _draw(self) -> np.ndarray:
-        store, size = self._rows, self._settings.minibatch_size
-        found = np.zeros(0, np.int64)
+    def _draw(self, size: int) -> np.ndarray:
+        store, found = self._rows, np.zeros(0, np.int64)
         for _ in range(_MOST_DRAWS):
             if self._tree:
                 places = self._tree.find(np.random.random(size))

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from parl_agents.errors import InputError
-from parl_agents.tools import extras
+from parl_agents.tools import output
 from parl_agents.tools.figures import ENDINGS, figure, printable
 
 
 def draw_attention(info: Mapping[Any, Any], out: str | os.PathLike[str]) -> None:
     """Write a heat map of heads by entities, as PNG or SVG, for the first row of `step.info`."""
-    path = extras.output_path(out, *ENDINGS)
+    path = output.checked_path(out, *ENDINGS)
     by_agent = {"": info} if "attention" in info and not isinstance(info["attention"], Mapping) else info
     maps = {
         agent: one["attention"][0]

@@ -51,8 +51,8 @@ def doctor(env: str | None) -> None:
     needed: dict[str, Callable[[], str]] = {"Paddle": _paddle}
     if environment:
         needed[str(env)] = functools.partial(_environment, environment)
-    optional: dict[str, Callable[[], str]] = {"CPU kernels": _kernels, "PARL": _parl, "xparl": _xparl}
-    optional["MuJoCo rendering"] = rendering.prepare_mujoco
+    optional: dict[str, Callable[[], str]] = {"CPU kernels": _kernels, "fast layers": _fast_layers}
+    optional |= {"PARL": _parl, "xparl": _xparl, "MuJoCo rendering": rendering.prepare_mujoco}
     optional |= {f"the {extra} extra": functools.partial(_extra, extra) for extra in extras.MODULES}
     failed = [name for name, check in (needed | optional).items() if not _report(name, check)]
     if essential := [name for name in failed if name in needed]:
@@ -98,6 +98,14 @@ def _kernels() -> str:
     if ours < reference / 2:
         raise InputError(f"{found}. Unset MKL_DEBUG_CPU_TYPE, and import parl_agents before Paddle.")
     return found
+
+
+def _fast_layers() -> str:
+    from parl_agents.models.chains import onednn
+
+    if onednn.library() is None:
+        raise InputError("This build of Paddle has no oneDNN 3, so its slower stock layers run.")
+    return f"oneDNN; precision=mixed {'uses bfloat16' if onednn.has_bfloat16() else 'is float32 on this CPU'}"
 
 
 def _parl() -> str:

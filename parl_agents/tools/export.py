@@ -18,7 +18,7 @@ import numpy as np
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.envs import pixels
 from parl_agents.errors import InputError, TrainingError, unknown
-from parl_agents.tools import extras
+from parl_agents.tools import extras, output
 from parl_agents.training.api import load
 from parl_agents.training.config import Config
 from parl_agents.training.run_folder import RunFolder
@@ -32,7 +32,7 @@ _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_ver
 
 
 def export(dir: str, out: str, best: bool, policy: str | None) -> None:
-    path, folder = extras.output_path(out, ".onnx", ".json"), RunFolder(dir)
+    path, folder = output.checked_path(out, ".onnx", ".json"), RunFolder(dir)
     config, state = folder.read_config(), folder.checkpoints.read(best).state
     if path.resolve() == (folder.path / "summary.json").resolve():
         raise InputError(f"{path} is the run's own summary. Choose another name.")
@@ -77,7 +77,7 @@ def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
             contents[path.with_suffix(".pdiparams")] = stem.with_suffix(".pdiparams").read_bytes()
         contents[path] = stem.with_suffix(path.suffix.lower()).read_bytes()
     for target, data in contents.items():
-        with extras.replacing(target) as partial:
+        with output.replacing(target) as partial:
             partial.write_bytes(data)
 
 
@@ -110,9 +110,9 @@ def _to_onnx(stem: Path, inputs: list[str], outputs: list[str]) -> Callable[[Arr
         raise TrainingError(
             f"paddle2onnx cannot convert this model:\n{(result.stdout + result.stderr)[-2000:]}"
         )
-    for output, name in zip(model.graph.output, outputs, strict=True):
-        model.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
-        output.name = name
+    for given, name in zip(model.graph.output, outputs, strict=True):
+        model.graph.node.append(onnx.helper.make_node("Identity", [given.name], [name]))
+        given.name = name
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     used = {name for node in model.graph.node for name in node.input}

@@ -1,12 +1,8 @@
-"""The optional packages of the tools, and the files that the tools write."""
+"""The optional packages of the tools."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import os
-from collections.abc import Iterator
-from pathlib import Path
 
 from parl_agents.errors import InputError
 
@@ -18,36 +14,6 @@ MODULES = {
 }
 
 
-def missing(extra: str) -> str | None:
-    """What to do, if the extra is not installed."""
-    lacking = [name for name in MODULES[extra] if importlib.util.find_spec(name) is None]
-    return f"{lacking[0]} is missing. Run: pip install 'parl-agents[{extra}]'" if lacking else None
-
-
 def require(extra: str) -> None:
-    if cure := missing(extra):
-        raise InputError(cure)
-
-
-def output_path(out: str | os.PathLike[str], *endings: str) -> Path:
-    path = Path(out).expanduser()
-    if path.suffix.lower() not in endings:
-        raise InputError(f"Cannot write {path}: its name must end in {' or '.join(endings)}.")
-    if not path.absolute().parent.is_dir() or path.is_dir():
-        raise InputError(
-            f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
-        )
-    return path
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once all has gone well."""
-    partial = path.absolute().with_name(f".partial-{os.getpid()}{path.suffix.lower()}")
-    try:
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    if lacking := [name for name in MODULES[extra] if importlib.util.find_spec(name) is None]:
+        raise InputError(f"{lacking[0]} is missing. Run: pip install 'parl-agents[{extra}]'")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from parl_agents.tools import extras
+from parl_agents.tools import extras, output
 
 ENDINGS = (".png", ".svg")
 _STYLE: Any = {
@@ -27,7 +27,7 @@ def figure(path: Path, width: float, height: float) -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), extras.replacing(path) as partial:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), output.replacing(path) as partial:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield (made := Figure((width, height), dpi=110, layout="constrained"))
         made.savefig(partial)

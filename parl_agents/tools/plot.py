@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parl_agents.errors import InputError
-from parl_agents.tools import curves, extras
+from parl_agents.tools import curves, extras, output
 from parl_agents.tools.figures import ENDINGS, figure, printable
 from parl_agents.training.run_folder import RunFolder
 
@@ -29,7 +29,7 @@ _LONGEST_LABEL = 60
 
 
 def plot(dirs: Sequence[str], out: str, x: str, health: bool) -> None:
-    path, folders = extras.output_path(out, *ENDINGS), curves.find_runs(dirs)
+    path, folders = output.checked_path(out, *ENDINGS), curves.find_runs(dirs)
     extras.require("plot")
     if health and len(folders) > 1:
         raise InputError(f"--health shows one run, and these are {len(folders)}.")

@@ -19,7 +19,7 @@ from parl_agents.actors.match import Match
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import VideoSettings
-from parl_agents.tools import extras, rendering
+from parl_agents.tools import extras, output, rendering
 from parl_agents.training.api import load
 from parl_agents.training.run_folder import RunFolder
 from parl_agents.training.runs import check_spaces
@@ -29,7 +29,7 @@ _ATARI_FPS = 60
 
 
 def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> None:
-    s, path, folder = VideoSettings.parse(given), extras.output_path(out, *_MOST_FPS), RunFolder(dir)
+    s, path, folder = VideoSettings.parse(given), output.checked_path(out, *_MOST_FPS), RunFolder(dir)
     config = folder.read_config()
     folder.checkpoints.read(best)
     extras.require("video")
@@ -56,7 +56,7 @@ def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> Non
                     break
             print(f"Returns: {', '.join(f'{score:.2f}' for score in scores) or 'no episode ended in time'}")
 
-        with extras.replacing(path) as partial:
+        with output.replacing(path) as partial:
             (_write_gif if partial.suffix == ".gif" else _write_mp4)(frames(), fps / stride, partial)
     print(f"Wrote {path}")
 

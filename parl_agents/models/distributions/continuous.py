@@ -12,6 +12,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
+from parl_agents.core.tracing import randn
 from parl_agents.models.distributions.base import Distribution
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -110,7 +111,7 @@ def squashed_sample(loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
 
     With the noise at hand, that takes a third of the operations of `log_prob`.
     """
-    noise = paddle.randn(loc.shape)
+    noise = randn(loc.shape)
     action = (loc + log_scale.exp() * noise).tanh()
     log_slope = (1 + _EDGE - action.square()).log()
     return action, (-0.5 * noise.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)

@@ -29,11 +29,13 @@ _ALIGNMENT = 64
 
 @functools.cache
 def library() -> Any:
-    """None unless this build of Paddle has version 3."""
+    """None unless this build of Paddle has version 3. Only running an operation lets go of the GIL."""
+    path = str(Path(paddle.__file__).parent / "libs" / "libdnnl.so.3")
     try:
-        found = ctypes.CDLL(str(Path(paddle.__file__).parent / "libs" / "libdnnl.so.3"))
+        found: Any = ctypes.PyDLL(path)
     except OSError:
         return None
+    found.dnnl_primitive_execute = ctypes.CDLL(path).dnnl_primitive_execute
     found.dnnl_primitive_desc_query_md.restype = c_void_p
     found.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
     return found

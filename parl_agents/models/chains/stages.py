@@ -7,13 +7,13 @@ import math
 from ctypes import c_void_p
 from typing import Any
 
-from parl_agents.models import onednn as dnn
-from parl_agents.models.links import Link, Shape, channels_last
-from parl_agents.models.onednn import Builder, Memory, Program
+from parl_agents.models.chains import onednn as dnn
+from parl_agents.models.chains.links import Link, Shape, nhwc_strides
+from parl_agents.models.chains.onednn import Builder, Memory, Program
 
 
 def plain(build: Builder, shape: Shape, dtype: int) -> c_void_p:
-    return build.layout(shape, dtype, channels_last(shape))
+    return build.layout(shape, dtype, nhwc_strides(shape))
 
 
 class Stage(abc.ABC):
@@ -98,7 +98,9 @@ class Product(Stage):
         self._multiply(program, dy, self._transposed(self._weight, self.link.weight), dx)
 
     def _transposed(self, matrix: Memory, shape: Shape) -> Memory:
-        return self._build.alias(matrix, self._build.layout(shape[::-1], self._dtype, (1, shape[1])))
+        # A single row or column is its own transpose in memory, and oneDNN misreads it with other strides.
+        strides = (shape[0], 1) if 1 in shape else (1, shape[1])
+        return self._build.alias(matrix, self._build.layout(shape[::-1], self._dtype, strides))
 
     def _multiply(
         self,

@@ -11,9 +11,10 @@ import paddle
 from paddle import Tensor
 
 from parl_agents._runtime import cores
-from parl_agents.models import onednn, threads
-from parl_agents.models.chain_plan import Plan
-from parl_agents.models.links import Link, Shape, measure
+from parl_agents.core import threads
+from parl_agents.models.chains import onednn
+from parl_agents.models.chains.links import Link, Shape, measure
+from parl_agents.models.chains.plan import Plan
 
 _CPU = paddle.CPUPlace()
 _LEAST_FOR_A_THREAD = 15e6

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from ctypes import c_float
 
-from parl_agents.models import onednn as dnn
-from parl_agents.models.chain_stages import Convolution, Product, Stage, plain
-from parl_agents.models.links import Link, Shape
-from parl_agents.models.onednn import Memory
+from parl_agents.models.chains import onednn as dnn
+from parl_agents.models.chains.links import Link, Shape
+from parl_agents.models.chains.onednn import Memory
+from parl_agents.models.chains.stages import Convolution, Product, Stage, plain
 
 
 class Plan:

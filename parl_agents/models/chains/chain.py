@@ -11,9 +11,9 @@ import paddle
 from paddle import Tensor, nn
 
 from parl_agents.core import tracing
-from parl_agents.models import onednn
-from parl_agents.models.chain_pass import Pass, Work
-from parl_agents.models.links import channels_last, measure
+from parl_agents.models.chains import onednn
+from parl_agents.models.chains.links import measure, nhwc_strides
+from parl_agents.models.chains.passes import Pass, Work
 
 _LEAST_FOR_A_CALL = 1e6
 """With fewer multiplications, linear layers gain less than the call costs."""
@@ -76,11 +76,11 @@ def together(chains: Sequence[Chain], xs: Sequence[Tensor]) -> list[Tensor]:
     parameters = list(itertools.chain(*each))
     if not paddle.in_dynamic_mode():
         works = [
-            chain._work(list(map(tracing.original, own)), x.shape, channels_last(tuple(x.shape)))
+            chain._work(list(map(tracing.original, own)), x.shape, nhwc_strides(tuple(x.shape)))
             for chain, own, x in zip(chains, each, xs, strict=True)
         ]
         return tracing.call_out(_Callout(works), list(xs), parameters)
-    xs = [x if tuple(x.get_strides()) == channels_last(tuple(x.shape)) else x.contiguous() for x in xs]
+    xs = [x if tuple(x.get_strides()) == nhwc_strides(tuple(x.shape)) else x.contiguous() for x in xs]
     works = [
         chain._work(own, x.shape, x.get_strides()) for chain, own, x in zip(chains, each, xs, strict=True)
     ]

@@ -52,7 +52,7 @@ def measure(links: tuple[Link, ...], shape: Shape) -> tuple[Shape, int]:
     return shape, cost
 
 
-def channels_last(shape: Shape) -> Shape:
+def nhwc_strides(shape: Shape) -> Shape:
     """The strides of NCHW pictures in NHWC memory, or of a matrix."""
     if len(shape) == 2:
         return shape[1], 1
