@@ -20,12 +20,13 @@ layers:
     learning_rate: 6.0e-4
   mujoco:
     actors: 2
-  # With less noise it settles on a gait that ends in a fall.
+  # With a shorter horizon it settles on a gait that ends in a fall, and with shorter rollouts on standing.
   Hopper:
-    learning_rate: 4.0e-4
-    gae_lambda: 0.98
-    entropy_coeff: 0.01
-    initial_log_scale: 0.0
+    num_envs: 16
+    rollout_steps: 256
+    gamma: 0.997
+    gae_lambda: 0.97
+    entropy_coeff: 0.003
   Ant:
     learning_rate: 2.0e-4
     epochs: 6
