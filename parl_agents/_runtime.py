@@ -21,6 +21,7 @@ def prepare_imports() -> None:
     # PARL looks for `paddle.fluid`, which Paddle 3 lacks, and so finds no framework by itself.
     os.environ.setdefault("PARL_BACKEND", "paddle")
     warnings.filterwarnings("ignore", message="No ccache found")
+    warnings.filterwarnings("ignore", message="pkg_resources is deprecated", module="parl")
     cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists() and (kernels := mkl_kernels(cpuinfo.read_text())):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", kernels)

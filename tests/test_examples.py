@@ -32,6 +32,8 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys):
+    if page.name == "export.md" and sys.version_info >= (3, 13):
+        pytest.skip("paddle2onnx has no wheel for this Python")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(
         "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))

@@ -20,6 +20,9 @@ TINY = {"steps": 24, "num_envs": 2, "rollout_steps": 4, "learning_rate": 0.03}
 
 
 def export(run, name="policy.onnx", *flags):
+    if name.endswith(".onnx") and sys.version_info >= (3, 13):
+        assert main(["export", str(run.dir), "--out", str(run.dir / name), *flags]) == 2
+        pytest.skip("paddle2onnx has no wheel for this Python")
     assert main(["export", str(run.dir), "--out", str(run.dir / name), *flags]) == 0
     return run.dir / name
 
