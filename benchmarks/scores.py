@@ -29,6 +29,7 @@ class Case(NamedTuple):
     flags: str
     seeds: int
     measure: str
+    first_seed: int = 0
 
 
 PONG, SOLVE = "PongNoFrameskip-v4", "--until-return 18"
@@ -47,6 +48,8 @@ CASES = {
         for algorithm in ("ppo", "a2c")
         for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant")
     },
+    # Its recipe was tuned with the first seeds.
+    "Hopper-ppo": Case("ppo", "Hopper-v5", f"--steps 1M {ALONE}", 3, "final policy", first_seed=3),
     **{
         f"HalfCheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", "--steps 1M", 3, "final policy")
         for algorithm in ("a3c", "impala")
@@ -159,7 +162,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="+", help=f"patterns over: {', '.join(CASES)}")
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
-    parser.add_argument("--seeds", type=int, help="seeds 0 to this, less one (default: the case's own)")
+    parser.add_argument("--seeds", type=int, help="how many (default: the case's own)")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
     chosen = {
@@ -170,14 +173,14 @@ if __name__ == "__main__":
     if not chosen:
         parser.error("no case matches")
     folders = {
-        name: [arguments.runs / name / str(seed) for seed in range(arguments.seeds or case.seeds)]
+        name: [arguments.runs / name / str(case.first_seed + i) for i in range(arguments.seeds or case.seeds)]
         for name, case in chosen.items()
     }
     with ThreadPoolExecutor(arguments.jobs) as pool:
         jobs = [
-            pool.submit(train, chosen[name], seed, out)
+            pool.submit(train, chosen[name], int(out.name), out)
             for name in chosen
-            for seed, out in enumerate(folders[name])
+            for out in folders[name]
         ]
     for job in jobs:
         job.result()

@@ -20,11 +20,11 @@ layers:
     learning_rate: 6.0e-4
   mujoco:
     actors: 2
-  # With a shorter horizon it settles on a gait that ends in a fall, and with shorter rollouts on standing.
+  # With a shorter horizon it settles on a gait that ends in a fall, and with a longer one on standing.
   Hopper:
     num_envs: 16
     rollout_steps: 256
-    gamma: 0.997
+    gamma: 0.993
     gae_lambda: 0.97
     entropy_coeff: 0.003
   Ant:

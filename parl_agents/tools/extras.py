@@ -18,5 +18,7 @@ MODULES = {
 def require(extra: str) -> None:
     if lacking := [name for name in MODULES[extra] if importlib.util.find_spec(name) is None]:
         if "paddle2onnx" in lacking and sys.version_info >= (3, 13):
-            raise InputError("ONNX needs paddle2onnx, which is for Python 3.12 and earlier. Export there, or to .json.")
+            raise InputError(
+                "ONNX needs paddle2onnx, which is for Python 3.12 and earlier. Export there, or to .json."
+            )
         raise InputError(f"{lacking[0]} is missing. Run: pip install 'parl-agents[{extra}]'")
