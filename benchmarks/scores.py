@@ -178,9 +178,7 @@ if __name__ == "__main__":
     }
     with ThreadPoolExecutor(arguments.jobs) as pool:
         jobs = [
-            pool.submit(train, chosen[name], int(out.name), out)
-            for name in chosen
-            for out in folders[name]
+            pool.submit(train, chosen[name], int(out.name), out) for name in chosen for out in folders[name]
         ]
     for job in jobs:
         job.result()
