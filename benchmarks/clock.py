@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-WARM_UP, SECONDS = 1.0, 6.0
+WARM_UP, SECONDS = 1.0, 10.0
 
 
 class Clock:

@@ -48,6 +48,9 @@ def own(name: str, *ways: dict[str, Any]) -> Side:
     return Side(f"parl-agents{name}", "own.py", [{"actors": 0, "overlap": False} | way for way in ways])
 
 
+# The package is not asked: importing it sets variables that the peers would inherit.
+HAS_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+PRECISIONS = {"": "mixed", ", float32": "float32"} if HAS_BFLOAT16 else {"": "float32"}
 SHARED = {"num_envs": 8, "gamma": 0.99, "learning_rate_schedule": "constant"}
 ON_POLICY = SHARED | {"gae_lambda": 0.95, "vf_loss_coeff": 1.0, "entropy_schedule": "constant"}
 PONG = {"env": "PongNoFrameskip-v4", "frame_normalization": "scale", "entropy_coeff": 0.01}
@@ -55,7 +58,7 @@ NATURE = ON_POLICY | PONG | {"encoder": "nature", "frame_size": 84}
 SMALL_PPO = ON_POLICY | {
     "algorithm": "ppo", "epochs": 10, "clip_range": 0.2, "entropy_coeff": 0.0, "normalize_observations": True,
 }  # fmt: skip
-BY_PRECISION = [sb3(), own("", {"precision": "mixed"}), own(", float32", {"precision": "float32"})]
+BY_PRECISION = [sb3(), *(own(name, {"precision": one}) for name, one in PRECISIONS.items())]
 BY_LAG = [
     own("", {}, {"actors": 2}, {"actors": 2, "actor_values": False}),
     own(", one update of lag", {"actors": 1, "overlap": True}),
@@ -117,8 +120,10 @@ CASES = {
         {},
         [
             Side("PARL", "learner.py", [{}]),
-            Side("parl-agents", "learner.py", [{"precision": "mixed"}]),
-            Side("parl-agents, float32", "learner.py", [{"precision": "float32"}]),
+            *(
+                Side(f"parl-agents{name}", "learner.py", [{"precision": one}])
+                for name, one in PRECISIONS.items()
+            ),
         ],
     ),
 }  # fmt: skip
