@@ -42,9 +42,12 @@ def assert_same_values_and_gradients(fast, stock, x):
         ((33, 2, 13, 10), (5, 2), (3, 1), 2),
         ((2, 3, 10, 10), 1, 3, 0),
         ((2, 3, 4, 4), 4, 2, 0),
+        ((3, 1, 7, 12), (2, 6), (1, 3), 0),
+        ((1, 1, 5, 2), (1, 2), 2, 0),
     ],
 )
-def test_convolution(shape, kernel, stride, padding, relu):
+def test_convolution(shape, kernel, stride, padding, relu, monkeypatch):
+    monkeypatch.setattr(onednn, "has_avx512", lambda: True)  # So that every CPU tests the folding.
     fast = Conv2D(shape[1], 6, kernel, stride, padding, relu=relu)
     fast.bias.set_value(paddle.randn([6]))
     stock = nn.Conv2D(shape[1], 6, kernel, stride, padding)

@@ -23,7 +23,7 @@ FLOAT32, BFLOAT16 = 3, 2
 SRC, DST, WEIGHTS, BIAS, DIFF_SRC, DIFF_DST, DIFF_WEIGHTS, DIFF_BIAS = 1, 17, 33, 41, 129, 145, 161, 169
 FORWARD, DIRECT, RELU, RELU_FROM_OUTPUT = 64, 1, 0x20, 0x100
 _SCRATCHPAD, _ANY_LAYOUT, _QUERY_ARGUMENT, _CPU, _IN_ORDER, _OWN_SCRATCHPAD = 80, 1, 255, 1, 1, 1
-_ISA_WITH_BFLOAT16 = 0xE7
+_ISA_AVX512, _ISA_WITH_BFLOAT16 = 0x27, 0xE7
 _ALIGNMENT = 64
 
 
@@ -41,11 +41,18 @@ def library() -> Any:
     return found
 
 
-@functools.cache
+def has_avx512() -> bool:
+    return _has(_ISA_AVX512)
+
+
 def has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 itself. Emulated, it is slower than float32."""
-    isa = library().dnnl_get_effective_cpu_isa() if library() else 0
-    return isa & _ISA_WITH_BFLOAT16 == _ISA_WITH_BFLOAT16
+    return _has(_ISA_WITH_BFLOAT16)
+
+
+@functools.cache
+def _has(instructions: int) -> bool:
+    return bool(library()) and library().dnnl_get_effective_cpu_isa() & instructions == instructions
 
 
 def numbers(values: Sequence[int]) -> Any:
@@ -144,12 +151,12 @@ class Program:
         self._append(operation, given)
         for role, memory in outputs.items():
             if given[role] is not memory:
-                self._copy(given[role], memory)
+                self.copy(given[role], memory)
 
     def converted(self, memory: Memory, layout: c_void_p) -> Memory:
         if _same(memory.layout, layout):
             return memory
-        self._copy(memory, copy := self._builder.inside(layout))
+        self.copy(memory, copy := self._builder.inside(layout))
         return copy
 
     def run(self) -> None:
@@ -158,7 +165,7 @@ class Program:
             if execute(*step):
                 raise TrainingError("oneDNN could not run a layer.")
 
-    def _copy(self, source: Memory, target: Memory) -> None:
+    def copy(self, source: Memory, target: Memory) -> None:
         engine = self._builder.engine
         copy = self._builder.operation("reorder", source.layout, engine, target.layout, engine)
         self._append(copy, {SRC: source, DST: target})

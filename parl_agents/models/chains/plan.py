@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_float
 
 from parl_agents.models.chains import onednn as dnn
+from parl_agents.models.chains.folding import FoldedConvolution, folds
 from parl_agents.models.chains.links import Link, Shape
 from parl_agents.models.chains.onednn import Memory
 from parl_agents.models.chains.stages import Convolution, Product, Stage, plain
@@ -34,7 +35,7 @@ class Plan:
                 y = build.inside(plain(build, link.output(shape), dtype))
             else:
                 y = build.outside(plain(build, link.output(shape), dnn.FLOAT32))
-            self._stages.append((Convolution if link.stride else Product)(build, link, shape, dtype))
+            self._stages.append(_kind(link, shape, dtype)(build, link, shape, dtype))
             self._stages[-1].forward(self.forward, x, y)
             x, shape = y, link.output(shape)
         self._y, self._dy = x, build.outside(x.layout)
@@ -88,3 +89,9 @@ class Plan:
         dz = build.inside(y.layout) if dy is self._dy else dy
         program.add(operation, {dnn.DST: y, dnn.DIFF_DST: dy}, {dnn.DIFF_SRC: dz})
         return dz
+
+
+def _kind(link: Link, shape: Shape, dtype: int) -> type[Stage]:
+    if not link.stride:
+        return Product
+    return FoldedConvolution if folds(link, shape, dtype) else Convolution
