@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 
@@ -21,3 +22,12 @@ def train(tmp_path):
         return pa.train(algorithm, env, **defaults | settings)
 
     return train
+
+
+@pytest.fixture
+def skip_without_particle_ids():
+    def skip():
+        if sys.version_info < (3, 11):
+            pytest.skip("mpe2 registers its ids from version 1.2 on, which needs Python 3.11")
+
+    return skip

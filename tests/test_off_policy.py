@@ -20,6 +20,7 @@ from parl_agents.models import DefaultModel, SACModel, TD3Model
 from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.distributions.continuous import SquashedGaussian, squashed_sample
 
+SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
 SMALL = {"learning_starts": 100, "hidden_sizes": [32, 32], "minibatch_size": 32, "learning_rate": 3e-3}
 OBS, ACTIONS = spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2,))
 
@@ -203,7 +204,7 @@ def test_a_parl_style_model_learns(train, algorithm):
         ("sac", "CartPole-v1", {}, "needs one Box.*would work: a2c, a3c, dqn, impala, ppo, reinforce"),
         ("td3", lambda: Strict(OBS, spaces.Box(0, np.inf)), {}, "finite bounds.*work: a2c, a3c, impala"),
         ("dqn", "Pendulum-v1", {}, "would work: a2c, a3c, ddpg, impala, ppo, reinforce, sac, td3"),
-        ("dqn", "mpe2:mpe/simple_spread_v4", {"central_critic": True}, "central one.*ppo"),
+        ("dqn", SPEAKER_LISTENER, {"central_critic": True}, "central one.*ppo"),
         ("sac", Target, {"memory": "lstm"}, "'memory'.*a2c, a3c, impala, ppo, reinforce"),
         ("dqn", Counter, {"model": CountingMemory}, "cannot have a memory.*ppo"),
         ("ppo", Counter, {"dueling": True}, "These have it: dqn"),
@@ -266,7 +267,7 @@ def test_every_weight_learns_from_nested_observations(train, observed, settings)
 
 def test_several_agents_learn_with_a_central_critic(train):
     settings = {"central_critic": True, "env_kwargs": {"continuous_actions": True}}
-    run = train("ddpg", "mpe2:mpe/simple_speaker_listener_v4", steps=128, **SMALL | settings)
+    run = train("ddpg", SPEAKER_LISTENER, steps=128, **SMALL | settings)
     assert [policy.alg.updates for policy in run.agent.policies.values()] == [14, 14]
     assert pa.evaluate(run.dir, 1).lengths == [25]
 

@@ -150,9 +150,13 @@ def test_a_new_run_starts_from_anothers_weights(train):
 
 
 @pytest.mark.parametrize(
-    "stored", sorted(DATA.glob("format-*/*/")), ids=lambda path: f"{path.parent.name}-{path.name}"
+    "stored",
+    sorted(filter(Path.is_dir, DATA.glob("format-*/*"))),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
 )
-def test_a_stored_run_goes_on(stored, tmp_path):
+def test_a_stored_run_goes_on(stored, tmp_path, skip_without_particle_ids):
+    if stored.name == "team":
+        skip_without_particle_ids()
     run = shutil.copytree(stored, tmp_path / "run")
     before = json.loads((run / "summary.json").read_text())
     summary = pa.resume(run, steps=before["steps"] + 1, quiet=True).summary
@@ -160,9 +164,16 @@ def test_a_stored_run_goes_on(stored, tmp_path):
     assert (run / "episodes.csv").read_text().startswith((stored / "episodes.csv").read_text())
 
 
-def test_stored_runs_of_format_2_play_as_they_did_and_take_up_their_episodes(tmp_path, caplog):
-    for name, returns in json.loads((DATA / "format-2" / "expected.json").read_text()).items():
-        assert pa.evaluate(DATA / "format-2" / name, 2).returns == pytest.approx(returns, rel=1e-3)
+@pytest.mark.parametrize(
+    ("name", "returns"), json.loads((DATA / "format-2" / "expected.json").read_text()).items()
+)
+def test_stored_runs_of_format_2_play_as_they_did(name, returns, skip_without_particle_ids):
+    if name == "team":
+        skip_without_particle_ids()
+    assert pa.evaluate(DATA / "format-2" / name, 2).returns == pytest.approx(returns, rel=1e-3)
+
+
+def test_a_stored_run_takes_up_its_episodes(tmp_path, caplog):
     pa.resume(shutil.copytree(DATA / "format-2" / "latent", tmp_path / "run"), 100, quiet=True)
     assert "cannot be brought back" not in caplog.text
 

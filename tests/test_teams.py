@@ -180,7 +180,11 @@ def test_bad_input_is_named_before_training(train, tmp_path, env, settings, mess
 @pytest.mark.parametrize(
     "env", ["mpe2:mpe/simple_speaker_listener_v4", "mpe2.simple_speaker_listener_v4:env"]
 )
-def test_a_registered_or_a_turn_by_turn_environment_from_the_command_line(env, tmp_path, capsys):
+def test_a_registered_or_a_turn_by_turn_environment_from_the_command_line(
+    env, tmp_path, capsys, skip_without_particle_ids
+):
+    if env.startswith("mpe2:"):
+        skip_without_particle_ids()
     assert main(["train", "ppo", env, "--steps", "1", "--set", "num_envs=2", "--out", str(tmp_path)]) == 0
     assert main(["eval", str(tmp_path), "--json", "--episodes", "2"]) == 0
     result = json.loads(capsys.readouterr().out.splitlines()[-1])

@@ -37,7 +37,7 @@ def texts(svg):
     [
         ("PongNoFrameskip-v4", {"frame_normalization": "scale"}, (210, 160), 6),
         ("Pendulum-v1", {}, (500, 500), 12),
-        ("mpe2:mpe/simple_spread_v4", {}, (700, 700), 4),
+        ("mpe2.simple_speaker_listener_v4:parallel_env", {}, (700, 700), 4),
     ],
 )
 def test_a_video_is_in_colour_and_moves(train, env, settings, size, frames):

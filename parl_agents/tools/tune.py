@@ -79,12 +79,16 @@ def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[s
 
 
 def _open_study(folder: Path, question: dict[str, Any]) -> Any:
+    import sqlite3  # Some builds of Python lack it, and need it only for this.
+
     import optuna
-    from sqlalchemy import URL
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    # The URL only names the kind of database: SQLAlchemy 2.0 would end a path in it at a question mark.
+    path = folder.absolute() / "study.db"
+    connection = {"creator": lambda: sqlite3.connect(path, check_same_thread=False)}
     study = optuna.create_study(
-        storage=URL.create("sqlite", database=str(folder.absolute() / "study.db")).render_as_string(),
+        storage=optuna.storages.RDBStorage("sqlite:///study.db", connection),
         study_name="tune",
         direction="maximize",
         pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=_REPORTS // 3),
