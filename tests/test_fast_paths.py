@@ -46,8 +46,10 @@ def assert_same_values_and_gradients(fast, stock, x):
         ((1, 1, 5, 2), (1, 2), 2, 0),
     ],
 )
-def test_convolution(shape, kernel, stride, padding, relu, monkeypatch):
-    monkeypatch.setattr(onednn, "has_avx512", lambda: True)  # So that every CPU tests the folding.
+@pytest.mark.parametrize("folding", [False, True])
+def test_convolution(shape, kernel, stride, padding, relu, folding, monkeypatch):
+    monkeypatch.setattr(onednn, "has_avx512", lambda: folding)
+    monkeypatch.setattr(passes.Pass, "_shelf", passes._Shelf())  # No plan of the other kind is reused.
     fast = Conv2D(shape[1], 6, kernel, stride, padding, relu=relu)
     fast.bias.set_value(paddle.randn([6]))
     stock = nn.Conv2D(shape[1], 6, kernel, stride, padding)
