@@ -16,7 +16,7 @@ def ours(precision: str) -> Callable[[], object]:
 
     from parl_agents.agents import PolicyAgent
     from parl_agents.algorithms import IMPALA
-    from parl_agents.core.rollout import Experience, Rollout
+    from parl_agents.data.rollout import Experience, Rollout
     from parl_agents.models import DefaultModel
 
     both = spaces.Box(0, 255, FRAMES.shape[2:], np.uint8), spaces.Discrete(ACTIONS)

@@ -19,7 +19,7 @@ ROOT = Path(__file__).absolute().parent.parent
 RELEASE = "3132ea5"
 SHORT = {"steps": 384, "num_envs": 4, "rollout_steps": 16, "actors": 0}
 REPLAY = SHORT | {"steps": 192, "learning_starts": 128, "updates_per_step": 0.25}
-SPREAD, SPEAKER = "mpe2.simple_spread_v3:parallel_env", "mpe2.simple_speaker_listener_v4:parallel_env"
+SPREAD, SPEAKER = "mpe2.simple_spread_v4:parallel_env", "mpe2.simple_speaker_listener_v4:parallel_env"
 ON_POLICY = ("ppo", "a2c", "a3c", "impala", "reinforce")
 RUNS = {
     **{f"{name}-{env}": (name, env, SHORT) for name in ON_POLICY for env in ("CartPole-v1", "Hopper-v5")},

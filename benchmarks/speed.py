@@ -108,7 +108,7 @@ CASES = {
         },
         [
             Side(
-                "Sample Factory",
+                "TransitionBatch Factory",
                 "peer_sample_factory.py",
                 [{"workers": n} for n in (1, 2)],
             ),

@@ -17,8 +17,8 @@ import numpy as np
 from measure import peak_memory
 
 import parl_agents as pa
-from parl_agents.training import config_file
-from parl_agents.training.config import plan
+from parl_agents.config import config_file
+from parl_agents.config.config import plan
 
 CLI = [sys.executable, "-m", "parl_agents"]
 

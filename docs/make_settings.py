@@ -2,9 +2,9 @@
 
 import json
 
+from parl_agents.config import recipes
 from parl_agents.settings import algorithms, groups, models, off_policy
 from parl_agents.settings.base import Settings
-from parl_agents.training import recipes
 
 print("""# Settings
 
@@ -36,7 +36,7 @@ for group in (models.ModelSettings, models.ControlModelSettings, models.QModelSe
     table(str(group.__doc__), group, models.NetworkSettings)
 table("Every algorithm", algorithms.AlgorithmSettings)
 every = dict.fromkeys(recipes.of(name).settings_class for name in recipes.algorithms())
-for family in (algorithms.LearnerSettings, off_policy.OffPolicySettings):
+for family in (algorithms.OnPolicySettings, off_policy.OffPolicySettings):
     table(str(family.__doc__), family, algorithms.AlgorithmSettings)
     for group in every:
         if issubclass(group, family):

@@ -13,7 +13,7 @@ from parl_agents.errors import InputError
 
 MASK_KEY = "action_mask"
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_SMALLEST_PICTURE, _MOST_CHANNELS = 12, 32
+_SMALLEST_IMAGE, _MOST_CHANNELS = 12, 32
 
 
 def as_nest(space: Any) -> nests.Nest:
@@ -88,8 +88,8 @@ def layout(space: Any) -> dict[str, Any]:
     }
 
 
-def picture_shape(space: Any) -> tuple[int, int, int] | None:
-    """(channels, height, width) if `space` holds pictures, in either channel order."""
+def image_shape(space: Any) -> tuple[int, int, int] | None:
+    """(channels, height, width) if `space` holds images, in either channel order."""
     if not isinstance(space, spaces.Box):
         return None
     if len(space.shape) == 2 and space.dtype == np.uint8:
@@ -100,12 +100,12 @@ def picture_shape(space: Any) -> tuple[int, int, int] | None:
         rows, columns, channels = space.shape
     else:
         channels, rows, columns = space.shape
-    fits = min(rows, columns) >= _SMALLEST_PICTURE and channels <= _MOST_CHANNELS
+    fits = min(rows, columns) >= _SMALLEST_IMAGE and channels <= _MOST_CHANNELS
     return (channels, rows, columns) if fits else None
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    """Whether a picture of this shape is HWC: its channels are its shorter end."""
+    """Whether an image of this shape is HWC: its channels are its shorter end."""
     return len(shape) == 3 and shape[2] < shape[0]
 
 

@@ -63,7 +63,7 @@ def _train(arguments: argparse.Namespace) -> None:
             parl_agents.train(**settings, out=arguments.out)
             return
         from parl_agents.settings.tools import GroupSettings
-        from parl_agents.training.run_folder import RunFolder
+        from parl_agents.storage.run_folder import RunFolder
 
         if arguments.seed is not None:
             raise InputError("Give --seed or --seeds, not both.")
@@ -79,7 +79,7 @@ def _train(arguments: argparse.Namespace) -> None:
 @contextlib.contextmanager
 def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Those of a new run. An error about one from the config file names the file."""
-    from parl_agents.training import config_file
+    from parl_agents.config import config_file
 
     from_file = config_file.read(arguments.config) if arguments.config else {}
     settings = _settings(arguments, from_file, "algorithm", "env", "model", "init_from")
@@ -96,14 +96,14 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def _resume(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments, {})
-    if fixed := sorted(settings.keys() & {"env", "model", "fixed_agents", "run"}):
+    if fixed := sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
         raise InputError(f"{fixed[0]} cannot change within a run.")
     parl_agents.resume(arguments.dir, **settings)
 
 
 def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: str) -> dict[str, Any]:
     """Flags over `--set` over the file."""
-    from parl_agents.training import config_file
+    from parl_agents.config import config_file
 
     settings = config_file.with_assignments(from_file, arguments.set)
     if misplaced := sorted(
@@ -138,10 +138,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _recipes(arguments: argparse.Namespace) -> None:
-    from parl_agents.training import config_file, recipes
+    from parl_agents.config import config_file, recipes
 
     if arguments.env:
-        from parl_agents.training.config import plan
+        from parl_agents.config.config import plan
 
         print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, {})[0].flat()), end="")
     elif arguments.algorithm:
@@ -204,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_task(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "algorithm", metavar="ALGO", nargs="?", help="such as ppo; `parl-agents recipes` lists them"
+        "algorithm", metavar="ALGO", nargs="?", help="such as ppo (`recipes` lists them), or module:Class"
     )
     parser.add_argument(
         "env", metavar="ENV", nargs="?", help="a Gymnasium or PettingZoo id, module:Id, or module:callable"

@@ -109,7 +109,7 @@ def test_only_truncated_games_give_final_observations():
 
 
 @pytest.mark.parametrize("shape", [(30, 40), (30, 40, 3), (3, 30, 40), (30, 40, 4)])
-def test_any_picture_becomes_a_stack(shape):
+def test_any_image_becomes_a_stack(shape):
     frames = FramePreprocessor(size=16, stack=2)
     assert frames.reset(np.full(shape, 10, np.uint8))[:, 0, 0].tolist() == [0, 10]
     stack = frames.step(np.full(shape, 20, np.uint8), previous=np.full(shape, 30, np.uint8))

@@ -9,7 +9,7 @@ import pytest
 from toys import ALGORITHMS, Counter, CountingMemory, ValueIsObservation, wire
 
 from parl_agents.algorithms import A2C, IMPALA, PPO, REINFORCE, minibatches
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.models import DefaultModel
 
 
@@ -20,7 +20,7 @@ def first_rollout(algorithm, model, env, **settings):
 
 
 def targets(agent, rollout):
-    return agent.alg.loss(next(agent.alg.batches(agent._as_tensors(rollout)))).targets.numpy()
+    return agent.alg.loss(next(agent.alg.batches(agent.as_tensors(rollout)))).targets.numpy()
 
 
 def test_a_three_step_episode_gives_three_transitions():
@@ -62,7 +62,7 @@ def test_final_observations_stay_with_their_steps_through_joins_and_minibatches(
         for seed in (0, 1)
     ]
     agent, joined = parts[0][0], Rollout.join([rollout for _, rollout in parts])
-    pieces = list(minibatches.sequences(agent._as_tensors(joined), 40))
+    pieces = list(minibatches.sequences(agent.as_tensors(joined), 40))
     assert len(pieces) == 3
     for piece in pieces:
         steps = agent.alg.transitions(piece, agent.alg.replay(piece).values, ())
@@ -76,7 +76,7 @@ def test_acting_and_learning_see_the_same_memory():
     )
     with actors:
         actors.next()
-        rollout = agent._as_tensors(actors.next().rollouts[0])
+        rollout = agent.as_tensors(actors.next().rollouts[0])
     replay = agent.alg.replay(rollout)
     steps = agent.alg.transitions(rollout, replay.values, replay.state)
     assert paddle.allclose(replay.log_prob, rollout.extras["log_prob"])
@@ -111,7 +111,7 @@ def test_padding_adds_nothing_to_the_gradient():
     )
     padded = rollout._padded(15)
     padded = dataclasses.replace(padded, reward=np.where(padded.valid, padded.reward, np.float32(1e3)))
-    gradients = [agent.alg.gradients(agent._as_tensors(one))[0].numpy() for one in (rollout, padded)]
+    gradients = [agent.alg.gradients(agent.as_tensors(one))[0].numpy() for one in (rollout, padded)]
     assert np.abs(gradients[0]).max() > 1e-3
     np.testing.assert_allclose(*gradients, atol=1e-6)
 
@@ -131,7 +131,7 @@ def test_minibatches_hold_each_step_once_with_its_own_target(large, monkeypatch)
         algorithm, ValueIsObservation, lambda: Counter(99), num_envs=1, rollout_steps=10
     )
     rollout = dataclasses.replace(rollout, reward=2 * rollout.obs[:-1, :, 0])
-    batches = list(agent.alg.batches(agent._as_tensors(rollout)))
+    batches = list(agent.alg.batches(agent.as_tensors(rollout)))
     assert [batch.valid.shape for batch in batches] == [[1, 4], [1, 3], [1, 3]]
     seen = paddle.concat([batch.obs[0, :, 0] for batch in batches])
     assert sorted(seen.tolist()) == list(range(10)) != seen.tolist()

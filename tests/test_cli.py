@@ -9,8 +9,8 @@ from toys import same_weights, start_cli
 
 import parl_agents as pa
 from parl_agents.cli import main
-from parl_agents.training import config_file, recipes
-from parl_agents.training.config import Config, plan
+from parl_agents.config import config_file, recipes
+from parl_agents.config.config import Config, plan
 
 CARTPOLE = ["ppo", "CartPole-v1"]
 
@@ -35,8 +35,8 @@ def in_empty_folder(tmp_path, monkeypatch):
         ([*CARTPOLE, "--set", "learning_rate=.nan"], "learning_rate"),
         ([*CARTPOLE, "--set", "epochs=true"], "should be a number"),
         ([*CARTPOLE, "--set", "encoder=natur"], "'nature'"),
-        ([*CARTPOLE, "--set", "encoder=nature"], "is for pictures"),
-        ([*CARTPOLE, "--set", "frame_size=42"], "are for uint8 pictures"),
+        ([*CARTPOLE, "--set", "encoder=nature"], "is for images"),
+        ([*CARTPOLE, "--set", "frame_size=42"], "are for uint8 images"),
         ([*CARTPOLE, "--set", "entropy_schedule=[[0.5, 1], [0.2, 0]]"], "rising starts"),
         ([*CARTPOLE, "--set", "env_kwargs.colour=red"], "colour"),
         ([*CARTPOLE, "--set", "wrappers=[gymnasium.wrappers:TimeLimits]"], "Did you mean 'TimeLimit'"),

@@ -11,11 +11,11 @@ from paddle import nn
 
 import parl_agents as pa
 from parl_agents._runtime import mkl_kernels
-from parl_agents.algorithms.optimizer import FlatOptimizer
+from parl_agents.backend.layers import Linear
+from parl_agents.backend.onednn import dnnl, passes
+from parl_agents.backend.optimizer import FlatOptimizer
 from parl_agents.models import Conv2D, DefaultModel
-from parl_agents.models.chains import onednn, passes
 from parl_agents.models.layers import MLP
-from parl_agents.models.linear import Linear
 
 
 def assert_same_values_and_gradients(fast, stock, x):
@@ -48,7 +48,7 @@ def assert_same_values_and_gradients(fast, stock, x):
 )
 @pytest.mark.parametrize("folding", [False, True])
 def test_convolution(shape, kernel, stride, padding, relu, folding, monkeypatch):
-    monkeypatch.setattr(onednn, "has_avx512", lambda: folding)
+    monkeypatch.setattr(dnnl, "has_avx512", lambda: folding)
     monkeypatch.setattr(passes.Pass, "_shelf", passes._Shelf())  # No plan of the other kind is reused.
     fast = Conv2D(shape[1], 6, kernel, stride, padding, relu=relu)
     fast.bias.set_value(paddle.randn([6]))
@@ -64,7 +64,7 @@ class WithoutOneDNN(nn.Layer):
         self.layer = copy.deepcopy(layer)
 
     def forward(self, x):
-        with mock.patch.object(onednn, "library", lambda: None):
+        with mock.patch.object(dnnl, "library", lambda: None):
             return self.layer(x)
 
 
@@ -109,7 +109,7 @@ def test_mixed_precision_is_close_in_training_and_exact_afterwards():
         (y := layer(x)).square().sum().backward()
         results.append([y, *(parameter.grad for parameter in layer.parameters())])
     errors = [float((got - wanted).norm() / wanted.norm()) for got, wanted in zip(*results, strict=True)]
-    assert max(errors) < 0.1 and (errors[0] > 1e-4) == onednn.has_bfloat16()
+    assert max(errors) < 0.1 and (errors[0] > 1e-4) == dnnl.has_bfloat16()
     fast.eval()
     np.testing.assert_allclose(fast(x), stock(x), atol=1e-4)
 
@@ -139,7 +139,7 @@ def test_linear(batch, inputs):
 @pytest.mark.parametrize("batch", [1, 33, 256])
 @pytest.mark.parametrize("widths", [(1, 40, 1), (4, 256, 1), (7, 1, 70)])
 def test_layers_with_a_single_row_or_column(batch, widths, monkeypatch):
-    monkeypatch.setattr("parl_agents.models.chains.chain._LEAST_FOR_A_CALL", 0)
+    monkeypatch.setattr("parl_agents.backend.onednn.sequential._LEAST_FOR_A_CALL", 0)
     fast = MLP(widths[0], widths[1:2], "relu", Linear(*widths[1:]))
     fast.layers[0].bias.set_value(paddle.ones([widths[1]]))
     assert_same_values_and_gradients(

@@ -95,7 +95,7 @@ def test_a_replay_finds_what_acting_found_across_both_kinds_of_end(settings):
         rollouts = [actors.next().rollouts[0] for _ in range(3)]
     assert any(one.truncated.any() for one in rollouts) and any(one.terminated.any() for one in rollouts)
     for rollout in rollouts:
-        tensors = agent._as_tensors(rollout)
+        tensors = agent.as_tensors(rollout)
         replay = agent.alg.replay(tensors)
         np.testing.assert_allclose(np.exp(replay.log_prob.numpy() - rollout.extras["log_prob"]), 1, atol=1e-5)
         np.testing.assert_allclose(replay.values, rollout.extras["value"], atol=1e-5)

@@ -4,7 +4,7 @@ from toys import same_weights, wire
 
 import parl_agents as pa
 from parl_agents.algorithms import A2C
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.models import DefaultModel
 from parl_agents.preprocessors.moments import Moments
 
@@ -28,7 +28,7 @@ def test_statistics_cover_each_step_of_each_actor_once():
         for _ in range(3):
             experience = actors.next()
             rollout = Rollout.join(experience.rollouts)
-            replayed = agent.alg.replay(agent._as_tensors(rollout)).log_prob.numpy()
+            replayed = agent.alg.replay(agent.as_tensors(rollout)).log_prob.numpy()
             np.testing.assert_allclose(replayed, rollout.extras["log_prob"], atol=1e-6)
             agent.update(experience)
             actors.publish(agent.get_weights())

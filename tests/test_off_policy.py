@@ -15,7 +15,7 @@ from toys import Counter, CountingMemory, Strict, Target, same_weights
 import parl_agents as pa
 from parl_agents.agents import PolicyAgent, ReplayAgent
 from parl_agents.algorithms import DQN, PPO, SAC, TD3
-from parl_agents.core.sample import Sample
+from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models import DefaultModel, SACModel, TD3Model
 from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.distributions.continuous import SquashedGaussian, squashed_sample
@@ -98,7 +98,7 @@ def test_dqn_bootstraps_from_the_best_allowed_action(double, target):
     algorithm = DQN(Table(), double=double)
     algorithm.target.model.values.set_value(np.float32([7, 6, 5, 8]))
     arrays = [0.0], [1], [1.0], [0.5], [0.0], [[True, True, True, False]], [0.1]
-    loss, outcome = algorithm.loss(Sample(*map(paddle.to_tensor, arrays)))
+    loss, outcome = algorithm.loss(TransitionBatch(*map(paddle.to_tensor, arrays)))
     assert outcome.errors.item() == 2 - target and loss.item() == pytest.approx(0.1 * (target - 2 - 0.5))
 
 
@@ -142,7 +142,7 @@ def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, monkeypatch, 
     common |= {"precision": "float32", "optimizer_epsilon": 1e-3, "learning_rate_schedule": "constant"}
     fast = train(algorithm, env, **common | settings).agent
     monkeypatch.setattr(BuiltIn, "_traceable", False)
-    monkeypatch.setattr("parl_agents.models.chains.onednn.library", lambda: None)
+    monkeypatch.setattr("parl_agents.backend.onednn.dnnl.library", lambda: None)
     plain = train(algorithm, env, **common | settings).agent
     assert fast.alg.updates == 4
     for name, array in plain.get_weights().items():
@@ -150,7 +150,7 @@ def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, monkeypatch, 
 
 
 def test_sac_on_two_threads_repeats_from_its_seed(train, monkeypatch):
-    monkeypatch.setattr("parl_agents.core.threads.cores", lambda: 2)
+    monkeypatch.setattr("parl_agents.backend.threads.cores", lambda: 2)
     settings = {"steps": 192, "learning_starts": 112, "hidden_sizes": [256, 256]}
     assert same_weights(*(train("sac", "Pendulum-v1", **settings).agent.get_weights() for _ in range(2)))
 
@@ -160,9 +160,9 @@ def test_minibatches_that_are_drawn_together_are_each_learned_once(train, monkey
     monkeypatch.setattr(
         DQN, "update", lambda self, sample: seen.append(sample.obs.numpy()) or update(self, sample)
     )
-    monkeypatch.setattr("parl_agents.replay.buffer._BYTES_IN_A_DRAW", 9000)
+    monkeypatch.setattr("parl_agents.data.replay_buffer._BYTES_IN_A_DRAW", 9000)
     agent = train("dqn", "CartPole-v1", steps=128, updates_per_step=1.0, **SMALL).agent
-    assert agent._buffer.most_at_once == 5
+    assert agent.buffer.most_at_once == 5
     assert np.shape(seen) == (28, 32, 4) and len(np.unique(seen, axis=0)) == 28
 
 

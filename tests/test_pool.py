@@ -10,19 +10,18 @@ from toys import wire
 
 import parl_agents as pa
 from parl_agents.actors.cluster.wire import Wire
-from parl_agents.actors.collector import Assignment
-from parl_agents.actors.links import Host, Link
-from parl_agents.actors.messages import Failure, Lost, Placed, Ready, Waiting
+from parl_agents.actors.collector import ActorSpec
+from parl_agents.actors.links import Failure, Host, Link, Lost, Placed, Ready, Waiting
 from parl_agents.actors.pool import ActorPool
 from parl_agents.algorithms import IMPALA
-from parl_agents.core.rollout import Experience
+from parl_agents.data.rollout import Experience
 from parl_agents.models import DefaultModel
 from parl_agents.settings.groups import ActorSettings
 
 
 class Puppet(Link):
-    def __init__(self, assignment, deliver):
-        self.seeds, self.say = pickle.loads(assignment).env_seeds, lambda message: deliver(self, message)
+    def __init__(self, spec, deliver):
+        self.seeds, self.say = pickle.loads(spec).env_seeds, lambda message: deliver(self, message)
         self.requests, self.answers = [], True
 
     def request(self, request):
@@ -43,8 +42,8 @@ class Stage(Host):
     def __init__(self, cpus):
         self.cpus, self.links = cpus, []
 
-    def start(self, assignment, deliver):
-        self.links.append(link := Puppet(assignment, deliver))
+    def start(self, spec, deliver):
+        self.links.append(link := Puppet(spec, deliver))
         for message in [Placed("here"), Ready()] if len(self.links) <= self.cpus else [Waiting("it is full")]:
             link.say(message)
         return link
@@ -52,8 +51,8 @@ class Stage(Host):
 
 def make_pool(cpus, parts=2, **settings):
     stage = Stage(cpus)
-    assignments = [Assignment(None, None, [seed], 1, 1) for seed in range(2)]
-    pool = ActorPool(stage, assignments, parts, ActorSettings.parse(settings))
+    specs = [ActorSpec(None, None, [seed], 1, 1) for seed in range(2)]
+    pool = ActorPool(stage, specs, parts, ActorSettings.parse(settings))
     pool.publish({"w": np.zeros(1)})
     return pool, stage.links
 

@@ -10,11 +10,11 @@ from toys import Counter
 from parl_agents.actors import start_actors
 from parl_agents.agents import ReplayAgent
 from parl_agents.algorithms import DQN
+from parl_agents.data.replay_buffer import ReplayBuffer
+from parl_agents.data.ring_storage import row_bytes
+from parl_agents.data.sum_tree import SumTree
 from parl_agents.envs import Environment
 from parl_agents.models import QModel
-from parl_agents.replay.buffer import ReplayBuffer
-from parl_agents.replay.priorities import SumTree
-from parl_agents.replay.rows import row_bytes
 from parl_agents.settings.off_policy import DQNSettings
 
 
@@ -84,8 +84,8 @@ def test_a_full_buffer_forgets_the_oldest(prioritized, rollout_steps):
     np.testing.assert_array_equal(sample.next_obs, sample.obs + 1)
 
 
-class Pictures(gymnasium.Env):
-    """Random pictures, in episodes that end in either way."""
+class Images(gymnasium.Env):
+    """Random images, in episodes that end in either way."""
 
     observation_space = spaces.Box(0, 255, (12, 12, 3), np.uint8)
     action_space = spaces.Discrete(3)
@@ -108,8 +108,8 @@ class Pictures(gymnasium.Env):
 @pytest.mark.parametrize(
     ("env", "env_settings", "rollouts", "size"),
     [
-        (Pictures, {"frame_stack": 3}, 40, 100),
-        (Pictures, {"frame_stack": 3}, 40, 999),
+        (Images, {"frame_stack": 3}, 40, 100),
+        (Images, {"frame_stack": 3}, 40, 999),
         ("BreakoutNoFrameskip-v4", {"frame_size": 42, "terminal_on_life_loss": True}, 100, 999),
     ],
 )
@@ -174,7 +174,7 @@ def test_agents_that_come_and_go_leave_only_their_own_steps(train):
     [policy] = run.agent.policies.values()
     early, guest = {(0, 1.5, 0, 0), (1, 1, 0, 0)}, {(2, 1, 0, 0)}
     late = {(1, 1.5, 0.25, 3), (2, 1.5, 0.25, 4), (3, 1.5, 0.25, 5), (4, 1, 0.5, 5)}
-    assert kinds(policy._buffer.sample()[1]) == early | guest | late
+    assert kinds(policy.buffer.sample()[1]) == early | guest | late
 
 
 def test_steps_are_drawn_by_their_errors_and_weighted_against_that():

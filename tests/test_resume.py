@@ -18,7 +18,7 @@ from toys import ALGORITHMS, Counter, Faulty, ValueIsObservation, gone, same_wei
 
 import parl_agents as pa
 from parl_agents.cli import main
-from parl_agents.training import logs
+from parl_agents.storage import logs
 
 TINY = {"num_envs": 2, "rollout_steps": 6}
 DATA = Path(__file__).parent / "data"

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 from toys import Counter, same_weights
 
 import parl_agents as pa
-from parl_agents.training import checkpoints
+from parl_agents.storage import checkpoints
 
 TINY = {"num_envs": 2, "rollout_steps": 6}
 

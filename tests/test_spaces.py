@@ -24,7 +24,7 @@ SIMPLE = [
     Box(-3, 3, (), np.int32),
 ]
 NESTED = Dict(z=Tuple(SIMPLE[:3]), a=Dict(b=Tuple(SIMPLE[3:])))
-PICTURES = [Box(0, 255, shape, np.uint8) for shape in [(16, 20, 3), (3, 16, 20), (16, 20)]]
+IMAGES = [Box(0, 255, shape, np.uint8) for shape in [(16, 20, 3), (3, 16, 20), (16, 20)]]
 TINY = {"steps": 24, "num_envs": 2, "rollout_steps": 6}
 
 
@@ -49,19 +49,19 @@ def test_simple_spaces(train, space):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_nested_spaces(train, algorithm):
     cut = {"minibatch_size": 6} if algorithm in ("ppo", "impala") else {}
-    check_run(train, algorithm, Dict(rest=NESTED, camera=PICTURES[0]), NESTED, **cut)
+    check_run(train, algorithm, Dict(rest=NESTED, camera=IMAGES[0]), NESTED, **cut)
 
 
-@pytest.mark.parametrize("space", [*PICTURES, Box(0, 1, (16, 20, 3))], ids=str)
-def test_pictures_get_convolutions_in_either_channel_order(train, space):
+@pytest.mark.parametrize("space", [*IMAGES, Box(0, 1, (16, 20, 3))], ids=str)
+def test_images_get_convolutions_in_either_channel_order(train, space):
     weights = check_run(train, "a2c", space, Discrete(2)).agent.get_weights()
     assert weights["trunk.pictures.0.network.convolutions.0.weight"].shape[1] == (
         3 if len(space.shape) == 3 else 1
     )
 
 
-def test_an_agent_resizes_raw_pictures_as_its_environment_did(train):
-    run = train("a2c", lambda: Strict(PICTURES[0], Discrete(2)), frame_size=12, grayscale=True, **TINY)
+def test_an_agent_resizes_raw_images_as_its_environment_did(train):
+    run = train("a2c", lambda: Strict(IMAGES[0], Discrete(2)), frame_size=12, grayscale=True, **TINY)
     agent = pa.load(run.dir)
     assert agent.observation_space.shape == (1, 12, 12)
     raw, resized = np.full((2, 16, 20, 3), 90, np.uint8), np.full((2, 1, 12, 12), 90, np.uint8)

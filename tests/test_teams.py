@@ -61,7 +61,7 @@ def test_agents_come_and_go_and_each_has_its_own_targets(shifts):
     experience = collect(shifts.agent, Shifts)
     [rollout] = experience.by_policy["early"].rollouts
     policy = shifts.agent.policies["early"]
-    targets = policy.alg.loss(policy._as_tensors(rollout)).targets.numpy()
+    targets = policy.alg.loss(policy.as_tensors(rollout)).targets.numpy()
     found = [targets[rollout.valid[:, k], k].tolist() for k in range(4)]
     # late's last step bootstraps from the value 5 of its true last observation.
     assert found == [[1.5, 1] * 2, [2.1875, 2.375, 2.75, 3.5] * 2, [1] * 2, []]
@@ -89,7 +89,7 @@ def test_an_absent_agent_adds_nothing_to_any_loss(train, algorithm):
     )
 
     def gradient(one):
-        return policy.alg.gradients(next(policy.alg.batches(policy._as_tensors(one))))[0].numpy()
+        return policy.alg.gradients(next(policy.alg.batches(policy.as_tensors(one))))[0].numpy()
 
     np.testing.assert_allclose(gradient(scrambled), gradient(rollout), atol=1e-6)
     assert np.abs(gradient(rollout)).max() > 1e-3

@@ -17,8 +17,8 @@ from toys import Counter, same_weights, start_cli
 
 import parl_agents as pa
 from parl_agents.cli import main
+from parl_agents.config import config_file
 from parl_agents.tools import curves
-from parl_agents.training import config_file
 
 TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
 FLAGS = ["--set", "num_envs=2", "--set", "rollout_steps=6"]
@@ -45,9 +45,9 @@ def test_a_video_is_in_colour_and_moves(train, env, settings, size, frames):
     for name in ("a.mp4", "a.gif"):
         assert cli("video", run.dir, "--out", run.dir / name, "--seconds", 0.4, "--stochastic") == 0
     with av.open(run.dir / "a.mp4") as container:
-        pictures = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode()], int)
-    assert pictures.shape == (frames, *size, 3)
-    assert np.ptp(pictures[-1], axis=-1).max() > 50 and np.abs(pictures[0] - pictures[-1]).max() > 50
+        images = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode()], int)
+    assert images.shape == (frames, *size, 3)
+    assert np.ptp(images[-1], axis=-1).max() > 50 and np.abs(images[0] - images[-1]).max() > 50
     with Image.open(run.dir / "a.gif") as gif:
         assert gif.size == size[::-1] and gif.n_frames > 1
 

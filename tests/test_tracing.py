@@ -10,11 +10,11 @@ import pytest
 from gymnasium import spaces
 
 import parl_agents as pa
-from parl_agents.algorithms.optimizer import FlatOptimizer
-from parl_agents.core.tensors import to_tensor
-from parl_agents.core.tracing import Traced, flat_gradient
+from parl_agents.backend.graphs import Traced, flat_gradient
+from parl_agents.backend.onednn import dnnl
+from parl_agents.backend.optimizer import FlatOptimizer
+from parl_agents.backend.tensors import to_tensor
 from parl_agents.models import DefaultModel
-from parl_agents.models.chains import onednn
 from parl_agents.models.layers import MLP
 
 
@@ -88,7 +88,7 @@ def test_gradients_cross_the_steps_that_python_computes():
     traced = Traced(lambda x: flat_gradient(loss(x), learned), networks)
     for x in paddle.randn([2, 64, 128]):
         found = traced(x).numpy()
-        with mock.patch.object(onednn, "library", lambda: None):
+        with mock.patch.object(dnnl, "library", lambda: None):
             expected = FlatOptimizer([(learned, 1.0)], "adam", 1e-8, None).gradient(loss(x)).numpy()
         assert np.abs(expected).max() > 0.01
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
@@ -98,7 +98,7 @@ def test_ctrl_c_in_a_step_that_python_computes_stays_ctrl_c():
     network, x = MLP(128, [128, 128], "relu"), paddle.ones([64, 128])
     (traced := Traced(network, network))(x)
     with (
-        mock.patch.object(onednn.Program, "run", side_effect=KeyboardInterrupt),
+        mock.patch.object(dnnl.Program, "run", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         traced(x)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parl_agents.core.rollout import Experience
+from parl_agents.data.rollout import Experience
 
 _Self = TypeVar("_Self", bound="Actors")
 
@@ -15,7 +15,7 @@ _Self = TypeVar("_Self", bound="Actors")
 class Actors(abc.ABC):
     """Take weights and give experience. As a context manager, they close themselves."""
 
-    _takes_weights = True
+    takes_weights = True
     """False if the learner's own agent acts, so that copying its weights for `publish` can be spared."""
 
     def __init__(self) -> None:

@@ -11,28 +11,28 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.actors.match import Match
-from parl_agents.core.rollout import Episode, Experience, Rollout
-from parl_agents.core.steps import Move
+from parl_agents.actors.runner import EnvRunner
+from parl_agents.data.rollout import Episode, Experience, Rollout
+from parl_agents.data.steps import ActionOutput
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import SOLO, EnvStep, Observed
 from parl_agents.preprocessors.rewards import RewardScaler
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent
+    from parl_agents.agents.interface import LearningAgent
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ActorSpec:
     """What one actor is to do."""
 
-    make_agent: Callable[[], AnyAgent]
+    make_agent: Callable[[], LearningAgent]
     environment: Environment
     env_seeds: Sequence[int]
     rollout_steps: int
     threads: int
 
-    def renewed(self, *keys: int) -> Assignment:
+    def renewed(self, *keys: int) -> ActorSpec:
         """With other seeds, so that an actor that takes over plays no episode a second time."""
         seeds = [env_seeds([seed, *keys], Stream.RENEWAL, 1)[0] for seed in self.env_seeds]
         return dataclasses.replace(self, env_seeds=seeds)
@@ -41,66 +41,64 @@ class Assignment:
 class Collector:
     """Steps its environments on from where the last rollout ended."""
 
-    def __init__(self, agent: AnyAgent, assignment: Assignment) -> None:
-        self.agent, self._steps, self._count = agent, assignment.rollout_steps, len(assignment.env_seeds)
+    def __init__(self, agent: LearningAgent, spec: ActorSpec) -> None:
+        self.agent, self._steps, self._count = agent, spec.rollout_steps, len(spec.env_seeds)
         self._whole_episodes = agent.alg.whole_episodes
-        self._clip_rewards = assignment.environment.settings.clip_rewards
-        limit = assignment.rollout_steps if self._whole_episodes else None
-        arena = assignment.environment.make_vector(assignment.env_seeds, assignment.threads, limit)
-        self._match = Match(
-            agent._lineup, arena, self._count, value=agent.alg.records_values, collecting=True
-        )
+        self._clip_rewards = spec.environment.settings.clip_rewards
+        limit = spec.rollout_steps if self._whole_episodes else None
+        envs = spec.environment.make_vector(spec.env_seeds, spec.threads, limit)
+        self._runner = EnvRunner(agent, envs, self._count, value=agent.alg.records_values, collecting=True)
         self._origins = {
-            name: np.array([[seed << 16 | k, 0] for seed in assignment.env_seeds], np.int64)
-            for k, name in enumerate(agent._lineup.policy_of)
+            name: np.array([[seed << 16 | k, 0] for seed in spec.env_seeds], np.int64)
+            for k, name in enumerate(agent.policy_of)
         }
         for scaler in self._scalers():
             scaler.returns = np.zeros(1)  # The agent may have served other environments before.
 
     def collect(self, version: int) -> Experience:
         """One rollout, acted by weights of the given version."""
-        match, lineup = self._match, self.agent._lineup
+        runner, policy_map = self._runner, self._runner.policy_map
         records = {
-            name: _Record(match.observed[name], match.first[name], match.state[name])
-            for name in lineup.policy_of
+            name: _Record(runner.observed[name], runner.first[name], runner.state[name])
+            for name in policy_map.policy_of
         }
         active, total = np.ones(self._count, bool), 0
         episodes: list[Episode] = []
         for _ in range(self._steps):
-            moves, steps, ended = match.step(active if self._whole_episodes else None)
+            moves, steps, ended = runner.step(active if self._whole_episodes else None)
             for name, record in records.items():
-                record.add(moves[name], steps[name], match.first[name], active)
+                record.add(moves[name], steps[name], runner.first[name], active)
             episodes += ended.values()
             total += int(active.sum())
             if self._whole_episodes:
-                active = active & ~(match.first[SOLO] if SOLO in steps else steps[name].over)
+                active = active & ~(runner.first[SOLO] if SOLO in steps else steps[name].over)
                 if not active.any():
                     break
         rollouts = {}
         for name, origin in self._origins.items():
             rollouts[name] = records[name].rollout(self._clip_rewards, version=version, origin=origin)
             self._origins[name] = np.add(origin, [0, len(rollouts[name].reward)])
-        return lineup.digest(rollouts, episodes, total)
+        return policy_map.to_experience(rollouts, episodes, total)
 
     def snapshot(self) -> dict[str, Any]:
         """Between rollouts: all that the next one depends on, but for the weights and the random streams."""
         returns = [scaler.returns for scaler in self._scalers()]
-        return {"match": self._match.snapshot(), "returns": returns, "origins": dict(self._origins)}
+        return {"match": self._runner.snapshot(), "returns": returns, "origins": dict(self._origins)}
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
         """Whether the open episodes go on. If not, new ones begin."""
-        if is_exact := self._match.restore(snapshot["match"]):
+        if is_exact := self._runner.restore(snapshot["match"]):
             for scaler, returns in zip(self._scalers(), snapshot["returns"], strict=True):
                 scaler.returns = returns
             self._origins |= snapshot.get("origins", {})
         return is_exact
 
     def close(self) -> None:
-        self._match.close()
+        self._runner.close()
 
     def _scalers(self) -> list[RewardScaler]:
-        policies = self.agent._lineup.policies.values()
-        return [policy._preprocessing.rewards for policy in policies if policy._preprocessing.rewards]
+        policies = self.agent.policies.values()
+        return [policy.preprocessing.rewards for policy in policies if policy.preprocessing.rewards]
 
 
 class _Record:
@@ -112,7 +110,7 @@ class _Record:
         self._finals: list[Any] = []
         self._start_state, self._state, self._present = state, state, observed.present
 
-    def add(self, move: Move, step: EnvStep, first: np.ndarray, active: np.ndarray) -> None:
+    def add(self, move: ActionOutput, step: EnvStep, first: np.ndarray, active: np.ndarray) -> None:
         valid = active if self._present is None else active & self._present
         reward = step.reward if self._present is None else step.reward * valid
         self._seen.append((step.observed.obs, first, step.observed.action_mask))

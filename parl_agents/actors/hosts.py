@@ -10,21 +10,21 @@ import numpy as np
 from parl_agents._runtime import cores
 from parl_agents.actors.base import Actors
 from parl_agents.actors.cluster.host import ClusterHost
-from parl_agents.actors.collector import Assignment, Collector
+from parl_agents.actors.collector import ActorSpec, Collector
 from parl_agents.actors.pool import ActorPool
 from parl_agents.actors.process import ProcessHost
 from parl_agents.actors.random_play import fit_mean_frame
-from parl_agents.core.rollout import Experience
+from parl_agents.data.rollout import Experience
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.settings.groups import ActorSettings
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent
+    from parl_agents.agents.interface import LearningAgent
 
 
 def start_actors(
-    agent: AnyAgent,
-    make_agent: Callable[[], AnyAgent],
+    agent: LearningAgent,
+    make_agent: Callable[[], LearningAgent],
     environment: Environment,
     *,
     seed: int = 0,
@@ -39,19 +39,17 @@ def start_actors(
     fit_mean_frame(agent, environment, seed)
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
     threads = 1 if s.cluster else max(1, cores() // len(shares))
-    assignments = [
-        Assignment(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares
-    ]
+    specs = [ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares]
     if not s.actors:
-        return InProcess(Collector(agent, assignments[0]))
+        return InProcess(Collector(agent, specs[0]))
     host = ClusterHost(s.cluster, environment.settings.frame_stack or 1) if s.cluster else ProcessHost()
-    return ActorPool(host, assignments, 1 if agent.alg.asynchronous else s.actors, s)
+    return ActorPool(host, specs, 1 if agent.alg.asynchronous else s.actors, s)
 
 
 class InProcess(Actors):
     """The learner's own agent acts, so it always has the newest weights."""
 
-    _takes_weights = False
+    takes_weights = False
 
     def __init__(self, collector: Collector) -> None:
         super().__init__()

@@ -5,9 +5,48 @@ from __future__ import annotations
 import abc
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from parl_agents.actors.messages import Request
+import numpy as np
+
+
+class Request(NamedTuple):
+    """Asks for one rollout."""
+
+    weights: dict[str, np.ndarray] | None
+    """None if the actor has this version already."""
+    version: int
+    progress: float
+
+
+class Waiting(NamedTuple):
+    """An actor has no CPU yet."""
+
+    reason: str
+
+
+class Placed(NamedTuple):
+    """An actor has a CPU, and is starting."""
+
+    host: str = ""
+    """Empty on the learner's machine."""
+
+
+class Ready:
+    """An actor has made its agent and its environments."""
+
+
+class Failure(NamedTuple):
+    """An exception in an actor, which a new actor would only repeat."""
+
+    description: str
+    is_bad_input: bool
+
+
+class Lost(NamedTuple):
+    """An actor is gone without an exception."""
+
+    reason: str
 
 
 class Link(abc.ABC):
@@ -48,7 +87,7 @@ class Host(abc.ABC):
     traffic: Traffic | None = None
 
     @abc.abstractmethod
-    def start(self, pickled_assignment: bytes, deliver: Deliver) -> Link:
+    def start(self, pickled_spec: bytes, deliver: Deliver) -> Link:
         """Begin one actor. It says `Placed` and then `Ready`; before that, perhaps `Waiting`."""
 
     def close(self) -> None:  # noqa: B027 (most hosts hold nothing)

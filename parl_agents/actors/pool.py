@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from parl_agents.actors.base import Actors
-from parl_agents.actors.collector import Assignment
-from parl_agents.actors.links import Host
-from parl_agents.actors.messages import Request
-from parl_agents.actors.roster import Roster
-from parl_agents.core.rollout import Experience
+from parl_agents.actors.collector import ActorSpec
+from parl_agents.actors.links import Host, Request
+from parl_agents.actors.supervisor import ActorSupervisor
+from parl_agents.data.rollout import Experience
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
 
@@ -27,16 +26,14 @@ class ActorPool(Actors):
     taken. Without, it waits for the weights that were learned from it, and a missing actor is left out.
     """
 
-    def __init__(
-        self, host: Host, assignments: Sequence[Assignment], parts: int, settings: ActorSettings
-    ) -> None:
+    def __init__(self, host: Host, specs: Sequence[ActorSpec], parts: int, settings: ActorSettings) -> None:
         super().__init__()
         self._host, self._parts, self._overlap = host, parts, settings.overlap
-        usual = _MOST_ROUNDS_OF_LAG * len(assignments) // parts
+        usual = _MOST_ROUNDS_OF_LAG * len(specs) // parts
         self._max_lag = usual if settings.max_lag is None else settings.max_lag
-        self._roster = Roster(host, assignments, settings)
+        self._supervisor = ActorSupervisor(host, specs, settings)
         self._dropped = 0
-        self._steps, self._steps_since = [0] * len(assignments), time.monotonic()
+        self._steps, self._steps_since = [0] * len(specs), time.monotonic()
 
     def publish(self, weights: dict[str, np.ndarray], progress: float = 0.0) -> None:
         old = self._weights or {}
@@ -50,15 +47,15 @@ class ActorPool(Actors):
             raise InputError("Publish weights before asking for experience.")
         answers: list[tuple[int, Experience]] = []
         self._ask_idle()
-        while len(answers) < self._parts and (not answers or self._roster.having("busy")):
-            if delivery := self._roster.poll():
-                seat, experience = delivery
-                assert seat.version is not None
-                self._steps[seat.number] += experience.steps
-                if (lag := self._version - seat.version) > self._max_lag:
+        while len(answers) < self._parts and (not answers or self._supervisor.having("busy")):
+            if delivery := self._supervisor.poll():
+                slot, experience = delivery
+                assert slot.version is not None
+                self._steps[slot.number] += experience.steps
+                if (lag := self._version - slot.version) > self._max_lag:
                     self._dropped += 1
                 else:
-                    answers.append((seat.number, dataclasses.replace(experience, lag=lag)))
+                    answers.append((slot.number, dataclasses.replace(experience, lag=lag)))
             if self._overlap or not answers:
                 self._ask_idle()
         # In the actors' order, not that of arrival, so that a synchronous run is repeatable.
@@ -69,17 +66,17 @@ class ActorPool(Actors):
         rates = {f"actor_{i}/steps_per_second": steps / seconds for i, steps in enumerate(self._steps)}
         self._steps, self._steps_since = [0] * len(self._steps), time.monotonic()
         return {
-            "actors": len(self._roster.having("idle", "busy")),
-            "actor_restarts": self._roster.restarts,
+            "actors": len(self._supervisor.having("idle", "busy")),
+            "actor_restarts": self._supervisor.restarts,
             "dropped_rollouts": self._dropped,
             **(self._host.traffic.totals if self._host.traffic else {}),
             **rates,
         }
 
     def close(self) -> None:
-        self._roster.close()
+        self._supervisor.close()
 
     def _ask_idle(self) -> None:
-        for seat in self._roster.having("idle"):
-            weights = None if seat.version == self._version else self._weights
-            self._roster.ask(seat, Request(weights, self._version, self._progress))
+        for slot in self._supervisor.having("idle"):
+            weights = None if slot.version == self._version else self._weights
+            self._supervisor.ask(slot, Request(weights, self._version, self._progress))

@@ -11,8 +11,7 @@ import time
 from typing import Any
 
 from parl_agents.actors.channel import Channel, new_memory
-from parl_agents.actors.links import Deliver, Host, Link
-from parl_agents.actors.messages import Lost, Placed, Request
+from parl_agents.actors.links import Deliver, Host, Link, Lost, Placed, Request
 
 # A fresh interpreter, not multiprocessing: it does not run the user's script again, PARL can be
 # imported in it, and it inherits no threads.
@@ -20,14 +19,14 @@ _PROGRAM = "import sys; sys.path[:] = {path!r}; from parl_agents.actors.worker i
 
 
 class ProcessHost(Host):
-    def start(self, pickled_assignment: bytes, deliver: Deliver) -> Link:
-        return WorkerProcess(pickled_assignment, deliver)
+    def start(self, pickled_spec: bytes, deliver: Deliver) -> Link:
+        return WorkerProcess(pickled_spec, deliver)
 
 
 class WorkerProcess(Link):
     """Passes each answer, and at last the news of the process's end, to `deliver`."""
 
-    def __init__(self, pickled_assignment: bytes, deliver: Deliver) -> None:
+    def __init__(self, pickled_spec: bytes, deliver: Deliver) -> None:
         memory = new_memory(), new_memory()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM.format(path=list(map(os.fspath, sys.path)), memory=memory)],
@@ -44,7 +43,7 @@ class WorkerProcess(Link):
         deliver(self, Placed())
         self._listener = threading.Thread(target=self._listen, args=(deliver,), daemon=True)
         self._listener.start()
-        self._send(pickled_assignment)
+        self._send(pickled_spec)
 
     def request(self, request: Request) -> None:
         self._send(request)

@@ -6,9 +6,9 @@ import pickle
 import traceback
 
 from parl_agents._runtime import seed_everything
-from parl_agents.actors.collector import Assignment, Collector
-from parl_agents.actors.messages import Failure, Ready, Request
-from parl_agents.core.rollout import Experience
+from parl_agents.actors.collector import ActorSpec, Collector
+from parl_agents.actors.links import Failure, Ready, Request
+from parl_agents.data.rollout import Experience
 from parl_agents.errors import InputError
 
 
@@ -17,14 +17,14 @@ class RemoteActor:
 
     _collector: Collector | None = None
 
-    def start(self, pickled_assignment: bytes) -> Ready | Failure:
+    def start(self, pickled_spec: bytes) -> Ready | Failure:
         try:
             import paddle
 
             paddle.set_device("cpu")
-            assignment: Assignment = pickle.loads(pickled_assignment)
-            seed_everything(assignment.env_seeds[0])
-            self._collector = Collector(assignment.make_agent(), assignment)
+            spec: ActorSpec = pickle.loads(pickled_spec)
+            seed_everything(spec.env_seeds[0])
+            self._collector = Collector(spec.make_agent(), spec)
         except ImportError as error:
             return Failure(f"The actor cannot import what it needs: {error}.", is_bad_input=True)
         except Exception as error:

@@ -24,10 +24,10 @@ def main(request_memory: int | None, answer_memory: int | None) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    if (assignment := inbox.get()) is not None:
+    if (spec := inbox.get()) is not None:
         actor = RemoteActor()
         try:
-            answers.send(actor.start(assignment))
+            answers.send(actor.start(spec))
             while (request := inbox.get()) is not None:
                 answers.send(actor.answer(request))
         except BrokenPipeError:

@@ -1,11 +1,8 @@
 """Agents: NumPy in, NumPy out."""
 
-from parl_agents.agents.acting import ActingAgent
 from parl_agents.agents.atari import AtariAgent
 from parl_agents.agents.policy import PolicyAgent
 from parl_agents.agents.replay import ReplayAgent
 from parl_agents.agents.team import TeamAgent
-
-AnyAgent = ActingAgent | TeamAgent
 
 __all__ = ["AtariAgent", "PolicyAgent", "ReplayAgent", "TeamAgent"]

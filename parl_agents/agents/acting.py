@@ -12,15 +12,14 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.filter_inputs import FilterInputs
-from parl_agents.agents.lineup import Lineup
+from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.learner import Learner
-from parl_agents.core.agent import Agent
+from parl_agents.backend.graphs import Traced
+from parl_agents.backend.tensors import to_tensor
 from parl_agents.core.model import Weights
-from parl_agents.core.rollout import Episode, Experience, Rollout
-from parl_agents.core.steps import Move, Step, Turn
-from parl_agents.core.tensors import to_tensor
-from parl_agents.core.tracing import Traced
+from parl_agents.data.rollout import Episode, Experience, Rollout
+from parl_agents.data.steps import ActionOutput, PolicyInput, Step
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
@@ -32,7 +31,7 @@ from parl_agents.settings.groups import AgentSettings
 _RECORDED = ("log_prob", "dist_params", "value")
 
 
-class ActingAgent(Agent):
+class ActingAgent(LearningAgent):
     """Converts between an environment's spaces and an algorithm. Keywords are preprocessing settings."""
 
     alg: Learner[Any]
@@ -44,23 +43,25 @@ class ActingAgent(Agent):
         spaces.check_supported(observation_space, "observation")
         spaces.check_supported(action_space, "action")
         self.observation_space, self.action_space = observation_space, action_space
-        self._preprocessing = Preprocessing(
+        self.preprocessing = Preprocessing(
             observation_space,
             AgentSettings.parse(settings),
             algorithm.settings.gamma,
             getattr(algorithm.model, "raw_inputs", ()),
         )
-        self._mask_in_obs = (
-            isinstance(observation_space, Dict) and spaces.MASK_KEY in observation_space.spaces
-        )
-        self._resize: FramePreprocessor | None = None
+        self.mask_in_obs = isinstance(observation_space, Dict) and spaces.MASK_KEY in observation_space.spaces
+        self.resize: FramePreprocessor | None = None
         noise_size = getattr(algorithm.model, "noise_size", None)
-        self._filter = None if noise_size is None else FilterInputs(action_space, noise_size)
+        self.filter_inputs = None if noise_size is None else FilterInputs(action_space, noise_size)
         self._check_model()
 
-    def predict(self, obs: Nest, action_mask: Any = None) -> Nest:
-        """Greedy actions for a batch of raw observations. A model with memory needs `act`."""
-        return self.act(obs, greedy=True, action_mask=action_mask).action
+    @property
+    def policies(self) -> Mapping[str, ActingAgent]:
+        return {SOLO: self}
+
+    @property
+    def policy_of(self) -> Mapping[str, str]:
+        return {SOLO: SOLO}
 
     def act(
         self,
@@ -78,12 +79,8 @@ class ActingAgent(Agent):
         open an episode. `action_mask` is for a mask from `info`: one in `obs` is found there.
         Parts of `obs` that only the critic sees may be left out, and then there is no `value`.
         """
-        if (
-            self._resize is not None
-            and np.shape(obs)[1:] != self.observation_space.shape
-            and np.ndim(obs) > 2
-        ):
-            obs = np.array([self._resize.reset(picture) for picture in obs])
+        if self.resize is not None and np.shape(obs)[1:] != self.observation_space.shape and np.ndim(obs) > 2:
+            obs = np.array([self.resize.reset(image) for image in obs])
         if isinstance(obs, Mapping) and (
             left_out := set(getattr(self.alg.model, "critic_only", ())) - obs.keys()
         ):
@@ -96,42 +93,41 @@ class ActingAgent(Agent):
         if first.shape != (batch,):
             raise InputError(f"first must have shape {(batch,)}, not {first.shape}.")
         if state is None:
-            state = self._initial_state(batch)
+            state = self.initial_state(batch)
         else:
-            outputs.check_state(state, self._state_form, batch, "The state")
+            outputs.check_state(state, self.state_form, batch, "The state")
         mask = (
             None if action_mask is None else action_forms.flat_mask(self.action_space, action_mask, (batch,))
         )
-        return self._acting(greedy, value and not greedy)(Turn(obs, first, state, mask)).as_step(greedy)
+        return self.step_function(greedy, value and not greedy)(PolicyInput(obs, first, state, mask)).as_step(
+            greedy
+        )
 
     def update(self, experience: Experience) -> dict[str, float]:
-        """Learn from what actors collected. Returns the metrics."""
         metrics = self._learn_from(experience)
         # Only now, so that learning saw the observations as acting did.
         for measured in experience.statistics:
-            self._preprocessing.absorb(measured)
+            self.preprocessing.absorb(measured)
         return metrics
 
     def get_weights(self) -> Weights:
         """The model's weights, and the normalisers' statistics."""
-        return super().get_weights() | self._preprocessing.get_weights()
+        return super().get_weights() | self.preprocessing.get_weights()
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._preprocessing.check(weights)
+        self.preprocessing.check(weights)
         super().set_weights({name: array for name, array in weights.items() if not name.startswith(PREFIX)})
-        self._preprocessing.set_weights(weights)
+        self.preprocessing.set_weights(weights)
 
     # The rest is for the package's actors and training loop.
 
-    @property
-    def _lineup(self) -> Lineup:
-        return Lineup({SOLO: self}, {SOLO: SOLO}, {})
-
-    def _initial_state(self, batch: int) -> Nest:
+    def initial_state(self, batch: int) -> Nest:
         state = nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.initial_state(batch))
-        return self._filter.initial_state(state, batch) if self._filter else state
+        return self.filter_inputs.initial_state(state, batch) if self.filter_inputs else state
 
-    def _acting(self, greedy: bool, value: bool, collecting: bool = False) -> Callable[[Turn], Move]:
+    def step_function(
+        self, greedy: bool, value: bool, collecting: bool = False
+    ) -> Callable[[PolicyInput], ActionOutput]:
         """One step on checked arrays. A collector's batches keep their shapes, so its step can be traced."""
 
         def act(*inputs: Any) -> tuple[Nest, Nest, dict[str, Nest]]:
@@ -143,43 +139,45 @@ class ActingAgent(Agent):
 
         compute = Traced(act, self.alg.model).on_arrays if collecting and self.alg.acts_traced else eagerly
 
-        def step(turn: Turn) -> Move:
+        def step(turn: PolicyInput) -> ActionOutput:
             inputs = self._step_inputs(turn, greedy)
             action, state, info = compute(*inputs)
-            if self._filter and "noise" in inputs[0] and not greedy:
+            if self.filter_inputs and "noise" in inputs[0] and not greedy:
                 info["noise"] = inputs[0]["noise"]
             action, info = nests.index((action, info), 0)
-            state = self._filter.state(state, action) if self._filter else state
-            return Move(action_forms.to_env(self.action_space, action), action, state, info)
+            state = self.filter_inputs.state(state, action) if self.filter_inputs else state
+            return ActionOutput(action_forms.to_env(self.action_space, action), action, state, info)
 
         return step
 
-    def _step_inputs(self, turn: Turn, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
+    def _step_inputs(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
         """The observation, `first`, the state and the mask, as arrays of one time step."""
-        obs, state = self._preprocessing.observations(turn.obs), turn.state
-        if self._filter:
-            obs, state = self._filter.for_step(obs, state, greedy)
+        obs, state = self.preprocessing.observations(turn.obs), turn.state
+        if self.filter_inputs:
+            obs, state = self.filter_inputs.for_step(obs, state, greedy)
         inputs = obs, turn.first, self._mask(turn.obs, turn.action_mask, 1)
         obs, first, mask = nests.index(inputs, None)
         return obs, first, nests.map_leaves(np.array, state), mask
 
-    def _digest(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
+    def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
         """What an actor sends for a rollout."""
-        statistics = [self._preprocessing.measure(rollout)]
+        statistics = [self.preprocessing.measure(rollout)]
         return Experience(int(rollout.valid.sum()), episodes, rollouts=[rollout], statistics=statistics)
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
         raise NotImplementedError
 
     def _mask(self, obs: Nest, mask: np.ndarray | None, batch_axes: int) -> np.ndarray | None:
-        return action_forms.allowed(self.action_space, obs, mask, batch_axes) if self._mask_in_obs else mask
+        return action_forms.allowed(self.action_space, obs, mask, batch_axes) if self.mask_in_obs else mask
 
     def _check_model(self) -> None:
         """So that a wrong shape is named now."""
         batch = 3
-        self._state_form = self._initial_state(batch)
-        outputs.check_state(self._state_form, self._state_form, batch, "The model's initial state")
-        turn = Turn(spaces.blank(self.observation_space, batch), np.ones(batch, bool), self._state_form, None)
+        self.state_form = self.initial_state(batch)
+        outputs.check_state(self.state_form, self.state_form, batch, "The model's initial state")
+        turn = PolicyInput(
+            spaces.blank(self.observation_space, batch), np.ones(batch, bool), self.state_form, None
+        )
         self.alg.meet(
             self.action_space, *nests.map_leaves(to_tensor, self._step_inputs(turn, greedy=True)[:3])
         )

@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from parl_agents.algorithms import parl_calls
+from parl_agents.backend.tensors import to_tensor
 from parl_agents.core.agent import Agent
-from parl_agents.core.tensors import to_tensor
 
 
 class AtariAgent(Agent):

@@ -14,7 +14,7 @@ import paddle
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.preprocessors import actions
 
 

@@ -14,7 +14,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.core.model import Weights
-from parl_agents.core.steps import Move, Turn
+from parl_agents.data.steps import ActionOutput, PolicyInput
 from parl_agents.envs import views
 from parl_agents.errors import InputError
 from parl_agents.models.heads import PolicyHead
@@ -31,14 +31,14 @@ class Fixed(abc.ABC):
         self.dist_params = nests.map_leaves(lambda leaf: leaf.numpy(), parameters)
         """One row, whose form the zeros in `info` take."""
 
-    def act(self, turn: Turn, greedy: bool) -> Move:
+    def act(self, turn: PolicyInput, greedy: bool) -> ActionOutput:
         def zeros(row: np.ndarray) -> np.ndarray:
             return np.zeros((len(turn.first), *row.shape[1:]), np.float32)
 
         action, state = self._choose(turn._replace(obs=self._own(turn.obs)), greedy)
         info = {"dist_params": self.dist_params, "log_prob": np.zeros(1), "value": np.zeros(1)}
         sampled = actions.from_env(self._action_space, action)
-        return Move(action, sampled, state, {} if greedy else nests.map_leaves(zeros, info))
+        return ActionOutput(action, sampled, state, {} if greedy else nests.map_leaves(zeros, info))
 
     def initial_state(self, batch: int) -> Nest:
         return ()
@@ -50,14 +50,14 @@ class Fixed(abc.ABC):
         """Take what `get_weights` gave."""
 
     @abc.abstractmethod
-    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         """Actions for the environment, and the next state."""
 
 
 class Inactive(Fixed):
     """Takes the action nearest to zero; of a choice, the first option that is allowed."""
 
-    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         space = self._action_space
         mask = actions.allowed(space, turn.obs, turn.action_mask)
         return actions.with_choices(space, spaces.blank(space, len(mask)), mask), ()
@@ -72,7 +72,7 @@ class Scripted(Fixed):
         super().__init__(action_space, own)
         self._script = script
 
-    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         space, batch = self._action_space, len(turn.first)
         chosen = spaces.blank(space, batch)
         for i in range(batch) if turn.present is None else np.flatnonzero(turn.present):
@@ -96,7 +96,7 @@ class Frozen(Fixed):
         policy.eval()
 
     def initial_state(self, batch: int) -> Nest:
-        return self._policy._initial_state(batch)
+        return self._policy.initial_state(batch)
 
     def get_weights(self) -> Weights:
         return self._policy.get_weights()
@@ -104,7 +104,7 @@ class Frozen(Fixed):
     def set_weights(self, weights: Weights) -> None:
         self._policy.set_weights(weights)
 
-    def _choose(self, turn: Turn, greedy: bool) -> tuple[Nest, Nest]:
+    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         obs = turn.obs
         if self._is_wrapped:
             blank = spaces.blank(self._policy.observation_space, len(turn.first))

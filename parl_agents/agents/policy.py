@@ -13,8 +13,8 @@ from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.on_policy import OnPolicy
-from parl_agents.core.rollout import Episode, Experience, Rollout
-from parl_agents.core.tensors import to_tensor
+from parl_agents.backend.tensors import to_tensor
+from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.observations import checked
@@ -36,7 +36,7 @@ class PolicyAgent(ActingAgent):
         self, obs: Nest, actions: Nest, advantages: Any, target_values: Any, action_mask: Any = None
     ) -> dict[str, float]:
         """Learn from a flat batch that the caller collected. Returns the metrics."""
-        if nests.leaves(self._initial_state(1)):
+        if nests.leaves(self.initial_state(1)):
             raise InputError("A model with memory cannot learn from a flat batch. Use update, with actors.")
         obs = checked(self.observation_space, obs)
         actions = action_forms.from_env(self.action_space, actions)
@@ -52,7 +52,7 @@ class PolicyAgent(ActingAgent):
             else action_forms.flat_mask(self.action_space, action_mask, everywhere.shape)
         )
         steps = (
-            self._preprocessing.observations(obs),
+            self.preprocessing.observations(obs),
             everywhere,
             actions,
             everywhere,
@@ -63,8 +63,8 @@ class PolicyAgent(ActingAgent):
         metrics = self.alg.update_on_batch(
             Batch(*nests.map_leaves(lambda leaf: to_tensor(leaf[None]), steps))
         )
-        self._preprocessing.observations.absorb(
-            self._preprocessing.observations.measure(nests.index(obs, None), everywhere[None])
+        self.preprocessing.observations.absorb(
+            self.preprocessing.observations.measure(nests.index(obs, None), everywhere[None])
         )
         return metrics
 
@@ -72,20 +72,20 @@ class PolicyAgent(ActingAgent):
         metrics = {}
         if experience.rollouts:
             rollout = dataclasses.replace(Rollout.join(experience.rollouts), is_current=not experience.lag)
-            metrics = self.alg.update(self._as_tensors(rollout))
+            metrics = self.alg.update(self.as_tensors(rollout))
         for gradient, metrics in experience.gradients:
             metrics["grad_norm"] = self.alg.apply(to_tensor(gradient))
         return metrics
 
-    def _digest(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
-        experience = super()._digest(rollout, episodes)
+    def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
+        experience = super().to_experience(rollout, episodes)
         if not self.alg.asynchronous:
             return experience
-        gradient, report = self.alg.gradients(self._as_tensors(rollout))
+        gradient, report = self.alg.gradients(self.as_tensors(rollout))
         return dataclasses.replace(experience, rollouts=[], gradients=[(gradient.numpy(), report.metrics())])
 
-    def _as_tensors(self, rollout: Rollout) -> Rollout:
-        observations, rewards = self._preprocessing.observations, self._preprocessing.rewards
+    def as_tensors(self, rollout: Rollout) -> Rollout:
+        observations, rewards = self.preprocessing.observations, self.preprocessing.rewards
         rollout = dataclasses.replace(
             rollout,
             obs=observations(rollout.obs),
@@ -93,5 +93,5 @@ class PolicyAgent(ActingAgent):
             reward=rewards(rollout.reward) if rewards else rollout.reward,
             action_mask=self._mask(rollout.obs, rollout.action_mask, 2),
         )
-        rollout = self._filter.for_rollout(rollout) if self._filter else rollout
+        rollout = self.filter_inputs.for_rollout(rollout) if self.filter_inputs else rollout
         return rollout.select(to_tensor, to_tensor, to_tensor)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.moments import Moments
 from parl_agents.preprocessors.observations import ObservationPreprocessor

@@ -12,15 +12,15 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.algorithms.gradients import Outcome
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.core.rollout import Experience
-from parl_agents.core.sample import Sample
-from parl_agents.core.tensors import to_tensor
+from parl_agents.backend.gradients import Outcome
+from parl_agents.backend.tensors import to_tensor
+from parl_agents.data.replay_buffer import ReplayBuffer
+from parl_agents.data.rollout import Experience
+from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.observations import checked
-from parl_agents.replay.buffer import ReplayBuffer
 
 
 class ReplayAgent(ActingAgent):
@@ -58,15 +58,15 @@ class ReplayAgent(ActingAgent):
         discount *= self.alg.settings.gamma
         self.alg.steps += 1
         return _numbers(
-            self._update(self._preprocessed(Sample(obs, action, reward, discount, next_obs))).metrics
+            self._update(self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs))).metrics
         )
 
     @functools.cached_property
-    def _buffer(self) -> ReplayBuffer:
+    def buffer(self) -> ReplayBuffer:
         return ReplayBuffer(self.observation_space, self.action_space, self.alg.settings, self._frame_stack)
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
-        s, buffer = self.alg.settings, self._buffer
+        s, buffer = self.alg.settings, self.buffer
         metrics: dict[str, Any] = {}
         before = self._updates_due()
         for rollout in experience.rollouts:
@@ -82,28 +82,31 @@ class ReplayAgent(ActingAgent):
     def _updates_due(self) -> int:
         """For all that came into the buffer. It goes by steps alone, so the actors' speed cannot move it."""
         s = self.alg.settings
-        return math.floor(s.updates_per_step * max(0, self._buffer.steps - s.learning_starts) + 1e-6)
+        return math.floor(s.updates_per_step * max(0, self.buffer.steps - s.learning_starts) + 1e-6)
 
-    def _minibatches(self, count: int) -> Iterator[tuple[np.ndarray, Sample]]:
-        size, most = self.alg.settings.minibatch_size, self._buffer.most_at_once
+    def _minibatches(self, count: int) -> Iterator[tuple[np.ndarray, TransitionBatch]]:
+        size, most = self.alg.settings.minibatch_size, self.buffer.most_at_once
         for done in range(0, count, most):
-            rows, drawn = self._buffer.sample(
-                self.alg.progress, self._preprocessing.rewards, min(most, count - done)
+            rows, drawn = self.buffer.sample(
+                self.alg.progress, self.preprocessing.rewards, min(most, count - done)
             )
             drawn = self._preprocessed(drawn)
             for start in range(0, len(rows), size):
-                yield rows[start : start + size], Sample(*nests.index(drawn, slice(start, start + size)))
+                yield (
+                    rows[start : start + size],
+                    TransitionBatch(*nests.index(drawn, slice(start, start + size))),
+                )
 
-    def _preprocessed(self, sample: Sample) -> Sample:
-        observations = self._preprocessing.observations
+    def _preprocessed(self, sample: TransitionBatch) -> TransitionBatch:
+        observations = self.preprocessing.observations
         return sample._replace(
             obs=observations(sample.obs),
             next_obs=observations(sample.next_obs),
             next_mask=self._mask(sample.next_obs, sample.next_mask, 1),
         )
 
-    def _update(self, sample: Sample) -> Outcome:
-        return self.alg.update(Sample(*nests.map_leaves(to_tensor, sample)))
+    def _update(self, sample: TransitionBatch) -> Outcome:
+        return self.alg.update(TransitionBatch(*nests.map_leaves(to_tensor, sample)))
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:

@@ -12,18 +12,18 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.agents.fixed import Fixed
-from parl_agents.agents.lineup import Lineup
-from parl_agents.core.agent import Agent
+from parl_agents.agents.interface import LearningAgent
+from parl_agents.agents.policy_map import PolicyMap
 from parl_agents.core.model import Weights
-from parl_agents.core.rollout import Experience
-from parl_agents.core.steps import Step, Turn
+from parl_agents.data.rollout import Experience
+from parl_agents.data.steps import PolicyInput, Step
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError, unknown
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions, observations
 
 
-class TeamAgent(Agent):
+class TeamAgent(LearningAgent):
     """Takes and gives dicts by agent. Its spaces are Dicts by agent too."""
 
     def __init__(
@@ -36,10 +36,10 @@ class TeamAgent(Agent):
         action_space: Any,
     ) -> None:
         super().__init__(_Algorithms(policies))
-        self.policies, self.policy_of = dict(policies), dict(policy_of)
+        self._policies, self._policy_of = dict(policies), dict(policy_of)
         self.observation_space, self.action_space = observation_space, action_space
         self._views, self._fixed = views, fixed
-        self._lineup = Lineup(policies, policy_of, fixed)
+        self._policy_map = PolicyMap(self)
         for name, one in fixed.items():
             # Like a learner's with the same actions, so that they can stand in one batch.
             if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
@@ -47,9 +47,17 @@ class TeamAgent(Agent):
                     peers[0].act(spaces.blank(peers[0].observation_space, 1)).info.get("dist_params", ())
                 )
 
-    def predict(self, obs: Mapping[Any, Nest], action_mask: Any = None) -> dict[Any, Nest]:
-        """Greedy actions. A model with memory needs `act`."""
-        return self.act(obs, greedy=True, action_mask=action_mask).action
+    @property
+    def policies(self) -> Mapping[str, ActingAgent]:
+        return self._policies
+
+    @property
+    def policy_of(self) -> Mapping[str, str]:
+        return self._policy_of
+
+    @property
+    def fixed(self) -> Mapping[str, Fixed]:
+        return self._fixed
 
     def act(
         self,
@@ -79,9 +87,9 @@ class TeamAgent(Agent):
         if len(sizes := {len(leaf) for leaf in nests.leaves(own)}) > 1:
             raise InputError(f"The agents' batches differ in size: {sorted(sizes)}.")
         size = sizes.pop()
-        views, initial = self._viewed(own, size, global_state), self._lineup.initial_states(size)
+        views, initial = self._viewed(own, size, global_state), self._policy_map.initial_states(size)
 
-        def turn(agent: Any) -> Turn:
+        def turn(agent: Any) -> PolicyInput:
             name, known, space = str(agent), (state or {}).get(agent), self.action_space[str(agent)]
             if known is not None:
                 outputs.check_state(known, initial[name], size, f"The state of {name}")
@@ -89,10 +97,12 @@ class TeamAgent(Agent):
             opens = np.broadcast_to(known is None or (False if opens is None else opens), size).astype(bool)
             masks = action_mask and spaces.options(space)
             mask = actions.flat_mask(space, action_mask.get(agent), (size,)) if masks else None
-            return Turn(views[name], opens, initial[name] if known is None else known, mask)
+            return PolicyInput(views[name], opens, initial[name] if known is None else known, mask)
 
         value = value and not greedy and (global_state is not None or self._views.state_space is None)
-        moves = self._lineup.acting(greedy=greedy, value=value)({str(agent): turn(agent) for agent in obs})
+        moves = self._policy_map.acting(greedy=greedy, value=value)(
+            {str(agent): turn(agent) for agent in obs}
+        )
         steps = [moves[str(agent)].as_step(greedy) for agent in obs]
         return Step(*(dict(zip(obs, field, strict=True)) for field in zip(*steps, strict=True)))
 

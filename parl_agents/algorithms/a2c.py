@@ -10,7 +10,7 @@ from paddle import Tensor
 from parl_agents.algorithms import parl_calls, returns
 from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.on_policy import OnPolicy, Replay
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.models.distributions import Categorical
 from parl_agents.settings.algorithms import A2CSettings
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from parl_agents.algorithms.a2c import A2C
-from parl_agents.algorithms.optimizer import Group
+from parl_agents.backend.optimizer import Group
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import A3CSettings
 

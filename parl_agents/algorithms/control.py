@@ -11,11 +11,11 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.algorithms.gradients import Outcome
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.algorithms.optimizer import Group, trainable
-from parl_agents.core.sample import Sample
-from parl_agents.core.tensors import constant
+from parl_agents.backend.gradients import Outcome
+from parl_agents.backend.optimizer import Group, trainable
+from parl_agents.backend.tensors import constant
+from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import ControlSettings
@@ -23,7 +23,7 @@ from parl_agents.settings.off_policy import ControlSettings
 _Settings = TypeVar("_Settings", bound=ControlSettings)
 
 
-class Control(OffPolicy[_Settings]):
+class ContinuousActorCritic(OffPolicy[_Settings]):
     """For the model, actions lie between -1 and 1, as in PARL. Here they meet the space's own bounds."""
 
     model_methods = ("policy(obs)", "value(obs, action)", "get_actor_params()", "get_critic_params()")
@@ -50,7 +50,7 @@ class Control(OffPolicy[_Settings]):
         """What the critics' targets bootstrap from."""
         raise NotImplementedError
 
-    def critic_loss(self, sample: Sample) -> tuple[Tensor, Outcome]:
+    def critic_loss(self, sample: TransitionBatch) -> tuple[Tensor, Outcome]:
         """Half the squared errors of all critics, against the same targets."""
         action = sample.action
         if not self._is_unit:

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents.algorithms import losses
-from parl_agents.core.tensors import number
+from parl_agents.backend.tensors import number
 from parl_agents.errors import TrainingError
 
 

@@ -9,10 +9,11 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
-from parl_agents.algorithms.gradients import Outcome
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.algorithms.optimizer import Group, trainable
-from parl_agents.core.sample import Sample
+from parl_agents.backend.gradients import Outcome
+from parl_agents.backend.optimizer import Group, trainable
+from parl_agents.data.transitions import TransitionBatch
+from parl_agents.models.action_values import QModel
 from parl_agents.models.distributions import Categorical, Distribution
 from parl_agents.models.distributions.base import masked
 from parl_agents.models.outputs import check_shape
@@ -23,6 +24,7 @@ class DQN(OffPolicy[DQNSettings]):
     """`model(obs)` gives each action's value. No masked action is taken, or bootstrapped from."""
 
     settings_class = DQNSettings
+    model_class = QModel
     model_methods = ("forward(obs)",)
 
     @property
@@ -43,13 +45,13 @@ class DQN(OffPolicy[DQNSettings]):
         random = _among(paddle.zeros_like(values), action_mask).sample()
         return paddle.where(paddle.rand(best.shape) < self.epsilon, random, best)
 
-    def improve(self, sample: Sample) -> Outcome:
+    def improve(self, sample: TransitionBatch) -> Outcome:
         outcome = self.minimize("model", self.loss, sample)
         if self.updates % self.settings.target_update_every == 0:
             self.target.follow(self.settings.tau)
         return outcome
 
-    def loss(self, sample: Sample) -> tuple[Tensor, Outcome]:
+    def loss(self, sample: TransitionBatch) -> tuple[Tensor, Outcome]:
         """Huber's: half the squared error up to 1, and linear beyond."""
         with paddle.no_grad():
             next_values = self.target.model(sample.next_obs)

@@ -12,7 +12,7 @@ from parl_agents.algorithms import minibatches, parl_calls, returns
 from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.losses import Loss
 from parl_agents.algorithms.on_policy import OnPolicy, Replay
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.models.distributions import Categorical
 from parl_agents.settings.algorithms import IMPALASettings

@@ -21,6 +21,10 @@ class Learner(Algorithm, Generic[_Settings]):
     """Keywords are settings, of the `settings_class` that a subclass names."""
 
     settings_class: type[_Settings]
+    model_class: ClassVar[Any] = None
+    """What makes the model unless a run is given one: a built-in model, or any factory of two spaces."""
+    agent_class: ClassVar[Any] = None
+    """A subclass of `PolicyAgent` or `ReplayAgent`, where that one will not do."""
     asynchronous: ClassVar[bool] = False
     """Actors compute the gradients, and the learner applies each as it comes."""
 

@@ -12,8 +12,8 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.core.rollout import Rollout, final_rows
-from parl_agents.core.tensors import to_tensor
+from parl_agents.backend.tensors import to_tensor
+from parl_agents.data.rollout import Rollout, final_rows
 
 _LARGE = 1_000_000
 

@@ -12,12 +12,12 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.algorithms.gradients import Gradient, Loss, Outcome
 from parl_agents.algorithms.learner import Learner
-from parl_agents.algorithms.optimizer import FlatOptimizer, Group
 from parl_agents.algorithms.target import Target
+from parl_agents.backend.gradients import Gradient, Loss, Outcome
+from parl_agents.backend.optimizer import FlatOptimizer, Group
 from parl_agents.core.model import Weights, get_weights, set_weights
-from parl_agents.core.sample import Sample
+from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models.layers import merge_time
 from parl_agents.settings.off_policy import OffPolicySettings
@@ -75,19 +75,19 @@ class OffPolicy(Learner[_Settings]):
         """The actions for a flat batch."""
         raise NotImplementedError
 
-    def update(self, sample: Sample) -> Outcome:
+    def update(self, sample: TransitionBatch) -> Outcome:
         """Learn from one minibatch."""
         self.updates += 1
         return self.improve(sample)
 
-    def improve(self, sample: Sample) -> Outcome:
+    def improve(self, sample: TransitionBatch) -> Outcome:
         raise NotImplementedError
 
-    def minimize(self, name: str, loss: Loss, sample: Sample) -> Outcome:
+    def minimize(self, name: str, loss: Loss, sample: TransitionBatch) -> Outcome:
         """One step of the optimiser of this name."""
         return self._minimize_together({name: loss}, sample)
 
-    def _minimize_together(self, losses: Mapping[str, Loss], sample: Sample) -> Outcome:
+    def _minimize_together(self, losses: Mapping[str, Loss], sample: TransitionBatch) -> Outcome:
         """All gradients are taken before any weight moves. The errors are those of the first loss."""
         for name in losses.keys() - self._gradients.keys():
             whole = nn.LayerList([self.model, self.target.model, *self._own_layers()])

@@ -17,17 +17,18 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.learner import Learner
 from parl_agents.algorithms.minibatches import Batch
-from parl_agents.algorithms.optimizer import FlatOptimizer, Group, trainable
 from parl_agents.algorithms.returns import Estimate, Transitions
-from parl_agents.core.rollout import Rollout
+from parl_agents.backend.optimizer import FlatOptimizer, Group, trainable
+from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
+from parl_agents.models.default import DefaultModel
 from parl_agents.models.distributions import Distribution
 from parl_agents.models.distributions.base import masked
 from parl_agents.models.network import Network
-from parl_agents.settings.algorithms import LearnerSettings
+from parl_agents.settings.algorithms import OnPolicySettings
 
-_Settings = TypeVar("_Settings", bound=LearnerSettings)
+_Settings = TypeVar("_Settings", bound=OnPolicySettings)
 
 
 class Replay(NamedTuple):
@@ -54,6 +55,8 @@ class Steps(NamedTuple):
 
 class OnPolicy(Learner[_Settings]):
     """A subclass names its `settings_class` and defines `loss`; it may also cut up `batches`."""
+
+    model_class = DefaultModel
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)

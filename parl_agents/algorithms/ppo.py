@@ -15,7 +15,7 @@ from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.algorithms.traced_updates import TracedUpdate
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import PPOSettings
 
 _MOST_IMPORTANCE = 2.0

@@ -7,7 +7,7 @@ import paddle
 from parl_agents.algorithms import returns
 from parl_agents.algorithms.diagnostics import Report
 from parl_agents.algorithms.on_policy import OnPolicy
-from parl_agents.core.rollout import Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import REINFORCESettings
 
 

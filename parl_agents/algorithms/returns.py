@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_agents.core.tensors import to_tensor
+from parl_agents.backend.tensors import to_tensor
 
 
 class Transitions(NamedTuple):

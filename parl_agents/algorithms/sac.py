@@ -11,11 +11,12 @@ import paddle
 from paddle import Tensor
 
 from parl_agents._nests import Nest
-from parl_agents.algorithms.control import Control
-from parl_agents.algorithms.gradients import Outcome
-from parl_agents.algorithms.optimizer import Group
-from parl_agents.core.sample import Sample
+from parl_agents.algorithms.control import ContinuousActorCritic
+from parl_agents.backend.gradients import Outcome
+from parl_agents.backend.optimizer import Group
+from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
+from parl_agents.models.action_values import SACModel
 from parl_agents.models.distributions.continuous import squashed_sample
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import SACSettings
@@ -32,13 +33,14 @@ class _Temperature(paddle.nn.Layer):
         return self.log.detach().exp()
 
 
-class SAC(Control[SACSettings]):
+class SAC(ContinuousActorCritic[SACSettings]):
     """The model's `policy(obs)` gives the mean and the log scale of a Gaussian, whose tanh is the action.
 
     Critics and actor take their gradients at the same weights, so that each can have a core.
     """
 
     settings_class = SACSettings
+    model_class = SACModel
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
@@ -50,7 +52,7 @@ class SAC(Control[SACSettings]):
     def explore(self, obs: Nest) -> Tensor:
         return squashed_sample(*self.model.policy(obs))[0]
 
-    def improve(self, sample: Sample) -> Outcome:
+    def improve(self, sample: TransitionBatch) -> Outcome:
         outcome = self._minimize_together({"critic": self.critic_loss, "actor": self.actor_loss}, sample)
         self.target.follow(self.settings.tau)
         return outcome
@@ -59,7 +61,7 @@ class SAC(Control[SACSettings]):
         action, log_prob = squashed_sample(*self.model.policy(next_obs))
         return self.least_value(self.target.model, next_obs, action) - self.temperature() * log_prob
 
-    def actor_loss(self, sample: Sample) -> tuple[Tensor, Outcome]:
+    def actor_loss(self, sample: TransitionBatch) -> tuple[Tensor, Outcome]:
         """And the temperature's, which rises while the entropy is below its target."""
         s, temperature = self.settings, self.temperature()
         action, log_prob = squashed_sample(*self.model.policy(sample.obs))

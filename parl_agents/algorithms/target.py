@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from parl_agents.algorithms.flat import FlatParameters
+from parl_agents.backend.flat import FlatParameters
 
 
 class Target:

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.on_policy import OnPolicy
-from parl_agents.core import tracing
+from parl_agents.backend import graphs
 from parl_agents.errors import TrainingError
 
 
@@ -19,7 +19,7 @@ class TracedUpdate:
     def __init__(self, algorithm: OnPolicy[Any]) -> None:
         self._algorithm = algorithm
         self._parameters = algorithm.optimizer.parameters
-        self._gradient = tracing.Traced(self._record, algorithm.model)
+        self._gradient = graphs.Traced(self._record, algorithm.model)
 
     def __call__(self, rollout: Any) -> dict[str, float]:
         algorithm = self._algorithm
@@ -42,4 +42,4 @@ class TracedUpdate:
             loss = algorithm.loss(Batch(**batch)).loss.total_loss
         finally:
             algorithm.entropy_coeff = scheduled
-        return tracing.flat_gradient(loss, self._parameters)
+        return graphs.flat_gradient(loss, self._parameters)

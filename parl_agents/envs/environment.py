@@ -16,8 +16,8 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import atari, lookup, pixels, zoo
 from parl_agents.envs.gymnasium_vector import GymnasiumVector
-from parl_agents.envs.team_vector import TeamVector
-from parl_agents.envs.vector import SOLO, Arena
+from parl_agents.envs.parallel_vector import ParallelVector
+from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv
 from parl_agents.envs.views import Views, view_spaces
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
@@ -43,18 +43,22 @@ class Environment:
         """One copy of the environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
         return self._with_frames(self._make_bare(**kwargs))
 
-    def make_vector(self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None) -> Arena:
+    def make_vector(
+        self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
+    ) -> MultiAgentVectorEnv:
         """One copy for each seed. With a `step_limit`, episodes are cut there, and copies can pause."""
         if self._is_atari and isinstance(self._maker, EnvSpec) and not (self.settings.wrappers or step_limit):
             game = self._maker.kwargs | self.settings.env_kwargs
             if game.keys() <= atari.VECTOR_KWARGS and not self._maker.max_episode_steps:
                 return atari.AtariVector(game, self.settings, seeds, threads)
-        return self.arena_of(self.make, seeds, step_limit)
+        return self.vector_of(self.make, seeds, step_limit)
 
-    def arena_of(self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None = None) -> Arena:
+    def vector_of(
+        self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None = None
+    ) -> MultiAgentVectorEnv:
         """Of the copies that `make` gives, stepped one after another."""
         if self.agents:
-            return TeamVector(make, seeds, Views(self.observation_space, self.settings), step_limit)
+            return ParallelVector(make, seeds, Views(self.observation_space, self.settings), step_limit)
         return GymnasiumVector(
             (lambda: gymnasium.wrappers.TimeLimit(make(), step_limit)) if step_limit else make, seeds
         )
@@ -80,7 +84,7 @@ class Environment:
 
     def _examine_team(self, probe: Any) -> None:
         self._is_atari = False
-        if pixels.changes_pictures(self._completed(probe)) or (self.settings.frame_skip or 1) > 1:
+        if pixels.changes_images(self._completed(probe)) or (self.settings.frame_skip or 1) > 1:
             raise InputError(
                 "The frame settings are for one agent. For several, use wrappers, such as SuperSuit's."
             )
@@ -99,7 +103,7 @@ class Environment:
     def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         if self._is_atari:
             return atari.AtariWrapper(env, self.settings)
-        if pixels.changes_pictures(self.settings) or (self.settings.frame_skip or 1) > 1:
+        if pixels.changes_images(self.settings) or (self.settings.frame_skip or 1) > 1:
             return pixels.FrameWrapper(env, self.settings)
         return env
 
@@ -126,7 +130,7 @@ class Environment:
             "continuous": any(isinstance(part, gymnasium.spaces.Box) for part in acted),
             "mujoco": family.startswith(_MUJOCO),
             "classic": family.startswith(_CLASSIC),
-            "pixels": any(spaces.picture_shape(part) for part in observed),
+            "pixels": any(spaces.image_shape(part) for part in observed),
             "atari": self._is_atari,
             "multi-agent": bool(self.agents),
         }

@@ -12,7 +12,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import batching
-from parl_agents.envs.journal import Journal
+from parl_agents.envs.action_log import ActionLog
 from parl_agents.envs.vector import SOLO, EnvStep, Observed, VectorEnv
 from parl_agents.errors import InputError
 
@@ -30,7 +30,7 @@ class GymnasiumVector(VectorEnv):
         self._envs, self._seeds = [make() for _ in seeds], seeds
         if len({id(env.unwrapped) for env in self._envs}) < len(seeds):
             raise InputError("The callable returns the same environment each time. It must make a new one.")
-        self._journals = list(map(Journal, self._envs))
+        self._action_logs = list(map(ActionLog, self._envs))
         self._nest = spaces.as_nest(self._envs[0].observation_space)
         self._action_space = self._envs[0].action_space
         self._obs: list[nests.Nest] = [None] * len(seeds)
@@ -39,7 +39,7 @@ class GymnasiumVector(VectorEnv):
 
     def reset(self) -> Observed:
         for i, seed in enumerate(self._seeds):
-            self._observe(i, *self._journals[i].reset(seed))
+            self._observe(i, *self._action_logs[i].reset(seed))
         self._has_masks = any(mask is not None for mask in self._masks)
         return self._observed()
 
@@ -48,7 +48,7 @@ class GymnasiumVector(VectorEnv):
         terminated, truncated, over = np.zeros((3, len(self._envs)), bool)
         final_obs, final_masks = [], []
         for i in range(len(self._envs)) if active is None else np.flatnonzero(active).tolist():
-            result = self._journals[i].step(nests.index(actions, i))
+            result = self._action_logs[i].step(nests.index(actions, i))
             if len(result) != 5:
                 raise InputError(OLD_API)
             obs, paid, ended, cut, info = result
@@ -60,7 +60,7 @@ class GymnasiumVector(VectorEnv):
                     truncated[i] = True
                     final_obs.append(batching.copied(self._nest, obs))
                     final_masks.append(copy.deepcopy(info.get(spaces.MASK_KEY)))
-                obs, info = self._journals[i].reset()
+                obs, info = self._action_logs[i].reset()
             self._observe(i, obs, info)
         batching.check_rewards(reward)
         return EnvStep(
@@ -74,13 +74,13 @@ class GymnasiumVector(VectorEnv):
         )
 
     def snapshot(self) -> Any:
-        return [journal.snapshot() for journal in self._journals]
+        return [action_log.snapshot() for action_log in self._action_logs]
 
     def replay(self, snapshot: Any) -> dict[str, Observed] | None:
         if snapshot is None or len(snapshot) != len(self._envs):
             return None
-        for i, journal in enumerate(self._journals):
-            if (reached := journal.replay(snapshot[i])) is None:
+        for i, action_log in enumerate(self._action_logs):
+            if (reached := action_log.replay(snapshot[i])) is None:
                 return None
             self._observe(i, *reached)
         return {SOLO: self._observed()}

@@ -13,8 +13,8 @@ from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.settings.groups import EnvSettings
 
 
-def changes_pictures(settings: EnvSettings) -> bool:
-    """Whether the settings ask for more than the pictures as they come."""
+def changes_images(settings: EnvSettings) -> bool:
+    """Whether the settings ask for more than the images as they come."""
     return bool(settings.frame_size or settings.grayscale or (settings.frame_stack or 1) > 1)
 
 
@@ -23,17 +23,17 @@ def preprocessor(settings: EnvSettings) -> FramePreprocessor:
 
 
 class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Repeats each action, adds up its rewards, and preprocesses pictures if the settings ask."""
+    """Repeats each action, adds up its rewards, and preprocesses images if the settings ask."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings, pool: bool = False) -> None:
         super().__init__(env)
         self._skip, self._pool = settings.frame_skip or 1, pool
-        self._frames = preprocessor(settings) if changes_pictures(settings) else None
+        self._frames = preprocessor(settings) if changes_images(settings) else None
         if self._frames:
             space: Any = env.observation_space
-            if not spaces.picture_shape(space) or space.dtype != np.uint8:
+            if not spaces.image_shape(space) or space.dtype != np.uint8:
                 raise InputError(
-                    f"frame_size, frame_stack and grayscale are for uint8 pictures, not {space}. "
+                    f"frame_size, frame_stack and grayscale are for uint8 images, not {space}. "
                     "To stack other observations, add gymnasium.wrappers:FrameStackObservation to wrappers."
                 )
             self.observation_space = gymnasium.spaces.Box(

@@ -38,7 +38,7 @@ class EnvStep(NamedTuple):
     final_mask: np.ndarray | None = None
 
 
-class Arena(abc.ABC):
+class MultiAgentVectorEnv(abc.ABC):
     """B environments that reset in the same step in which they end. All comes and goes by agent."""
 
     @abc.abstractmethod
@@ -61,8 +61,8 @@ class Arena(abc.ABC):
     def close(self) -> None: ...
 
 
-class VectorEnv(Arena):
-    """An arena with one agent."""
+class VectorEnv(MultiAgentVectorEnv):
+    """An envs with one agent."""
 
     @abc.abstractmethod
     def reset(self) -> Observed: ...

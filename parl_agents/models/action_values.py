@@ -25,7 +25,7 @@ class _Network(nn.Layer):
         super().__init__()
         self._attends = s.encoder == "attention"
         self.encoder = AttentionEncoder(space, s) if self._attends else Encoder(space, s, mlp=False)
-        if not (extra or self._attends or self.encoder._vectors):  # A picture's encoder ends in a wide layer.
+        if not (extra or self._attends or self.encoder._vectors):  # An image's encoder ends in a wide layer.
             self.head = linear(self.encoder.width, outputs, gain)
         else:
             last = linear(s.hidden_sizes[-1], outputs, gain)
@@ -43,9 +43,11 @@ class _Network(nn.Layer):
 class QModel(BuiltIn):
     """Gives each action's value. Keywords are model settings."""
 
+    settings_class = QModelSettings
+
     def __init__(self, observation_space: Any, action_space: Any, **settings: Any) -> None:
         super().__init__()
-        s = QModelSettings.parse(_DEFAULTS | settings)
+        s = self.settings_class.parse(_DEFAULTS | settings)
         self._dueling = s.dueling
         self.network = _Network(observation_space, 0, spaces.options(action_space) + s.dueling, 0.1, s)
         self._complete(s)
@@ -61,11 +63,12 @@ class QModel(BuiltIn):
 class _ControlModel(BuiltIn):
     """An actor and its critics, which share no layer. Actions are between -1 and 1."""
 
+    settings_class = ControlModelSettings
     _outputs_per_action: ClassVar[int]
 
     def __init__(self, observation_space: Any, action_space: Any, **settings: Any) -> None:
         super().__init__()
-        s, size = ControlModelSettings.parse(_DEFAULTS | settings), spaces.size(action_space)
+        s, size = self.settings_class.parse(_DEFAULTS | settings), spaces.size(action_space)
         self.critic_only = tuple(s.critic_only)
         public = divided(observation_space, self.critic_only)[0]
         self.actor = _Network(public, 0, self._outputs_per_action * size, 0.01, s)

@@ -13,11 +13,11 @@ from paddle import Tensor, nn
 
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.backend.layers import Linear
 from parl_agents.core.model import Model, Weights, get_weights, set_weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.distributions import Gaussian
 from parl_agents.models.heads import middle_and_radius, require_bounds
-from parl_agents.models.linear import Linear
 
 
 class ActorCritic(Model):

@@ -57,7 +57,7 @@ class AttentionEncoder(nn.Layer):
         self._sets = [
             path
             for path, part in self._parts.items()
-            if isinstance(part, Box) and len(part.shape) == 2 and not spaces.picture_shape(part)
+            if isinstance(part, Box) and len(part.shape) == 2 and not spaces.image_shape(part)
         ]
         if not self._sets:
             raise InputError(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
+from parl_agents.backend.onednn.sequential import allow_bfloat16
 from parl_agents.core.model import Model
-from parl_agents.models.chains.chain import allow_bfloat16
-from parl_agents.models.encoders import has_pictures
+from parl_agents.models.encoders import has_images
 from parl_agents.settings.models import NetworkSettings
 
 _MOST_TRACED_WEIGHTS = 1_000_000
@@ -17,6 +17,7 @@ _MOST_TRACED_WEIGHTS = 1_000_000
 class BuiltIn(Model):
     """Made from the spaces and from settings. Parts of the observation in `critic_only` may be left out."""
 
+    settings_class: ClassVar[type[NetworkSettings]]
     critic_only: tuple[str, ...] = ()
 
     def _complete(self, settings: NetworkSettings) -> None:
@@ -31,7 +32,7 @@ class BuiltIn(Model):
         parts = self._own_code()
         return (
             all(type(part).__module__.startswith(("parl_agents.", "paddle.")) for part in parts)
-            and not any(map(has_pictures, parts))
+            and not any(map(has_images, parts))
             and all(parameter.place.is_cpu_place() for parameter in self.parameters())
             and sum(math.prod(parameter.shape) for parameter in self.parameters()) <= _MOST_TRACED_WEIGHTS
         )

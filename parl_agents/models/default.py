@@ -13,8 +13,8 @@ from parl_agents.errors import InputError
 from parl_agents.models.attention import AttentionEncoder
 from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.distributions import Distribution
-from parl_agents.models.distributions.over_time import OverTime
-from parl_agents.models.encoders import Encoder, divided, has_pictures, public_part
+from parl_agents.models.distributions.base import OverTime
+from parl_agents.models.encoders import Encoder, divided, has_images, public_part
 from parl_agents.models.heads import PolicyHead
 from parl_agents.models.layers import MLP, linear, merge_time, over_time, side_by_side
 from parl_agents.models.memory import MEMORIES
@@ -29,11 +29,13 @@ class DefaultModel(BuiltIn):
     `filter` is a user's own for `memory="latent"`, which it implies.
     """
 
+    settings_class = ModelSettings
+
     def __init__(
         self, observation_space: Any, action_space: Any, *, filter: Any = None, **settings: Any
     ) -> None:
         super().__init__()
-        s = ModelSettings.parse(settings if filter is None else {"memory": "latent"} | settings)
+        s = self.settings_class.parse(settings if filter is None else {"memory": "latent"} | settings)
         self.critic_only = tuple(s.critic_only)
         public, private = divided(observation_space, self.critic_only)
         self._has_memory = s.memory != "none"
@@ -175,7 +177,7 @@ class DefaultModel(BuiltIn):
 def _is_shared(encoder: Any, settings: ModelSettings) -> bool:
     if settings.shared_encoder is not None:
         return settings.shared_encoder
-    return settings.memory_for == "shared" or has_pictures(encoder)
+    return settings.memory_for == "shared" or has_images(encoder)
 
 
 def _tower(role: str, encoder: Any, width: int, settings: ModelSettings, head: Callable[[int], Any]) -> Tower:

@@ -10,46 +10,47 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError, unknown
+from parl_agents.models.image_encoders import IMAGE_ENCODERS
 from parl_agents.models.layers import MLP, flat, side_by_side
-from parl_agents.models.picture_encoders import PICTURE_ENCODERS
 from parl_agents.settings.models import NetworkSettings
 
 
 class Encoder(nn.Layer):
     """Observations [N, ...] to features [N, width].
 
-    Each picture has a convolutional encoder of its own. All other parts, flat or one-hot, share an MLP,
+    Each image has a convolutional encoder of its own. All other parts, flat or one-hot, share an MLP,
     or without `mlp` come out as they are.
     """
 
     def __init__(self, space: Any, settings: NetworkSettings, mlp: bool = True) -> None:
         super().__init__()
         parts = nests.leaves(spaces.as_nest(space))
-        self._is_picture = [settings.encoder != "mlp" and bool(spaces.picture_shape(part)) for part in parts]
-        if settings.encoder in PICTURE_ENCODERS and not any(self._is_picture):
+        self._is_image = [settings.encoder != "mlp" and bool(spaces.image_shape(part)) for part in parts]
+        if settings.encoder in IMAGE_ENCODERS and not any(self._is_image):
             raise InputError(
-                f"encoder={settings.encoder} is for pictures, and {space} has none. Set encoder=auto."
+                f"encoder={settings.encoder} is for images, and {space} has none. Set encoder=auto."
             )
-        pictures, self._vectors = self._sorted(parts)
-        self.pictures = nn.LayerList([_Picture(part, settings.encoder) for part in pictures])
+        images, self._vectors = self._sorted(parts)
+        # Stored weights have this name.
+        self.pictures = nn.LayerList([_Image(part, settings.encoder) for part in images])
         width = sum(map(spaces.width, self._vectors))
         self.mlp = MLP(width, settings.hidden_sizes, settings.activation) if mlp and self._vectors else None
-        self.width = sum(picture.network.width for picture in self.pictures)
+        self.width = sum(image.network.width for image in self.pictures)
         self.width += width if self.mlp is None else self.mlp.width
 
     def forward(self, obs: nests.Nest) -> Tensor:
-        pictures, vectors = self._sorted(nests.leaves(obs))
-        features = [encode(picture) for encode, picture in zip(self.pictures, pictures, strict=True)]
+        images, vectors = self._sorted(nests.leaves(obs))
+        features = [encode(image) for encode, image in zip(self.pictures, images, strict=True)]
         vectors = [flat(*pair) for pair in zip(self._vectors, vectors, strict=True)]
         return side_by_side(features + (vectors if self.mlp is None else [self.mlp(side_by_side(vectors))]))
 
     def _sorted(self, parts: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The pictures, and the rest."""
-        pairs = list(zip(parts, self._is_picture, strict=True))
+        """The images, and the rest."""
+        pairs = list(zip(parts, self._is_image, strict=True))
         return [part for part, is_one in pairs if is_one], [part for part, is_one in pairs if not is_one]
 
 
-def has_pictures(layer: Any) -> bool:
+def has_images(layer: Any) -> bool:
     return isinstance(layer, Encoder) and len(layer.pictures) > 0
 
 
@@ -70,17 +71,17 @@ def public_part(obs: nests.Nest, critic_only: tuple[str, ...]) -> nests.Nest:
     return {key: obs[key] for key in obs if key not in critic_only} if critic_only else obs
 
 
-class _Picture(nn.Layer):
+class _Image(nn.Layer):
     def __init__(self, space: Any, name: str) -> None:
         super().__init__()
-        shape = spaces.picture_shape(space)
+        shape = spaces.image_shape(space)
         assert shape is not None
         if name == "auto":
             name = "nature" if min(shape[1:]) >= 64 else "small"
-        self.network = PICTURE_ENCODERS[name](shape)
+        self.network = IMAGE_ENCODERS[name](shape)
         self._channels_last = spaces.channels_last(space.shape)
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        if pictures.ndim == 3:
-            pictures = pictures.unsqueeze(1)
-        return self.network(pictures.transpose([0, 3, 1, 2]) if self._channels_last else pictures)
+    def forward(self, images: Tensor) -> Tensor:
+        if images.ndim == 3:
+            images = images.unsqueeze(1)
+        return self.network(images.transpose([0, 3, 1, 2]) if self._channels_last else images)

@@ -14,9 +14,8 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.models.chains.chain import Chain, together
-from parl_agents.models.convolution import Conv2D
-from parl_agents.models.linear import Linear
+from parl_agents.backend.layers import Conv2D, Linear
+from parl_agents.backend.onednn.sequential import FusedSequential, together
 
 HIDDEN_GAIN = math.sqrt(2)
 
@@ -53,11 +52,11 @@ class MLP(nn.Layer):
         self.width = widths[-1]
         ending = [] if last is None else [last]
         relus = [True] * len(widths) + [False] * len(ending)
-        self._chain = Chain([*self.layers, *ending], relus) if activation == "relu" else None
+        self._fused = FusedSequential([*self.layers, *ending], relus) if activation == "relu" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._chain is not None:
-            return self._chain(x)
+        if self._fused is not None:
+            return self._fused(x)
         for layer in self.layers:
             x = self._activation(layer(x))
         return x if self.last is None else self.last(x)
@@ -65,7 +64,7 @@ class MLP(nn.Layer):
     @staticmethod
     def each(networks: Sequence[MLP], xs: Sequence[Tensor]) -> list[Tensor]:
         """Each network on its input, at the same time where that can be done."""
-        chains = [network._chain for network in networks if network._chain]
+        chains = [network._fused for network in networks if network._fused]
         if len(chains) == len(networks):
             return together(chains, xs)
         return [network(x) for network, x in zip(networks, xs, strict=True)]

@@ -12,7 +12,7 @@ from parl_agents.core.model import Model
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.distributions import Distribution
-from parl_agents.models.distributions.over_time import OverTime
+from parl_agents.models.distributions.base import OverTime
 from parl_agents.models.layers import merge_time
 
 

@@ -1,4 +1,4 @@
-"""Pictures from any source as stacks of uint8 frames, channels first."""
+"""Images from any source as stacks of uint8 frames, channels first."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ cv2.setNumThreads(1)
 class FramePreprocessor:
     """Grey, max of two frames, resize, stack: the steps of ALE's vector environment, in its order.
 
-    Pictures are uint8, as [H, W], [H, W, C] or [C, H, W]; colour is RGB. `size=None` keeps their size.
+    Images are uint8, as [H, W], [H, W, C] or [C, H, W]; colour is RGB. `size=None` keeps their size.
     """
 
     def __init__(self, size: int | None = 84, stack: int = 4, grayscale: bool = True) -> None:
         self._size, self._stack, self._grayscale = size, stack, grayscale
         self._frames: np.ndarray | None = None
 
-    def reset(self, picture: np.ndarray) -> np.ndarray:
-        """Open a new stack [stack * C, H, W], with zeros before `picture`."""
+    def reset(self, image: np.ndarray) -> np.ndarray:
+        """Open a new stack [stack * C, H, W], with zeros before `image`."""
         self._frames = None
-        return self.step(picture)
+        return self.step(image)
 
-    def step(self, picture: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
-        """Add `picture`, or its maximum with the `previous` one, which undoes flicker."""
-        frame = self._planes(picture)
+    def step(self, image: np.ndarray, previous: np.ndarray | None = None) -> np.ndarray:
+        """Add `image`, or its maximum with the `previous` one, which undoes flicker."""
+        frame = self._planes(image)
         if previous is not None:
             frame = np.maximum(frame, self._planes(previous))
         if self._size is not None:
@@ -40,17 +40,15 @@ class FramePreprocessor:
         self._frames = np.concatenate([self._frames[len(frame) :], frame])
         return self._frames
 
-    def _planes(self, picture: np.ndarray) -> np.ndarray:
-        picture = np.asarray(picture)
-        if picture.dtype != np.uint8 or picture.ndim not in (2, 3):
-            raise InputError(
-                f"A frame must be a uint8 picture, not {picture.dtype} of shape {picture.shape}."
-            )
-        if picture.ndim == 2:
-            return picture[None]
-        planes = picture.transpose(2, 0, 1) if channels_last(picture.shape) else picture
+    def _planes(self, image: np.ndarray) -> np.ndarray:
+        image = np.asarray(image)
+        if image.dtype != np.uint8 or image.ndim not in (2, 3):
+            raise InputError(f"A frame must be a uint8 image, not {image.dtype} of shape {image.shape}.")
+        if image.ndim == 2:
+            return image[None]
+        planes = image.transpose(2, 0, 1) if channels_last(image.shape) else image
         if not self._grayscale or len(planes) == 1:
             return planes
         if len(planes) not in (3, 4):
-            raise InputError(f"grayscale needs RGB pictures; these have {len(planes)} channels.")
+            raise InputError(f"grayscale needs RGB images; these have {len(planes)} channels.")
         return cv2.cvtColor(np.ascontiguousarray(planes[:3].transpose(1, 2, 0)), cv2.COLOR_RGB2GRAY)[None]

@@ -38,7 +38,7 @@ class ObservationPreprocessor:
         self._frames: list[str] = []
         self._scaled: list[str] = []
         for path, part in self._spaces.items():
-            if spaces.picture_shape(part):
+            if spaces.image_shape(part):
                 if part.dtype == np.uint8 and settings.frame_normalization != "none":
                     (self._frames if settings.frame_normalization == "mean" else self._scaled).append(path)
             elif (
@@ -85,7 +85,7 @@ class ObservationPreprocessor:
             affine[path] = self.moments[path].mean, 1 / np.sqrt(self.moments[path].variance + 1e-8)
         for path in self._frames:
             samples, mean, variance = self.moments[path]
-            # A picture that never changed under random play gives no scale.
+            # An image that never changed under random play gives no scale.
             affine[path] = (
                 mean,
                 1 / max(_FRAME_SPREADS * np.sqrt(variance.mean()), 16.0) if samples else 1 / 255,

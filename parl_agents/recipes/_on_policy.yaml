@@ -1,6 +1,5 @@
 # What a recipe extends unless it names another.
 extends: _shared
-model: parl_agents.models.default:DefaultModel
 layers:
   continuous:
     normalize_observations: true

@@ -1,7 +1,6 @@
 extends: _off_policy
 algorithm: parl_agents.algorithms.dqn:DQN
 settings: parl_agents.settings.off_policy:DQNSettings
-model: parl_agents.models.action_values:QModel
 layers:
   default:
     steps: 100_000

@@ -1,7 +1,6 @@
 extends: _control
 algorithm: parl_agents.algorithms.td3:TD3
 settings: parl_agents.settings.off_policy:TD3Settings
-model: parl_agents.models.action_values:TD3Model
 layers:
   # A faster actor settles on its first find, such as a cheetah that runs on its back.
   mujoco:

@@ -48,7 +48,7 @@ class AlgorithmSettings(Settings):
         return True
 
 
-class LearnerSettings(AlgorithmSettings):
+class OnPolicySettings(AlgorithmSettings):
     """Every on-policy algorithm"""
 
     model_settings = ModelSettings
@@ -63,7 +63,7 @@ class LearnerSettings(AlgorithmSettings):
     """Standardise the advantages in each minibatch."""
 
 
-class A2CSettings(LearnerSettings):
+class A2CSettings(OnPolicySettings):
     """A2C"""
 
     gae_lambda: Fraction = 1.0
@@ -79,7 +79,7 @@ class A3CSettings(A2CSettings):
     """The rate for the parameters under `model.critic`. Unset: `learning_rate`."""
 
 
-class _MinibatchSettings(LearnerSettings):
+class _MinibatchSettings(OnPolicySettings):
     epochs: Count = 1
     """Passes over each rollout."""
     minibatch_size: Count | None = None
@@ -118,7 +118,7 @@ class PPOSettings(_MinibatchSettings):
     """Actors record their values, which saves the learner a pass. If false, they skip what they can."""
 
 
-class REINFORCESettings(LearnerSettings):
+class REINFORCESettings(OnPolicySettings):
     """REINFORCE"""
 
     whole_episodes = True

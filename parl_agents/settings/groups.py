@@ -91,13 +91,13 @@ class EnvSettings(Settings):
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
     frame_size: Annotated[Integer, Field(ge=12, le=1024)] | None = None
-    """Resize pictures to a square of this side. Unset: 84 on Atari, unchanged elsewhere."""
+    """Resize images to a square of this side. Unset: 84 on Atari, unchanged elsewhere."""
     frame_stack: Count | None = None
-    """Pictures in one observation. Unset: 4 on Atari, 1 elsewhere."""
+    """Images in one observation. Unset: 4 on Atari, 1 elsewhere."""
     frame_skip: Count | None = None
     """Frames for which an action is repeated. Unset: 4 on Atari, 1 elsewhere."""
     grayscale: bool = False
-    """Turn colour pictures grey. Atari frames always are."""
+    """Turn colour images grey. Atari frames always are."""
     noop_max: Natural = 30
     """Atari: a game opens with fewer than this many idle frames, drawn at random."""
     fire_on_reset: bool = True
@@ -132,8 +132,8 @@ class AgentSettings(Settings):
     """Preprocessing, saved with the weights"""
 
     normalize_observations: bool = False
-    """Standardise Box observations other than pictures by their running mean and variance."""
+    """Standardise Box observations other than images by their running mean and variance."""
     scale_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
-    """uint8 pictures stay as they are, are divided by 255, or are centred on random play's mean frame."""
+    """uint8 images stay as they are, are divided by 255, or are centred on random play's mean frame."""

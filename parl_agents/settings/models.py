@@ -13,7 +13,7 @@ class NetworkSettings(Settings):
     """Every built-in model"""
 
     encoder: Literal["auto", "mlp", "small", "nature", "resnet", "attention"] = "auto"
-    """For pictures, `auto` is `nature` from 64 pixels a side and `small` below. `attention` is for sets."""
+    """For images, `auto` is `nature` from 64 pixels a side and `small` below. `attention` is for sets."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
     """Layer widths of the MLP."""
     activation: Literal["tanh", "relu"] = "tanh"
@@ -31,7 +31,7 @@ class ModelSettings(_TwoPartSettings):
     """The built-in model of the on-policy algorithms"""
 
     shared_encoder: bool | None = None
-    """Actor and critic share their encoder. Unset: they do if there are pictures."""
+    """Actor and critic share their encoder. Unset: they do if there are images."""
     distribution: Literal["gaussian", "squashed", "beta"] = "gaussian"
     """For continuous actions: a clipped Gaussian, a tanh-squashed one, or a Beta."""
     state_dependent_scale: bool = False

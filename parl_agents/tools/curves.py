@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from parl_agents.config import config_file
+from parl_agents.config.config import Config
 from parl_agents.errors import InputError
-from parl_agents.training.run_folder import RunFolder
-from parl_agents.training.tally import WINDOW
+from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training.stats import WINDOW
 
 _POINTS, _RESAMPLES = 100, 1000
 _NO_DIFFERENCE = ("seed", "minutes", "until_return", "checkpoint_seconds", "keep_checkpoints", "device")
@@ -48,7 +50,10 @@ def find_runs(paths: Sequence[str]) -> list[RunFolder]:
 
 def read_history(folder: RunFolder) -> History | None:
     """None if no episode has ended yet."""
-    settings = {key: value for key, value in folder.read_config().flat().items() if key not in _NO_DIFFERENCE}
+    flat = config_file.read(folder.config)
+    if ":" not in str(flat.get("algorithm")):  # Plotting imports none of the user's code.
+        flat = Config.read(folder).flat()
+    settings = {key: value for key, value in flat.items() if key not in _NO_DIFFERENCE}
     text = _whole_lines(folder.episodes)
     # The header may hold line breaks, but only within quotes, and no row has those.
     if not (rows := text[max(0, text.rfind(b'"')) :].partition(b"\n")[2]):

@@ -101,11 +101,11 @@ def _kernels() -> str:
 
 
 def _fast_layers() -> str:
-    from parl_agents.models.chains import onednn
+    from parl_agents.backend.onednn import dnnl
 
-    if onednn.library() is None:
+    if dnnl.library() is None:
         raise InputError("This build of Paddle has no oneDNN 3, so its slower stock layers run.")
-    return f"oneDNN; precision=mixed {'uses bfloat16' if onednn.has_bfloat16() else 'is float32 on this CPU'}"
+    return f"oneDNN; precision=mixed {'uses bfloat16' if dnnl.has_bfloat16() else 'is float32 on this CPU'}"
 
 
 def _parl() -> str:
@@ -136,14 +136,14 @@ def _environment(environment: Environment) -> str:
         random = np.random.default_rng(0)
         for space in spaces.values():
             space.seed(0)
-        with contextlib.closing(environment.make_vector([0])) as arena:
-            observed, total, episodes = arena.reset_all(), 0.0, 0
+        with contextlib.closing(environment.make_vector([0])) as envs:
+            observed, total, episodes = envs.reset_all(), 0.0, 0
             for _ in range(_STEPS):
                 masks = {
                     name: actions.allowed(spaces[name], one.obs, one.action_mask)
                     for name, one in observed.items()
                 }
-                steps = arena.step_all(
+                steps = envs.step_all(
                     {name: actions.at_random(spaces[name], masks[name], random) for name in spaces}
                 )
                 observed = {name: step.observed for name, step in steps.items()}

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parl_agents._references import NOT_IMPORTABLE
+from parl_agents.config.config import Config
 from parl_agents.envs import pixels
 from parl_agents.errors import InputError, TrainingError, unknown
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import extras, output
 from parl_agents.training.api import load
-from parl_agents.training.config import Config
-from parl_agents.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from parl_agents.tools.policy_graph import PolicyGraph
@@ -33,29 +33,29 @@ _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_ver
 
 def export(dir: str, out: str, best: bool, policy: str | None) -> None:
     path, folder = output.checked_path(out, ".onnx", ".json"), RunFolder(dir)
-    config, state = folder.read_config(), folder.checkpoints.read(best).state
+    config, state = Config.read(folder), folder.checkpoints.read(best).state
     if path.resolve() == (folder.path / "summary.json").resolve():
         raise InputError(f"{path} is the run's own summary. Choose another name.")
     if path.suffix.lower() == ".onnx":
         extras.require("export")
     from parl_agents.tools.policy_graph import PolicyGraph
 
-    lineup = load(dir, best=best)._lineup
-    if policy is not None and policy not in filter(None, lineup.policies):
-        raise unknown("policy", policy, filter(None, lineup.policies))
+    trained = load(dir, best=best)
+    if policy is not None and policy not in filter(None, trained.policies):
+        raise unknown("policy", policy, filter(None, trained.policies))
     if (masked := state.get("masked_agents")) is None:  # Format 1 does not say.
         masked = [] if config.env == NOT_IMPORTABLE else config.find_env().masked_agents
     is_view = config.environment.central_critic or config.environment.observe_others
-    chosen = list(lineup.policies) if policy is None else [policy]
+    chosen = list(trained.policies) if policy is None else [policy]
     tags = [re.sub(r"[^\w-]", "_", name) for name in chosen]
     if len(set(tags)) < len(tags):
         raise InputError("The policies' names give the same file name. Export each with --policy.")
     for name, tag in zip(chosen, tags, strict=True):
         target = path.with_stem(f"{path.stem}-{tag}") if len(chosen) > 1 else path
-        agents = [agent for agent in lineup.policy_of if lineup.policy_of[agent] == name]
+        agents = [agent for agent in trained.policy_of if trained.policy_of[agent] == name]
         about = _about(config) | ({"agents": agents} if config.team else {})
         takes_mask = any(agent in masked for agent in agents)
-        _write(PolicyGraph(lineup.policies[name], takes_mask, is_view), target, about)
+        _write(PolicyGraph(trained.policies[name], takes_mask, is_view), target, about)
         print(f"Wrote {target}, which agrees with the agent. {_sidecar(target).name} describes it.")
 
 
@@ -84,7 +84,7 @@ def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
 def _save_program(graph: PolicyGraph, example: Arrays, stem: Path) -> None:
     import paddle
 
-    from parl_agents.core.tracing import quiet
+    from parl_agents.backend.graphs import quiet
     from parl_agents.tools.policy_graph import convertible_operations
 
     specs = [
@@ -128,7 +128,7 @@ def _to_onnx(stem: Path, inputs: list[str], outputs: list[str]) -> Callable[[Arr
 def _paddle_runner(stem: Path) -> Callable[[Arrays], list[np.ndarray]]:
     import paddle
 
-    from parl_agents.core.tracing import quiet
+    from parl_agents.backend.graphs import quiet
 
     def run(arrays: Arrays) -> list[np.ndarray]:
         with quiet():
@@ -159,7 +159,7 @@ def _about(config: Config) -> dict[str, Any]:
         "wrappers": s.wrappers,
         "frame_skip": s.frame_skip or 1,
     }
-    if not pixels.changes_pictures(s):
+    if not pixels.changes_images(s):
         return about
     frames = {"grayscale": s.grayscale, "max_of_last_two": s.sticky_actions is not None, "size": s.frame_size}
     method = (

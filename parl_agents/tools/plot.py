@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from parl_agents.errors import InputError
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import curves, extras, output
 from parl_agents.tools.figures import ENDINGS, figure, printable
-from parl_agents.training.run_folder import RunFolder
 
 _AXES = {"steps": (0, "steps"), "time": (1, "seconds")}
 _HEALTH = (

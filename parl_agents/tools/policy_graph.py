@@ -36,7 +36,7 @@ class PolicyGraph(nn.Layer):
         self._parts = nests.named_leaves(self._nest, "obs")
         own = f"obs/{views.OWN}"
         self._names = {path: path.replace(own, "obs", 1) if is_view else path for path in self._parts}
-        self._state = self._without_critic(agent._state_form)
+        self._state = self._without_critic(agent.state_form)
         self.input_names = list(self.example(1))
 
     def example(self, batch: int) -> dict[str, np.ndarray]:
@@ -45,7 +45,7 @@ class PolicyGraph(nn.Layer):
         for path, part in self._parts.items():
             part.seed(batch)
             dtype = np.uint8 if isinstance(part, Box) and part.dtype == np.uint8 else spaces.input_dtype(part)
-            moments = self._agent._preprocessing.observations.moments.get(path)
+            moments = self._agent.preprocessing.observations.moments.get(path)
             samples = np.array([part.sample() for _ in range(batch)])
             if moments and dtype == np.float32:  # Of the size that training saw, which bounds may not tell.
                 samples = moments.mean + np.sqrt(moments.variance) * np.random.default_rng(0).normal(
@@ -66,10 +66,8 @@ class PolicyGraph(nn.Layer):
     def expected(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """What the agent itself gives."""
         batch = len(next(iter(inputs.values())))
-        whole = nests.named_leaves(self._agent._initial_state(batch), "state")
-        state = nests.refill(
-            self._agent._state_form, (inputs.get(name, leaf) for name, leaf in whole.items())
-        )
+        whole = nests.named_leaves(self._agent.initial_state(batch), "state")
+        state = nests.refill(self._agent.state_form, (inputs.get(name, leaf) for name, leaf in whole.items()))
         step = self._agent.act(
             self._observation(inputs), state, inputs.get("first"), True, inputs.get(spaces.MASK_KEY)
         )
@@ -87,7 +85,7 @@ class PolicyGraph(nn.Layer):
         rows = nests.leaves(obs)[0].astype("float32")
         zeros = paddle.zeros_like(rows.flatten(1)[:, 0] if rows.ndim > 1 else rows)
         mask = inputs.get(spaces.MASK_KEY)
-        if agent._mask_in_obs:
+        if agent.mask_in_obs:
             own = (
                 paddle.concat(
                     [leaf.astype("float32").flatten(1) for leaf in nests.leaves(raw[spaces.MASK_KEY])], 1
@@ -96,15 +94,15 @@ class PolicyGraph(nn.Layer):
             )
             mask = own if mask is None else paddle.logical_and(own, mask)
         state = nests.refill(self._state, (inputs[name] for name in nests.named_leaves(self._state, "state")))
-        if agent._filter:
+        if agent.filter_inputs:
             noise = zeros.unsqueeze(1).tile([1, self.model.noise_size or 1])
-            obs, state = agent._filter.joined(obs, state["last_action"], noise), state["memory"]
+            obs, state = agent.filter_inputs.joined(obs, state["last_action"], noise), state["memory"]
         obs, first, mask = nests.map_leaves(
             lambda leaf: leaf.unsqueeze(0), (obs, inputs.get("first", zeros > 1), mask)
         )
         action, state, _ = agent.alg.act(obs, first, state, mask, greedy=True)
         action = nests.map_leaves(lambda leaf: leaf.squeeze(0), action)
-        state = agent._filter.state(state, action) if agent._filter else state
+        state = agent.filter_inputs.state(state, action) if agent.filter_inputs else state
         for_env = nests.map_leaves(_to_env, spaces.as_nest(agent.action_space), action)
         return [*nests.leaves(for_env), *map(paddle.assign, nests.leaves(state))]
 
@@ -118,7 +116,7 @@ class PolicyGraph(nn.Layer):
 
     def _preprocess(self, path: str, x: Tensor) -> Tensor:
         x = x if spaces.choices(self._parts[path]) else x.astype("float32")
-        if (normalizer := self._agent._preprocessing.observations.normalizers.get(path)) is None:
+        if (normalizer := self._agent.preprocessing.observations.normalizers.get(path)) is None:
             return x
         x = (x - _constant(normalizer.shift)) * _constant(normalizer.scale)
         return x if normalizer.limit is None else x.clip(-normalizer.limit, normalizer.limit)

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from parl_agents.config import config_file
+from parl_agents.config.config import Config, plan
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import Range, TuneSettings
+from parl_agents.storage.files import locked, write_atomic
 from parl_agents.tools import extras
-from parl_agents.training import api, config_file, recipes
+from parl_agents.training import api
 from parl_agents.training.callbacks import Update
-from parl_agents.training.config import Config, plan
-from parl_agents.training.files import write_atomic
-from parl_agents.training.lock import locked
 
 _REPORTS, _EPISODES = 10, 10
 _FIRST_SEED = 1000
@@ -62,7 +62,7 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
 
 def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[str, Any]:
     """Each end of each range, and each choice, is checked before any trial."""
-    default = {key: one for key, one in recipes.of(config.algorithm).search.items() if key not in fixed}
+    default = {key: one for key, one in config.recipe.search.items() if key not in fixed}
     if not (space := default if file is None else config_file.read(file)):
         raise InputError("The search space is empty.")
     for key, one in space.items():
@@ -72,7 +72,7 @@ def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[s
             if not one or not isinstance(one, (list, dict)):
                 raise InputError("expected a list of choices, or {low: ..., high: ..., log: true}.")
             for value in one if isinstance(one, list) else Range.parse(one).ends:
-                Config.parse(config.flat() | {key: value})
+                Config.parse(config.flat() | {key: value}, config.recipe)
         except InputError as error:
             raise InputError(f"{file or 'The search space'}: {key}: {error}") from None
     return space

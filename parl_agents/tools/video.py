@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from parl_agents._runtime import seed_everything
-from parl_agents.actors.match import Match
+from parl_agents.actors.runner import EnvRunner
+from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import VideoSettings
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import extras, output, rendering
 from parl_agents.training.api import load
-from parl_agents.training.run_folder import RunFolder
-from parl_agents.training.runs import check_spaces
+from parl_agents.training.start import check_spaces
 
 _MOST_FPS = {".mp4": 60, ".gif": 25}
 _ATARI_FPS = 60
@@ -30,7 +31,7 @@ _ATARI_FPS = 60
 
 def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> None:
     s, path, folder = VideoSettings.parse(given), output.checked_path(out, *_MOST_FPS), RunFolder(dir)
-    config = folder.read_config()
+    config = Config.read(folder)
     folder.checkpoints.read(best)
     extras.require("video")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -43,15 +44,15 @@ def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> Non
     native = _ATARI_FPS if "atari" in environment.kinds else env.metadata.get("render_fps", 30)
     fps = native / (environment.settings.frame_skip or 1)
     stride = math.ceil(fps / _MOST_FPS[path.suffix.lower()])
-    arena = environment.arena_of(lambda: env, env_seeds(s.seed, Stream.EVALUATION, 1))
-    with contextlib.closing(Match(agent._lineup, arena, 1, greedy=not stochastic)) as match:
+    envs = environment.vector_of(lambda: env, env_seeds(s.seed, Stream.EVALUATION, 1))
+    with contextlib.closing(EnvRunner(agent, envs, 1, greedy=not stochastic)) as runner:
 
         def frames() -> Iterator[np.ndarray]:
             scores: list[float] = []
             for step in range(math.ceil(s.seconds * fps)):
                 if step % stride == 0:
                     yield _frame(env, config.env)
-                scores += [episode.score for episode in match.step()[2].values()]
+                scores += [episode.score for episode in runner.step()[2].values()]
                 if len(scores) == s.episodes:
                     break
             print(f"Returns: {', '.join(f'{score:.2f}' for score in scores) or 'no episode ended in time'}")
@@ -80,7 +81,7 @@ def _frame(env: Any, name: str) -> np.ndarray:
     with contextlib.suppress(NotImplementedError):
         frame = env.render()
     if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
-        raise InputError(f"{name} cannot render: with render_mode='rgb_array', it gives no picture.")
+        raise InputError(f"{name} cannot render: with render_mode='rgb_array', it gives no image.")
     return np.ascontiguousarray(frame[:, :, :3], np.uint8)
 
 

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from parl_agents._runtime import seed_everything
+from parl_agents.config.config import Config, plan, replan
+from parl_agents.config.policy_mapping import Scripts
 from parl_agents.settings.tools import EvaluationSettings
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import evaluation
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback
-from parl_agents.training.config import plan, replan
-from parl_agents.training.roles import Scripts
-from parl_agents.training.run_folder import RunFolder
-from parl_agents.training.runs import Launch, Run, check_spaces
-from parl_agents.training.tally import Tally
+from parl_agents.training.start import Run, check_spaces, start_run
+from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent
+    from parl_agents.agents.interface import LearningAgent
 
 Folder = str | os.PathLike[str]
 
 
 def train(
-    algorithm: str,
+    algorithm: str | type,
     env: Any,
     *,
     out: Folder | None = None,
@@ -36,6 +36,7 @@ def train(
 ) -> Run:
     """Train with the recipe that fits `env`; other keywords, such as `steps`, are settings.
 
+    `algorithm` is a built-in one's name, or a subclass of `OnPolicy` or `OffPolicy`, or its `module:Class`.
     `env` is a Gymnasium or PettingZoo id, `module:name`, or a callable that makes one. `model` is a
     factory `(observation_space, action_space) -> Model`, or its `module:name`; it may also return
     a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops the run by
@@ -43,13 +44,17 @@ def train(
     """
     config, environment = plan(algorithm, env, model, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env)
-    return Launch(config, environment, folder, model, settings.get("fixed_agents"), quiet, callback).run()
+    scripts = settings.get("fixed_agents")
+    return start_run(
+        config, environment, folder, model=model, scripts=scripts, quiet=quiet, callback=callback
+    )
 
 
 def resume(
     run: Folder,
     steps: int | str | None = None,
     *,
+    algorithm: type | None = None,
     env: Any = None,
     model: Any = None,
     fixed_agents: Scripts = None,
@@ -59,24 +64,41 @@ def resume(
 ) -> Run:
     """Go on from a run's newest whole checkpoint. `steps` is a new total.
 
-    Other keywords are settings of the run or of its actors. `env`, `model` and the scripts in
-    `fixed_agents` are needed only where they cannot be imported by name.
+    Other keywords are settings of the run or of its actors. `algorithm`, `env`, `model` and the scripts
+    in `fixed_agents` are needed only where they cannot be imported by name.
     """
     folder = RunFolder(run)
-    folder.read_config()  # So that no lock is left in a folder that is no run.
+    Config.read(folder, algorithm)  # So that no lock is left in a folder that is no run.
     with folder.claimed():
         checkpoint = folder.checkpoints.read() if folder.checkpoints.exist() else None
-        tally = Tally(**checkpoint.state["tally"] if checkpoint else {})
-        config = replan(folder.read_config(), tally, settings | ({} if steps is None else {"steps": steps}))
-        return Launch(
-            config, config.find_env(env), folder, model, fixed_agents, quiet, callback, checkpoint
-        ).run()
+        stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
+        changes = settings | ({} if steps is None else {"steps": steps})
+        config = replan(
+            Config.read(folder, algorithm), changes, stats.steps, stats.seconds, stats.full_mean_return
+        )
+        return start_run(
+            config,
+            config.find_env(env),
+            folder,
+            model=model,
+            scripts=fixed_agents,
+            quiet=quiet,
+            callback=callback,
+            checkpoint=checkpoint,
+        )
 
 
-def load(run: Folder, *, best: bool = False, model: Any = None, fixed_agents: Scripts = None) -> AnyAgent:
+def load(
+    run: Folder,
+    *,
+    best: bool = False,
+    algorithm: type | None = None,
+    model: Any = None,
+    fixed_agents: Scripts = None,
+) -> LearningAgent:
     """The agent of a run's latest checkpoint, or of its `best`. No environment is made."""
     folder = RunFolder(run)
-    config = folder.read_config()
+    config = Config.read(folder, algorithm)
     checkpoint = folder.checkpoints.read(best)
     agent = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)()
     agent.set_weights(checkpoint.arrays["weights"])
@@ -91,19 +113,22 @@ def evaluate(
     seed: int = 0,
     best: bool = False,
     stochastic: bool = False,
+    algorithm: type | None = None,
     env: Any = None,
     model: Any = None,
     fixed_agents: Scripts = None,
 ) -> evaluation.Evaluation:
     """Play whole episodes with a run's agent: greedily, unless `stochastic`."""
     checked = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
-    environment = RunFolder(run).read_config().find_env(env)
-    agent = load(run, best=best, model=model, fixed_agents=fixed_agents)
+    environment = Config.read(RunFolder(run), algorithm).find_env(env)
+    agent = load(run, best=best, algorithm=algorithm, model=model, fixed_agents=fixed_agents)
     check_spaces(agent, environment)
     seed_everything(checked.seed)
     return evaluation.play(agent, environment, checked.episodes, checked.seed, greedy=not stochastic)
 
 
-def make_env(run: Folder, *, env: Any = None, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+def make_env(
+    run: Folder, *, algorithm: type | None = None, env: Any = None, **kwargs: Any
+) -> gymnasium.Env[Any, Any]:
     """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`."""
-    return RunFolder(run).read_config().find_env(env).make(**kwargs)
+    return Config.read(RunFolder(run), algorithm).find_env(env).make(**kwargs)

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from parl_agents import _spaces as spaces
-from parl_agents._references import resolve
+from parl_agents.config import policy_mapping
+from parl_agents.config.config import Config
 from parl_agents.envs import pixels
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
-from parl_agents.training import recipes, roles
-from parl_agents.training.config import Config
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent, TeamAgent
+    from parl_agents.agents import TeamAgent
     from parl_agents.agents.acting import ActingAgent
     from parl_agents.agents.fixed import Fixed
+    from parl_agents.agents.interface import LearningAgent
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class AgentFactory:
     action_space: Any
     frozen: Mapping[str, AgentFactory] = field(default_factory=dict)
     """By frozen agent, what makes its one policy."""
-    scripts: roles.Scripts = None
+    scripts: policy_mapping.Scripts = None
 
-    def __call__(self) -> AnyAgent:
-        return self._team() if self.config.team else self._policy()
+    def __call__(self) -> LearningAgent:
+        return self._team() if self.config.team else self.policy()
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint needs beside the config to make the agent again, as JSON values."""
@@ -48,7 +48,10 @@ class AgentFactory:
 
     @staticmethod
     def from_description(
-        described: Mapping[str, Any], config: Config, model: Any = None, scripts: roles.Scripts = None
+        described: Mapping[str, Any],
+        config: Config,
+        model: Any = None,
+        scripts: policy_mapping.Scripts = None,
     ) -> AgentFactory:
         frozen = {
             name: AgentFactory.from_description(one, Config.parse(one["config"]))
@@ -66,19 +69,16 @@ class AgentFactory:
         config = dataclasses.replace(config, team=None, network=network)
         return AgentFactory(config, self.model, self.observation_space[agent], self.action_space[agent])
 
-    def _policy(self) -> ActingAgent:
+    def policy(self) -> ActingAgent:
         from parl_agents.agents import PolicyAgent, ReplayAgent
 
         config = self.config
-        algorithm = resolve(recipes.of(config.algorithm).algorithm)(
-            self._model(), **config.learner.model_dump()
-        )
-        kind: Any = PolicyAgent
-        if config.replay:
-            kind = functools.partial(ReplayAgent, frame_stack=config.environment.frame_stack or 1)
-        agent = kind(algorithm, self.observation_space, self.action_space, **config.agent.model_dump())
-        if pixels.changes_pictures(config.environment) and (config.environment.frame_stack or 1) == 1:
-            agent._resize = pixels.preprocessor(config.environment)
+        algorithm = config.recipe.algorithm(self._model(), **dict(config.learner))
+        kind = algorithm.agent_class or (ReplayAgent if config.replay else PolicyAgent)
+        stack = {"frame_stack": config.environment.frame_stack or 1} if config.replay else {}
+        agent = kind(algorithm, self.observation_space, self.action_space, **stack, **dict(config.agent))
+        if pixels.changes_images(config.environment) and (config.environment.frame_stack or 1) == 1:
+            agent.resize = pixels.preprocessor(config.environment)
         return agent
 
     def _team(self) -> TeamAgent:
@@ -86,9 +86,9 @@ class AgentFactory:
 
         assert self.config.team is not None
         views = Views(self.observation_space, self.config.environment)
-        policy_of = roles.assign(self.config.team, self.observation_space, self.action_space)
+        policy_of = policy_mapping.assign(self.config.team, self.observation_space, self.action_space)
         members = {policy: agent for agent, policy in policy_of.items()}
-        policies = {policy: self.of_member(agent)._policy() for policy, agent in members.items()}
+        policies = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
         fixed = {
             agent: self._fixed(agent, role, views) for agent, role in self.config.team.fixed_agents.items()
         }
@@ -99,26 +99,29 @@ class AgentFactory:
 
         if agent in self.frozen:
             earlier = self.frozen[agent]
-            return fixed.Frozen(views.own, earlier._policy(), earlier.config.environment.central_critic)
-        if role == roles.INACTIVE:
+            return fixed.Frozen(views.own, earlier.policy(), earlier.config.environment.central_critic)
+        if role == policy_mapping.INACTIVE:
             return fixed.Inactive(self.action_space[agent], views.own)
         # Found only when it first acts, so that loading a run imports no script.
-        script = functools.cache(lambda: roles.find_script(agent, role, self.scripts))
+        script = functools.cache(lambda: policy_mapping.find_script(agent, role, self.scripts))
         return fixed.Scripted(self.action_space[agent], views.own, lambda obs: script()(obs))
 
     def _model(self) -> Any:
         from parl_agents.models import ActorCritic
 
         both = self.observation_space, self.action_space
-        if self.model is None:
-            return resolve(recipes.of(self.config.algorithm).model)(*both, **self.config.network.model_dump())
+        factory = self.model or self.config.recipe.algorithm.model_class
+        if factory is None:
+            raise InputError(f"{self.config.algorithm} names no model_class. Give it one, or pass a model.")
+        if self.model is None and self.config.recipe.model_settings:
+            return factory(*both, **self.config.network.model_dump())
         try:
-            inspect.signature(self.model).bind(*both)
+            inspect.signature(factory).bind(*both)
         except TypeError as error:
             raise InputError(
                 f"A model's factory must take (observation_space, action_space): {error}."
             ) from None
-        model = self.model(*both)
+        model = factory(*both)
         return ActorCritic(*model) if isinstance(model, tuple) and len(model) == 2 else model
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from parl_agents.core.rollout import Episode
+from parl_agents.data.rollout import Episode
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent
+    from parl_agents.agents.interface import LearningAgent
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Update:
     """The counters and this update's metrics. Numbers that a callback adds are logged with them."""
     episodes: list[Episode]
     """Those that ended in this update's rollouts, each with `score` and `length`."""
-    agent: AnyAgent
+    agent: LearningAgent
 
 
 Callback = Callable[[Update], Any]

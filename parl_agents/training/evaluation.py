@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from parl_agents._runtime import cores
-from parl_agents.actors.match import Match
-from parl_agents.core.rollout import Episode
+from parl_agents.actors.runner import EnvRunner
+from parl_agents.data.rollout import Episode
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent
+    from parl_agents.agents.interface import LearningAgent
 
 _MOST_ENVS = 10
 MOST_STEPS = 100_000
@@ -41,7 +41,7 @@ class Evaluation:
 
 
 def play(
-    agent: AnyAgent,
+    agent: LearningAgent,
     environment: Environment,
     episodes: int,
     seed: int,
@@ -63,14 +63,14 @@ def play(
 
 
 def _play_together(
-    agent: AnyAgent, environment: Environment, seeds: list[int], greedy: bool
+    agent: LearningAgent, environment: Environment, seeds: list[int], greedy: bool
 ) -> list[Episode]:
-    arena, active = environment.make_vector(seeds, cores()), np.ones(len(seeds), bool)
+    envs, active = environment.make_vector(seeds, cores()), np.ones(len(seeds), bool)
     results: dict[int, Episode] = {}
-    with contextlib.closing(Match(agent._lineup, arena, len(seeds), greedy=greedy)) as match:
+    with contextlib.closing(EnvRunner(agent, envs, len(seeds), greedy=greedy)) as runner:
         for _ in range(MOST_STEPS):
-            results |= match.step(active)[2]
+            results |= runner.step(active)[2]
             active[list(results)] = False
             if not active.any():
                 break
-        return [results.get(i) or match.episode(i) for i in range(len(seeds))]
+        return [results.get(i) or runner.episode(i) for i in range(len(seeds))]

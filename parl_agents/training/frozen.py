@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from parl_agents import _spaces as spaces
+from parl_agents.config import policy_mapping
+from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError, unknown
-from parl_agents.training import roles
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training.build import AgentFactory
-from parl_agents.training.run_folder import RunFolder
 
 
 def read(
@@ -23,7 +24,7 @@ def read(
     if "run" not in role:
         raise InputError(f"The frozen agent {agent} needs a run: {{run: DIR}}.")
     folder = RunFolder(role["run"])
-    config, checkpoint = folder.read_config(), folder.checkpoints.read()
+    config, checkpoint = Config.read(folder), folder.checkpoints.read()
     factory, prefix = AgentFactory.from_description(checkpoint.state, config), ""
     seen = factory.observation_space
     if config.team:
@@ -31,7 +32,7 @@ def read(
             raise InputError(
                 f"{folder.path} was trained with observe_others, so its agents cannot be frozen."
             )
-        policy_of = roles.assign(config.team, factory.observation_space, factory.action_space)
+        policy_of = policy_mapping.assign(config.team, factory.observation_space, factory.action_space)
         if (source := role.get("agent", agent)) not in policy_of:
             raise unknown(f"learning agent of {folder.path}:", source, policy_of)
         seen = Views(factory.observation_space, config.environment).own_spaces[source]

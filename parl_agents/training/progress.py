@@ -6,25 +6,24 @@ import datetime
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from parl_agents._references import NOT_IMPORTABLE
-from parl_agents.training.config import Config
-from parl_agents.training.tally import Tally
+from parl_agents.config.config import Config
+from parl_agents.training.stats import RunStats
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
 class Display:
-    def __init__(self, config: Config, folder: Path, tally: Tally, quiet: bool) -> None:
+    def __init__(self, config: Config, folder: Path, stats: RunStats, quiet: bool) -> None:
         self._settings, self._quiet, self._resume = config.run, quiet, _how_to_resume(config, folder)
         self._bar: Progress | None = None
         self._next_line = 0.0
         sticky = config.environment.sticky_actions
         remark = "" if sticky is None else f" (sticky actions {sticky:g})"
-        start = f", from step {tally.steps:,}" if tally.steps else ""
+        start = f", from step {stats.steps:,}" if stats.steps else ""
         self._say(f"{config.algorithm} on {config.env}{remark}, into {folder}{start}")
         if not quiet and sys.stdout.isatty():
             self._bar = Progress(
@@ -37,28 +36,28 @@ class Display:
             self._task = self._bar.add_task("", total=config.run.steps)
             self._bar.start()
 
-    def show(self, tally: Tally) -> None:
+    def show(self, stats: RunStats) -> None:
         if self._bar:
             self._bar.update(
                 self._task,
-                completed=tally.steps,
-                description=f"{_status(tally)}  {self._time_left(tally)} left",
+                completed=stats.steps,
+                description=f"{_status(stats)}  {self._time_left(stats)} left",
             )
-        elif tally.seconds >= self._next_line:
-            self._next_line = tally.seconds + _SECONDS_BETWEEN_LINES
-            self._say(f"{_status(tally)}  {self._time_left(tally)} left")
+        elif stats.seconds >= self._next_line:
+            self._next_line = stats.seconds + _SECONDS_BETWEEN_LINES
+            self._say(f"{_status(stats)}  {self._time_left(stats)} left")
 
-    def close(self, tally: Tally, status: str) -> None:
+    def close(self, stats: RunStats, status: str) -> None:
         if self._bar:
             self._bar.stop()
-        self._say(f"{status.replace('_', ' ').capitalize()} after {_clock(tally.seconds)}: {_status(tally)}")
+        self._say(f"{status.replace('_', ' ').capitalize()} after {_clock(stats.seconds)}: {_status(stats)}")
         if status in ("interrupted", "failed", "out_of_time", "stopped"):
             self._say(f"To go on: {self._resume}")
 
-    def _time_left(self, tally: Tally) -> str:
-        seconds = (self._settings.steps - tally.steps) * tally.seconds / tally.steps
+    def _time_left(self, stats: RunStats) -> str:
+        seconds = (self._settings.steps - stats.steps) * stats.seconds / stats.steps
         if self._settings.minutes is not None:
-            seconds = min(seconds, 60 * self._settings.minutes - tally.seconds)
+            seconds = min(seconds, 60 * self._settings.minutes - stats.seconds)
         return _clock(seconds)
 
     def _say(self, line: str) -> None:
@@ -67,19 +66,18 @@ class Display:
 
 
 def _how_to_resume(config: Config, folder: Path) -> str:
-    stored: dict[str, list[Any]] = {
-        "env": [config.env],
-        "model": [config.model],
-        "fixed_agents": [*config.team.fixed_agents.values()] if config.team else [],
-    }
+    stored = {name: [value] for name, value in config.flat().items()}
+    stored["fixed_agents"] = [*config.team.fixed_agents.values()] if config.team else []
+    if config.algorithm.startswith("__main__:") or "<" in config.algorithm:
+        stored["algorithm"] = [NOT_IMPORTABLE]
     if again := [f"{name}=..." for name, values in stored.items() if NOT_IMPORTABLE in values]:
         return f"parl_agents.resume({str(folder)!r}, {', '.join(again)})"
     return f"parl-agents resume {shlex.quote(f'./{folder}' if str(folder).startswith('-') else str(folder))}"
 
 
-def _status(tally: Tally) -> str:
-    mean = "-" if tally.mean_return is None else f"{tally.mean_return:.2f}"
-    return f"{tally.steps:,} steps  {tally.summary()['steps_per_second']:,.0f} steps/s  return {mean}"
+def _status(stats: RunStats) -> str:
+    mean = "-" if stats.mean_return is None else f"{stats.mean_return:.2f}"
+    return f"{stats.steps:,} steps  {stats.summary()['steps_per_second']:,.0f} steps/s  return {mean}"
 
 
 def _clock(seconds: float) -> str:

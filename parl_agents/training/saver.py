@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from parl_agents.actors import Actors
 from parl_agents.settings.groups import RunSettings
-from parl_agents.training import streams, trees
-from parl_agents.training.checkpoints import Checkpoint, Checkpoints
-from parl_agents.training.tally import Tally
+from parl_agents.storage import trees
+from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
+from parl_agents.training import random_state
+from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
-    from parl_agents.agents import AnyAgent
+    from parl_agents.agents.interface import LearningAgent
 
 
 @dataclasses.dataclass
@@ -23,36 +24,32 @@ class Saver:
 
     checkpoints: Checkpoints
     settings: RunSettings
-    agent: AnyAgent
+    agent: LearningAgent
     description: dict[str, Any]
     """What it takes to make the agent again."""
     actors: Actors
-    tally: Tally
+    stats: RunStats
     sync_logs: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._best: Checkpoint | None = None
-        self._saved_steps, self._saved_seconds = self.tally.steps or None, self.tally.seconds
+        self._saved_steps, self._saved_seconds = self.stats.steps or None, self.stats.seconds
         self.mark_position()
 
     def after_update(self, score: float | None) -> None:
         """`score` says how good the weights are now, if that is known."""
-        tally = self.tally
-        if score is not None and (tally.best_return is None or score > tally.best_return):
-            tally.best_return = score
+        stats = self.stats
+        if score is not None and (stats.best_return is None or score > stats.best_return):
+            stats.best_return = score
             self._best = self._snapshot()
-        if tally.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
+        if stats.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
             self.save()
 
     def save(self) -> None:
-        if self._saved_steps == self.tally.steps:
+        if self._saved_steps == self.stats.steps:
             return
         started, checkpoint = time.perf_counter(), self._snapshot()
-        checkpoint.arrays["optimizer"] = {
-            prefix + key: array
-            for prefix, one in _algorithms(self.agent)
-            for key, array in one.get_state().items()
-        }
+        checkpoint.arrays["optimizer"] = self.agent.get_state()
         checkpoint.state["position"] = trees.split(
             self._position, checkpoint.arrays.setdefault("position", {})
         )
@@ -61,24 +58,17 @@ class Saver:
         if self._best:
             self.checkpoints.write("best", self._best.state["tally"]["steps"], self._best, keep=1)
             self._best = None
-        self.checkpoints.write("step", self.tally.steps, checkpoint, self.settings.keep_checkpoints)
-        self._saved_steps, self._saved_seconds = self.tally.steps, self.tally.seconds
-        self.tally.saving_seconds += time.perf_counter() - started
+        self.checkpoints.write("step", self.stats.steps, checkpoint, self.settings.keep_checkpoints)
+        self._saved_steps, self._saved_seconds = self.stats.steps, self.stats.seconds
+        self.stats.saving_seconds += time.perf_counter() - started
 
     def mark_position(self) -> None:
         """An interrupt comes in the middle of a rollout, which a resumed run has to begin again."""
-        self._position = {"streams": streams.snapshot(), "actors": self.actors.snapshot()}
+        self._position = {"streams": random_state.snapshot(), "actors": self.actors.snapshot()}
 
     def _snapshot(self) -> Checkpoint:
-        state = self.description | {"tally": dataclasses.asdict(self.tally)}
+        state = self.description | {"tally": dataclasses.asdict(self.stats)}
         return Checkpoint({"weights": self.agent.get_weights()}, state)
-
-
-def restore_agent(agent: AnyAgent, checkpoint: Checkpoint) -> None:
-    agent.set_weights(checkpoint.arrays["weights"])
-    saved = checkpoint.arrays["optimizer"]
-    for prefix, algorithm in _algorithms(agent):
-        algorithm.set_state({key: saved[prefix + key] for key in algorithm.get_state()})
 
 
 def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:
@@ -87,9 +77,5 @@ def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:
         return False
     position = trees.join(checkpoint.state["position"], checkpoint.arrays["position"])
     goes_on = actors.restore(position["actors"])
-    streams.restore(position["streams"])
+    random_state.restore(position["streams"])
     return goes_on
-
-
-def _algorithms(agent: AnyAgent) -> list[tuple[str, Any]]:
-    return [(name and f"{name}/", policy.alg) for name, policy in agent._lineup.policies.items()]

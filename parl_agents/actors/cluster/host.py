@@ -11,8 +11,7 @@ from typing import Any
 import parl_agents
 from parl_agents.actors.cluster import shipping, xparl
 from parl_agents.actors.cluster.wire import Wire
-from parl_agents.actors.links import Deliver, Host, Link, Traffic
-from parl_agents.actors.messages import Failure, Lost, Placed, Request, Waiting
+from parl_agents.actors.links import Deliver, Failure, Host, Link, Lost, Placed, Request, Traffic, Waiting
 
 _SECONDS_BETWEEN_TRIES = 1.0
 
@@ -30,8 +29,8 @@ class ClusterHost(Host):
         self._next_try, self._why_not = 0.0, ""
         self._weights: tuple[int, bytes] | None = None
 
-    def start(self, pickled_assignment: bytes, deliver: Deliver) -> Link:
-        return _ClusterLink(self, pickled_assignment, deliver)
+    def start(self, pickled_spec: bytes, deliver: Deliver) -> Link:
+        return _ClusterLink(self, pickled_spec, deliver)
 
     def close(self) -> None:
         self._client.close()
@@ -59,12 +58,12 @@ class ClusterHost(Host):
 
 
 class _ClusterLink(Link):
-    def __init__(self, host: ClusterHost, pickled_assignment: bytes, deliver: Deliver) -> None:
+    def __init__(self, host: ClusterHost, pickled_spec: bytes, deliver: Deliver) -> None:
         self._host, self._deliver = host, deliver
         self._requests: queue.SimpleQueue[tuple[bytes | None, int, float] | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._job: xparl.Job | None = None
-        self._thread = threading.Thread(target=self._run, args=(pickled_assignment,), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(pickled_spec,), daemon=True)
         self._thread.start()
 
     def request(self, request: Request) -> None:
@@ -79,14 +78,14 @@ class _ClusterLink(Link):
     def join(self, deadline: float) -> None:
         self._thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _run(self, pickled_assignment: bytes) -> None:
+    def _run(self, pickled_spec: bytes) -> None:
         if not (job := self._wait_for_job()):
             return
         self._job = job
         try:
             if not self._stopped.is_set():
                 self._deliver(self, Placed(job.host))
-                self._serve(job.create(_actor_class()), pickled_assignment)
+                self._serve(job.create(_actor_class()), pickled_spec)
         except Exception as error:
             self._deliver(self, Lost(str(error)))
         finally:
@@ -102,12 +101,12 @@ class _ClusterLink(Link):
             self._stopped.wait(_SECONDS_BETWEEN_TRIES)
         return None
 
-    def _serve(self, actor: Any, pickled_assignment: bytes) -> None:
+    def _serve(self, actor: Any, pickled_spec: bytes) -> None:
         if problem := actor.check(parl_agents.__version__):
             self._deliver(self, Failure(problem, is_bad_input=True))
             return
         wire = Wire(self._host.frame_stack)
-        self._deliver(self, pickle.loads(actor.start(pickled_assignment, self._host.frame_stack)))
+        self._deliver(self, pickle.loads(actor.start(pickled_spec, self._host.frame_stack)))
         while request := self._requests.get():
             data = actor.answer(*request)
             self._host.traffic.add(sent=len(request[0] or b""), received=len(data))
@@ -129,17 +128,17 @@ def _actor_class() -> type:
                 return f"parl-agents does not import there ({error}). Install version {version}."
             return None
 
-        def start(self, pickled_assignment: bytes, frame_stack: int) -> bytes:
+        def start(self, pickled_spec: bytes, frame_stack: int) -> bytes:
             from parl_agents.actors.cluster.wire import Wire
             from parl_agents.actors.remote import RemoteActor
 
             self._actor, self._wire = RemoteActor(), Wire(frame_stack)
-            return self._wire.encode(self._actor.start(pickled_assignment))
+            return self._wire.encode(self._actor.start(pickled_spec))
 
         def answer(self, weights: bytes | None, version: int, progress: float) -> bytes:
             import pickle
 
-            from parl_agents.actors.messages import Request
+            from parl_agents.actors.links import Request
 
             request = Request(None if weights is None else pickle.loads(weights), version, progress)
             return self._wire.encode(self._actor.answer(request))

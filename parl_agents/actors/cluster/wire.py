@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents.core.rollout import Experience
+from parl_agents.data.rollout import Experience
 
 
 class Wire:

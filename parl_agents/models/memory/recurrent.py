@@ -8,8 +8,8 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
+from parl_agents.backend.layers import affine
 from parl_agents.models.layers import linear, over_time
-from parl_agents.models.linear import affine
 from parl_agents.settings.models import ModelSettings
 
 

@@ -1,0 +1,73 @@
+"""What actors, the trainer and the tools may ask of an agent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_agents._nests import Nest
+from parl_agents.core.agent import Agent
+from parl_agents.data.rollout import Experience
+from parl_agents.data.steps import Step
+
+
+class LearningAgent(Agent):
+    """One policy or several. A lone agent, and its policy, have the name `""`."""
+
+    observation_space: Any
+    action_space: Any
+
+    @property
+    def policies(self) -> Mapping[str, Any]:
+        """By name, each `ActingAgent` that learns."""
+        raise NotImplementedError
+
+    @property
+    def policy_of(self) -> Mapping[str, str]:
+        """By agent, the name of the policy that it follows."""
+        raise NotImplementedError
+
+    @property
+    def fixed(self) -> Mapping[str, Any]:
+        """By agent, the `Fixed` policy of each that does not learn."""
+        return {}
+
+    def act(
+        self,
+        obs: Nest,
+        state: Nest = None,
+        first: Any = None,
+        greedy: bool = False,
+        action_mask: Any = None,
+        *,
+        value: bool = True,
+    ) -> Step:
+        raise NotImplementedError
+
+    def predict(self, obs: Nest, action_mask: Any = None) -> Nest:
+        """Greedy actions for a batch of raw observations. A model with memory needs `act`."""
+        return self.act(obs, greedy=True, action_mask=action_mask).action
+
+    def update(self, experience: Experience) -> dict[str, float]:
+        """Learn from what actors collected. Returns the metrics."""
+        raise NotImplementedError
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """What learning needs beside the weights to go on as if it had never stopped."""
+        return {
+            _prefix(name) + key: array
+            for name, policy in self.policies.items()
+            for key, array in policy.alg.get_state().items()
+        }
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Take what `get_state` gave."""
+        for name, policy in self.policies.items():
+            prefix = _prefix(name)
+            policy.alg.set_state({key[len(prefix) :]: state[key] for key in state if key.startswith(prefix)})
+
+
+def _prefix(policy: str) -> str:
+    return policy and f"{policy}/"

@@ -1,0 +1,77 @@
+"""Who acts for each agent of an environment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+from parl_agents.agents.acting import ActingAgent
+from parl_agents.agents.fixed import Fixed
+from parl_agents.agents.interface import LearningAgent
+from parl_agents.data.rollout import Episode, Experience, Rollout
+from parl_agents.data.steps import ActionOutput, PolicyInput
+from parl_agents.envs.vector import SOLO
+
+Acting = Callable[[Mapping[str, PolicyInput]], dict[str, ActionOutput]]
+
+
+class PolicyMap:
+    """The agents of one policy act as one batch, and learn as more columns of one rollout."""
+
+    def __init__(self, agent: LearningAgent) -> None:
+        self.policies: Mapping[str, ActingAgent] = agent.policies
+        self.fixed: Mapping[str, Fixed] = agent.fixed
+        self.policy_of = agent.policy_of
+        self._members = {
+            policy: [name for name, own in self.policy_of.items() if own == policy]
+            for policy in self.policies
+        }
+
+    def initial_states(self, batch: int) -> dict[str, Nest]:
+        states = {name: self.policies[policy].initial_state(batch) for name, policy in self.policy_of.items()}
+        return states | {name: one.initial_state(batch) for name, one in self.fixed.items()}
+
+    def acting(self, *, greedy: bool = False, value: bool = False, collecting: bool = False) -> Acting:
+        """One step for any of the agents. A collector's is faster, and keeps only what learning needs."""
+        acts = {
+            name: policy.step_function(greedy, value, collecting) for name, policy in self.policies.items()
+        }
+
+        def act(turns: Mapping[str, PolicyInput]) -> dict[str, ActionOutput]:
+            moves = {name: one.act(turns[name], greedy) for name, one in self.fixed.items() if name in turns}
+            for policy, members in self._members.items():
+                if names := [name for name in members if name in turns]:
+                    moves.update(
+                        zip(names, _together(acts[policy], [turns[name] for name in names]), strict=True)
+                    )
+            return moves
+
+        return act
+
+    def to_experience(
+        self, rollouts: Mapping[str, Rollout], episodes: list[Episode], steps: int
+    ) -> Experience:
+        """What an actor sends for the rollouts of the agents that learn."""
+        if SOLO in rollouts:
+            return self.policies[SOLO].to_experience(rollouts[SOLO], episodes)
+        by_policy = {
+            policy: self.policies[policy].to_experience(
+                Rollout.join([rollouts[name] for name in members]), []
+            )
+            for policy, members in self._members.items()
+        }
+        return Experience(steps, episodes, by_policy=by_policy)
+
+
+def _together(act: Callable[[PolicyInput], ActionOutput], turns: list[PolicyInput]) -> list[ActionOutput]:
+    if len(turns) == 1:
+        return [act(turns[0])]
+    moves = act(PolicyInput(*nests.concatenate([turn[:4] for turn in turns])))
+    ends = np.cumsum([len(turn.first) for turn in turns])
+    return [
+        ActionOutput(*nests.index(moves, slice(end - len(turn.first), end)))
+        for turn, end in zip(turns, ends, strict=True)
+    ]

@@ -1,0 +1,263 @@
+"""The complete config of a run, from a recipe and from what the user set."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
+from parl_agents.config import config_file, policy_mapping, recipes
+from parl_agents.config.recipes import Recipe
+from parl_agents.envs.environment import Environment
+from parl_agents.errors import InputError, unknown
+from parl_agents.settings.algorithms import AlgorithmSettings
+from parl_agents.settings.base import Settings
+from parl_agents.settings.groups import (
+    ActorSettings,
+    AgentSettings,
+    EnvSettings,
+    RunSettings,
+    TeamSettings,
+)
+from parl_agents.settings.models import NetworkSettings
+from parl_agents.settings.off_policy import OffPolicySettings
+from parl_agents.storage.run_folder import RunFolder
+
+_NAMES = ("algorithm", "env", "model")
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: Recipe
+    env: str
+    model: str | None
+    """None for the algorithm's own."""
+    run: RunSettings
+    actors: ActorSettings
+    learner: AlgorithmSettings
+    network: NetworkSettings
+    agent: AgentSettings
+    environment: EnvSettings
+    team: TeamSettings | None
+    """None with one agent."""
+
+    @staticmethod
+    def parse(flat: Mapping[str, Any], recipe: Recipe | None = None) -> Config:
+        """Validate names and settings that all stand at one level, as in `config.yaml`."""
+        if missing := [name for name in ("algorithm", "env") if not isinstance(flat.get(name), str)]:
+            raise InputError(f"The config names no {missing[0]}.")
+        recipe = recipe or recipes.of(flat["algorithm"])
+        _check_names(flat, recipe)
+        parsed: dict[str, Any] = {name: one.parse(_part(flat, one)) for name, one in _groups(recipe).items()}
+        parsed["team"] = parsed["team"] if _part(flat, TeamSettings) else None
+        return Config(recipe, flat["env"], flat.get("model"), **parsed)
+
+    @staticmethod
+    def read(folder: RunFolder, algorithm: Any = None) -> Config:
+        """That of a stored run. `algorithm` stands in for a class that cannot be imported by name."""
+        if not folder.config.is_file():
+            raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
+        flat = config_file.read(folder.config)
+        try:
+            return Config.parse(flat, _stored_recipe(flat.get("algorithm"), algorithm))
+        except InputError as error:
+            raise InputError(f"{folder.config}: {error}") from None
+
+    @property
+    def algorithm(self) -> str:
+        return self.recipe.name
+
+    @property
+    def has_own_model(self) -> bool:
+        return self.model is not None or self.recipe.model_settings is None
+
+    @property
+    def replay(self) -> OffPolicySettings | None:
+        """The learner's settings, if it has a replay buffer."""
+        return self.learner if isinstance(self.learner, OffPolicySettings) else None
+
+    def flat(self) -> dict[str, Any]:
+        """What `parse` takes. A user's model has no model settings."""
+        flat = {name: getattr(self, name) for name in _NAMES}
+        for name in _groups(self.recipe):
+            if getattr(self, name) and not (name == "network" and self.has_own_model):
+                flat |= getattr(self, name).model_dump(mode="json")
+        return flat
+
+    def find_env(self, given: Any = None) -> Environment:
+        """The run's environment, or `given` in its place, with the run's settings."""
+        return Environment(self._stored("env", given), **self.environment.model_dump())
+
+    def find_model(self, given: Any = None) -> Callable[..., Any] | None:
+        """The factory of the user's model, or `given` in its place; None for the built-in one."""
+        factory = self._stored("model", given)
+        factory = resolve(factory) if isinstance(factory, str) else factory
+        if factory is not None and (
+            not callable(factory) or (hasattr(factory, "state_dict") and not isinstance(factory, type))
+        ):
+            raise InputError(
+                "model must be a factory: (observation_space, action_space) -> Model. "
+                "Each actor makes its own."
+            )
+        return factory
+
+    def _stored(self, name: str, given: Any) -> Any:
+        if given is None and getattr(self, name) == NOT_IMPORTABLE:
+            raise InputError(
+                f"This run's {name} cannot be imported by name, as with a lambda. "
+                f"In Python, pass it again as {name}=."
+            )
+        return getattr(self, name) if given is None else given
+
+
+def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> tuple[Config, Environment]:
+    """The config of a new run: the user's `settings` over the recipe for this kind of environment."""
+    recipe = recipes.of(algorithm)
+    # Every algorithm and every model can do without a memory.
+    settings = {key: value for key, value in settings.items() if key != "memory" or value != "none"}
+    _check_names(settings, recipe)
+    settings = {key: value for key, value in settings.items() if key not in _NAMES}
+    if isinstance(settings.get("wrappers"), (list, tuple)):
+        settings["wrappers"] = list(map(_named_wrapper, settings["wrappers"]))
+    if "fixed_agents" in settings:
+        settings["fixed_agents"] = policy_mapping.named(settings["fixed_agents"])
+    if isinstance(settings.get("init_from"), os.PathLike):
+        settings["init_from"] = os.fspath(settings["init_from"])
+    has_own_model = model is not None or recipe.model_settings is None
+    if has_own_model and (unused := _part(settings, _groups(recipe)["network"])):
+        raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
+    if NOT_IMPORTABLE in (env, model):
+        raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
+
+    probe = Environment(env, **_part(settings, EnvSettings))
+    if not probe.agents and (unused := _part(settings, TeamSettings)):
+        raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
+    _check_fit(recipe, probe)
+    chosen = recipe.settings_for(recipes.layer_names(probe.kinds, settings.get("memory"), has_own_model))
+    chosen = {key: chosen[key] for key in _names(recipe) if key in chosen}
+    chosen |= TeamSettings().model_dump() if probe.agents else {}
+    flat = chosen | settings | {"algorithm": recipe.name, "env": name_of(env), "model": name_of(model)}
+    _fit_actors_and_envs(flat, settings)
+    config = Config.parse(flat, recipe)
+    environment = config.find_env(env)
+    return dataclasses.replace(config, environment=environment.settings), environment
+
+
+def replan(
+    config: Config, changes: Mapping[str, Any], steps: int, seconds: float, mean_return: float | None
+) -> Config:
+    """The config with which a run goes on from where it stands. An early stop that was reached is lifted."""
+    _check_names(changes, config.recipe)
+    flat, s = config.flat(), config.run
+    changeable = {*RunSettings.model_fields, *ActorSettings.model_fields, "compile"} - {"seed", "init_from"}
+    changeable |= {key for key, value in flat.items() if value == NOT_IMPORTABLE}
+    if fixed := sorted(changes.keys() - changeable):
+        raise InputError(
+            f"{fixed[0]} cannot change within a run. Begin a new one with init_from set to this one."
+        )
+    if s.minutes is not None and seconds >= 60 * s.minutes:
+        flat["minutes"] = None
+    if s.until_return is not None and mean_return is not None and mean_return >= s.until_return:
+        flat["until_return"] = None
+    if changes.get("actors") in (0, "0"):
+        flat["cluster"] = None
+    flat |= changes
+    _fit_actors_and_envs(flat, changes)
+    new = Config.parse(flat, config.recipe)
+    if new.run.steps < min(s.steps, steps):
+        raise InputError(f"steps is the new total, and the run has {steps:,} already.")
+    if "minutes" in changes and new.run.minutes is not None:  # From now.
+        return Config.parse(flat | {"minutes": new.run.minutes + seconds / 60}, config.recipe)
+    return new
+
+
+def _stored_recipe(name: Any, given: Any) -> Recipe:
+    if ":" not in str(name):
+        recipe = recipes.of(name)
+        if given is not None and recipes.of(given).algorithm is not recipe.algorithm:
+            raise InputError(f"this run's algorithm is {name}, and no other can take its place.")
+        return recipe
+    if given is not None:
+        return recipes.of(given)
+    try:
+        return recipes.of(name)
+    except InputError as error:
+        raise InputError(
+            f"this run's algorithm, {name}, cannot be imported. {error} In Python, pass the class as "
+            "algorithm=. For the command line, put it in a module, and name that in this file."
+        ) from None
+
+
+def _groups(recipe: Recipe) -> dict[str, type[Settings]]:
+    return {
+        "run": RunSettings,
+        "actors": ActorSettings,
+        "learner": recipe.settings_class,
+        "network": recipe.model_settings or NetworkSettings,
+        "agent": AgentSettings,
+        "environment": EnvSettings,
+        "team": TeamSettings,
+    }
+
+
+def _part(flat: Mapping[str, Any], group: type[Settings]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if key in group.model_fields}
+
+
+def _names(recipe: Recipe) -> list[str]:
+    return [key for group in _groups(recipe).values() for key in group.model_fields]
+
+
+def _check_fit(recipe: Recipe, environment: Environment) -> None:
+    """Refuse an environment that this algorithm cannot learn, and name those that can."""
+    space = environment.action_space
+    each = list(space.values()) if environment.agents else [space]
+
+    def objection(one: Recipe) -> str | None:
+        if odd := [part for part in each if not one.settings_class.takes(part)]:
+            return f"{one.name} needs {one.settings_class.action_kind}, not {odd[0]}"
+        if environment.settings.central_critic and one.model_settings and "critic_only" not in _names(one):
+            return f"{one.name} has no separate critic, so it cannot have a central one"
+        return None
+
+    if reason := objection(recipe):
+        able = [name for name in recipes.algorithms() if not objection(recipes.of(name))]
+        raise InputError(f"{reason}. These would work: {', '.join(able)}.")
+
+
+def _check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:
+    known = [*_NAMES, *_names(recipe)]
+    if twice := [key for key in recipe.settings_class.model_fields if known.count(key) > 1]:
+        raise InputError(f"{recipe.name} names a setting {twice[0]}, which a run has already. Rename it.")
+    for key in flat:
+        if key in known:
+            continue
+        if owners := [other for other in recipes.algorithms() if key in _names(recipes.of(other))]:
+            raise InputError(f"{recipe.name} has no setting {key!r}. These have it: {', '.join(owners)}.")
+        raise unknown("setting", key, _names(recipe))
+
+
+def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """Where the user set one of `actors` and `num_envs`, the recipe's value for the other gives way."""
+    if flat.get("cluster") and "actors" not in given:
+        flat["actors"] = flat.get("actors") or 1
+    num_envs = ActorSettings.parse(_part(flat, ActorSettings) | {"actors": 0, "cluster": None}).num_envs
+    actors = ActorSettings.parse({"actors": flat.get("actors", 0), "num_envs": 10**9}).actors
+    if "num_envs" not in given:
+        flat["num_envs"] = max(num_envs, actors)
+    elif "actors" not in given:
+        flat["actors"] = min(num_envs, actors)
+
+
+def _named_wrapper(wrapper: Any) -> Any:
+    if not callable(wrapper):
+        return wrapper
+    if name := reference_to(wrapper):
+        return name
+    raise InputError(
+        f"The wrapper {wrapper} cannot be imported by name. "
+        "Apply it in a callable that makes the environment."
+    )

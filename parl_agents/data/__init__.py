@@ -1,0 +1,1 @@
+"""Rollouts, transitions and the replay buffer. NumPy only."""

@@ -1,0 +1,104 @@
+"""A ring of observations, each with the step that was taken from it, if one was."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
+
+NONE = -1
+
+
+def row_forms(observation_space: Any, action_space: Any, frame_stack: int) -> dict[str, tuple[Any, Any]]:
+    """The shape and the dtype of each thing in a row."""
+    forms: dict[str, tuple[Any, Any]] = {}
+    for path, part in nests.named_leaves(spaces.as_nest(observation_space), "obs").items():
+        shape = (part.shape[0] // frame_stack, *part.shape[1:]) if frame_stack > 1 else part.shape
+        forms[path] = shape, np.float32 if part.dtype == np.float64 else part.dtype
+    options = spaces.options(action_space)
+    return forms | {
+        "mask": ((options,), bool),
+        "action": ((), np.int64) if options else ((spaces.size(action_space),), np.float32),
+        "reward": ((), np.float32),
+        "terminated": ((), bool),
+        "next": ((), np.int64),
+        "previous": ((), np.int64),
+    }
+
+
+def row_bytes(observation_space: Any, action_space: Any, frame_stack: int) -> int:
+    forms = row_forms(observation_space, action_space, frame_stack).values()
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in forms)
+
+
+class RingStorage:
+    """Rows are numbered as they come, and a new one takes the place of the oldest.
+
+    `next` numbers the row that the step led to, so a row without one holds no step. Of a stack of
+    frames a row has only the newest; `previous` numbers the row of the one before, unless that is blank.
+    """
+
+    def __init__(self, observation_space: Any, action_space: Any, capacity: int, frame_stack: int) -> None:
+        self.capacity, self._stack, self._nest = capacity, frame_stack, spaces.as_nest(observation_space)
+        forms = row_forms(observation_space, action_space, frame_stack)
+        self.arrays = {name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in forms.items()}
+        self._obs = [self.arrays[path] for path in nests.named_leaves(self._nest, "obs")]
+        self.count = 0
+        """Of all that ever came."""
+
+    @property
+    def oldest(self) -> int:
+        return max(0, self.count - self.capacity)
+
+    def get(self, name: str, rows: Any) -> Any:
+        return self.arrays[name][rows % self.capacity]
+
+    def put(self, row: int, **values: Any) -> None:
+        if row >= self.oldest:
+            for name, value in values.items():
+                self.arrays[name][row % self.capacity] = value
+
+    def append(self, obs: list[np.ndarray], mask: Any, before: tuple[int, list[np.ndarray]] | None) -> int:
+        """`obs` are the leaves. `before` is the row and the observation of the same column's last step."""
+        if self._stack == 1:
+            return self._append(obs, mask, NONE)
+        *older, newest = frames = obs[0].reshape(self._stack, -1, *obs[0].shape[1:])
+        if before and np.array_equal(before[1][0].reshape(frames.shape)[1:], frames[:-1]):
+            return self._append([newest], mask, before[0])
+        previous = NONE
+        for frame in older:
+            if previous != NONE or frame.any():
+                previous = self._append([frame], True, previous)
+        return self._append([newest], mask, previous)
+
+    def observations(self, rows: np.ndarray) -> Nest:
+        if self._stack == 1:
+            return nests.refill(self._nest, (array[rows % self.capacity] for array in self._obs))
+        history = self._history(rows)
+        frames = self._obs[0][history % self.capacity]
+        frames[history == NONE] = 0
+        return frames.reshape(len(rows), -1, *frames.shape[3:])
+
+    def hold_steps(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each has a step, and all frames of its observation are still there."""
+        history = self._history(rows)
+        return (self.get("next", rows) != NONE) & ((history == NONE) | (history >= self.oldest)).all(1)
+
+    def _history(self, rows: np.ndarray) -> np.ndarray:
+        """[N, frame_stack]: the rows of each stack's frames."""
+        history = [rows]
+        for _ in range(self._stack - 1):
+            history.append(np.where(history[-1] == NONE, NONE, self.get("previous", history[-1])))
+        return np.stack(history[::-1], 1)
+
+    def _append(self, obs: list[np.ndarray], mask: Any, previous: int) -> int:
+        row, self.count = self.count, self.count + 1
+        for array, part in zip(self._obs, obs, strict=True):
+            array[row % self.capacity] = part
+        self.put(row, mask=mask, previous=previous, next=NONE)
+        return row

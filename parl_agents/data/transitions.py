@@ -1,0 +1,30 @@
+"""What an off-policy algorithm learns from."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from parl_agents._nests import Nest
+
+
+class TransitionBatch(NamedTuple):
+    """N transitions of one or more steps: arrays outside an algorithm, tensors inside it."""
+
+    obs: Nest
+    action: Any
+    reward: Any
+    """The discounted sum over the steps."""
+    discount: Any
+    """Of the value of `next_obs`: gamma to the number of steps, or 0 if the episode terminated."""
+    next_obs: Nest
+    """At a time limit, the episode's true last observation."""
+    next_mask: Any = None
+    """[N, options]: the actions that are allowed there."""
+    weight: Any = None
+    """Of each in the loss, if they were not drawn uniformly."""
+
+    def targets(self, next_values: Any) -> Any:
+        return self.reward + self.discount * next_values
+
+    def mean(self, losses: Any) -> Any:
+        return (losses if self.weight is None else self.weight * losses).mean()

@@ -1,1 +1,0 @@
-"""The replay buffer. NumPy only."""

@@ -1,0 +1,127 @@
+"""Checkpoints: a folder of safetensors files and one JSON file, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.numpy
+
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.storage.files import rename_synced, write_synced
+
+FORMAT_VERSION = 2
+_INDEX = "checkpoint.json"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+Kind = Literal["step", "best"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    arrays: dict[str, dict[str, np.ndarray]]
+    """By file: `weights`; and `optimizer` and `position` unless this is the best checkpoint."""
+    state: dict[str, Any]
+    """The spaces and the counters."""
+
+
+class Checkpoints:
+    """The checkpoints of one run. Of the `best` kind there is one; of `step`, the newest few."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, kind: Kind, steps: int, checkpoint: Checkpoint, keep: int) -> None:
+        """Add a checkpoint, and only then remove those beyond `keep` (0 keeps all)."""
+        partial, target = self._folder / ".partial", self._folder / f"{kind}-{steps:012d}"
+        if not all(np.isfinite(array).all() for array in checkpoint.arrays["weights"].values()):
+            raise TrainingError(
+                "The weights are not finite, so they were not saved. Earlier checkpoints are whole."
+            )
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            checksums = {}
+            for name, arrays in checkpoint.arrays.items():
+                data = safetensors.numpy.save(arrays)
+                checksums[name] = hashlib.sha256(data).hexdigest()
+                write_synced(partial / f"{name}.safetensors", data)
+            index = {"format_version": FORMAT_VERSION, "sha256": checksums, "state": checkpoint.state}
+            index["state_sha256"] = _checksum(checkpoint.state)
+            write_synced(partial / _INDEX, json.dumps(index, indent=1, allow_nan=False).encode())
+            shutil.rmtree(target, ignore_errors=True)  # A best one from before a kill, now outdone.
+            rename_synced(partial, target)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise TrainingError(
+                f"Cannot write {target}: {error.strerror}. Earlier checkpoints are whole."
+            ) from error
+        others = [path for path in self._newest_first(kind) if path != target]
+        for old in others[keep - 1 :] if keep else ():
+            old.rename(partial)  # Gone at once, so that nobody finds half of it.
+            shutil.rmtree(partial)
+
+    def exist(self) -> bool:
+        return bool(self._newest_first("step"))
+
+    def set_aside_after(self, steps: int) -> None:
+        """Rename those beyond the one that a run goes on from. They are damaged."""
+        for path in self._newest_first("step"):
+            if int(path.name.partition("-")[2]) > steps:
+                shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+                path.rename(aside)
+
+    def best_return(self) -> float | None:
+        for path in self._newest_first("best"):
+            with contextlib.suppress(*_DAMAGE):
+                return _read(path).state["tally"]["best_return"]
+        return None
+
+    def read(self, best: bool = False) -> Checkpoint:
+        """The newest whole checkpoint. A run that was too short to have a best one gives its last."""
+        paths = (self._newest_first("best") if best else []) + self._newest_first("step")
+        for path in paths:
+            try:
+                return _read(path)
+            except InputError:
+                raise
+            except _DAMAGE as error:
+                warnings.warn(f"Passing over the damaged checkpoint {path}: {error}", stacklevel=2)
+        raise InputError(f"{self._folder.parent} has no {'whole checkpoint' if paths else 'checkpoint yet'}.")
+
+    def _newest_first(self, kind: Kind) -> list[Path]:
+        return sorted(
+            (path for path in self._folder.glob(f"{kind}-*") if re.fullmatch(r"\w+-\d{12}", path.name)),
+            reverse=True,
+        )
+
+
+def _read(path: Path) -> Checkpoint:
+    index = json.loads((path / _INDEX).read_bytes())
+    if index["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {index['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade parl-agents."
+        )
+    if index["format_version"] >= 2 and index["state_sha256"] != _checksum(index["state"]):
+        raise ValueError(f"the checksum of {_INDEX} is wrong")
+    arrays = {}
+    for name, checksum in index["sha256"].items():
+        data = (path / f"{Path(name).name}.safetensors").read_bytes()
+        if hashlib.sha256(data).hexdigest() != checksum:
+            raise ValueError(f"the checksum of {name}.safetensors is wrong")
+        arrays[name] = safetensors.numpy.load(data)
+    if "weights" not in arrays:
+        raise ValueError("it has no weights")
+    return Checkpoint(arrays, index["state"])
+
+
+def _checksum(state: Any) -> str:
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()

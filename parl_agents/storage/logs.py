@@ -1,0 +1,108 @@
+"""What a run writes as it goes: `episodes.csv`, `metrics.jsonl` and TensorBoard events."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import json
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
+
+from parl_agents.data.rollout import Episode
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.storage.run_folder import RunFolder
+
+
+class Logs:
+    """They go on from `steps`. What a killed run wrote after its last checkpoint is cut off."""
+
+    def __init__(self, folder: RunFolder, agents: Sequence[str], steps: int) -> None:
+        self._folder, self._agents = folder.path, agents
+        with self._writing():
+            _cut(folder.metrics, lambda line: json.loads(line)["steps"], steps)
+            _cut(folder.episodes, lambda line: int(line.partition(b",")[0]), steps if steps else -1)
+            self._episodes = folder.episodes.open("a", encoding="utf-8", newline="")
+            self._metrics = folder.metrics.open("a", encoding="utf-8")
+            self._rows = csv.writer(self._episodes, lineterminator="\n")
+            if not self._episodes.tell():
+                self._rows.writerow(
+                    ["steps", "seconds", "return", "length", *(f"return/{name}" for name in agents)]
+                )
+            # Not the usual writer: its thread dies of a full disk, and the next call then waits for ever.
+            earlier = len(list(folder.path.glob("events.out.tfevents.*")))
+            self._events = EventsWriter(str(folder.path.absolute() / "events"), f".{earlier}")
+            if earlier:  # This has TensorBoard forget the later steps.
+                self._add_event(steps + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def add_episodes(self, steps: int, seconds: float, episodes: Sequence[Episode]) -> None:
+        with self._writing():
+            for episode in episodes:
+                scores = map(getattr(episode, "scores", {}).get, self._agents)
+                self._rows.writerow([steps, f"{seconds:.3f}", *episode, *scores])
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        line = {name: _plain(name, value) for name, value in metrics.items()}
+        with self._writing():
+            self._metrics.write(json.dumps(line) + "\n")
+            for name, value in line.items():
+                if value is not None and name != "steps":
+                    self._add_event(metrics["steps"], summary=scalar(name, value))
+            for file in (self._episodes, self._metrics, self._events):
+                file.flush()
+
+    def sync(self) -> None:
+        with self._writing():
+            for file in (self._episodes, self._metrics):
+                file.flush()
+                os.fsync(file.fileno())
+
+    def close(self) -> None:
+        for file in (self._episodes, self._metrics, self._events):
+            with contextlib.suppress(OSError):  # `sync` has reported it.
+                file.close()
+
+    def _add_event(self, step: int, **content: Any) -> None:
+        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write the logs in {self._folder}: {error.strerror}. Earlier checkpoints are whole."
+            ) from error
+
+
+def _plain(name: str, value: Any) -> float | None:
+    if value is not None and not isinstance(value, numbers.Real):
+        raise InputError(f"The metric {name} is a {type(value).__name__}. A callback may add only numbers.")
+    if value is None or not math.isfinite(value):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _cut(path: Path, steps_of: Callable[[bytes], int], steps: int) -> None:
+    """End the file after its last whole line of at most `steps`. With -1, a header goes too."""
+    if not path.exists():
+        return
+    end = position = 0
+    with path.open("rb+") as file:
+        for line in file:
+            position += len(line)
+            try:
+                is_earlier = steps_of(line) <= steps
+            except (ValueError, KeyError, TypeError):
+                is_earlier = steps >= 0 and path.suffix == ".csv" and b"\0" not in line  # The header.
+            if is_earlier and line.endswith(b"\n"):
+                end = position
+        file.truncate(end)

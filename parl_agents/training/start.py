@@ -1,0 +1,152 @@
+"""Puts a run together, new or from its checkpoint, and hands it to the trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parl_agents import _spaces as spaces
+from parl_agents._runtime import seed_everything
+from parl_agents.actors import start_actors
+from parl_agents.actors.cluster import xparl
+from parl_agents.config import config_file, memory_check, policy_mapping
+from parl_agents.config.config import Config
+from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.errors import InputError
+from parl_agents.storage.checkpoints import Checkpoint
+from parl_agents.storage.replay_file import ReplayFile
+from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training import frozen, saver
+from parl_agents.training.build import AgentFactory, choose_device
+from parl_agents.training.callbacks import Callback
+from parl_agents.training.stats import RunStats
+
+if TYPE_CHECKING:
+    from parl_agents.agents.interface import LearningAgent
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has ended."""
+
+    dir: Path
+    agent: LearningAgent
+    summary: dict[str, Any]
+    """As in `summary.json`."""
+
+
+def start_run(
+    config: Config,
+    environment: Environment,
+    folder: RunFolder,
+    *,
+    model: Any,
+    scripts: policy_mapping.Scripts,
+    quiet: bool,
+    callback: Callback | None,
+    checkpoint: Checkpoint | None = None,
+) -> Run:
+    """`model` and `scripts` are as the user gave them."""
+    if callback is not None and not callable(callback):
+        raise InputError("callback must be a function of one argument.")
+    factory, weights = _checked_factory(config, environment, model, scripts, checkpoint)
+
+    from parl_agents.training.trainer import Trainer  # Only now that the input is good: it loads slowly.
+
+    choose_device(config.run.device)
+    seed_everything(config.run.seed)
+    agent = _agent(factory, weights, checkpoint)
+    stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
+    # Episodes that have to begin anew must not be those that the run began with.
+    seed = env_seeds([config.run.seed, stats.steps], Stream.RENEWAL, 1)[0] if stats.steps else config.run.seed
+    with (
+        start_actors(agent, factory, environment, seed=seed, **config.actors.model_dump()) as actors,
+        folder.claimed(),
+    ):
+        folder.begin(config_file.dumps(config.flat()), stats.steps)
+        buffers = [policy.buffer for policy in agent.policies.values() if config.replay]
+        replay_file = ReplayFile(folder.path, buffers, config.replay)
+        if checkpoint:
+            replay_file.restore(stats.steps)
+            stats.best_return = folder.checkpoints.best_return()
+            if not saver.restore_position(actors, checkpoint) and stats.steps < config.run.steps:
+                _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
+        description = factory.describe() | {"masked_agents": environment.masked_agents}
+        trainer = Trainer(
+            config, environment, folder, agent, description, actors, stats, replay_file, quiet, callback
+        )
+        summary = trainer.run()
+    agent.eval()
+    return Run(folder.path, agent, summary)
+
+
+def _checked_factory(
+    config: Config,
+    environment: Environment,
+    model: Any,
+    scripts: policy_mapping.Scripts,
+    checkpoint: Checkpoint | None,
+) -> tuple[AgentFactory, dict[str, np.ndarray]]:
+    """And the weights that come from other runs. Nothing here needs Paddle, so errors come at once."""
+    memory_check.check(config, environment)
+    both = environment.observation_space, environment.action_space
+    factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
+    weights: dict[str, np.ndarray] = {}
+    fixed = config.team.fixed_agents if config.team else {}
+    if config.team:
+        policy_mapping.assign(config.team, *both)
+    for name, role in fixed.items():
+        if isinstance(role, str) and role != policy_mapping.INACTIVE:
+            policy_mapping.find_script(name, role, scripts)
+    if checkpoint:
+        factory = AgentFactory.from_description(checkpoint.state, config, model, scripts)
+        check_spaces(factory, environment)
+    else:
+        if config.run.init_from:
+            weights = RunFolder(config.run.init_from).checkpoints.read().arrays["weights"]
+            weights = {key: array for key, array in weights.items() if not key.startswith("fixed/")}
+        taken = {
+            name: frozen.read(name, role, environment)
+            for name, role in fixed.items()
+            if isinstance(role, dict)
+        }
+        factory = dataclasses.replace(factory, frozen={name: pair[0] for name, pair in taken.items()})
+        weights |= {key: array for pair in taken.values() for key, array in pair[1].items()}
+    if config.actors.cluster:
+        xparl.check_master(config.actors.cluster)
+    return factory, weights
+
+
+def _agent(
+    factory: AgentFactory, weights: dict[str, np.ndarray], checkpoint: Checkpoint | None
+) -> LearningAgent:
+    agent = factory()
+    if checkpoint:
+        agent.set_weights(checkpoint.arrays["weights"])
+        agent.set_state(checkpoint.arrays["optimizer"])
+    elif source := factory.config.run.init_from:
+        try:
+            agent.set_weights(weights)
+        except InputError as error:
+            raise InputError(f"Cannot start from {source} (init_from). {error}") from None
+    elif weights:
+        agent.set_weights(agent.get_weights() | weights)
+    # A bad optimiser or schedule is refused before there is a folder.
+    agent.get_state()
+    agent.alg.scheduled()
+    return agent
+
+
+def check_spaces(trained: Any, environment: Environment) -> None:
+    """Refuse an environment whose spaces are not those that a run was trained on."""
+    for name in ("observation_space", "action_space"):
+        ours, found = getattr(trained, name), getattr(environment, name)
+        if spaces.layout(ours) != spaces.layout(found):
+            raise InputError(f"The run's {name} is {ours}, but this environment's is {found}.")

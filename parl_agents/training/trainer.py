@@ -1,0 +1,151 @@
+"""The training loop, which is the same for every algorithm and every host of actors."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import TYPE_CHECKING, Any
+
+from parl_agents.actors import Actors
+from parl_agents.config.config import Config
+from parl_agents.envs.environment import Environment, Stream
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.storage.logs import Logs
+from parl_agents.storage.replay_file import ReplayFile
+from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training import evaluation
+from parl_agents.training.callbacks import Callback, Update
+from parl_agents.training.progress import Display
+from parl_agents.training.saver import Saver
+from parl_agents.training.signals import Interrupts
+from parl_agents.training.stats import RunStats
+
+if TYPE_CHECKING:
+    from parl_agents.agents.interface import LearningAgent
+
+_SECONDS_BETWEEN_METRICS = 3.0
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: Config,
+        environment: Environment,
+        folder: RunFolder,
+        agent: LearningAgent,
+        description: dict[str, Any],
+        actors: Actors,
+        stats: RunStats,
+        replay_file: ReplayFile,
+        quiet: bool,
+        callback: Callback | None,
+    ) -> None:
+        self._settings, self._environment, self._folder = config.run, environment, folder
+        self._agent, self._actors, self._stats, self._replay_file = agent, actors, stats, replay_file
+        self._logs = Logs(folder, environment.agents, stats.steps)
+        self._saver = Saver(
+            folder.checkpoints, config.run, agent, description, actors, stats, self._logs.sync
+        )
+        self._display = Display(config, folder.path, stats, quiet)
+        self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
+        self._metrics: dict[str, float] = {}
+        self._clock: float | None = None
+        self._logged_seconds = -_SECONDS_BETWEEN_METRICS
+
+    def run(self) -> dict[str, Any]:
+        """Train until a limit is reached, and save however it ends. Returns the summary."""
+        with self._interrupts as interrupts, contextlib.closing(self._logs):
+            try:
+                while not (status := self._limit_reached()):
+                    self.step()
+            except KeyboardInterrupt:
+                with interrupts.held():
+                    self._finish("interrupted")
+                raise
+            except Exception:
+                with contextlib.suppress(
+                    InputError, TrainingError, OSError
+                ):  # The first error is the one to tell.
+                    self._finish("failed")
+                raise
+            with interrupts.held():
+                return self._finish(status)
+
+    def step(self) -> None:
+        """Collect, learn, and log: one update."""
+        interrupts = self._interrupts
+        agent, stats, started = self._agent, self._stats, time.perf_counter()
+        agent.alg.set_progress(stats.steps / self._settings.steps)
+        self._actors.publish(agent.get_weights() if self._actors.takes_weights else {}, agent.alg.progress)
+        experience = self._actors.next()
+        with interrupts.held():
+            collected = time.perf_counter()
+            metrics = agent.update(experience)
+            learned = time.perf_counter()
+            stats.add(experience, learned - (self._clock or started))
+            self._clock = learned
+            self._metrics = metrics | {
+                "policy_lag": experience.lag,
+                **agent.alg.scheduled(),
+                "learning_share": (learned - collected) / (learned - started),
+            }
+            self._logs.add_episodes(stats.steps, stats.seconds, experience.episodes)
+            self._saver.mark_position()
+        score = self._evaluate(experience.steps) if self._settings.eval_every else stats.full_mean_return
+        if self._callback:
+            self._metrics = stats.summary() | self._metrics
+            self._is_stopped = bool(
+                self._callback(Update(stats.steps, self._metrics, experience.episodes, agent))
+            )
+        with interrupts.held():
+            if (
+                "eval_return" in self._metrics
+                or stats.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS
+            ):
+                self._log_metrics()
+            self._saver.after_update(score)
+            self._display.show(stats)
+
+    def _evaluate(self, new_steps: int) -> float | None:
+        """If it is due, or the run is at its end. Always on the same episodes."""
+        s, steps = self._settings, self._stats.steps
+        assert s.eval_every
+        if steps % s.eval_every >= new_steps and steps < s.steps:
+            return None
+        self._agent.eval()
+        try:
+            result = evaluation.play(
+                self._agent, self._environment, s.eval_episodes, s.seed, greedy=True, stream=Stream.VALIDATION
+            )
+        finally:
+            self._agent.train()
+        self._metrics["eval_return"] = result.mean_return
+        return result.mean_return
+
+    def _limit_reached(self) -> str | None:
+        s, stats = self._settings, self._stats
+        if self._is_stopped:
+            return "stopped"
+        if s.until_return is not None and stats.reaches(s.until_return):
+            return "reached_return"
+        if stats.steps >= s.steps:
+            return "finished"
+        return "out_of_time" if s.minutes is not None and stats.seconds >= 60 * s.minutes else None
+
+    def _log_metrics(self) -> None:
+        if self._metrics:
+            self._logs.add_metrics(self._stats.summary() | self._metrics | self._actors.metrics())
+        self._metrics, self._logged_seconds = {}, self._stats.seconds
+
+    def _finish(self, status: str) -> dict[str, Any]:
+        try:
+            try:
+                self._log_metrics()
+            finally:
+                if self._stats.updates or status != "failed":
+                    self._saver.save()
+                    self._replay_file.save(self._stats.steps)
+            self._folder.write_summary(summary := self._stats.summary() | {"status": status})
+        finally:
+            self._display.close(self._stats, status)
+        return summary
