@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import mmap
 import os
 import pickle
 import tempfile
+from collections.abc import Iterator
 from typing import IO, Any
 
 HAS_SHARED_MEMORY = os.name == "posix"
@@ -21,6 +23,17 @@ def new_memory() -> int | None:
         return None
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+@contextlib.contextmanager
+def _portable_errors() -> Iterator[None]:
+    """Windows reports a write to a pipe without a reader as EINVAL."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EINVAL:
+            raise BrokenPipeError from error
+        raise
 
 
 class Channel:
@@ -39,8 +52,9 @@ class Channel:
         sizes = [len(array) for array in arrays]
         for slot, array in zip(self._slots(sizes), arrays, strict=True):
             slot[:] = array
-        pickle.dump((body, sizes), self._pipe)
-        self._pipe.flush()
+        with _portable_errors():
+            pickle.dump((body, sizes), self._pipe)
+            self._pipe.flush()
 
     def receive(self) -> Any:
         """The next message. Raises `EOFError` once the other process is gone."""
@@ -54,7 +68,7 @@ class Channel:
         self._view = memoryview(bytearray())
         if self._memory is not None:
             os.close(self._memory)
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError), _portable_errors():
             self._pipe.close()
 
     def _slots(self, sizes: list[int]) -> list[memoryview]:

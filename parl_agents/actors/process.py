@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from parl_agents.actors.links import Deliver, Host, Link, Lost, Placed, Request
 
 # A fresh interpreter, not multiprocessing: it does not run the user's script again, PARL can be
 # imported in it, and it inherits no threads.
-_PROGRAM = "import sys; sys.path[:] = {path!r}; from parl_agents.actors.worker import main; main(*{memory!r})"
+_PROGRAM = "import sys; sys.path[:] = {path!r}; from parl_agents.actors.worker import main; main(*{passed!r})"
 
 
 class ProcessHost(Host):
@@ -28,13 +29,22 @@ class WorkerProcess(Link):
 
     def __init__(self, pickled_spec: bytes, deliver: Deliver) -> None:
         memory = new_memory(), new_memory()
+        # Nothing is written to the lifeline. The worker's watchdog acts once our end closes.
+        lifeline, ours = os.pipe()
+        self._lifeline = os.fdopen(ours, "wb")
+        passed = (*memory, None if sys.platform == "win32" else lifeline)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM.format(path=list(map(os.fspath, sys.path)), memory=memory)],
+            [sys.executable, "-c", _PROGRAM.format(path=list(map(os.fspath, sys.path)), passed=passed)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=[descriptor for descriptor in memory if descriptor is not None],
-            start_new_session=True,  # Ctrl-C is for the learner, which then closes its actors.
+            pass_fds=[descriptor for descriptor in passed if descriptor is not None],
+            # A process group of its own, on POSIX and on Windows: Ctrl-C is for the learner.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
+        os.close(lifeline)
+        self._reaper = threading.Thread(target=self._reap, daemon=True)
+        self._reaper.start()
         assert self._process.stdin and self._process.stdout
         self._requests, self._answers = (
             Channel(self._process.stdin, memory[0]),
@@ -52,12 +62,18 @@ class WorkerProcess(Link):
         self._requests.close()
 
     def join(self, deadline: float) -> None:
-        try:
-            self._process.wait(max(0.0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        self._reaper.join(max(0.0, deadline - time.monotonic()))
+        self._process.kill()
+        self._reaper.join()
         self._listener.join(1.0)
+
+    def _reap(self) -> None:
+        """However the worker ends, what its environments started ends with it."""
+        self._process.wait()
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # None is left.
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._lifeline.close()
 
     def _send(self, message: Any) -> None:
         with contextlib.suppress(BrokenPipeError):  # The listener reports a dead process.

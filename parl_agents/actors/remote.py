@@ -27,7 +27,7 @@ class RemoteActor:
             self._collector = Collector(spec.make_agent(), spec)
         except ImportError as error:
             return Failure(f"The actor cannot import what it needs: {error}.", is_bad_input=True)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return _failure(error)
         return Ready()
 
@@ -38,7 +38,7 @@ class RemoteActor:
                 self._collector.agent.set_weights(request.weights)
             self._collector.agent.alg.set_progress(request.progress)
             return self._collector.collect(request.version)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return _failure(error)
 
     def close(self) -> None:
@@ -46,6 +46,6 @@ class RemoteActor:
             self._collector.close()
 
 
-def _failure(error: Exception) -> Failure:
+def _failure(error: BaseException) -> Failure:
     is_bad_input = isinstance(error, InputError)
     return Failure(str(error) if is_bad_input else traceback.format_exc(), is_bad_input)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import queue
-import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,10 +13,15 @@ from typing import Any
 from parl_agents.actors.channel import Channel
 from parl_agents.actors.remote import RemoteActor
 
-_SECONDS_TO_CLOSE = 1.0
+_SECONDS_TO_CLOSE = 1
+_WATCHDOG = f"read _; sleep {_SECONDS_TO_CLOSE}; kill -s KILL 0"
+"""Ends the worker's process group once the learner is gone. No thread can, while C code holds the GIL."""
 
 
-def main(request_memory: int | None, answer_memory: int | None) -> None:
+def main(request_memory: int | None, answer_memory: int | None, lifeline: int | None) -> None:
+    if lifeline is not None:
+        subprocess.Popen(_WATCHDOG, shell=True, stdin=lifeline, stdout=subprocess.DEVNULL)
+        os.close(lifeline)
     requests = Channel(os.fdopen(os.dup(0), "rb"), request_memory)
     answers = Channel(os.fdopen(os.dup(1), "wb"), answer_memory)
     # An environment that prints, or reads, must not touch the channels.
@@ -46,7 +51,4 @@ def _listen(requests: Channel, inbox: queue.SimpleQueue[Any]) -> None:
         inbox.put(None)
         time.sleep(_SECONDS_TO_CLOSE)
     finally:
-        # With all that it started and had no time to close, such as the helper of PARL's import.
-        if os.name == "posix" and os.getpgrp() == os.getpid():
-            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(0)
