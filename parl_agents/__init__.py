@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from parl_agents import _runtime
+from parl_agents import _parl_backend, _runtime
 from parl_agents.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ _HOMES = {
 }
 
 _runtime.prepare_imports()
+_parl_backend.reload_if_bare()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Real xparl clusters, in network namespaces."""
 
+import json
 import os
 import re
 import shutil
@@ -32,7 +33,7 @@ def stock(net):
     address = f"{master.address}:8010"
     master.run(*XPARL, "start", "--port", 8010, "--cpu_num", 0)
     wait_for(lambda: f":{8010:04X} " in Path(f"/proc/{master.pid}/net/tcp").read_text())
-    worker.run(*XPARL, "connect", "--address", address, "--cpu_num", 2)
+    worker.run("env", "-u", "PARL_BACKEND", *XPARL, "connect", "--address", address, "--cpu_num", 2)
     wait_for(lambda: "2 CPUs free" in learner.run(*CLI, "cluster", "status", address))
     return learner, address, worker
 
@@ -40,11 +41,35 @@ def stock(net):
 PROGRAM = """
 import sys
 import parl_agents as pa
+from mine.learning import Mine, Network
 from mine.worlds.corridor import make
 
 common = dict(steps=256, num_envs=4, rollout_steps=16, actors=2, quiet=True)
 pa.train("ppo", make, out="local", **common)
 pa.train("ppo", make, out="remote", cluster=sys.argv[1], **common)
+pa.train(Mine, make, model=Network, out="own", cluster=sys.argv[1], **common | dict(actors=1))
+"""
+LEARNING = """
+import paddle
+import parl_agents
+import parl
+
+from parl_agents.algorithms import A2C
+
+class Mine(A2C):
+    def scheduled(self):
+        return super().scheduled() | {"mine": 7.0}
+
+class Network(parl.Model):
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.actor, self.critic = paddle.nn.Linear(4, 2), paddle.nn.Linear(4, 1)
+
+    def policy(self, obs):
+        return self.actor(obs)
+
+    def value(self, obs):
+        return self.critic(obs).squeeze(1)
 """
 CORRIDOR = """
 from pathlib import Path
@@ -60,7 +85,7 @@ def make():
 def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_do(stock, tmp_path):
     learner, address, worker = stock
     files = {"__init__.py": "", "worlds/corridor.py": CORRIDOR, "worlds/later.py": "", "worlds/limit": "7"}
-    for name, text in files.items():
+    for name, text in (files | {"learning.py": LEARNING}).items():
         (tmp_path / "mine" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "mine" / name).write_text(text)
     (tmp_path / "program.py").write_text(PROGRAM)
@@ -68,6 +93,9 @@ def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_
     wait_for(lambda: not worker.actors(), seconds=15)
     assert same_weights(*(pa.load(tmp_path / name).get_weights() for name in ("local", "remote")))
     assert (tmp_path / "remote" / "episodes.csv").read_text().splitlines()[-1].endswith(",7.0,7")
+    # The user's own algorithm, with a `parl.Model`, which a stock job's PARL lacks as it starts.
+    last = json.loads((tmp_path / "own" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["steps"], last["mine"]) == (256, 7) and last["bytes_received"] > 0
 
 
 @pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"])

@@ -25,7 +25,9 @@ from parl_agents._runtime import silent_logs
 from parl_agents.errors import InputError
 
 PARL_VERSION = "2.2.1"
-_INSTALL = f"pip install 'parl-agents[cluster]' && pip install --no-deps parl=={PARL_VERSION}"
+_INSTALL = (
+    f'In a clone of parl-agents, run: pip install ".[cluster]" && pip install --no-deps parl=={PARL_VERSION}'
+)
 _SILENT_MS = 10_000
 """A job that has answered no ping of ZeroMQ's for this long is frozen or cut off."""
 _local = threading.local()
@@ -45,12 +47,12 @@ def load(with_paddle: bool = True) -> Any:
         with silent_logs():
             import parl.remote
     except Exception as error:
-        raise InputError(f"A cluster needs PARL, which does not import ({error}). Run: {_INSTALL}") from error
+        raise InputError(f"A cluster needs PARL, which does not import ({error}). {_INSTALL}") from error
     finally:
         if is_lean:
             del sys.modules["paddle"]
     if parl.__version__ != PARL_VERSION:
-        raise InputError(f"A cluster needs PARL {PARL_VERSION}, not {parl.__version__}. Run: {_INSTALL}")
+        raise InputError(f"A cluster needs PARL {PARL_VERSION}, not {parl.__version__}. {_INSTALL}")
     return parl
 
 
