@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
-    except Exception:
+    except (Exception, SystemExit):  # An environment's `sys.exit()` is no success.
         traceback.print_exc()
         return 1
     return 0
@@ -62,18 +62,11 @@ def _train(arguments: argparse.Namespace) -> None:
         if arguments.seeds is None:
             parl_agents.train(**settings, out=arguments.out)
             return
-        from parl_agents.settings.tools import GroupSettings
-        from parl_agents.storage.run_folder import RunFolder
+        from parl_agents.tools import seed_group
 
         if arguments.seed is not None:
             raise InputError("Give --seed or --seeds, not both.")
-        names = str(settings["algorithm"]), str(settings["env"])
-        group = RunFolder.for_new_run(arguments.out, *names).path
-        seeds = GroupSettings.parse({"seeds": arguments.seeds.split(",")}).seeds
-        folders = {seed: RunFolder.for_new_run(group / f"seed-{seed}", *names).path for seed in seeds}
-        for seed, out in folders.items():
-            settings["seed"] = seed
-            parl_agents.train(**settings, out=out)
+        seed_group.train(settings, arguments.seeds.split(","), arguments.out)
 
 
 @contextlib.contextmanager
@@ -98,7 +91,12 @@ def _resume(arguments: argparse.Namespace) -> None:
     settings = _settings(arguments, {})
     if fixed := sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
         raise InputError(f"{fixed[0]} cannot change within a run.")
-    parl_agents.resume(arguments.dir, **settings)
+    from parl_agents.tools import seed_group
+
+    if seed_group.is_group(arguments.dir):
+        seed_group.resume(arguments.dir, settings)
+    else:
+        parl_agents.resume(arguments.dir, **settings)
 
 
 def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: str) -> dict[str, Any]:
@@ -175,11 +173,15 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", _train, "train an agent")
     _add_new_run(train, *_SETTING_FLAGS)
     train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
-    train.add_argument("--init-from", metavar="DIR", help="begin with the weights of this run")
+    train.add_argument(
+        "--init-from",
+        metavar="PATH",
+        help="begin with the weights of a run, a checkpoint or an agent.save file",
+    )
     train.add_argument("--seeds", metavar="S,S,...", help="a run for each, in DIR/seed-S")
 
     resume = command("resume", _resume, "go on with a run; --steps is a new total")
-    resume.add_argument("dir", metavar="DIR", help="the run folder")
+    resume.add_argument("dir", metavar="DIR", help="the run folder, or that of a --seeds group")
     _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
 
     evaluate = command("eval", _evaluate, "play whole episodes with a trained agent")

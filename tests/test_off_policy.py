@@ -270,24 +270,3 @@ def test_several_agents_learn_with_a_central_critic(train):
     run = train("ddpg", SPEAKER_LISTENER, steps=128, **SMALL | settings)
     assert [policy.alg.updates for policy in run.agent.policies.values()] == [14, 14]
     assert pa.evaluate(run.dir, 1).lengths == [25]
-
-
-@pytest.mark.parametrize(
-    ("harm", "message", "updates"),
-    [
-        (lambda path, earlier: None, "^$", 67),
-        (lambda path, earlier: path.unlink(), "not saved, as after a kill. It refills for 100", 54),
-        (lambda path, earlier: path.write_bytes(earlier), "that of step 256, not 384", 67),
-        (lambda path, earlier: path.write_bytes(earlier[:-200]), "is damaged.*refills", 54),
-        (lambda path, earlier: path.write_bytes(earlier.replace(b"\x80?", b"\x80@")), "is damaged", 54),
-    ],
-)
-def test_a_buffer_that_is_not_the_checkpoints_refills_and_the_run_says_so(
-    train, caplog, harm, message, updates
-):
-    run = train("dqn", Counter, steps=256, **SMALL).dir
-    earlier = (run / "replay.npz").read_bytes()
-    pa.resume(run, 384, quiet=True)
-    harm(run / "replay.npz", earlier)
-    assert pa.resume(run, 640, quiet=True).agent.alg.updates == updates
-    assert re.search(message, caplog.text)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,19 @@ from parl_agents.settings.off_policy import OffPolicySettings
 _LEAST_ERROR = 1e-3
 """So that no step is never drawn again."""
 _MOST_DRAWS = 1000
-_ROWS_IN_A_PIECE = 10_000
 _BYTES_IN_A_DRAW = 500_000
+
+
+class Cursor(NamedTuple):
+    """All of a buffer's state but its rows and their priorities."""
+
+    oldest: int = 0
+    end: int = 0
+    """It holds the rows from `oldest` up to this one."""
+    steps: int = 0
+    highest: float = 1.0
+    open: np.ndarray = np.zeros((0, 3), np.int64)
+    """[N, 3]: each open column's name, its steps so far, and the row that awaits its step."""
 
 
 class ReplayBuffer:
@@ -30,10 +42,11 @@ class ReplayBuffer:
     ) -> None:
         self._settings = settings
         self._rows = RingStorage(observation_space, action_space, settings.buffer_size, frame_stack)
+        self._undo: contextlib.ExitStack | None = None
         self.clear()
 
     def clear(self) -> None:
-        self._rows.count = 0
+        self._rows.floor = self._rows.count = 0
         self._tree = SumTree(self._settings.buffer_size) if self._settings.prioritized else None
         self._highest = 1.0
         self._open: dict[int, tuple[int, int]] = {}
@@ -44,6 +57,10 @@ class ReplayBuffer:
     def add(self, rollout: Rollout) -> None:
         finals = final_rows(rollout.truncated)
         start = self._rows.count
+        if self._undo:
+            new = np.arange(start, start + self._rows.most_rows(int(rollout.valid.sum())))
+            touched = np.concatenate([self.cursor.open[:, 2], new])
+            self._undo.callback(self._rows.write, touched, self._rows.read(touched))
         taken = [
             row for b in range(rollout.valid.shape[1]) for row in self._add_column(rollout, b, finals[:, b])
         ]
@@ -51,8 +68,8 @@ class ReplayBuffer:
         self._open = {name: end for name, end in self._open.items() if end[1] >= self._rows.oldest}
         if self._tree:
             rows = np.array([row for row in taken if row >= self._rows.oldest], np.int64)
-            self._tree.set(np.arange(start, self._rows.count) % self._rows.capacity, 0.0)
-            self._tree.set(rows % self._rows.capacity, self._highest)
+            self._prioritize(np.arange(start, self._rows.count), 0.0)
+            self._prioritize(rows, self._highest)
 
     def sample(
         self, progress: float = 0.0, scaled: Callable[[np.ndarray], np.ndarray] | None = None, count: int = 1
@@ -80,41 +97,69 @@ class ReplayBuffer:
         )
 
     @property
+    def storage(self) -> RingStorage:
+        return self._rows
+
+    @property
     def most_at_once(self) -> int:
         """Minibatches of small rows are drawn faster together, unless priorities move after each."""
-        row = sum(array[0].nbytes for array in self._rows.arrays.values())
-        return 1 if self._tree else max(1, _BYTES_IN_A_DRAW // (row * self._settings.minibatch_size))
+        minibatch = self._rows.row_bytes * self._settings.minibatch_size
+        return 1 if self._tree else max(1, _BYTES_IN_A_DRAW // minibatch)
 
     def set_errors(self, rows: np.ndarray, errors: np.ndarray) -> None:
         if self._tree:
             priorities = (np.abs(errors) + _LEAST_ERROR) ** self._settings.priority_exponent
-            self._tree.set(rows % self._rows.capacity, priorities)
+            self._prioritize(rows, priorities)
             self._highest = max(self._highest, float(priorities.max()))
 
-    def get_state(self) -> dict[str, np.ndarray]:
-        """Views, in pieces small enough that writing or reading one at a time takes little memory."""
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If the block raises, the buffer is again as it was before it."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.seek, self.cursor)
+            self._undo = undo
+            try:
+                yield
+            finally:
+                self._undo = None
+            undo.pop_all()
+
+    @property
+    def cursor(self) -> Cursor:
         columns = np.array([(name, *end) for name, end in self._open.items()], np.int64).reshape(-1, 3)
-        counts = np.array([self._rows.count, self.steps])
-        return self._pieces() | {"counts": counts, "open": columns, "highest": np.array(self._highest)}
+        return Cursor(self._rows.oldest, self._rows.count, self.steps, self._highest, columns)
 
-    def set_state(self, read: Callable[[str], np.ndarray], goes_on: bool) -> None:
-        """Unless the run `goes_on` from that very moment, no column is continued."""
-        self._rows.count, self.steps = read("counts").tolist()
-        self._highest = float(read("highest"))
-        self._open = {name: (steps, row) for name, steps, row in read("open").tolist()} if goes_on else {}
-        for name, piece in self._pieces().items():
-            piece[...] = read(name)
+    def seek(self, cursor: Cursor) -> None:
+        """The rows stay as they are. If the cursor spans more than fit, the oldest are left out."""
+        self._rows.floor, self._rows.count, self.steps, self._highest, columns = cursor
+        self._open = {name: (steps, row) for name, steps, row in columns.tolist() if row >= self._rows.oldest}
+
+    def changed_since(self, earlier: Cursor) -> np.ndarray:
+        """The rows that are new, and those that awaited their step."""
+        oldest, awaited = self._rows.oldest, earlier.open[:, 2]
+        new = np.arange(max(earlier.end, oldest), self._rows.count)
+        return np.concatenate([awaited[awaited >= oldest], new])
+
+    def get_priorities(self) -> np.ndarray | None:
+        """Of the rows that are held, oldest first."""
+        return self._tree.priorities[self._held() % self._rows.capacity] if self._tree else None
+
+    def set_priorities(self, priorities: np.ndarray | None) -> None:
+        """Take what `get_priorities` gave, of which the newest count. With None, all steps are as new."""
+        rows = self._held()
+        if priorities is None:
+            priorities = self._highest * (self._rows.get("next", rows) != NONE)
+        self._prioritize(rows, priorities[len(priorities) - len(rows) :])
+
+    def _held(self) -> np.ndarray:
+        return np.arange(self._rows.oldest, self._rows.count)
+
+    def _prioritize(self, rows: np.ndarray, priorities: np.ndarray | float) -> None:
         if self._tree:
-            self._tree.set(np.arange(len(self._tree.priorities)), self._tree.priorities.copy())
-
-    def _pieces(self) -> dict[str, np.ndarray]:
-        used = min(self._rows.count, self._rows.capacity)
-        arrays = self._rows.arrays | ({"priority": self._tree.priorities} if self._tree else {})
-        return {
-            f"{i}/{start}": array[:used][start : start + _ROWS_IN_A_PIECE]
-            for i, array in enumerate(arrays.values())
-            for start in range(0, used, _ROWS_IN_A_PIECE)
-        }
+            places = rows % self._rows.capacity
+            if self._undo:
+                self._undo.callback(self._tree.set, places, self._tree.priorities[places])
+            self._tree.set(places, priorities)
 
     def _add_column(self, rollout: Rollout, b: int, finals: np.ndarray) -> list[int]:
         """Returns the rows that got a step."""
@@ -156,7 +201,7 @@ class ReplayBuffer:
                 rows = np.random.randint(store.oldest, store.count, size + size // 4)
             usable = store.hold_steps(rows)
             if self._tree and not usable.all():
-                self._tree.set(places[~usable], 0.0)
+                self._prioritize(rows[~usable], 0.0)
             if len(found := np.concatenate([found, rows[usable]])) >= size:
                 return found[:size]
         raise TrainingError("The replay buffer holds no whole step. Raise buffer_size.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,12 +49,15 @@ class RingStorage:
         forms = row_forms(observation_space, action_space, frame_stack)
         self.arrays = {name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in forms.items()}
         self._obs = [self.arrays[path] for path in nests.named_leaves(self._nest, "obs")]
+        self.row_bytes = row_bytes(observation_space, action_space, frame_stack)
         self.count = 0
         """Of all that ever came."""
+        self.floor = 0
+        """No row before this is held, even if there is room: a restored ring may lack them."""
 
     @property
     def oldest(self) -> int:
-        return max(0, self.count - self.capacity)
+        return max(self.floor, self.count - self.capacity)
 
     def get(self, name: str, rows: Any) -> Any:
         return self.arrays[name][rows % self.capacity]
@@ -62,6 +66,19 @@ class RingStorage:
         if row >= self.oldest:
             for name, value in values.items():
                 self.arrays[name][row % self.capacity] = value
+
+    def read(self, rows: np.ndarray) -> list[np.ndarray]:
+        """A copy of each field at the places of these rows."""
+        return [self.get(name, rows) for name in self.arrays]
+
+    def write(self, rows: np.ndarray, fields: Sequence[np.ndarray]) -> None:
+        """Take what `read` gave."""
+        for array, values in zip(self.arrays.values(), fields, strict=True):
+            array[rows % self.capacity] = values
+
+    def most_rows(self, steps: int) -> int:
+        """How many places `steps` new steps can take: each brings at most two whole observations."""
+        return min(self.capacity, 2 * self._stack * steps)
 
     def append(self, obs: list[np.ndarray], mask: Any, before: tuple[int, list[np.ndarray]] | None) -> int:
         """`obs` are the leaves. `before` is the row and the observation of the same column's last step."""

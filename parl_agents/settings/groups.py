@@ -41,7 +41,7 @@ class RunSettings(Settings):
     eval_episodes: Count = 10
     """Episodes in each."""
     init_from: str | None = None
-    """Begin with the latest weights, and the normalisers, of this run folder."""
+    """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
 
 
 class ActorSettings(Settings):

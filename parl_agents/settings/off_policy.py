@@ -23,7 +23,7 @@ class OffPolicySettings(AlgorithmSettings):
     buffer_size: Count = Field(1_000_000, validate_default=True)
     """Steps that the replay buffer holds."""
     save_buffer: bool = True
-    """Write the buffer into the run folder when the run ends or is interrupted."""
+    """Write the buffer's new transitions into the run folder with each checkpoint."""
     minibatch_size: Count = 256
     """Steps in one update."""
     updates_per_step: Positive = 1.0

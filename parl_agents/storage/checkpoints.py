@@ -27,7 +27,7 @@ Kind = Literal["step", "best"]
 @dataclass(frozen=True)
 class Checkpoint:
     arrays: dict[str, dict[str, np.ndarray]]
-    """By file: `weights`; and `optimizer` and `position` unless this is the best checkpoint."""
+    """By file: `weights`; and in all but the best checkpoint `optimizer`, `position` and any `priorities`."""
     state: dict[str, Any]
     """The spaces and the counters."""
 
@@ -50,7 +50,8 @@ class Checkpoints:
             partial.mkdir(parents=True)
             checksums = {}
             for name, arrays in checkpoint.arrays.items():
-                data = safetensors.numpy.save(arrays)
+                # safetensors writes an array's memory as it lies, whatever its strides.
+                data = safetensors.numpy.save({key: np.asarray(arrays[key], order="C") for key in arrays})
                 checksums[name] = hashlib.sha256(data).hexdigest()
                 write_synced(partial / f"{name}.safetensors", data)
             index = {"format_version": FORMAT_VERSION, "sha256": checksums, "state": checkpoint.state}
@@ -68,8 +69,8 @@ class Checkpoints:
             old.rename(partial)  # Gone at once, so that nobody finds half of it.
             shutil.rmtree(partial)
 
-    def exist(self) -> bool:
-        return bool(self._newest_first("step"))
+    def exist(self, kind: Kind = "step") -> bool:
+        return bool(self._newest_first(kind))
 
     def set_aside_after(self, steps: int) -> None:
         """Rename those beyond the one that a run goes on from. They are damaged."""
@@ -78,10 +79,10 @@ class Checkpoints:
                 shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
                 path.rename(aside)
 
-    def best_return(self) -> float | None:
+    def best_state(self) -> dict[str, Any] | None:
         for path in self._newest_first("best"):
             with contextlib.suppress(*_DAMAGE):
-                return _read(path).state["tally"]["best_return"]
+                return _read(path).state
         return None
 
     def read(self, best: bool = False) -> Checkpoint:
@@ -94,6 +95,11 @@ class Checkpoints:
                 raise
             except _DAMAGE as error:
                 warnings.warn(f"Passing over the damaged checkpoint {path}: {error}", stacklevel=2)
+        if not best and self.exist("best"):
+            raise InputError(
+                f"{self._folder.parent} has no whole checkpoint but its best one. Ask for that with --best, "
+                f"or begin a new run from it with --init-from {self._newest_first('best')[0]}."
+            )
         raise InputError(f"{self._folder.parent} has no {'whole checkpoint' if paths else 'checkpoint yet'}.")
 
     def _newest_first(self, kind: Kind) -> list[Path]:
@@ -101,6 +107,17 @@ class Checkpoints:
             (path for path in self._folder.glob(f"{kind}-*") if re.fullmatch(r"\w+-\d{12}", path.name)),
             reverse=True,
         )
+
+
+def read_weights(path: Path) -> dict[str, np.ndarray]:
+    """Of one checkpoint's folder, or the latest of a run's folder: its best, if it has no other."""
+    if not (path / _INDEX).exists():
+        of_run = Checkpoints(path / "checkpoints")
+        return of_run.read(best=not of_run.exist()).arrays["weights"]
+    try:
+        return _read(path).arrays["weights"]
+    except _DAMAGE as error:
+        raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
 
 
 def _read(path: Path) -> Checkpoint:

@@ -44,7 +44,7 @@ def open_atomic(path: Path) -> Iterator[BinaryIO]:
         with _synced(partial) as file:
             yield file
         rename_synced(partial, path)
-    except OSError:
+    except BaseException:
         partial.unlink(missing_ok=True)
         raise
 
@@ -54,38 +54,49 @@ def write_atomic(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-_held: set[Path] = set()
-"""The system does not refuse the process that has the lock."""
+_locks: set[BinaryIO] = set()
+
+
+def _close_locks() -> None:
+    """In a forked child, such as a simulator's helper, which would keep the lock after we were killed."""
+    for file in _locks:
+        file.close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_locks)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    path = folder.resolve() / ".lock"
-    busy = InputError(f"{folder} is in use: another process is training in it.")
-    if path in _held:
-        raise busy
-    with contextlib.ExitStack() as stack:
-        try:
-            _lock(stack.enter_context(path.open("ab")).fileno(), busy)
-        except OSError as error:
-            raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
-        _held.add(path)
-        stack.callback(_held.discard, path)
-        yield
-
-
-def _lock(descriptor: int, busy: InputError) -> None:
+    """The lock belongs to one open file, so it holds whoever else opens or copies `.lock`."""
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Not flock, which an environment's forked helpers would keep after we were killed.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file = (folder / ".lock").open("ab")
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise busy from None
-        # Otherwise the file system has no locks, which is no reason not to train.
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+    with file:
+        try:
+            _set_lock(file, True)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise InputError(f"{folder} is in use: another process is training in it.") from None
+            # Otherwise the file system has no locks, which is no reason not to train.
+        _locks.add(file)
+        try:
+            yield
+        finally:
+            _locks.discard(file)
+            with contextlib.suppress(OSError, ValueError):  # There was no lock, or this is a forked child.
+                _set_lock(file, False)
+
+
+def _set_lock(file: BinaryIO, held: bool) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        file.seek(1 << 30)  # Nobody can read a locked byte there, so take one that no copy reads.
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)

@@ -26,10 +26,10 @@ class Logs:
     """They go on from `steps`. What a killed run wrote after its last checkpoint is cut off."""
 
     def __init__(self, folder: RunFolder, agents: Sequence[str], steps: int) -> None:
-        self._folder, self._agents = folder.path, agents
+        self._folder, self._agents = folder.root, agents
         with self._writing():
             _cut(folder.metrics, lambda line: json.loads(line)["steps"], steps)
-            _cut(folder.episodes, lambda line: int(line.partition(b",")[0]), steps if steps else -1)
+            _cut(folder.episodes, lambda line: int(line[: line.index(b",")]), steps if steps else -1)
             self._episodes = folder.episodes.open("a", encoding="utf-8", newline="")
             self._metrics = folder.metrics.open("a", encoding="utf-8")
             self._rows = csv.writer(self._episodes, lineterminator="\n")
@@ -38,9 +38,10 @@ class Logs:
                     ["steps", "seconds", "return", "length", *(f"return/{name}" for name in agents)]
                 )
             # Not the usual writer: its thread dies of a full disk, and the next call then waits for ever.
-            earlier = len(list(folder.path.glob("events.out.tfevents.*")))
-            self._events = EventsWriter(str(folder.path.absolute() / "events"), f".{earlier}")
-            if earlier:  # This has TensorBoard forget the later steps.
+            earlier = len(list(folder.root.glob("events.out.tfevents.*")))
+            self._events = EventsWriter(str(folder.root / "events"), f".{earlier}")
+            # A START has TensorBoard forget the later steps, but it passes over the first that it meets.
+            for _ in range(2 if earlier else 0):
                 self._add_event(steps + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add_episodes(self, steps: int, seconds: float, episodes: Sequence[Episode]) -> None:
@@ -92,17 +93,23 @@ def _plain(name: str, value: Any) -> float | None:
 
 
 def _cut(path: Path, steps_of: Callable[[bytes], int], steps: int) -> None:
-    """End the file after its last whole line of at most `steps`. With -1, a header goes too."""
+    """End the file after its last line of at most `steps`. With -1, a header goes too.
+
+    Those lines were synced before the checkpoint, so they are whole, even if an editor took the last newline.
+    """
     if not path.exists():
         return
-    end = position = 0
+    end, position, last = 0, 0, b"\n"
     with path.open("rb+") as file:
         for line in file:
-            position += len(line)
             try:
                 is_earlier = steps_of(line) <= steps
             except (ValueError, KeyError, TypeError):
-                is_earlier = steps >= 0 and path.suffix == ".csv" and b"\0" not in line  # The header.
-            if is_earlier and line.endswith(b"\n"):
-                end = position
-        file.truncate(end)
+                is_header = path.suffix == ".csv" and b"\0" not in line
+                is_earlier = steps >= 0 and is_header and (not position or line.endswith(b"\n"))
+            position += len(line)
+            if is_earlier:
+                end, last = position, line
+        file.truncate(file.seek(end))
+        if not last.endswith(b"\n"):
+            file.write(b"\n")

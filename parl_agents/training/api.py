@@ -11,10 +11,11 @@ from parl_agents._runtime import seed_everything
 from parl_agents.config.config import Config, plan, replan
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.settings.tools import EvaluationSettings
-from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.run_folder import RunFolder, working_directory
 from parl_agents.training import evaluation
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback
+from parl_agents.training.signals import exit_as_error
 from parl_agents.training.start import Run, check_spaces, start_run
 from parl_agents.training.stats import RunStats
 
@@ -42,8 +43,10 @@ def train(
     a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops the run by
     returning True. Ctrl-C saves a checkpoint before it is raised.
     """
-    config, environment = plan(algorithm, env, model, settings)
-    folder = RunFolder.for_new_run(out, config.algorithm, config.env)
+    cwd = working_directory()  # Planning makes an environment, which may change it.
+    with exit_as_error():
+        config, environment = plan(algorithm, env, model, settings)
+    folder = RunFolder.for_new_run(out, config.algorithm, config.env, cwd)
     scripts = settings.get("fixed_agents")
     return start_run(
         config, environment, folder, model=model, scripts=scripts, quiet=quiet, callback=callback

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import os
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -25,7 +28,7 @@ class Display:
         remark = "" if sticky is None else f" (sticky actions {sticky:g})"
         start = f", from step {stats.steps:,}" if stats.steps else ""
         self._say(f"{config.algorithm} on {config.env}{remark}, into {folder}{start}")
-        if not quiet and sys.stdout.isatty():
+        if not quiet and _is_terminal():
             self._bar = Progress(
                 BarColumn(None),
                 TaskProgressColumn(),
@@ -49,7 +52,8 @@ class Display:
 
     def close(self, stats: RunStats, status: str) -> None:
         if self._bar:
-            self._bar.stop()
+            with _muted_on_failure():
+                self._bar.stop()
         self._say(f"{status.replace('_', ' ').capitalize()} after {_clock(stats.seconds)}: {_status(stats)}")
         if status in ("interrupted", "failed", "out_of_time", "stopped"):
             self._say(f"To go on: {self._resume}")
@@ -62,7 +66,31 @@ class Display:
 
     def _say(self, line: str) -> None:
         if not self._quiet:
-            print(line, flush=True)
+            say(line)
+
+
+def say(line: str) -> None:
+    """Print, if standard output still takes it."""
+    with _muted_on_failure():
+        print(line, flush=True)
+
+
+@contextlib.contextmanager
+def _muted_on_failure() -> Iterator[None]:
+    """A closed pipe or terminal ends no run. It gives way to the null device, so no later write fails."""
+    try:
+        yield
+    except ValueError:
+        pass  # The program has closed `sys.stdout` itself.
+    except OSError:
+        with contextlib.suppress(OSError, AttributeError), open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), sys.stdout.fileno())
+
+
+def _is_terminal() -> bool:
+    with _muted_on_failure():
+        return sys.stdout is not None and sys.stdout.isatty()
+    return False
 
 
 def _how_to_resume(config: Config, folder: Path) -> str:
@@ -72,6 +100,10 @@ def _how_to_resume(config: Config, folder: Path) -> str:
         stored["algorithm"] = [NOT_IMPORTABLE]
     if again := [f"{name}=..." for name, values in stored.items() if NOT_IMPORTABLE in values]:
         return f"parl_agents.resume({str(folder)!r}, {', '.join(again)})"
+    return resume_command(folder)
+
+
+def resume_command(folder: Path) -> str:
     return f"parl-agents resume {shlex.quote(f'./{folder}' if str(folder).startswith('-') else str(folder))}"
 
 

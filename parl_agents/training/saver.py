@@ -11,6 +11,8 @@ from parl_agents.actors import Actors
 from parl_agents.settings.groups import RunSettings
 from parl_agents.storage import trees
 from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
+from parl_agents.storage.replay_files import ReplayFiles
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import random_state
 from parl_agents.training.stats import RunStats
 
@@ -29,6 +31,7 @@ class Saver:
     """What it takes to make the agent again."""
     actors: Actors
     stats: RunStats
+    replay: ReplayFiles
     sync_logs: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -36,13 +39,16 @@ class Saver:
         self._saved_steps, self._saved_seconds = self.stats.steps or None, self.stats.seconds
         self.mark_position()
 
-    def after_update(self, score: float | None) -> None:
+    def keep_if_best(self, score: float | None) -> None:
         """`score` says how good the weights are now, if that is known."""
         stats = self.stats
         if score is not None and (stats.best_return is None or score > stats.best_return):
             stats.best_return = score
             self._best = self._snapshot()
-        if stats.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
+            self._best.state["best_by"] = _criterion(self.settings)
+
+    def save_if_due(self) -> None:
+        if self.stats.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
             self.save()
 
     def save(self) -> None:
@@ -53,13 +59,14 @@ class Saver:
         checkpoint.state["position"] = trees.split(
             self._position, checkpoint.arrays.setdefault("position", {})
         )
-        # The step's checkpoint comes last, as it vouches for the logs and for the best return.
+        # The step's checkpoint comes last, as it vouches for the logs, the best return and the buffer.
         self.sync_logs()
         if self._best:
             self.checkpoints.write("best", self._best.state["tally"]["steps"], self._best, keep=1)
             self._best = None
-        self.checkpoints.write("step", self.stats.steps, checkpoint, self.settings.keep_checkpoints)
-        self._saved_steps, self._saved_seconds = self.stats.steps, self.stats.seconds
+        with self.replay.saving(self.stats.steps, checkpoint):
+            self.checkpoints.write("step", self.stats.steps, checkpoint, self.settings.keep_checkpoints)
+            self._saved_steps, self._saved_seconds = self.stats.steps, self.stats.seconds
         self.stats.saving_seconds += time.perf_counter() - started
 
     def mark_position(self) -> None:
@@ -69,6 +76,20 @@ class Saver:
     def _snapshot(self) -> Checkpoint:
         state = self.description | {"tally": dataclasses.asdict(self.stats)}
         return Checkpoint({"weights": self.agent.get_weights()}, state)
+
+
+def return_to_beat(folder: RunFolder, settings: RunSettings) -> float | None:
+    """That of the best checkpoint, unless it was chosen by another metric than the next one will be."""
+    if not (state := folder.checkpoints.best_state()):
+        return None
+    if not (criterion := state.get("best_by")):  # Up to format 2, only the logs tell.
+        evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
+        criterion = "eval_return" if evaluated else "mean_return"
+    return state["tally"]["best_return"] if criterion == _criterion(settings) else None
+
+
+def _criterion(settings: RunSettings) -> str:
+    return "eval_return" if settings.eval_every else "mean_return"
 
 
 def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:

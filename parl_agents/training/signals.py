@@ -1,26 +1,36 @@
-"""Ctrl-C and SIGTERM, held back while the weights and the counters are changing."""
+"""What ends a process from outside the loop: signals, and `sys.exit` in the user's code."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from parl_agents.errors import TrainingError
+
+_HANGUP = getattr(signal, "SIGHUP", None)
+
 
 class Interrupts:
-    """While in force, both signals raise `KeyboardInterrupt`. A second one is never held back."""
+    """While in force, Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt`.
+
+    A second Ctrl-C or SIGTERM is never held back. SIGHUP counts only as the first signal: a terminal
+    that closes sends it twice.
+    """
 
     def __init__(self) -> None:
-        self._holding = self._pending = False
+        self._holding = self._pending = self._has_come = False
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Interrupts:
         if threading.current_thread() is threading.main_thread():
-            self._earlier = {
-                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if _HANGUP and signal.getsignal(_HANGUP) == signal.SIG_DFL:  # Not under nohup.
+                numbers.append(_HANGUP)
+            self._earlier = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -39,7 +49,22 @@ class Interrupts:
             self._pending = False
             raise KeyboardInterrupt
 
-    def _handle(self, *_: object) -> None:
-        self._pending = self._holding and not self._pending
+    def _handle(self, number: int, _: object) -> None:
+        if number == _HANGUP and self._has_come:
+            return
+        self._has_come, self._pending = True, self._holding and not self._pending
         if not self._pending:
             raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Otherwise a simulator that gives up with `sys.exit()` would end the process as if all were well."""
+    try:
+        yield
+    except SystemExit as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise TrainingError(
+            f"The environment or the model called sys.exit({'' if error.code is None else repr(error.code)}) "
+            f"at {place.filename}:{place.lineno}."
+        ) from error

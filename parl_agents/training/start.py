@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,17 +22,19 @@ from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.storage.checkpoints import Checkpoint
-from parl_agents.storage.replay_file import ReplayFile
+from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import frozen, saver
+from parl_agents.training import frozen, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback
+from parl_agents.training.signals import exit_as_error
 from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
 
 _log = logging.getLogger(__name__)
+_training = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,26 @@ class Run:
     """A run that has ended."""
 
     dir: Path
+    """Absolute."""
     agent: LearningAgent
     summary: dict[str, Any]
     """As in `summary.json`."""
 
 
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    if not _training.acquire(blocking=False):
+        raise InputError(
+            "Another thread of this process is training, and Paddle's random streams and graph mode are "
+            "shared by all threads. Train one run after the other, or each in a process of its own."
+        )
+    try:
+        yield
+    finally:
+        _training.release()
+
+
+@_one_at_a_time()
 def start_run(
     config: Config,
     environment: Environment,
@@ -56,7 +76,9 @@ def start_run(
     """`model` and `scripts` are as the user gave them."""
     if callback is not None and not callable(callback):
         raise InputError("callback must be a function of one argument.")
-    factory, weights = _checked_factory(config, environment, model, scripts, checkpoint)
+    if not checkpoint:
+        folder.check_restart()
+    factory, weights = _checked_factory(config, environment, folder, model, scripts, checkpoint)
 
     from parl_agents.training.trainer import Trainer  # Only now that the input is good: it loads slowly.
 
@@ -66,35 +88,37 @@ def start_run(
     stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
     # Episodes that have to begin anew must not be those that the run began with.
     seed = env_seeds([config.run.seed, stats.steps], Stream.RENEWAL, 1)[0] if stats.steps else config.run.seed
-    with (
-        start_actors(agent, factory, environment, seed=seed, **config.actors.model_dump()) as actors,
-        folder.claimed(),
-    ):
+    with contextlib.ExitStack() as stack:
+        with exit_as_error():
+            actors = start_actors(agent, factory, environment, seed=seed, **config.actors.model_dump())
+        stack.enter_context(actors)
+        stack.enter_context(folder.claimed())
         folder.begin(config_file.dumps(config.flat()), stats.steps)
         buffers = [policy.buffer for policy in agent.policies.values() if config.replay]
-        replay_file = ReplayFile(folder.path, buffers, config.replay)
+        replay = ReplayFiles(folder.root, buffers, config.replay)
+        replay.restore(stats.steps, checkpoint)
         if checkpoint:
-            replay_file.restore(stats.steps)
-            stats.best_return = folder.checkpoints.best_return()
-            if not saver.restore_position(actors, checkpoint) and stats.steps < config.run.steps:
+            stats.best_return = saver.return_to_beat(folder, config.run)
+            with exit_as_error():
+                goes_on = saver.restore_position(actors, checkpoint)
+            if not goes_on and stats.steps < config.run.steps:
                 _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
         description = factory.describe() | {"masked_agents": environment.masked_agents}
         trainer = Trainer(
-            config, environment, folder, agent, description, actors, stats, replay_file, quiet, callback
+            config, environment, folder, agent, description, actors, stats, replay, quiet, callback
         )
-        summary = trainer.run()
-    agent.eval()
-    return Run(folder.path, agent, summary)
+        return Run(folder.root, agent, trainer.run())
 
 
 def _checked_factory(
     config: Config,
     environment: Environment,
+    folder: RunFolder,
     model: Any,
     scripts: policy_mapping.Scripts,
     checkpoint: Checkpoint | None,
 ) -> tuple[AgentFactory, dict[str, np.ndarray]]:
-    """And the weights that come from other runs. Nothing here needs Paddle, so errors come at once."""
+    """And the weights that come from other runs. Errors come at once, before Paddle is loaded."""
     memory_check.check(config, environment)
     both = environment.observation_space, environment.action_space
     factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
@@ -110,10 +134,10 @@ def _checked_factory(
         check_spaces(factory, environment)
     else:
         if config.run.init_from:
-            weights = RunFolder(config.run.init_from).checkpoints.read().arrays["weights"]
+            weights = warm_start.read(folder.locate(config.run.init_from))
             weights = {key: array for key, array in weights.items() if not key.startswith("fixed/")}
         taken = {
-            name: frozen.read(name, role, environment)
+            name: frozen.read(name, _located(role, folder), environment)
             for name, role in fixed.items()
             if isinstance(role, dict)
         }
@@ -124,6 +148,10 @@ def _checked_factory(
     return factory, weights
 
 
+def _located(role: dict[Any, str], folder: RunFolder) -> dict[Any, str]:
+    return {key: str(folder.locate(value)) if key == "run" else value for key, value in role.items()}
+
+
 def _agent(
     factory: AgentFactory, weights: dict[str, np.ndarray], checkpoint: Checkpoint | None
 ) -> LearningAgent:
@@ -132,10 +160,7 @@ def _agent(
         agent.set_weights(checkpoint.arrays["weights"])
         agent.set_state(checkpoint.arrays["optimizer"])
     elif source := factory.config.run.init_from:
-        try:
-            agent.set_weights(weights)
-        except InputError as error:
-            raise InputError(f"Cannot start from {source} (init_from). {error}") from None
+        agent.set_weights(warm_start.merged(agent.get_weights(), weights, source))
     elif weights:
         agent.set_weights(agent.get_weights() | weights)
     # A bad optimiser or schedule is refused before there is a folder.

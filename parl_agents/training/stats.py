@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from parl_agents.data.rollout import Experience
+from parl_agents.data.rollout import Episode, Experience, TeamEpisode
 
 WINDOW = 20
 """`mean_return` is over this many of the last episodes."""
+
+
+def scored_for_learners(experience: Experience, fixed: Collection[str]) -> Experience:
+    """With `fixed` agents left out of each score. In a zero-sum game the mean over all is always 0."""
+
+    def rescored(episode: Episode) -> Episode:
+        assert isinstance(episode, TeamEpisode)
+        own = [score for agent, score in episode.scores.items() if agent not in fixed]
+        new = TeamEpisode(sum(own) / max(1, len(own)), episode.length)
+        new.scores = episode.scores
+        return new
+
+    if not fixed:
+        return experience
+    return dataclasses.replace(experience, episodes=list(map(rescored, experience.episodes)))
 
 
 @dataclass

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from parl_agents.actors import Actors
 from parl_agents.config.config import Config
+from parl_agents.data.rollout import Experience
 from parl_agents.envs.environment import Environment, Stream
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.logs import Logs
-from parl_agents.storage.replay_file import ReplayFile
+from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import evaluation
 from parl_agents.training.callbacks import Callback, Update
 from parl_agents.training.progress import Display
 from parl_agents.training.saver import Saver
-from parl_agents.training.signals import Interrupts
-from parl_agents.training.stats import RunStats
+from parl_agents.training.signals import Interrupts, exit_as_error
+from parl_agents.training.stats import RunStats, scored_for_learners
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -36,15 +37,15 @@ class Trainer:
         description: dict[str, Any],
         actors: Actors,
         stats: RunStats,
-        replay_file: ReplayFile,
+        replay: ReplayFiles,
         quiet: bool,
         callback: Callback | None,
     ) -> None:
         self._settings, self._environment, self._folder = config.run, environment, folder
-        self._agent, self._actors, self._stats, self._replay_file = agent, actors, stats, replay_file
+        self._agent, self._actors, self._stats, self._buffers = agent, actors, stats, replay.buffers
         self._logs = Logs(folder, environment.agents, stats.steps)
         self._saver = Saver(
-            folder.checkpoints, config.run, agent, description, actors, stats, self._logs.sync
+            folder.checkpoints, config.run, agent, description, actors, stats, replay, self._logs.sync
         )
         self._display = Display(config, folder.path, stats, quiet)
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
@@ -62,25 +63,49 @@ class Trainer:
                 with interrupts.held():
                     self._finish("interrupted")
                 raise
-            except Exception:
-                with contextlib.suppress(
-                    InputError, TrainingError, OSError
-                ):  # The first error is the one to tell.
-                    self._finish("failed")
+            except BaseException as error:
+                # The first error is the one to tell. Only a callback's `sys.exit` arrives here as such.
+                with interrupts.held(), contextlib.suppress(InputError, TrainingError, OSError):
+                    self._finish("stopped" if isinstance(error, SystemExit) else "failed")
                 raise
             with interrupts.held():
                 return self._finish(status)
 
     def step(self) -> None:
         """Collect, learn, and log: one update."""
-        interrupts = self._interrupts
+        stats = self._stats
+        with exit_as_error():
+            experience = self._collect_and_learn()
+            score = self._evaluate(experience.steps) if self._settings.eval_every else stats.full_mean_return
+        with self._interrupts.held():
+            self._saver.keep_if_best(score)  # Before a callback can change the weights that were scored.
+        if self._callback:
+            self._metrics = stats.summary() | self._metrics
+            self._is_stopped = bool(
+                self._callback(Update(stats.steps, self._metrics, experience.episodes, self._agent))
+            )
+            self._saver.mark_position()  # It may have drawn random numbers.
+        with self._interrupts.held():
+            if (
+                "eval_return" in self._metrics
+                or stats.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS
+            ):
+                self._log_metrics()
+            self._saver.save_if_due()
+            self._display.show(stats)
+
+    def _collect_and_learn(self) -> Experience:
+        """The weights, the replay buffers and the counters move together, or not at all."""
         agent, stats, started = self._agent, self._stats, time.perf_counter()
         agent.alg.set_progress(stats.steps / self._settings.steps)
         self._actors.publish(agent.get_weights() if self._actors.takes_weights else {}, agent.alg.progress)
-        experience = self._actors.next()
-        with interrupts.held():
+        experience = scored_for_learners(self._actors.next(), agent.fixed)
+        with self._interrupts.held():
             collected = time.perf_counter()
-            metrics = agent.update(experience)
+            with contextlib.ExitStack() as transactions:
+                for buffer in self._buffers:
+                    transactions.enter_context(buffer.transaction())
+                metrics = agent.update(experience)
             learned = time.perf_counter()
             stats.add(experience, learned - (self._clock or started))
             self._clock = learned
@@ -91,20 +116,7 @@ class Trainer:
             }
             self._logs.add_episodes(stats.steps, stats.seconds, experience.episodes)
             self._saver.mark_position()
-        score = self._evaluate(experience.steps) if self._settings.eval_every else stats.full_mean_return
-        if self._callback:
-            self._metrics = stats.summary() | self._metrics
-            self._is_stopped = bool(
-                self._callback(Update(stats.steps, self._metrics, experience.episodes, agent))
-            )
-        with interrupts.held():
-            if (
-                "eval_return" in self._metrics
-                or stats.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS
-            ):
-                self._log_metrics()
-            self._saver.after_update(score)
-            self._display.show(stats)
+        return experience
 
     def _evaluate(self, new_steps: int) -> float | None:
         """If it is due, or the run is at its end. Always on the same episodes."""
@@ -112,13 +124,9 @@ class Trainer:
         assert s.eval_every
         if steps % s.eval_every >= new_steps and steps < s.steps:
             return None
-        self._agent.eval()
-        try:
-            result = evaluation.play(
-                self._agent, self._environment, s.eval_episodes, s.seed, greedy=True, stream=Stream.VALIDATION
-            )
-        finally:
-            self._agent.train()
+        result = evaluation.play(
+            self._agent, self._environment, s.eval_episodes, s.seed, greedy=True, stream=Stream.VALIDATION
+        )
         self._metrics["eval_return"] = result.mean_return
         return result.mean_return
 
@@ -144,7 +152,6 @@ class Trainer:
             finally:
                 if self._stats.updates or status != "failed":
                     self._saver.save()
-                    self._replay_file.save(self._stats.steps)
             self._folder.write_summary(summary := self._stats.summary() | {"status": status})
         finally:
             self._display.close(self._stats, status)
