@@ -1,4 +1,4 @@
-"""Finds a way for MuJoCo to draw without a display."""
+"""Rendered frames as RGB bytes, and a way for MuJoCo to draw without a display."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+
+from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 
 _PROBE = """
@@ -14,6 +17,31 @@ import mujoco
 with mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 8, 8) as renderer:
     renderer.render()
 """
+_MOST_CHANNELS = 4
+
+
+class FrameConverter:
+    """Turns one video's frames, grey or in colour and with channels first or last, into uint8 [H, W, 3].
+
+    Floats are taken to lie in [0, 1] until a frame is clearly brighter than that, and then in [0, 255].
+    """
+
+    def __init__(self, warn: WarnOnce) -> None:
+        self._warn, self._peak = warn, 0.0
+
+    def __call__(self, frame: np.ndarray) -> np.ndarray:
+        frame = np.atleast_3d(frame)
+        if frame.shape[2] > _MOST_CHANNELS >= frame.shape[0]:
+            frame = frame.transpose(1, 2, 0)
+        frame = frame[:, :, :3] if frame.shape[2] >= 3 else frame[:, :, [0, 0, 0]]  # Without any alpha.
+        if frame.dtype != np.uint8:
+            is_whole, frame = frame.dtype.kind in "iu", np.nan_to_num(frame.astype(np.float32))
+            self._peak = max(self._peak, float(frame.max()))
+            frame = np.rint(frame if is_whole or self._peak > 2 else 255 * frame)
+            if frame.min() < 0 or frame.max() > 255:
+                self._warn("The environment renders values outside [0, 1] or [0, 255]. They are clipped.")
+            frame = frame.clip(0, 255)
+        return np.ascontiguousarray(frame, np.uint8)
 
 
 def prepare_mujoco() -> str:

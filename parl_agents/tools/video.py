@@ -41,7 +41,7 @@ def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> Non
     check_spaces(agent := load(dir, best=best), environment)
     seed_everything(s.seed)
 
-    native = _ATARI_FPS if "atari" in environment.kinds else env.metadata.get("render_fps", 30)
+    native = _ATARI_FPS if "atari" in environment.kinds else env.metadata.get("render_fps") or 30
     fps = native / (environment.settings.frame_skip or 1)
     stride = math.ceil(fps / _MOST_FPS[path.suffix.lower()])
     envs = environment.vector_of(lambda: env, env_seeds(s.seed, Stream.EVALUATION, 1))
@@ -49,9 +49,10 @@ def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> Non
 
         def frames() -> Iterator[np.ndarray]:
             scores: list[float] = []
+            as_rgb = rendering.FrameConverter(environment.warn)
             for step in range(math.ceil(s.seconds * fps)):
                 if step % stride == 0:
-                    yield _frame(env, config.env)
+                    yield as_rgb(_frame(env, config.env))
                 scores += [episode.score for episode in runner.step()[2].values()]
                 if len(scores) == s.episodes:
                     break
@@ -80,9 +81,10 @@ def _frame(env: Any, name: str) -> np.ndarray:
     frame = None
     with contextlib.suppress(NotImplementedError):
         frame = env.render()
-    if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.shape[2] < 3:
+    image = np.asarray(frame)
+    if image.ndim not in (2, 3) or image.dtype.kind not in "biuf":
         raise InputError(f"{name} cannot render: with render_mode='rgb_array', it gives no image.")
-    return np.ascontiguousarray(frame[:, :, :3], np.uint8)
+    return image
 
 
 def _write_mp4(frames: Iterator[np.ndarray], fps: float, path: Path) -> None:
