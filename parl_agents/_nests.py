@@ -43,13 +43,22 @@ def refill(form: Nest, new_leaves: Iterable[Any]) -> Nest:
 
 
 def named_leaves(nest: Nest, name: str) -> dict[str, Any]:
-    """The leaves by their paths, such as `obs/camera/0`."""
+    """The leaves by their paths, such as `obs/camera/0`.
+
+    Where paths are spelt alike, as for the keys 1 and "1", each later one gets another `_` at its end.
+    """
     if nest is None:
         return {}
     if not isinstance(nest, (Mapping, tuple, list)):
         return {name: nest}
     parts = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
-    return {path: leaf for key, part in parts for path, leaf in named_leaves(part, f"{name}/{key}").items()}
+    named: dict[str, Any] = {}
+    for key, part in parts:
+        for path, leaf in named_leaves(part, f"{name}/{key}").items():
+            while path in named:
+                path += "_"
+            named[path] = leaf
+    return named
 
 
 def index(nest: Nest, where: Any) -> Nest:

@@ -56,6 +56,13 @@ def options(space: Any) -> int:
     return sum(sum(choices(part)) for part in nests.leaves(as_nest(space)))
 
 
+def is_outside(space: Any, batch: np.ndarray) -> bool:
+    """Whether a batch has a value that is no option of a Discrete or MultiDiscrete space."""
+    count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    offsets = batch.astype(np.int64) - space.start
+    return bool(((offsets < 0) | (offsets >= count)).any())
+
+
 def width(space: Any) -> int:
     """The length of a simple space's elements as flat vectors, with each choice one-hot."""
     return sum(choices(space)) or size(space)
@@ -112,7 +119,7 @@ def channels_last(shape: tuple[int, ...]) -> bool:
 def to_json(space: Any) -> dict[str, Any]:
     """A description of `space` from which `from_json` builds it again."""
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "parts": [[key, to_json(part)] for key, part in space.spaces.items()]}
+        return {"type": "Dict", "parts": [[_pack_key(k), to_json(part)] for k, part in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "parts": [to_json(part) for part in space.spaces]}
     kind = next(leaf.__name__ for leaf in _LEAVES if isinstance(space, leaf))
@@ -130,7 +137,7 @@ def from_json(described: dict[str, Any]) -> spaces.Space[Any]:
     """The space that `to_json` described."""
     kind = described["type"]
     if kind == "Dict":
-        return spaces.Dict([(key, from_json(part)) for key, part in described["parts"]])
+        return spaces.Dict([(_unpack_key(key), from_json(part)) for key, part in described["parts"]])
     if kind == "Tuple":
         return spaces.Tuple([from_json(part) for part in described["parts"]])
     shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"]).type
@@ -145,6 +152,23 @@ def from_json(described: dict[str, Any]) -> spaces.Space[Any]:
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(field("nvec"), dtype, start=field("start"))
     return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+
+
+def _pack_key(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return list(map(_pack_key, key))
+    if isinstance(key, np.generic):
+        key = key.item()
+    if not (key is None or isinstance(key, (str, int, float))):
+        raise InputError(
+            f"A Dict space has the key {key!r}, which a checkpoint cannot hold. "
+            "Use strings, numbers or tuples of them."
+        )
+    return key
+
+
+def _unpack_key(key: Any) -> Any:
+    return tuple(map(_unpack_key, key)) if isinstance(key, list) else key
 
 
 def _pack(array: Any) -> list[Any]:

@@ -45,6 +45,7 @@ class Collector:
         self.agent, self._steps, self._count = agent, spec.rollout_steps, len(spec.env_seeds)
         self._whole_episodes = agent.alg.whole_episodes
         self._clip_rewards = spec.environment.settings.clip_rewards
+        self._warn = spec.environment.warn
         limit = spec.rollout_steps if self._whole_episodes else None
         envs = spec.environment.make_vector(spec.env_seeds, spec.threads, limit)
         self._runner = EnvRunner(agent, envs, self._count, value=agent.alg.records_values, collecting=True)
@@ -78,7 +79,8 @@ class Collector:
         for name, origin in self._origins.items():
             rollouts[name] = records[name].rollout(self._clip_rewards, version=version, origin=origin)
             self._origins[name] = np.add(origin, [0, len(rollouts[name].reward)])
-        return policy_map.to_experience(rollouts, episodes, total)
+        experience = policy_map.to_experience(rollouts, episodes, total)
+        return dataclasses.replace(experience, warnings=list(self._warn.messages))
 
     def snapshot(self) -> dict[str, Any]:
         """Between rollouts: all that the next one depends on, but for the weights and the random streams."""

@@ -36,7 +36,7 @@ def start_actors(
     If `agent` centres frames and has no mean frame yet, it gets one here, from random play.
     """
     s = ActorSettings.parse(settings)
-    fit_mean_frame(agent, environment, seed)
+    fit_mean_frame(agent, environment, seed, s.num_envs // max(1, s.actors))
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
     threads = 1 if s.cluster else max(1, cores() // len(shares))
     specs = [ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares]

@@ -13,11 +13,16 @@ from parl_agents.envs.environment import Environment, Stream, env_seeds
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
 
-_ENVS, _STEPS, _STEPS_AT_ONCE = 4, 800, 50
+_MOST_ENVS, _STEPS, _STEPS_AT_ONCE = 4, 3200, 200
 
 
-def fit_mean_frame(agent: LearningAgent, environment: Environment, seed: int) -> None:
-    """Play 3,200 steps if the agent needs a mean frame. They are not learned from, and not counted."""
+def fit_mean_frame(
+    agent: LearningAgent, environment: Environment, seed: int, copies: int = _MOST_ENVS
+) -> None:
+    """Play 3,200 steps if the agent needs a mean frame. They are not learned from, and not counted.
+
+    `copies` is how many environments a process has in training: a simulator may allow no more.
+    """
     needy = {
         name: agent.policies[policy].preprocessing.observations for name, policy in agent.policy_of.items()
     }
@@ -26,9 +31,10 @@ def fit_mean_frame(agent: LearningAgent, environment: Environment, seed: int) ->
     ):
         return
     # An untrained policy is close to uniform, and unlike a space's own samples it obeys masks.
-    envs = environment.make_vector(env_seeds(seed, Stream.RANDOM_PLAY, _ENVS), cores())
-    with contextlib.closing(EnvRunner(agent, envs, _ENVS)) as runner:
+    count = _MOST_ENVS if environment.is_stock_atari else min(copies, _MOST_ENVS)
+    envs = environment.make_vector(env_seeds(seed, Stream.RANDOM_PLAY, count), cores())
+    with contextlib.closing(EnvRunner(agent, envs, count)) as runner:
         for _ in range(_STEPS // _STEPS_AT_ONCE):
-            steps = [runner.step()[1] for _ in range(_STEPS_AT_ONCE)]
+            steps = [runner.step()[1] for _ in range(_STEPS_AT_ONCE // count)]
             for name, observations in needy.items():
                 observations.fit_frames(nests.concatenate([step[name].observed.obs for step in steps]))

@@ -23,6 +23,7 @@ class RemoteActor:
 
             paddle.set_device("cpu")
             spec: ActorSpec = pickle.loads(pickled_spec)
+            spec.environment.warn.silent = True  # The learner gives the warnings.
             seed_everything(spec.env_seeds[0])
             self._collector = Collector(spec.make_agent(), spec)
         except ImportError as error:

@@ -12,6 +12,7 @@ from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resol
 from parl_agents.config import config_file, policy_mapping, recipes
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs.environment import Environment
+from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
@@ -132,7 +133,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     if NOT_IMPORTABLE in (env, model):
         raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
 
-    probe = Environment(env, **_part(settings, EnvSettings))
+    probe = Environment(env, WarnOnce(silent=True), **_part(settings, EnvSettings))
     if not probe.agents and (unused := _part(settings, TeamSettings)):
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
     _check_fit(recipe, probe)

@@ -150,6 +150,8 @@ class Experience:
     """The moments of what each actor saw, for the normalisers."""
     by_policy: dict[str, Experience] = field(default_factory=dict)
     """With several agents, the three lists above stand here, for each policy."""
+    warnings: list[str] = field(default_factory=list)
+    """About the environment, from an actor in another process."""
 
     @staticmethod
     def join(parts: Sequence[Experience]) -> Experience:

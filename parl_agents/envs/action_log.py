@@ -9,6 +9,7 @@ import gymnasium
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
+from parl_agents.envs import results
 
 _MOST_STEPS = 20_000
 """A longer episode is not written down: it may never end."""
@@ -24,12 +25,12 @@ class ActionLog:
         generator = getattr(self._env.unwrapped.np_random, "bit_generator", None)
         self._opening = {"seed": seed, "random": generator and generator.state}
         self._actions: list[nests.Nest] = []
-        return self._env.reset(seed=seed)
+        return results.reset(self._env.reset, seed)
 
     def step(self, action: nests.Nest) -> Any:
         if len(self._actions) <= _MOST_STEPS:
             self._actions.append(action)
-        return self._env.step(action)
+        return results.step(self._env.step, action)
 
     def snapshot(self) -> Callable[[], Any]:
         """Costs nothing until it is called."""

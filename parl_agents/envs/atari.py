@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import ale_py
 import gymnasium
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents.envs import copies
 from parl_agents.envs.gymnasium_vector import LIFE_LOST
 from parl_agents.envs.pixels import FrameWrapper
 from parl_agents.envs.vector import EnvStep, Observed, VectorEnv
+from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.settings.groups import EnvSettings
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
-VECTOR_KWARGS = {
+_VECTOR_KWARGS = {
     "game",
     "full_action_space",
     "max_num_frames_per_episode",
@@ -25,7 +31,11 @@ VECTOR_KWARGS = {
     "frameskip",
 }
 """The arguments of a game that the vector environment can serve."""
-FRAME_DEFAULTS = {"frame_size": 84, "frame_stack": 4, "frame_skip": 4, "grayscale": True}
+_FRAME_DEFAULTS = {"frame_size": 84, "frame_stack": 4, "frame_skip": 4}
+_STOCK_FRAMESKIPS = (1, 4, (2, 5))
+"""Those of ALE's own ids. Any other is the user's choice."""
+_NO_FRAME_LIMIT = 2**31 - 1
+_MISSED_FIRE, _MOST_FIRE_FRAMES, _FRAMES_TO_SHOW = 1e-5, 240, 110
 
 
 def shows_screen(env: gymnasium.Env[Any, Any]) -> bool:
@@ -38,11 +48,78 @@ def shows_screen(env: gymnasium.Env[Any, Any]) -> bool:
     )
 
 
+def is_stock(maker: object, settings: EnvSettings) -> bool:
+    """Whether it makes ALE's own class, with none of the user's code in it or around it."""
+    if not isinstance(maker, EnvSpec) or maker.additional_wrappers or settings.wrappers:
+        return False
+    entry = maker.entry_point
+    return (load_env_creator(entry) if isinstance(entry, str) else entry) is ale_py.AtariEnv
+
+
+def vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None:
+    """For `AtariVector`, or None if it cannot play this game."""
+    if not is_stock(maker, settings) or maker.max_episode_steps:
+        return None
+    game = maker.kwargs | settings.env_kwargs
+    limit = game.get("max_num_frames_per_episode") or 0
+    game["max_num_frames_per_episode"] = limit if limit > 0 else _NO_FRAME_LIMIT  # As AtariEnv reads it.
+    return game if game.keys() <= _VECTOR_KWARGS else None
+
+
+def completed(settings: EnvSettings, env: gymnasium.Env[Any, Any], warn: WarnOnce) -> EnvSettings:
+    """The settings with what was unset filled in, so that a run's config states what it did."""
+    frameskip, sticky = cast(Any, env.unwrapped)._frameskip, _sticky_actions(env)
+    is_chosen = "frameskip" in settings.env_kwargs or frameskip not in _STOCK_FRAMESKIPS
+    defaults = _FRAME_DEFAULTS | {"sticky_actions": sticky}
+    # A frameskip of 1 is the usual way to leave the skipping to preprocessing.
+    if isinstance(frameskip, int) and frameskip > 1:
+        defaults["frame_skip"] = frameskip
+    unset = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    s = settings.model_copy(update=unset | {"grayscale": True})
+    if is_chosen and frameskip != s.frame_skip:
+        warn(f"The game's frameskip={frameskip} is not used: the setting frame_skip={s.frame_skip} is.")
+    if "repeat_action_probability" in s.env_kwargs and sticky != round(s.sticky_actions or 0, 6):
+        warn(
+            f"The game's repeat_action_probability={sticky} is not used: "
+            f"the setting sticky_actions={s.sticky_actions} is."
+        )
+    return s
+
+
+class Fire(NamedTuple):
+    """How FIRE is pressed as a game opens."""
+
+    action: int = 0
+    frames: int = 0
+
+    @staticmethod
+    def of(env: gymnasium.Env[Any, Any], settings: EnvSettings) -> Fire:
+        """Found by playing a game that was just reset.
+
+        A sticky frame drops a press. So where FIRE changes the game, it is held until it has almost
+        surely been taken.
+        """
+        game, sticky = cast(Any, env.unwrapped), settings.sticky_actions
+        if not settings.fire_on_reset or "FIRE" not in game.get_action_meanings():
+            return Fire()
+        action = game.get_action_meanings().index("FIRE")
+        if not sticky or sticky == 1:
+            return Fire(action, 1)
+        frames = min(math.ceil(math.log(_MISSED_FIRE, sticky)), _MOST_FIRE_FRAMES)
+        start, screens = game.ale.cloneState(include_rng=True), []
+        for held in (ale_py.Action.NOOP, ale_py.Action.FIRE):
+            game.ale.restoreState(start)
+            for pressed in [held] * frames + [ale_py.Action.NOOP] * _FRAMES_TO_SHOW:
+                game.ale.act(pressed)
+            screens.append(game.ale.getScreenGrayscale())
+        return Fire(action, 1 if np.array_equal(*screens) else frames)
+
+
 class AtariVector(VectorEnv):
     """Emulation and preprocessing both run in C++, on `threads` threads."""
 
     def __init__(
-        self, game: dict[str, Any], settings: EnvSettings, seeds: Sequence[int], threads: int
+        self, game: dict[str, Any], settings: EnvSettings, fire: Fire, seeds: Sequence[int], threads: int
     ) -> None:
         s = settings
         assert s.frame_size and s.frame_stack and s.frame_skip
@@ -62,15 +139,20 @@ class AtariVector(VectorEnv):
             episodic_life=False,  # It would restart the whole game at each lost life.
         )
         self._seeds, self._lives_end_episodes = seeds, s.terminal_on_life_loss
+        # ALE presses FIRE for one frame, and cannot step one game alone. So the first steps hold it.
+        self._fire_action, self._fire_steps = fire.action, math.ceil(max(0, fire.frames - 1) / s.frame_skip)
 
     def reset(self) -> Observed:
         obs, info = self._env.reset(seed=np.array(self._seeds))
         self._lives = info["lives"]
+        self._steps = np.zeros(len(obs), np.int64)
         return Observed(obs)
 
     def step(self, actions: np.ndarray, active: np.ndarray | None = None) -> EnvStep:
+        actions = np.where(self._steps < self._fire_steps, self._fire_action, actions)
         obs, reward, terminated, truncated, info = self._env.step(actions)
         over = terminated | truncated
+        self._steps = np.where(over, 0, self._steps + 1)
         if self._lives_end_episodes:
             terminated = terminated | (~over & (info["lives"] < self._lives))
             self._lives = info["lives"]
@@ -86,38 +168,71 @@ class AtariVector(VectorEnv):
 class AtariWrapper(FrameWrapper):
     """One game with the frames of `AtariVector`, for what that cannot do, such as rendering."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings, fire: Fire) -> None:
         super().__init__(env, settings, pool=True)
         self._game = cast(Any, env.unwrapped)
         self._game._frameskip = 1  # Whatever the id says, only this wrapper skips frames.
-        if settings.sticky_actions != sticky_actions(env):
+        if settings.sticky_actions != _sticky_actions(env):
             self._game.ale.setFloat("repeat_action_probability", settings.sticky_actions)
             self._game.load_game()
-        self._settings = settings
+        self._game.ale = _OpeningEmulator(self._game, settings.noop_max, fire.frames)
+        self._lives_end_episodes = settings.terminal_on_life_loss
+        # A time limit inside would now count frames, so this wrapper counts steps in its place.
+        self._limit = math.inf
+        for inner in copies.wrappers(env):
+            if isinstance(inner, gymnasium.wrappers.TimeLimit):
+                self._limit, inner._max_episode_steps = min(self._limit, inner._max_episode_steps), 2**62
 
-    def _open(self, **arguments: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        screen, info = self.env.reset(**arguments)
-        ale, opening = (
-            self._game.ale,
-            [ale_py.Action.NOOP] * int(self.np_random.integers(max(1, self._settings.noop_max))),
-        )
-        if self._settings.fire_on_reset and "FIRE" in self._game.get_action_meanings():
-            opening[:1] = [ale_py.Action.FIRE]
-        for action in opening:
-            ale.act(action)
-            if ale.game_over():
-                ale.reset_game()
-        self._lives = ale.lives()
-        return ale.getScreenRGB() if screen.ndim == 3 else ale.getScreenGrayscale(), info
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed, options=options)
+        self._lives, self._steps = self._game.ale.lives(), 0
+        return obs, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = super().step(action)
-        if self._settings.terminal_on_life_loss and info["lives"] < self._lives:
-            info[LIFE_LOST] = True
-        self._lives = info["lives"]
-        return obs, reward, terminated, truncated, info
+        lives = self._game.ale.lives()
+        if self._lives_end_episodes and lives < self._lives:
+            info = {**info, LIFE_LOST: True}
+        self._lives, self._steps = lives, self._steps + 1
+        return obs, reward, terminated, truncated or self._steps >= self._limit, info
+
+    def name_repeats(self, warn: WarnOnce) -> None:
+        """Take one step, and warn if something inside skips frames as well."""
+        self.reset()
+        before = self._game.ale.getFrameNumber()
+        self.step(nests.index(spaces.blank(self.action_space, 1), 0))
+        if (frames := self._game.ale.getFrameNumber() - before) > self._skip > 1:
+            names = ", ".join(type(wrapper).__name__ for wrapper in copies.wrappers(self.env))
+            warn(
+                f"A step is {frames} frames, since frame_skip={self._skip} repeats each action and so does "
+                f"the environment or one of its wrappers ({names}). Remove that, or set frame_skip=1."
+            )
 
 
-def sticky_actions(env: Any) -> float:
+class _OpeningEmulator:
+    """A game's emulator, whose reset also plays the opening frames.
+
+    So the user's subclass and wrappers see, and may change, the screen that follows them.
+    """
+
+    def __init__(self, game: Any, noop_max: int, fire_frames: int) -> None:
+        self._game, self._ale, self._noop_max, self._fire_frames = game, game.ale, noop_max, fire_frames
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ale, name)
+
+    def reset_game(self) -> None:
+        self._ale.reset_game()
+        opening = [ale_py.Action.NOOP] * int(self._game.np_random.integers(max(1, self._noop_max)))
+        opening[: self._fire_frames] = [ale_py.Action.FIRE] * self._fire_frames
+        for action in opening:
+            self._ale.act(action)
+            if self._ale.game_over():
+                self._ale.reset_game()
+
+
+def _sticky_actions(env: Any) -> float:
     """The chance of a repeated action with which a game was made."""
     return round(env.unwrapped.ale.getFloat("repeat_action_probability"), 6)

@@ -1,4 +1,4 @@
-"""From what environments give, one at a time, to checked batches."""
+"""From the observations that environments give, one at a time, to checked batches."""
 
 from __future__ import annotations
 
@@ -8,47 +8,87 @@ from typing import Any
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents.errors import InputError, TrainingError
-from parl_agents.preprocessors.actions import flat_mask
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
+from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.errors import TrainingError
 
 
-def copied(space_nest: nests.Nest, obs: nests.Nest) -> nests.Nest:
-    """An environment may write its next observation into the same array."""
+class Observations:
+    """Reads the elements of one space. Messages name their parts by paths that begin with `name`."""
 
-    def copy(space: Any, part: Any) -> np.ndarray:
-        array = np.array(part, space.dtype)
-        if array.shape != space.shape:
-            raise TrainingError(f"The environment gave an observation of shape {array.shape} for {space}.")
-        return array
+    def __init__(self, space: Any, name: str, warn: WarnOnce) -> None:
+        self._name, self._warn, self._is_first = name, warn, True
+        nest = spaces.as_nest(space)
+        self._named = nests.named_leaves(nest, name)
+        self._parts = nests.refill(nest, (_Part(path, part, warn) for path, part in self._named.items()))
 
-    try:
-        return nests.map_leaves(copy, space_nest, obs)
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise TrainingError(
-            f"The environment gave an observation that is not like {space_nest}: {error!r}"
-        ) from None
+    def copy(self, obs: Nest) -> Nest:
+        """In the space's dtypes. An environment may write its next observation into the same array."""
+        try:
+            copied = nests.map_leaves(_Part.copy, self._parts, obs)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise TrainingError(
+                f"The environment gave an observation that is not like {self._named}: {error!r}"
+            ) from None
+        if self._is_first:
+            self._is_first = False
+            self._name_undeclared(self._parts, obs, self._name)
+        return copied
+
+    def batch(self, copies: Sequence[Nest]) -> Nest:
+        return nests.map_leaves(_Part.batch, self._parts, *copies)
+
+    def _name_undeclared(self, parts: Nest, obs: Nest, path: str) -> None:
+        if isinstance(parts, tuple):
+            parts, obs = dict(enumerate(parts)), dict(enumerate(obs))
+        for key in obs if isinstance(parts, dict) and isinstance(obs, dict) else ():
+            if key in parts:
+                self._name_undeclared(parts[key], obs[key], f"{path}/{key}")
+            else:
+                self._warn(f"The environment gives {path}/{key}, which its space lacks, so it is ignored.")
 
 
-def observations(each: Sequence[nests.Nest], name: str = "obs") -> nests.Nest:
-    batch = nests.stack(each)
-    for path, part in nests.named_leaves(batch, name).items():
-        if part.dtype.kind == "f" and not _is_finite(part):
-            raise TrainingError(f"The environment gave an observation that is not finite, in {path}.")
-    return batch
+class _Part:
+    """A simple space within an observation."""
 
+    def __init__(self, path: str, space: Any, warn: WarnOnce) -> None:
+        self._path, self._space, self._warn = path, space, warn
+        self._shape, self._dtype, self._is_float = space.shape, space.dtype, space.dtype.kind == "f"
+        self._is_choice = bool(spaces.choices(space))
 
-def masks(action_space: Any, each: Sequence[Any], expected: bool) -> np.ndarray | None:
-    if expected:
-        return np.array([flat_mask(action_space, mask) for mask in each])
-    if any(mask is not None for mask in each):
-        raise InputError(
-            "The environment gives an action_mask in the info of step, so reset must give one too."
-        )
-    return None
+    def copy(self, value: Any) -> np.ndarray:
+        array = np.array(value, self._dtype if self._is_float else None)
+        if array.shape != self._shape:
+            raise TrainingError(
+                f"The environment gave an observation of shape {array.shape} for {self._path}, "
+                f"whose space is {self._space}."
+            )
+        return array if array.dtype == self._dtype else self._as_integers(array)
 
+    def batch(self, *copies: np.ndarray) -> np.ndarray:
+        batch = np.array(copies)
+        if self._is_float:
+            self._check_finite(batch)
+        elif self._is_choice and spaces.is_outside(self._space, batch):
+            self._warn(f"The environment gave a value in {self._path} that is not in {self._space}.")
+        return batch
 
-def number(reward: Any) -> Any:
-    return reward if isinstance(reward, (float, int)) else np.asarray(reward).item()
+    def _as_integers(self, given: np.ndarray) -> np.ndarray:
+        if given.dtype.kind == "f":
+            self._check_finite(given)
+        cast = given.astype(self._dtype)
+        if (cast != given).any():
+            self._warn(
+                f"The space of {self._path} has the dtype {self._dtype}, which cannot hold the values that "
+                "the environment gives: fractions are cut off, and large values wrap around. Declare the "
+                "space as float32, or scale the values to fit it."
+            )
+        return cast
+
+    def _check_finite(self, array: np.ndarray) -> None:
+        if not _is_finite(array):
+            raise TrainingError(f"The environment gave an observation that is not finite, in {self._path}.")
 
 
 def check_rewards(rewards: np.ndarray) -> None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import enum
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import atari, lookup, pixels, zoo
+from parl_agents.envs import atari, copies, lookup, masks, pixels, results, zoo
 from parl_agents.envs.gymnasium_vector import GymnasiumVector
 from parl_agents.envs.parallel_vector import ParallelVector
 from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv
 from parl_agents.envs.views import Views, view_spaces
+from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
 
@@ -29,7 +29,8 @@ _CLASSIC = "gymnasium.envs.classic_control"
 class Environment:
     """`env` is a Gymnasium or PettingZoo id, `module:Id`, or a callable. Keywords are settings."""
 
-    def __init__(self, env: Any, **settings: Any) -> None:
+    def __init__(self, env: Any, warn: WarnOnce | None = None, /, **settings: Any) -> None:
+        self.warn = warn or WarnOnce()
         self._maker = lookup.find(env)
         self.settings = EnvSettings.parse(settings)
         self.agents: list[str] = []
@@ -39,6 +40,11 @@ class Environment:
         with contextlib.closing(self._make_bare()) as probe:
             (self._examine_team if zoo.is_parallel(probe) else self._examine)(probe)
 
+    @property
+    def is_stock_atari(self) -> bool:
+        """Whether it is one of ALE's games as they come, of which any number of copies can be open."""
+        return self._is_atari and atari.is_stock(self._maker, self.settings)
+
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """One copy of the environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
         return self._with_frames(self._make_bare(**kwargs))
@@ -47,10 +53,8 @@ class Environment:
         self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
     ) -> MultiAgentVectorEnv:
         """One copy for each seed. With a `step_limit`, episodes are cut there, and copies can pause."""
-        if self._is_atari and isinstance(self._maker, EnvSpec) and not (self.settings.wrappers or step_limit):
-            game = self._maker.kwargs | self.settings.env_kwargs
-            if game.keys() <= atari.VECTOR_KWARGS and not self._maker.max_episode_steps:
-                return atari.AtariVector(game, self.settings, seeds, threads)
+        if self._is_atari and not step_limit and (game := atari.vector_arguments(self._maker, self.settings)):
+            return atari.AtariVector(game, self.settings, self._fire, seeds, threads)
         return self.vector_of(self.make, seeds, step_limit)
 
     def vector_of(
@@ -58,10 +62,19 @@ class Environment:
     ) -> MultiAgentVectorEnv:
         """Of the copies that `make` gives, stepped one after another."""
         if self.agents:
-            return ParallelVector(make, seeds, Views(self.observation_space, self.settings), step_limit)
-        return GymnasiumVector(
-            (lambda: gymnasium.wrappers.TimeLimit(make(), step_limit)) if step_limit else make, seeds
-        )
+            views = Views(self.observation_space, self.settings)
+            return ParallelVector(make, seeds, views, step_limit, self.warn)
+
+        def make_copy() -> gymnasium.Env[Any, Any]:
+            env = make()
+            is_alike = spaces.layout(env.observation_space) == spaces.layout(self.observation_space)
+            if not is_alike or env.action_space != self.action_space:
+                self.warn(
+                    "The copies of the environment differ in their spaces. The agent goes by the first."
+                )
+            return gymnasium.wrappers.TimeLimit(env, step_limit) if step_limit else env
+
+        return GymnasiumVector(make_copy, seeds, self.warn, self._asks_masks)
 
     def _examine(self, probe: gymnasium.Env[Any, Any]) -> None:
         if self.settings.central_critic or self.settings.observe_others:
@@ -71,14 +84,20 @@ class Environment:
             )
         spaces.check_supported(getattr(probe, "observation_space", None), "observation")
         spaces.check_supported(getattr(probe, "action_space", None), "action")
-        self.masked_agents = [SOLO] * _has_mask(lookup.first_info(probe))
-        """Those that get an action mask in `info`."""
+        copies.name_normalizers(probe, self.warn)
+        has_mask = self._has_mask(results.reset(probe.reset, 0)[1])
+        self._asks_masks = masks.can_ask(probe, self.warn)
+        self.masked_agents = [SOLO] * (has_mask or self._asks_masks)
+        """Those that get an action mask apart from their observation."""
         self._is_atari = atari.shows_screen(probe)
         self.kinds = self._kinds(probe, probe.observation_space, probe.action_space)
         self.source_space: Any = probe.observation_space
         """Of the observations before frames are preprocessed."""
         self.settings = self._completed(probe)
+        self._fire = atari.Fire.of(probe, self.settings) if self._is_atari else atari.Fire()
         framed = self._with_frames(probe)
+        if isinstance(framed, atari.AtariWrapper):
+            framed.name_repeats(self.warn)
         self.observation_space: Any = framed.observation_space
         self.action_space: Any = framed.action_space
 
@@ -89,7 +108,14 @@ class Environment:
                 "The frame settings are for one agent. For several, use wrappers, such as SuperSuit's."
             )
         observed, acted = zoo.agent_spaces(probe)
-        masked = {str(agent): _has_mask(info) for agent, info in lookup.first_info(probe).items()}
+        if hasattr(probe.unwrapped, masks.METHOD):
+            self.warn(
+                f"{masks.METHOD}() is not called with several agents. Put each agent's mask in its info "
+                f"or its observation, as {spaces.MASK_KEY}."
+            )
+        masked = {
+            str(agent): self._has_mask(info) for agent, info in results.reset(probe.reset, 0)[1].items()
+        }
         self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
         state_space = zoo.state_space(probe) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
@@ -102,25 +128,29 @@ class Environment:
 
     def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         if self._is_atari:
-            return atari.AtariWrapper(env, self.settings)
+            return atari.AtariWrapper(env, self.settings, self._fire)
         if pixels.changes_images(self.settings) or (self.settings.frame_skip or 1) > 1:
             return pixels.FrameWrapper(env, self.settings)
         return env
 
     def _completed(self, probe: gymnasium.Env[Any, Any]) -> EnvSettings:
-        """The settings with what was unset filled in, so that a run's config states what it did."""
         s = self.settings
-        if not self._is_atari:
-            if s.sticky_actions or s.terminal_on_life_loss:
-                raise InputError(
-                    "sticky_actions and terminal_on_life_loss are for Atari games with raw screens."
-                )
-            return s
-        defaults = atari.FRAME_DEFAULTS | {"sticky_actions": atari.sticky_actions(probe)}
-        return s.model_copy(
-            update={key: value for key, value in defaults.items() if getattr(s, key) is None}
-            | {"grayscale": True}
-        )
+        if self._is_atari:
+            return atari.completed(s, probe, self.warn)
+        if s.sticky_actions or s.terminal_on_life_loss:
+            raise InputError("sticky_actions and terminal_on_life_loss are for Atari games with raw screens.")
+        if s.noop_max not in (0, EnvSettings().noop_max):
+            self.warn("noop_max is for Atari games with raw screens, so it has no effect here.")
+        return s
+
+    def _has_mask(self, info: Any) -> bool:
+        if not isinstance(info, Mapping):
+            return False
+        if masks.METHOD in info and spaces.MASK_KEY not in info:
+            self.warn(
+                f"The environment's info has {masks.METHOD}, but a mask is read from {spaces.MASK_KEY}."
+            )
+        return info.get(spaces.MASK_KEY) is not None
 
     def _kinds(self, probe: Any, *both_spaces: Any) -> list[str]:
         observed, acted = (nests.leaves(spaces.as_nest(space)) for space in both_spaces)
@@ -140,10 +170,6 @@ class Environment:
         if self.agents:
             return [*kinds, re.sub(r"[-_]v\d+$", "", str(getattr(probe, "metadata", {}).get("name")))]
         return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
-
-
-def _has_mask(info: Any) -> bool:
-    return isinstance(info, dict) and info.get(spaces.MASK_KEY) is not None
 
 
 class Stream(enum.IntEnum):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,36 +10,38 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import batching
+from parl_agents.envs import batching, copies, masks
 from parl_agents.envs.action_log import ActionLog
 from parl_agents.envs.vector import SOLO, EnvStep, Observed, VectorEnv
-from parl_agents.errors import InputError
+from parl_agents.envs.warn_once import WarnOnce
 
-OLD_API = (
-    "The environment has the old Gym API. It needs Gymnasium's: subclass gymnasium.Env, let "
-    "reset(seed=, options=) return (obs, info), and let step return (obs, reward, terminated, "
-    "truncated, info). The package shimmy can wrap an environment that you cannot change."
-)
 LIFE_LOST = "parl_agents_life_lost"
 """The key in `info` by which a wrapper ends an episode for learning alone."""
 
 
 class GymnasiumVector(VectorEnv):
-    def __init__(self, make: Callable[[], gymnasium.Env[Any, Any]], seeds: Sequence[int]) -> None:
-        self._envs, self._seeds = [make() for _ in seeds], seeds
-        if len({id(env.unwrapped) for env in self._envs}) < len(seeds):
-            raise InputError("The callable returns the same environment each time. It must make a new one.")
+    """With `asks_masks`, the environments' `action_masks()` is obeyed beside any mask in `info`."""
+
+    def __init__(
+        self,
+        make: Callable[[], gymnasium.Env[Any, Any]],
+        seeds: Sequence[int],
+        warn: WarnOnce | None = None,
+        asks_masks: bool = False,
+    ) -> None:
+        self._envs, self._seeds, warn = copies.make_all(make, len(seeds)), seeds, warn or WarnOnce()
         self._action_logs = list(map(ActionLog, self._envs))
-        self._nest = spaces.as_nest(self._envs[0].observation_space)
-        self._action_space = self._envs[0].action_space
+        self._observations = batching.Observations(self._envs[0].observation_space, "obs", warn)
+        self._info_masks = masks.Masks(self._envs[0].action_space, warn)
+        self._method_masks = masks.Masks(self._envs[0].action_space, warn) if asks_masks else None
         self._obs: list[nests.Nest] = [None] * len(seeds)
-        self._masks: list[Any] = [None] * len(seeds)
+        self._masks: list[np.ndarray | None] = [None] * len(seeds)
         self._has_masks = False
 
     def reset(self) -> Observed:
         for i, seed in enumerate(self._seeds):
             self._observe(i, *self._action_logs[i].reset(seed))
-        self._has_masks = any(mask is not None for mask in self._masks)
+        self._has_masks = self._info_masks.given or self._method_masks is not None
         return self._observed()
 
     def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> EnvStep:
@@ -48,18 +49,14 @@ class GymnasiumVector(VectorEnv):
         terminated, truncated, over = np.zeros((3, len(self._envs)), bool)
         final_obs, final_masks = [], []
         for i in range(len(self._envs)) if active is None else np.flatnonzero(active).tolist():
-            result = self._action_logs[i].step(nests.index(actions, i))
-            if len(result) != 5:
-                raise InputError(OLD_API)
-            obs, paid, ended, cut, info = result
-            reward[i] = batching.number(paid)
+            obs, reward[i], ended, cut, info = self._action_logs[i].step(nests.index(actions, i))
             terminated[i] = ended or LIFE_LOST in info
             if ended or cut:
                 over[i] = True
                 if not terminated[i]:
                     truncated[i] = True
-                    final_obs.append(batching.copied(self._nest, obs))
-                    final_masks.append(copy.deepcopy(info.get(spaces.MASK_KEY)))
+                    final_obs.append(self._observations.copy(obs))
+                    final_masks.append(self._mask(i, info, is_final=True))
                 obs, info = self._action_logs[i].reset()
             self._observe(i, obs, info)
         batching.check_rewards(reward)
@@ -69,8 +66,8 @@ class GymnasiumVector(VectorEnv):
             terminated,
             truncated,
             over,
-            batching.observations(final_obs) if final_obs else None,
-            batching.masks(self._action_space, final_masks, self._has_masks) if final_obs else None,
+            self._observations.batch(final_obs) if final_obs else None,
+            self._info_masks.batch(final_masks, self._has_masks) if final_obs else None,
         )
 
     def snapshot(self) -> Any:
@@ -90,8 +87,15 @@ class GymnasiumVector(VectorEnv):
             env.close()
 
     def _observe(self, i: int, obs: nests.Nest, info: dict[str, Any]) -> None:
-        self._obs[i], self._masks[i] = batching.copied(self._nest, obs), info.get(spaces.MASK_KEY)
+        self._obs[i], self._masks[i] = self._observations.copy(obs), self._mask(i, info)
+
+    def _mask(self, i: int, info: dict[str, Any], is_final: bool = False) -> np.ndarray | None:
+        mask = self._info_masks.copy(info.get(spaces.MASK_KEY), is_final)
+        if self._method_masks is None:
+            return mask
+        return masks.both(mask, self._method_masks.copy(masks.ask(self._envs[i]), is_final))
 
     def _observed(self) -> Observed:
-        masks = batching.masks(self._action_space, self._masks, self._has_masks)
-        return Observed(batching.observations(self._obs), masks)
+        obs, mask = self._observations.batch(self._obs), self._info_masks.batch(self._masks, self._has_masks)
+        self._info_masks.check(obs, mask)
+        return Observed(obs, mask)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env
 
 from parl_agents._references import import_module, resolve
 from parl_agents.envs import zoo
-from parl_agents.envs.gymnasium_vector import OLD_API
+from parl_agents.envs.results import OLD_API
 from parl_agents.errors import InputError, unknown
 
 gymnasium.register_envs(ale_py)
@@ -63,26 +62,23 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
             if is_old
             else f"The callable must return one gymnasium.Env or ParallelEnv, not a {type(env).__name__}."
         )
-    for wrapper in wrappers:
-        for name, arguments in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
-            try:
-                env = resolve(name)(env, **arguments)
-            except TypeError as error:
-                raise InputError(f"The wrapper {name} cannot be applied with {arguments}: {error}") from error
+    with contextlib.ExitStack() as opened:
+        opened.callback(env.close)
+        for wrapper in wrappers:
+            for name, arguments in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
+                env = _wrapped(env, name, arguments)
+        opened.pop_all()
     return env
 
 
-def first_info(env: gymnasium.Env[Any, Any]) -> dict[Any, Any]:
-    """Reset it, and refuse an environment that does so the way old Gym did."""
+def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
     try:
-        result: Any = env.reset(seed=0)
+        wrapped = resolve(name)(env, **arguments)
     except TypeError as error:
-        if re.search("keyword argument '(seed|options)'", str(error)):
-            raise InputError(OLD_API) from error
-        raise
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise InputError(OLD_API)
-    return result[1]
+        raise InputError(f"The wrapper {name} cannot be applied with {arguments}: {error}") from error
+    if not hasattr(wrapped, "step"):
+        raise InputError(f"The wrapper {name} must return an environment, not {wrapped!r}.")
+    return wrapped
 
 
 @contextlib.contextmanager

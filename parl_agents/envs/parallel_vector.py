@@ -10,10 +10,13 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.envs import batching
+from parl_agents.envs import batching, copies, masks, results
 from parl_agents.envs.vector import EnvStep, MultiAgentVectorEnv, Observed
-from parl_agents.envs.views import Views
-from parl_agents.errors import InputError, TrainingError
+from parl_agents.envs.views import STATE, Views
+from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.errors import TrainingError
+
+_RESULTS = ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class ParallelVector(MultiAgentVectorEnv):
@@ -23,15 +26,27 @@ class ParallelVector(MultiAgentVectorEnv):
     """
 
     def __init__(
-        self, make: Callable[[], Any], seeds: Sequence[int], views: Views, step_limit: int | None
+        self,
+        make: Callable[[], Any],
+        seeds: Sequence[int],
+        views: Views,
+        step_limit: int | None,
+        warn: WarnOnce,
     ) -> None:
-        self._envs, self._seeds, self._views, self._limit = [make() for _ in seeds], seeds, views, step_limit
-        if len({id(env.unwrapped) for env in self._envs}) < len(seeds):
-            raise InputError("The callable returns the same environment each time. It must make a new one.")
+        self._envs, self._seeds = copies.make_all(make, len(seeds)), seeds
+        self._views, self._limit, self._warn = views, step_limit, warn
         self._agents = list(self._envs[0].possible_agents)
         self._names = list(map(str, self._agents))
-        self._action_spaces = list(map(self._envs[0].action_space, self._agents))
-        self._nests = [spaces.as_nest(views.own_spaces[name]) for name in self._names]
+        self._known = set(self._agents)
+        action_spaces = list(map(self._envs[0].action_space, self._agents))
+        self._has_choices = [spaces.options(space) > 0 for space in action_spaces]
+        self._mask_readers = [
+            masks.Masks(space, warn, name) for name, space in zip(self._names, action_spaces, strict=True)
+        ]
+        self._readers = [batching.Observations(views.own_spaces[name], name, warn) for name in self._names]
+        self._state_reader = (
+            None if views.state_space is None else batching.Observations(views.state_space, STATE, warn)
+        )
         self._blanks = [nests.index(spaces.blank(views.own_spaces[name], 1), 0) for name in self._names]
         self._present, self._seen = np.zeros((2, len(self._agents), len(seeds)), bool)
         self._obs: list[list[Nest]] = [[None] * len(seeds) for _ in self._agents]
@@ -42,7 +57,7 @@ class ParallelVector(MultiAgentVectorEnv):
     def reset_all(self) -> dict[str, Observed]:
         for i, seed in enumerate(self._seeds):
             self._open(i, seed)
-        self._has_masks = any(mask is not None for masks in self._masks for mask in masks)
+        self._has_masks = any(reader.given for reader in self._mask_readers)
         return self._observed()
 
     def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, EnvStep]:
@@ -57,17 +72,24 @@ class ParallelVector(MultiAgentVectorEnv):
                 for agent, name, is_there in zip(self._agents, self._names, acted[:, i], strict=True)
                 if is_there
             }
-            obs, paid, ended, cut, infos = env.step(moves)
+            obs, paid, ended, cut, infos = self._step(env, moves)
             self._lengths[i] += 1
             for k, agent in enumerate(self._agents):
-                reward[k, i] = batching.number(paid.get(agent, 0.0))
-                is_cut = cut.get(agent) or self._lengths[i] == self._limit
-                self._present[k, i] = agent in env.agents and not (ended.get(agent) or is_cut)
+                reward[k, i] = results.reward(paid.get(agent, 0.0))
+                has_ended = results.flag(ended.get(agent), "termination of an agent")
+                is_cut = results.flag(cut.get(agent), "truncation of an agent")
+                is_cut = is_cut or self._lengths[i] == self._limit
+                self._present[k, i] = agent in env.agents and not (has_ended or is_cut)
                 if acted[k, i] and not self._present[k, i]:
-                    truncated[k, i] = is_cut and not ended.get(agent) and agent in obs
+                    truncated[k, i] = is_cut and not has_ended and agent in obs
                     terminated[k, i] = not truncated[k, i]
             self._observe(i, obs, infos, self._present[:, i] | truncated[:, i])
         batching.check_rewards(reward)
+        if reward[~acted].any():
+            self._warn(
+                "The environment pays an agent for a step in which it did not act, as after it has left. "
+                "Such a reward counts in its return, but nothing is learned from it."
+            )
 
         finals = self._observed() if truncated.any() else {}
         over = np.zeros(len(self._envs), bool)
@@ -93,12 +115,24 @@ class ParallelVector(MultiAgentVectorEnv):
         for env in self._envs:
             env.close()
 
+    def _step(self, env: Any, moves: dict[Any, Nest]) -> Any:
+        result = results.five(env.step, moves)
+        for name, by_agent in zip(_RESULTS, result, strict=True):
+            by_agent = results.mapping(by_agent, name)
+            # An observation or an info that belongs to no agent is common, and is no loss.
+            if name not in ("observations", "infos") and not by_agent.keys() <= self._known:
+                self._warn(
+                    f"The environment's {name} have keys that are not among its possible_agents, "
+                    "and those are ignored."
+                )
+        return result
+
     def _open(self, i: int, seed: int | None) -> None:
-        obs, infos = self._envs[i].reset(seed=seed)
+        obs, infos = results.reset(self._envs[i].reset, seed)
         if strangers := [agent for agent in self._envs[i].agents if agent not in self._agents]:
             raise TrainingError(f"The agent {strangers[0]!r} is not among the environment's possible_agents.")
         self._present[:, i], self._lengths[i] = [agent in self._envs[i].agents for agent in self._agents], 0
-        self._observe(i, obs, infos, self._present[:, i])
+        self._observe(i, results.mapping(obs, "observations"), infos, self._present[:, i])
 
     def _observe(self, i: int, obs: Mapping[Any, Nest], infos: Mapping[Any, Any], seen: np.ndarray) -> None:
         self._seen[:, i] = seen
@@ -107,25 +141,20 @@ class ParallelVector(MultiAgentVectorEnv):
                 raise TrainingError(
                     f"The environment gave no observation for {agent!r}, which is among its agents."
                 )
-            self._obs[k][i] = batching.copied(self._nests[k], obs[agent]) if seen[k] else self._blanks[k]
-            self._masks[k][i] = infos.get(agent, {}).get(spaces.MASK_KEY) if seen[k] else None
-        if self._views.state_space is not None:
-            self._states[i] = batching.copied(spaces.as_nest(self._views.state_space), self._envs[i].state())
-
-    def _viewed(self) -> dict[str, Nest]:
-        own = {
-            name: batching.observations(obs, name) for name, obs in zip(self._names, self._obs, strict=True)
-        }
-        state = batching.observations(self._states, "the global state")
-        return self._views(own, dict(zip(self._names, self._seen, strict=True)), state)
+            self._obs[k][i] = self._readers[k].copy(obs[agent]) if seen[k] else self._blanks[k]
+            self._masks[k][i] = None
+            if seen[k]:
+                mask = results.mapping(infos.get(agent, {}), "info of an agent").get(spaces.MASK_KEY)
+                self._masks[k][i] = self._mask_readers[k].copy(mask, is_final=not self._present[k, i])
+        if self._state_reader:
+            self._states[i] = self._state_reader.copy(self._envs[i].state())
 
     def _observed(self) -> dict[str, Observed]:
-        views = self._viewed()
-        return {
-            name: Observed(
-                views[name],
-                batching.masks(space, self._masks[k], self._has_masks and spaces.options(space) > 0),
-                self._present[k].copy(),
-            )
-            for k, (name, space) in enumerate(zip(self._names, self._action_spaces, strict=True))
-        }
+        own = {name: self._readers[k].batch(self._obs[k]) for k, name in enumerate(self._names)}
+        state = self._state_reader.batch(self._states) if self._state_reader else None
+        views, observed = self._views(own, dict(zip(self._names, self._seen, strict=True)), state), {}
+        for k, (name, reader) in enumerate(zip(self._names, self._mask_readers, strict=True)):
+            mask = reader.batch(self._masks[k], self._has_masks and self._has_choices[k])
+            reader.check(own[name], mask, self._present[k])
+            observed[name] = Observed(views[name], mask, self._present[k].copy())
+        return observed

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from parl_agents import _spaces as spaces
+from parl_agents.envs import results
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.settings.groups import EnvSettings
@@ -43,7 +44,7 @@ class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        obs, info = self._open(seed=seed, options=options)
+        obs, info = self.env.reset(seed=seed, options=options)
         return self._frames.reset(obs) if self._frames else obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -51,11 +52,8 @@ class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         obs: Any = None
         for _ in range(self._skip):
             previous = obs if self._pool else None
-            obs, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
+            obs, reward, terminated, truncated, info = results.step(self.env.step, action)
+            total += reward
             if terminated or truncated:
                 break
         return self._frames.step(obs, previous) if self._frames else obs, total, terminated, truncated, info
-
-    def _open(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        return self.env.reset(**arguments)

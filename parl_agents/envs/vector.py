@@ -17,7 +17,7 @@ SOLO = ""
 class Observed(NamedTuple):
     obs: Nest
     action_mask: np.ndarray | None = None
-    """[B, options], if the environments give one in `info`."""
+    """[B, options], if the environments give one apart from `obs`."""
     present: np.ndarray | None = None
     """[B], with several agents: this one is there to act."""
 
@@ -62,7 +62,7 @@ class MultiAgentVectorEnv(abc.ABC):
 
 
 class VectorEnv(MultiAgentVectorEnv):
-    """An envs with one agent."""
+    """Of environments with one agent."""
 
     @abc.abstractmethod
     def reset(self) -> Observed: ...

@@ -1,0 +1,56 @@
+"""Opens the copies of an environment, and looks into their wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+
+from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.errors import InputError
+
+_STATISTICS = {
+    "obs_rms": "each copy scales observations in its own way, and evaluation and resume start again from "
+    "none. Use the setting normalize_observations in its place.",
+    "return_rms": "resume starts again from none, and the reported returns are scaled too. "
+    "Use the setting scale_rewards in its place.",
+}
+"""By the attribute in which a normalising wrapper keeps its running statistics."""
+
+
+def make_all(make: Callable[[], Any], count: int) -> list[Any]:
+    """`count` distinct copies. After a failure, none stays open."""
+    envs: list[Any] = []
+    with contextlib.ExitStack() as opened:
+        for _ in range(count):
+            try:
+                envs.append(make())
+            except Exception as error:
+                if not envs:
+                    raise
+                raise InputError(
+                    f"Copy {len(envs) + 1} of the environment cannot be made: {error!r}. If only one can be "
+                    "open in a process, set num_envs=1, or set actors to num_envs."
+                ) from error
+            opened.callback(envs[-1].close)
+        if len({id(env.unwrapped) for env in envs}) < count:
+            raise InputError("The callable returns the same environment each time. It must make a new one.")
+        opened.pop_all()
+    return envs
+
+
+def wrappers(env: Any) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
+    """From the outermost."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def name_normalizers(env: Any, warn: WarnOnce) -> None:
+    """Warn of wrappers whose running statistics no checkpoint holds."""
+    for wrapper in wrappers(env):
+        for attribute, effect in _STATISTICS.items():
+            if attribute in vars(wrapper) and getattr(wrapper, "update_running_mean", True):
+                warn(f"The statistics of the wrapper {type(wrapper).__name__} are not saved: {effect}")

@@ -1,0 +1,355 @@
+"""What users' environments do at the boundary: it works, or is named in an error or a warning."""
+
+import enum
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from teams import Shifts
+from toys import Counter, Strict
+
+import parl_agents as pa
+from parl_agents.envs import Environment
+from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.tools.rendering import FrameConverter
+
+SHORT = {"steps": 32, "num_envs": 2, "rollout_steps": 8}
+REPLAY = SHORT | {"learning_starts": 16, "buffer_size": 100, "minibatch_size": 8}
+FIELDS = ("obs", "reward", "terminated", "truncated", "info")
+
+
+class Odd(Counter):
+    """Some of what `step` returns is replaced. `opening` is the info of `reset`."""
+
+    def __init__(self, space=None, actions=None, opening=(), **replaced):
+        super().__init__(5)
+        self.observation_space = self.observation_space if space is None else space
+        self.action_space = self.action_space if actions is None else actions
+        self.opening, self.replaced = {} if opening == () else opening, replaced
+
+    def reset(self, **arguments):
+        return self.replaced.get("obs", super().reset(**arguments)[0]), self.opening
+
+    def step(self, action):
+        self.end = 5
+        return tuple((dict(zip(FIELDS, super().step(action), strict=True)) | self.replaced).values())
+
+
+class Alternating(Counter):
+    """Allows one of four actions, another at each step, and writes its mask into an array of the class."""
+
+    action_space, mask = spaces.Discrete(4), np.zeros(4, bool)
+
+    def __init__(self):
+        super().__init__(None, terminated=False, truncated=True)
+
+    def action_masks(self):
+        self.mask[:] = np.arange(4) == self.obs[0] % 4
+        return self.mask
+
+    def step(self, action):
+        assert action == self.obs[0] % 4
+        return super().step(action)
+
+
+def play(env, steps=6, **settings):
+    """The steps of two copies, and the warnings on the way."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        environment = Environment(env, **settings)
+        envs = environment.make_vector([0, 1])
+        actions = dict.fromkeys(envs.reset_all(), np.zeros(2, int))
+        played = [envs.step_all(actions) for _ in range(steps)]
+    return [step.get("", step) for step in played], [str(one.message) for one in caught]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "dqn"])
+def test_an_action_masks_method_is_obeyed_through_wrappers(train, algorithm):
+    def make():
+        return gymnasium.wrappers.RecordEpisodeStatistics(Alternating())
+
+    run = train(algorithm, make, **REPLAY if algorithm == "dqn" else SHORT)
+    assert Environment(make).masked_agents == [""]
+    assert min(pa.evaluate(run.dir, episodes=3, env=make).lengths) >= 2
+
+
+def test_masks_from_the_method_and_from_info_both_hold():
+    class Both(Odd):
+        def action_masks(self):
+            return [True, True, False]
+
+    info = {"action_mask": (0, 1, 1)}
+    steps, said = play(lambda: Both(actions=spaces.Discrete(3), opening=info, info=info))
+    assert steps[0].observed.action_mask.tolist() == [[False, True, False]] * 2 and not said
+
+
+def test_a_mask_may_be_a_list_with_a_row_for_each_choice():
+    info = {"action_mask": [np.array([0, 1]), [1, 0, 1]]}
+    steps, said = play(lambda: Odd(actions=spaces.MultiDiscrete([2, 3]), opening=info, info=info))
+    assert steps[0].observed.action_mask[0].tolist() == [0, 1, 1, 0, 1] and not said
+
+
+def test_a_mask_of_zeros_is_fine_once_the_episode_has_ended():
+    opening, info = {"action_mask": np.ones(2)}, {"action_mask": np.zeros(2)}
+    for ending in ("terminated", "truncated"):
+        assert not play(lambda ending=ending: Odd(opening=opening, info=info, **{ending: True}))[1]
+
+
+class NeedsPlayer(Counter):
+    def action_masks(self, player):
+        return [True, False]
+
+
+def masked(mask, **arguments):
+    return lambda: Odd(opening={"action_mask": np.ones(len(mask))}, info={"action_mask": mask}, **arguments)
+
+
+def observing(space, obs):
+    return lambda: Odd(space, obs=obs)
+
+
+BYTES, MASK = spaces.Box(0, 255, (2,), np.uint8), spaces.MultiBinary(2)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (masked([0, 0]), "all zeros"),
+        (masked([1, 1, 0, 0], actions=spaces.MultiDiscrete([2, 2])), "all zeros"),
+        (observing(spaces.Dict(action_mask=MASK), {"action_mask": [0, 0]}), "all zeros"),
+        (masked(np.array([0, -np.inf])), "negative"),
+        (lambda: Odd(opening={"action_mask": [1, 0]}), "missing at some steps"),
+        (lambda: Odd(opening={"action_masks": [1, 0]}), "is read from action_mask"),
+        (NeedsPlayer, "action_masks() cannot be used"),
+        (observing(spaces.Dict(camera=BYTES), {"camera": np.array([0.2, 0.7])}), "obs/camera"),
+        (observing(BYTES, [300, 1]), "uint8"),
+        (observing(spaces.Discrete(3), 1.5), "fractions"),
+        (observing(spaces.MultiDiscrete([2, 3], start=[1, 1]), [1, 0]), "not in MultiDiscrete"),
+        (observing(spaces.Dict(a=BYTES), {"a": [1, 2], "action_mask": [0, 1]}), "obs/action_mask"),
+        (lambda: gymnasium.wrappers.NormalizeObservation(Counter()), "normalize_observations"),
+        (lambda: gymnasium.Wrapper(gymnasium.wrappers.NormalizeReward(Counter())), "scale_rewards"),
+    ],
+)
+def test_a_doubtful_environment_gets_one_warning(env, message):
+    [said] = play(env)[1]
+    assert message in said
+
+
+def test_copies_with_other_spaces_and_idle_settings_get_a_warning():
+    sizes = iter([3, 3, 2])
+    assert "differ in their spaces" in play(lambda: Odd(actions=spaces.Discrete(next(sizes))))[1][0]
+    assert "noop_max" in play(Counter, noop_max=5)[1][0]
+
+
+def test_values_that_fit_another_dtype_pass_in_silence():
+    steps, said = play(observing(BYTES, np.array([3.0, 255.0])))
+    assert steps[0].observed.obs.tolist() == [[3, 255]] * 2 and steps[0].observed.obs.dtype == np.uint8
+    assert not said
+
+
+def late_zeros():
+    return masked([0, 0])()
+
+
+@pytest.mark.parametrize("actors", [0, 2])
+def test_a_run_warns_once_wherever_its_actors_are(train, capfd, actors):
+    wrappers = ["gymnasium.wrappers:NormalizeObservation"]
+    with pytest.warns(UserWarning) as caught:
+        train("a2c", late_zeros, wrappers=wrappers, actors=actors, eval_every=16, eval_episodes=1, **SHORT)
+    said = "\n".join(str(one.message) for one in caught) + capfd.readouterr().err
+    assert said.count("all zeros") == said.count("NormalizeObservation are not saved") == 1
+
+
+@pytest.mark.parametrize("frame_skip", [1, 2])
+def test_rewards_and_flags_may_have_one_element(frame_skip):
+    replaced = {"reward": np.float32([1.5]), "terminated": [False], "truncated": np.array([False])}
+    [step], said = play(lambda: Odd(**replaced), 1, frame_skip=frame_skip)
+    assert step.reward.tolist() == [1.5 * frame_skip] * 2 and not step.over.any() and not said
+
+
+@pytest.mark.parametrize("frame_skip", [1, 2])
+@pytest.mark.parametrize(
+    ("replaced", "message"),
+    [
+        ({"reward": np.ones(2)}, "reward must be one number"),
+        ({"reward": {"speed": 1.0}}, "reward must be one number"),
+        ({"reward": None}, "reward must be one number"),
+        ({"terminated": [False, False]}, "terminated must be one boolean"),
+        ({"truncated": {"__all__": False}}, "truncated must be one boolean"),
+        ({"info": None}, "info from step must be a dict, not None"),
+        ({"opening": None}, "info from reset must be a dict, not None"),
+        ({"info": {"action_mask": [1, 0]}}, "first reset must give one"),
+    ],
+)
+def test_an_unusable_result_is_named(replaced, message, frame_skip):
+    with pytest.raises(pa.InputError, match=message):
+        play(lambda: Odd(**replaced), frame_skip=frame_skip)
+
+
+def test_the_old_api_is_named_behind_a_wrapper():
+    class Four(Counter):
+        def step(self, action):
+            return self.obs, 0.0, False, {}
+
+    with pytest.raises(pa.InputError, match="old Gym API"):
+        play(lambda: gymnasium.wrappers.TimeLimit(Four(), 9))
+
+
+@pytest.mark.filterwarnings("ignore:The environment gave a value")
+@pytest.mark.parametrize(
+    ("space", "obs", "message"),
+    [(spaces.Discrete(3), 3, r"obs that is not in Discrete\(3\)"), (BYTES, [np.nan, 1], "not finite")],
+)
+def test_an_observation_that_the_model_cannot_take_is_named(train, space, obs, message):
+    with pytest.raises(pa.TrainingError, match=message):
+        train("ppo", observing(space, obs), **SHORT)
+
+
+def box(size):
+    return spaces.Box(-1, 1, (size,))
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_odd_dict_keys_train_load_and_resume(train, algorithm):
+    parts = {("x", 0): box(1), "a/b": box(2), "a": spaces.Dict(b=box(3)), np.int64(1): box(4), "1": box(5)}
+    choices = spaces.Dict({("arm", 1): spaces.Discrete(2), 1: box(2), "1": spaces.Discrete(3)})
+    seen = spaces.Dict(list(parts.items()), seed=0)
+
+    def make():
+        return Strict(seen, choices if algorithm == "ppo" else spaces.Discrete(2))
+
+    run = train(algorithm, make, normalize_observations=True, **REPLAY if algorithm == "dqn" else SHORT)
+    means = [one.size for name, one in run.agent.get_weights().items() if "obs" in name and "mean" in name]
+    assert sorted(means) == [1, 2, 3, 4, 5]
+    obs = gymnasium.vector.utils.batch_space(seen, 3).sample()
+    np.testing.assert_equal(pa.load(run.dir).predict(obs), run.agent.predict(obs))
+    assert pa.resume(run.dir, env=make, steps=48, quiet=True).summary["steps"] == 48
+
+
+def test_a_key_that_cannot_be_stored_is_named(train):
+    key = enum.Enum("Sensor", "LEFT").LEFT
+    with pytest.raises(pa.InputError, match=r"Sensor\.LEFT"):
+        train("a2c", lambda: Strict(spaces.Dict({key: box(1)}), spaces.Discrete(2)), **SHORT)
+
+
+class Licensed(Strict):
+    """Only one copy can be open."""
+
+    is_open = False
+
+    def __init__(self):
+        if Licensed.is_open:
+            raise RuntimeError("The licence is in use.")
+        Licensed.is_open = True
+        super().__init__(spaces.Box(0, 255, (1, 12, 12), np.uint8), spaces.Discrete(2))
+
+    def close(self):
+        Licensed.is_open = False
+
+
+def test_a_simulator_of_which_one_copy_can_be_open(train):
+    with pytest.raises(pa.InputError, match=r"licence is in use.*num_envs=1"):
+        train("a2c", Licensed, **SHORT)
+    with pytest.raises(pa.InputError, match="must return an environment"):
+        train("a2c", Licensed, wrappers=["builtins:id"])
+    run = train("a2c", Licensed, frame_normalization="mean", **SHORT | {"num_envs": 1})
+    assert run.agent.get_weights()["preprocessing/obs/samples"] == 3200 and not Licensed.is_open
+
+
+def team(**changes):
+    """Shifts, with functions that change what `step` returns."""
+
+    class Changed(Shifts):
+        def reset(self, seed=None, options=None):
+            obs, infos = super().reset(seed)
+            return obs, changes.get("opening", dict)(infos)
+
+        def step(self, actions):
+            results = zip(FIELDS, super().step(actions), strict=True)
+            return tuple(changes.get(name, dict)(result) for name, result in results)
+
+    return Changed
+
+
+def each(value):
+    return lambda by_agent: dict.fromkeys(by_agent, value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"opening": each({"action_mask": [0, 0]}), "info": each({"action_mask": [1, 1]})},
+            "of early is all",
+        ),
+        ({"reward": lambda paid: {name.upper(): 1.0 for name in paid}}, "rewards have keys"),
+        ({"terminated": lambda ended: ended | {"__all__": False}}, "terminations have keys"),
+        ({"reward": lambda paid: paid | {"early": 1.0}}, "did not act"),
+    ],
+)
+def test_a_doubtful_team_gets_one_warning(changes, message):
+    [said] = play(team(**changes))[1]
+    assert message in said
+
+
+def test_agents_that_come_and_go_get_no_warning():
+    mask = each({"action_mask": [1, 0]})
+    assert not play(team(opening=mask, info=mask, reward=each(np.ones(1))), 12)[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"reward": each(np.ones(2))}, "reward must be one number"),
+        ({"reward": lambda paid: 1.0}, "rewards must be a dict"),
+        ({"info": lambda infos: None}, "infos must be a dict"),
+        ({"info": each(None)}, "info of an agent must be a dict"),
+        ({"truncated": each([False, False])}, "must be one boolean"),
+    ],
+)
+def test_an_unusable_result_of_a_team_is_named(changes, message):
+    with pytest.raises(pa.InputError, match=message):
+        play(team(**changes))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        np.full((6, 8, 3), 0.6),
+        np.full((6, 8, 4), 153.0, np.float32),
+        np.full((3, 6, 8), 153),
+        np.full((6, 8), 153, np.uint8),
+        np.full((6, 8, 1), 0.6, np.float16),
+    ],
+)
+def test_any_rendered_frame_becomes_rgb_bytes(frame):
+    np.testing.assert_array_equal(
+        FrameConverter(WarnOnce())(frame), np.full((6, 8, 3), 153, np.uint8), strict=True
+    )
+
+
+def test_a_dark_frame_keeps_the_scale_of_those_before_it():
+    convert = FrameConverter(WarnOnce())
+    assert [convert(np.full((6, 8, 3), value)).max() for value in (200.0, 1.0)] == [200, 1]
+    with pytest.warns(UserWarning, match="clipped"):
+        assert convert(np.full((6, 8, 3), 300.0)).min() == 255
+
+
+class Glowing(Counter):
+    def __init__(self, render_mode=None):
+        super().__init__()
+
+    def render(self):
+        return np.full((16, 16, 3), [1.0, 0.6, 0.0], np.float32)
+
+
+def test_a_video_of_float_frames_shows_them(train, tmp_path):
+    from PIL import Image
+
+    from parl_agents.cli import main
+
+    assert main(["video", str(train("a2c", Glowing, **SHORT).dir), "--out", str(tmp_path / "a.gif")]) == 0
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert gif.convert("RGB").getpixel((0, 0)) == (255, 153, 0)
