@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import FlattenObservation
 from teams import Shifts
 from toys import Counter, Strict
 
@@ -122,6 +123,11 @@ BYTES, MASK = spaces.Box(0, 255, (2,), np.uint8), spaces.MultiBinary(2)
         (masked(np.array([0, -np.inf])), "negative"),
         (lambda: Odd(opening={"action_mask": [1, 0]}), "missing at some steps"),
         (lambda: Odd(opening={"action_masks": [1, 0]}), "is read from action_mask"),
+        (
+            lambda: FlattenObservation(Strict(spaces.Dict(action_mask=MASK), spaces.Discrete(2))),
+            "not used as",
+        ),
+        (observing(spaces.Dict(action_masks=MASK), {"action_masks": [0, 1]}), "obs/action_masks is not used"),
         (NeedsPlayer, "action_masks() cannot be used"),
         (observing(spaces.Dict(camera=BYTES), {"camera": np.array([0.2, 0.7])}), "obs/camera"),
         (observing(BYTES, [300, 1]), "uint8"),
@@ -141,6 +147,14 @@ def test_copies_with_other_spaces_and_idle_settings_get_a_warning():
     sizes = iter([3, 3, 2])
     assert "differ in their spaces" in play(lambda: Odd(actions=spaces.Discrete(next(sizes))))[1][0]
     assert "noop_max" in play(Counter, noop_max=5)[1][0]
+
+
+def test_a_misspelt_key_of_a_nested_mask_gets_a_warning():
+    actions = spaces.Dict(arm=spaces.Discrete(2))
+    with pytest.warns(UserWarning, match="keys that the action space lacks"):
+        Environment(lambda: Odd(actions=actions, opening={"action_mask": {"am": [0, 1]}})).make_vector(
+            [0]
+        ).reset()
 
 
 def test_values_that_fit_another_dtype_pass_in_silence():

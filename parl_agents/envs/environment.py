@@ -85,10 +85,12 @@ class Environment:
         spaces.check_supported(getattr(probe, "observation_space", None), "observation")
         spaces.check_supported(getattr(probe, "action_space", None), "action")
         copies.name_normalizers(probe, self.warn)
-        has_mask = self._has_mask(results.reset(probe.reset, 0)[1])
+        info = results.reset(probe.reset, 0)[1]
         self._asks_masks = masks.can_ask(probe, self.warn)
-        self.masked_agents = [SOLO] * (has_mask or self._asks_masks)
+        self.masked_agents = [SOLO] * (_has_mask(info) or self._asks_masks)
         """Those that get an action mask apart from their observation."""
+        if not (self.masked_agents or spaces.MASK_KEY in getattr(probe.observation_space, "spaces", ())):
+            masks.name_unread(probe, info, self.warn)
         self._is_atari = atari.shows_screen(probe)
         self.kinds = self._kinds(probe, probe.observation_space, probe.action_space)
         self.source_space: Any = probe.observation_space
@@ -113,9 +115,7 @@ class Environment:
                 f"{masks.METHOD}() is not called with several agents. Put each agent's mask in its info "
                 f"or its observation, as {spaces.MASK_KEY}."
             )
-        masked = {
-            str(agent): self._has_mask(info) for agent, info in results.reset(probe.reset, 0)[1].items()
-        }
+        masked = {str(agent): _has_mask(info) for agent, info in results.reset(probe.reset, 0)[1].items()}
         self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
         state_space = zoo.state_space(probe) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
@@ -143,15 +143,6 @@ class Environment:
             self.warn("noop_max is for Atari games with raw screens, so it has no effect here.")
         return s
 
-    def _has_mask(self, info: Any) -> bool:
-        if not isinstance(info, Mapping):
-            return False
-        if masks.METHOD in info and spaces.MASK_KEY not in info:
-            self.warn(
-                f"The environment's info has {masks.METHOD}, but a mask is read from {spaces.MASK_KEY}."
-            )
-        return info.get(spaces.MASK_KEY) is not None
-
     def _kinds(self, probe: Any, *both_spaces: Any) -> list[str]:
         observed, acted = (nests.leaves(spaces.as_nest(space)) for space in both_spaces)
         family = type(probe.unwrapped).__module__
@@ -170,6 +161,10 @@ class Environment:
         if self.agents:
             return [*kinds, re.sub(r"[-_]v\d+$", "", str(getattr(probe, "metadata", {}).get("name")))]
         return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
+
+
+def _has_mask(info: Any) -> bool:
+    return isinstance(info, Mapping) and info.get(spaces.MASK_KEY) is not None
 
 
 class Stream(enum.IntEnum):

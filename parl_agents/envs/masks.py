@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,10 @@ from parl_agents.preprocessors.actions import allowed, flat_mask
 
 METHOD = "action_masks"
 """As sb3-contrib's MaskablePPO names it."""
+_UNREAD = (
+    "{} is not used as an action mask. A mask is read from action_mask, in info or at the top of a Dict "
+    "observation as it leaves the wrappers."
+)
 
 
 class Masks:
@@ -39,6 +43,8 @@ class Masks:
         self.given = True
         if isinstance(mask, list):
             mask = np.array(mask) if mask and np.isscalar(mask[0]) else tuple(mask)
+        elif isinstance(mask, dict) and isinstance(self._space, Mapping) and mask.keys() - self._space.keys():
+            self._warn(f"{self._title} has keys that the action space lacks, so its parts are read in order.")
         self._check_signs(mask)
         if isinstance(mask, np.ndarray) and mask.shape == (self._options,):
             return mask.astype(bool)
@@ -92,6 +98,16 @@ def can_ask(env: gymnasium.Env[Any, Any], warn: WarnOnce) -> bool:
         warn(f"The environment's {METHOD}() cannot be used, so it is ignored: {error!r}")
         return False
     return spaces.options(env.action_space) > 0
+
+
+def name_unread(env: gymnasium.Env[Any, Any], info: Any, warn: WarnOnce) -> None:
+    """Of an environment from which no mask is read: warn if it seems to give one all the same."""
+    inner = nests.named_leaves(spaces.as_nest(getattr(env.unwrapped, "observation_space", None)), "obs")
+    for path in [*inner, *nests.named_leaves(spaces.as_nest(env.observation_space), "obs")]:
+        if {spaces.MASK_KEY, METHOD} & set(path.split("/")):
+            warn(_UNREAD.format(path))
+    if METHOD in info:
+        warn(_UNREAD.format(f"info/{METHOD}"))
 
 
 def both(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None:
