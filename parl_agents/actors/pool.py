@@ -32,7 +32,7 @@ class ActorPool(Actors):
         usual = _MOST_ROUNDS_OF_LAG * len(specs) // parts
         self._max_lag = usual if settings.max_lag is None else settings.max_lag
         self._supervisor = ActorSupervisor(host, specs, settings)
-        self._dropped, self._warn = 0, specs[0].environment.warn
+        self._dropped, self._environment = 0, specs[0].environment
         self._steps, self._steps_since = [0] * len(specs), time.monotonic()
 
     def publish(self, weights: dict[str, np.ndarray], progress: float = 0.0) -> None:
@@ -50,7 +50,8 @@ class ActorPool(Actors):
         while len(answers) < self._parts and (not answers or self._supervisor.having("busy")):
             if delivery := self._supervisor.poll():
                 slot, experience = delivery
-                self._warn(*experience.warnings)
+                for message in experience.warnings:
+                    self._environment.warn(message)
                 assert slot.version is not None
                 self._steps[slot.number] += experience.steps
                 if (lag := self._version - slot.version) > self._max_lag:

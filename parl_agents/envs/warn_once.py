@@ -12,9 +12,8 @@ class WarnOnce:
         self.silent = silent
         self.messages: list[str] = []
 
-    def __call__(self, *messages: str) -> None:
-        for message in messages:
-            if message not in self.messages:
-                self.messages.append(message)
-                if not self.silent:
-                    warnings.warn(message, stacklevel=2)
+    def __call__(self, message: str) -> None:
+        if message not in self.messages:
+            self.messages.append(message)
+            if not self.silent:
+                warnings.warn(message, stacklevel=2)
