@@ -23,6 +23,7 @@ def own_files() -> dict[str, bytes]:
     """
     installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
     installed += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
+    installed += [folder for folder in sys.path if Path(folder).name == "site-packages"]  # Of a `.pth` file.
     roots = [Path(folder).resolve() for folder in installed]
 
     def is_own(path: Path) -> bool:
