@@ -59,7 +59,7 @@ class ReplayBuffer:
         start = self._rows.count
         if self._undo:
             new = np.arange(start, start + self._rows.most_rows(int(rollout.valid.sum())))
-            touched = np.concatenate([self.cursor.open[:, 2], new])
+            touched = np.concatenate([self.cursor.open[:, 2], new[new >= self._rows.capacity]])
             self._undo.callback(self._rows.write, touched, self._rows.read(touched))
         taken = [
             row for b in range(rollout.valid.shape[1]) for row in self._add_column(rollout, b, finals[:, b])
