@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pong cluster test lint docs
+.PHONY: setup pong cluster test lowest lint docs
 
 setup: .venv/.ready
 
@@ -22,6 +22,16 @@ cluster: setup
 # Two files at a time, in their order, so that the others run while the cluster tests wait.
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The tests, on the lowest version of each package that pyproject.toml allows. TESTS picks some of them.
+LOWEST ?= build/lowest
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
+		--resolution lowest-direct -r pyproject.toml --extra export --extra plot --extra tune --extra video
+	$(LOWEST)/bin/python -m pip install --quiet -e . hypothesis mpe2 psutil pytest pytest-timeout tensorboard
+	$(LOWEST)/bin/pytest $(or $(TESTS),--ignore tests/test_cluster.py --ignore tests/test_parl_parity.py)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -107,7 +107,7 @@ def test_without_an_extra_the_line_that_installs_it_is_printed(train, monkeypatc
     run = train("a2c", Counter, **TINY)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert cli("plot", run.dir, "--out", run.dir / "a.png") == 2
-    assert "pip install 'parl-agents[plot]'" in capsys.readouterr().err
+    assert "-m pip install 'matplotlib>=" in capsys.readouterr().err
 
 
 def test_the_interquartile_mean_ignores_outliers_and_its_interval_holds_it():

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import parl_agents
+from parl_agents import _install
 from parl_agents import _nests as nests
 from parl_agents._runtime import cores
 from parl_agents.actors.cluster import xparl
@@ -51,7 +52,8 @@ def doctor(env: str | None) -> None:
     needed: dict[str, Callable[[], str]] = {"Paddle": _paddle}
     if environment:
         needed[str(env)] = functools.partial(_environment, environment)
-    optional: dict[str, Callable[[], str]] = {"CPU kernels": _kernels, "fast layers": _fast_layers}
+    optional: dict[str, Callable[[], str]] = {"Paddle's build": _build}
+    optional |= {"CPU kernels": _kernels, "fast layers": _fast_layers}
     optional |= {"PARL": _parl, "xparl": _xparl, "MuJoCo rendering": rendering.prepare_mujoco}
     optional |= {f"the {extra} extra": functools.partial(_extra, extra) for extra in extras.MODULES}
     failed = [name for name, check in (needed | optional).items() if not _report(name, check)]
@@ -80,6 +82,22 @@ def _paddle() -> str:
     from parl_agents.core import bases  # noqa: F401 (it tunes the process, as training would)
 
     return f"computes on {paddle.ones([1]).place}"
+
+
+def _build() -> str:
+    """The two distributions install the same files, so the later one spoils the earlier."""
+    if _version("paddlepaddle") and _version("paddlepaddle-gpu"):
+        raise InputError(
+            "paddlepaddle and paddlepaddle-gpu are both installed, and overwrite each other. Run "
+            f"`{_install.pip('uninstall', 'paddlepaddle', 'paddlepaddle-gpu')}`, and install one again."
+        )
+    import paddle
+
+    if not paddle.device.is_compiled_with_cuda():
+        return "for the CPU; a GPU needs paddlepaddle-gpu in its place"
+    if not (count := paddle.device.cuda.device_count()):
+        raise InputError("for CUDA, but it sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
+    return f"for CUDA, with {count} GPUs in sight"
 
 
 def _kernels() -> str:
@@ -112,7 +130,7 @@ def _parl() -> str:
     try:
         xparl.load()
     except InputError as error:
-        cure = " A current pyarrow breaks PARL: run `pip uninstall pyarrow`." * bool(
+        cure = f" A current pyarrow breaks PARL: run `{_install.pip('uninstall', 'pyarrow')}`." * bool(
             importlib.util.find_spec("pyarrow")
         )
         raise InputError(f"{error}{cure} All but clusters works without it.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 
+from parl_agents import _install
 from parl_agents.errors import InputError
 
 MODULES = {
@@ -21,4 +22,4 @@ def require(extra: str) -> None:
             raise InputError(
                 "ONNX needs paddle2onnx, which is for Python 3.12 and earlier. Export there, or to .json."
             )
-        raise InputError(f"{lacking[0]} is missing. Run: pip install 'parl-agents[{extra}]'")
+        raise InputError(f"{lacking[0]} is missing. Run: {_install.command(extra)}")

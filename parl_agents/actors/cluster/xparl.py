@@ -21,13 +21,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from parl_agents import _install
 from parl_agents._runtime import silent_logs
 from parl_agents.errors import InputError
 
 PARL_VERSION = "2.2.1"
-_INSTALL = (
-    f'In a clone of parl-agents, run: pip install ".[cluster]" && pip install --no-deps parl=={PARL_VERSION}'
-)
+_PARL = _install.pip("install", "--no-deps", f"parl=={PARL_VERSION}")
+_INSTALL = f"Run: {_install.command('cluster')} && {_PARL}"
 _SILENT_MS = 10_000
 """A job that has answered no ping of ZeroMQ's for this long is frozen or cut off."""
 _local = threading.local()

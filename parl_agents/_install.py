@@ -1,0 +1,25 @@
+"""The commands that install what is optional. They name its packages, as no index has parl-agents."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+
+EXTRAS = {
+    "cluster": "click flask flask-cors grpcio nvidia-ml-py protobuf==3.20.3 psutil pyzmq requests "
+    "scipy>=1.14 setuptools<81 six termcolor",
+    "export": "onnxruntime>=1.20 paddle2onnx>=2.1,<2.2",
+    "plot": "matplotlib>=3.9 scipy>=1.14",
+    "tune": "optuna>=4",
+    "video": "av>=13 pillow>=10 pygame-ce>=2.5",
+}
+"""As in pyproject.toml."""
+
+
+def pip(*arguments: str) -> str:
+    """For this Python, whether or not its virtual environment is active."""
+    return shlex.join([sys.executable, "-m", "pip", *arguments])
+
+
+def command(extra: str) -> str:
+    return pip("install", *EXTRAS[extra].split())
