@@ -6,12 +6,16 @@ import contextlib
 import ctypes
 import functools
 import logging
+import math
+import multiprocessing
 import os
 import platform
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from parl_agents import _cgroups
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -49,7 +53,14 @@ def tune_process() -> None:
         # By default glibc returns each large tensor to the kernel, and faults it in again.
         for name, option in (("MMAP", _M_MMAP_THRESHOLD), ("TRIM", _M_TRIM_THRESHOLD)):
             if f"MALLOC_{name}_THRESHOLD_" not in os.environ:
-                ctypes.CDLL(None).mallopt(option, 1 << 30)
+                raise_threshold(ctypes.CDLL(None).mallopt, option)
+
+
+def raise_threshold(mallopt: Callable[[int, int], int], option: int) -> None:
+    """To 1 GiB, or the largest power of two that is taken: many versions of glibc refuse more than 32 MiB."""
+    for power in range(30, 16, -1):
+        if mallopt(option, 1 << power):
+            return
 
 
 @contextlib.contextmanager
@@ -63,11 +74,22 @@ def silent_logs() -> Iterator[None]:
         logging.disable(earlier)
 
 
+@contextlib.contextmanager
+def forking() -> Iterator[None]:
+    """PARL starts two processes as it loads. Spawned, each would run the user's script again."""
+    earlier = multiprocessing.get_start_method(allow_none=True)
+    if "fork" in multiprocessing.get_all_start_methods():  # On Windows, PARL starts none.
+        multiprocessing.set_start_method("fork", force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(earlier, force=True)
+
+
 def cores() -> int:
-    """How many cores this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many cores this process may use, by its affinity and by its cgroup's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, _cgroups.cpu_quota()))
 
 
 def seed_everything(*keys: int) -> None:

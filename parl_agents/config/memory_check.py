@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import math
 import os
-from pathlib import Path
 
+from parl_agents import _cgroups
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.config import policy_mapping
@@ -60,11 +60,8 @@ def _buffer_bytes(config: Config, environment: Environment) -> int:
 
 
 def available() -> float:
-    """Bytes of physical memory, or a container's limit."""
-    limits = [math.inf]
+    """Bytes of physical memory, or the limit of this process's cgroup."""
+    limits = [_cgroups.memory_limit()]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
     return min(limits)
