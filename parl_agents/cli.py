@@ -77,7 +77,10 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from_file = config_file.read(arguments.config) if arguments.config else {}
     settings = _settings(arguments, from_file, "algorithm", "env", "model", "init_from")
     if not (settings.get("algorithm") and settings.get("env")):
-        raise InputError("A run needs ALGO and ENV, on the command line or in the config.")
+        lacking = "environment" if settings.get("algorithm") else "algorithm"
+        raise InputError(
+            f"No {lacking} was given. A run needs ALGO and ENV, on the command line or in the config."
+        )
     try:
         yield settings
     except InputError as error:

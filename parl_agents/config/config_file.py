@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
-from parl_agents.errors import InputError
+from parl_agents.config import yaml_text
+from parl_agents.errors import InputError, warn_once
 from parl_agents.settings.base import AMBIGUOUS_WHOLE
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 100_000, 10_000, 16
+_UNTYPED = ("env_kwargs", "wrappers")
+"""Their values go to the user's code, so no type says what a word means."""
+_WRITTEN_BESIDE = {"config.yaml": "checkpoints", "best.yaml": "study.db"}
+"""The configs that this package writes, and what it leaves next to them."""
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a YAML or JSON file, in UTF-8 or UTF-16. An empty file has none."""
+def read(path: str | os.PathLike[str], stored: bool = False) -> dict[str, Any]:
+    """The settings in a YAML or JSON file, in UTF-8 or UTF-16. An empty file has none.
+
+    One that a run or a search `stored` may be of any size.
+    """
+    file = Path(path)
+    stored |= file.name in _WRITTEN_BESIDE and file.with_name(_WRITTEN_BESIDE[file.name]).exists()
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+        with file.open("rb") as stream:
+            data = stream.read(-1 if stored else _MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     try:
-        if len(data) > _MOST_BYTES:
+        if len(data) > _MOST_BYTES and not stored:
             raise InputError(f"a config may have at most {_MOST_BYTES:,} bytes.")
         text = data.decode(json.detect_encoding(data))
-        is_json = Path(path).suffix.lower() == ".json" and text.strip()
-        settings = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _parse_yaml(text)
-        _check_size(settings)
+        if file.suffix.lower() == ".json" and text.strip():
+            settings = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            settings = _parse_config(text, path, stored)
         if settings is not None and not isinstance(settings, dict):
             raise InputError("expected lines of `setting: value`.")
         return normalized(settings or {})
@@ -42,11 +50,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def dumps(settings: Mapping[str, Any]) -> str:
     """`settings` as YAML, in their order."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(dict(settings), text)
-    return text.getvalue()
+    return yaml_text.dumps(dict(settings))
 
 
 def with_assignments(settings: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
@@ -56,15 +60,16 @@ def with_assignments(settings: Mapping[str, Any], assignments: Iterable[str]) ->
         path, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        try:
-            value = _parse_yaml(text, is_setting=True) if "." not in path else _parse_yaml(f"- {text}")[0]
-            _check_size(value)
-        except (InputError, RecursionError) as error:
-            raise InputError(f"Cannot read the value of {path}: {error}") from None
         key, dot, entry = path.strip().partition(".")
         key = _normal_key(key)
-        earlier = result.get(key)
-        result[key] = {**(earlier if isinstance(earlier, dict) else {}), entry: value} if dot else value
+        try:
+            value, node = yaml_text.parse(text, _MOST_VALUES, _DEEPEST)
+            if node and key in _UNTYPED and (ambiguity := next(yaml_text.ambiguities(node), None)):
+                raise InputError(ambiguity)
+        except (InputError, RecursionError) as error:
+            raise InputError(f"Cannot read the value of {path}: {error}") from None
+        earlier = result[key] if isinstance(result.get(key), dict) else {}
+        result[key] = {**earlier, entry: value} if dot else _as_written(node, value)
     return result
 
 
@@ -86,35 +91,22 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return settings
 
 
-def _parse_yaml(text: str, is_setting: bool = False) -> Any:
-    """A whole config, or the value of one setting."""
-    try:
-        document, root = YAML(typ="safe", pure=True).load(text), YAML(typ="safe", pure=True).compose(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise InputError(f"line {mark.line + 1}: {vars(error)['problem']}." if mark else str(error)) from None
-
-    def as_written(node: Any, value: Any) -> Any:
-        """Whether `500.000` will do depends on the setting, which therefore gets the text."""
-        return node.value if isinstance(node.value, str) and AMBIGUOUS_WHOLE.fullmatch(node.value) else value
-
-    if not isinstance(document, dict):
-        return document if root is None or not is_setting else as_written(root, document)
-    if is_setting:
+def _parse_config(text: str, path: str | os.PathLike[str], stored: bool) -> Any:
+    # Only aliases can make more values, or more levels, than there are characters.
+    limits = (_MOST_VALUES + len(text), len(text)) if stored else (_MOST_VALUES, _DEEPEST)
+    document, root = yaml_text.parse(text, *limits)
+    if root is None or not isinstance(document, dict):
         return document
     nodes = {key.value: node for key, node in root.value if isinstance(key.value, str)}
-    return {key: as_written(nodes[key], value) if key in nodes else value for key, value in document.items()}
+    for key, node in nodes.items():
+        if _normal_key(key) in _UNTYPED and (ambiguity := next(yaml_text.ambiguities(node), None)):
+            if not stored:
+                raise InputError(f"{key}: {ambiguity}")
+            warn_once(f"{path}: {key}: {ambiguity}")
+    return {key: _as_written(nodes.get(key), value) for key, value in document.items()}
 
 
-def _check_size(document: Any) -> None:
-    """Counts each use of an alias, so a small file cannot unfold into a huge one."""
-    level, count = [document], 0
-    for _ in range(_DEEPEST + 1):
-        containers = [value for value in level if isinstance(value, (dict, list))]
-        if (count := count + sum(map(len, containers))) > _MOST_VALUES:
-            raise InputError(f"a config may hold {_MOST_VALUES:,} values at most.")
-        level = [
-            item for value in containers for item in (value.values() if isinstance(value, dict) else value)
-        ]
-    if level:
-        raise InputError(f"a config may nest {_DEEPEST} levels deep at most.")
+def _as_written(node: Any, value: Any) -> Any:
+    """Whether `500.000` will do depends on the setting, which therefore gets the text."""
+    is_ambiguous = node and isinstance(node.value, str) and AMBIGUOUS_WHOLE.fullmatch(node.value)
+    return node.value if is_ambiguous else value

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import enum
 import re
+import reprlib
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 import pydantic
 from pydantic import BeforeValidator
 
-from parl_agents.errors import InputError, unknown
+from parl_agents.errors import InputError
+from parl_agents.settings.sb3_names import unknown_setting
 
 _Group = TypeVar("_Group", bound="Settings")
 _WRITTEN_NUMBER = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)([kKM]?)")
 _AMBIGUOUS = re.compile(r"[-+]?(\d+(,\d+)+[kKM]?|[\d.]+m)")
 AMBIGUOUS_WHOLE = re.compile(r"[1-9]\d{0,2}(\.\d{3})+|0\d+")
 """Dots that may group thousands, and a zero that may mean octal."""
+_DEEPEST_ARGUMENT = 32
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 200
 _TWO_READINGS = "That number is ambiguous. Write it like 1500, 1_500, 1.5k, 2M or 0.5"
 
 
@@ -45,6 +52,35 @@ def _address(value: str) -> str:
     return value
 
 
+def _argument(value: Any, depth: int = 0) -> Any:
+    """`value` in the types that a config file gives back as they were."""
+    if depth > _DEEPEST_ARGUMENT:
+        raise ValueError(f"An argument may nest {_DEEPEST_ARGUMENT} levels deep at most")
+    if isinstance(value, dict):
+        return {_argument(key): _argument(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(_argument(item, depth + 1) for item in value)
+    value = value.value if isinstance(value, enum.Enum) and isinstance(value, (int, str)) else value
+    value = value.item() if isinstance(value, np.generic) else value
+    for kind in (bool, int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    if value is not None:
+        raise ValueError(
+            f"A config cannot store a {type(value).__name__}: use numbers, text, None, lists, tuples and "
+            "dicts, or pass it inside a callable that makes the environment"
+        )
+    return None
+
+
+def _device(value: str) -> str:
+    if not re.fullmatch(r"auto|cpu|gpu(:[0-9]+)?", value):
+        raise ValueError("Input should be 'auto', 'cpu', 'gpu' or 'gpu:N'")
+    return value
+
+
+Device = Annotated[str, pydantic.AfterValidator(_device)]
+Argument = Annotated[Any, pydantic.AfterValidator(lambda value: _argument(value))]
 Address = Annotated[str, pydantic.AfterValidator(_address)]
 Integer = Annotated[int, BeforeValidator(_whole_number)]
 Number = Annotated[float, BeforeValidator(_number)]
@@ -67,7 +103,7 @@ class Settings(pydantic.BaseModel):
         """Validate `values`, or raise an `InputError` that names the setting."""
         for key in values:
             if key not in cls.model_fields:
-                raise unknown("setting", key, cls.model_fields)
+                raise unknown_setting(key, cls.model_fields)
         try:
             return cls.model_validate(dict(values))
         except pydantic.ValidationError as error:
@@ -78,4 +114,4 @@ class Settings(pydantic.BaseModel):
                 if problem["loc"][0] == key
             )
             cause = "; or ".join(dict.fromkeys(text[0].lower() + text[1:].rstrip(".") for text in causes))
-            raise InputError(f"Bad value {values.get(key)!r} for {key}: {cause}.") from None
+            raise InputError(f"Bad value {_BRIEF.repr(values.get(key))} for {key}: {cause}.") from None

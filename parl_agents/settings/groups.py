@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from parl_agents.settings.base import (
     Address,
+    Argument,
     Count,
+    Device,
     Fraction,
     Integer,
     Natural,
@@ -30,8 +33,8 @@ class RunSettings(Settings):
     """Stop early once the last 20 episodes have this mean return."""
     seed: Natural = 0
     """Seeds the weights, the environments and the sampling."""
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    """Where the learner computes. `auto` takes a GPU if this build of Paddle sees one."""
+    device: Device = "auto"
+    """Where the learner computes: `cpu`, `gpu` or `gpu:N`. `auto` takes a GPU if Paddle sees one."""
     checkpoint_seconds: NonNegative = 60.0
     """Time between checkpoints. 0 writes one after each update."""
     keep_checkpoints: Natural = 3
@@ -66,6 +69,11 @@ class ActorSettings(Settings):
     cluster_timeout: Positive = 90.0
     """Seconds without any actor on the cluster, after which the run saves and fails."""
 
+    @property
+    def envs_per_process(self) -> int:
+        """The most copies of the environment that one process holds."""
+        return math.ceil(self.num_envs / max(1, self.actors))
+
     @field_validator("cluster")
     @classmethod
     def _has_actors(cls, cluster: str | None, others: ValidationInfo) -> str | None:
@@ -84,9 +92,9 @@ class ActorSettings(Settings):
 class EnvSettings(Settings):
     """The environment"""
 
-    env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    env_kwargs: dict[str, Argument] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the callable."""
-    wrappers: list[str | dict[str, dict[str, JsonValue]]] = Field(default_factory=list)
+    wrappers: list[str | dict[str, dict[str, Argument]]] = Field(default_factory=list)
     """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""

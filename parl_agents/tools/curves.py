@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import pprint
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +51,7 @@ def find_runs(paths: Sequence[str]) -> list[RunFolder]:
 
 def read_history(folder: RunFolder) -> History | None:
     """None if no episode has ended yet."""
-    flat = config_file.read(folder.config)
+    flat = config_file.read(folder.config, stored=True)
     if ":" not in str(flat.get("algorithm")):  # Plotting imports none of the user's code.
         flat = Config.read(folder).flat()
     settings = {key: value for key, value in flat.items() if key not in _NO_DIFFERENCE}
@@ -77,7 +78,7 @@ def grouped(histories: Sequence[History]) -> dict[str, list[History]]:
     """By a label: a lone run's folder, or else the folder that a group has to itself, or its settings."""
     by_settings: dict[str, list[History]] = {}
     for history in histories:
-        by_settings.setdefault(json.dumps(history.settings, sort_keys=True), []).append(history)
+        by_settings.setdefault(pprint.pformat(history.settings), []).append(history)
     groups, labelled = list(by_settings.values()), {}
     for group in groups:
         settings, parents = group[0].settings, {one.folder.path.parent for one in group}

@@ -155,8 +155,8 @@ def _about(config: Config) -> dict[str, Any]:
     s = config.environment
     about = {
         "env": config.env,
-        "env_kwargs": s.env_kwargs,
-        "wrappers": s.wrappers,
+        "env_kwargs": _strict_json(s.env_kwargs),
+        "wrappers": _strict_json(s.wrappers),
         "frame_skip": s.frame_skip or 1,
     }
     if not pixels.changes_images(s):
@@ -166,6 +166,11 @@ def _about(config: Config) -> dict[str, Any]:
         "In this order. Resize by area; stack channels first, the newest last, and zeros before the first."
     )
     return about | {"frames": frames | {"stack": s.frame_stack or 1, "method": method}}
+
+
+def _strict_json(value: Any) -> Any:
+    """With infinities as text."""
+    return json.loads(json.dumps(value, skipkeys=True), parse_constant=str)
 
 
 def _sidecar(path: Path) -> Path:

@@ -18,13 +18,13 @@ def checked_path(out: str | os.PathLike[str], *endings: str) -> Path:
         raise InputError(
             f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
         )
-    return path
+    return path.absolute()  # An environment may change the working directory.
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only once all has gone well."""
-    partial = path.absolute().with_name(f".partial-{os.getpid()}{path.suffix.lower()}")
+    partial = path.with_name(f".partial-{os.getpid()}{path.suffix.lower()}")
     try:
         yield partial
         partial.replace(path)

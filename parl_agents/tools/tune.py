@@ -27,10 +27,10 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
     """`settings` are those of `train` that stay fixed, with the algorithm and the environment."""
     s = TuneSettings.parse(given)
     extras.require("tune")
+    folder = Path(out).expanduser().absolute()  # Before the environment can change the working directory.
     config, _ = plan(settings["algorithm"], settings["env"], settings.get("model"), settings)
     settings = {key: value for key, value in config.flat().items() if key in settings}  # As parsed.
     space = _space(config, settings, space_file)
-    folder = Path(out).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -38,17 +38,16 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
     with locked(folder):
         study = _open_study(folder, {"settings": settings, "space": space, "seeds": s.seeds})
 
+        def choose(trial: Any) -> dict[str, Any]:
+            """A finished trial gives its own choices again."""
+            return {key: _suggest(trial, key, one) for key, one in space.items()}
+
         def record(*_: Any) -> None:
             if any(trial.value is not None and trial.state.name == "COMPLETE" for trial in study.trials):
-                write_atomic(
-                    folder / "best.yaml", config_file.dumps(settings | study.best_trial.user_attrs["chosen"])
-                )
+                write_atomic(folder / "best.yaml", config_file.dumps(settings | choose(study.best_trial)))
 
         def objective(trial: Any) -> float:
-            trial.set_user_attr(
-                "chosen", chosen := {key: _suggest(trial, key, one) for key, one in space.items()}
-            )
-            print(f"Trial {trial.number}: {json.dumps(chosen)}", flush=True)
+            print(f"Trial {trial.number}: {json.dumps(chosen := choose(trial))}", flush=True)
             print(f"  return {(score := _score(trial, settings | chosen, config.run.steps, s.seeds)):.2f}")
             return score
 
@@ -94,7 +93,8 @@ def _open_study(folder: Path, question: dict[str, Any]) -> Any:
         pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=_REPORTS // 3),
         load_if_exists=True,
     )
-    if study.user_attrs.get("question", question) != json.loads(json.dumps(question)):
+    question = json.loads(json.dumps(question), parse_constant=str)  # As the database gives it back.
+    if study.user_attrs.get("question", question) != question:
         raise InputError(
             f"{folder} holds a search with other settings, seeds or space. Choose another folder."
         )
@@ -105,7 +105,8 @@ def _open_study(folder: Path, question: dict[str, Any]) -> Any:
 
 def _suggest(trial: Any, key: str, one: Any) -> Any:
     if isinstance(one, list):  # Optuna stores only scalars.
-        return json.loads(trial.suggest_categorical(key, [json.dumps(choice) for choice in one]))
+        labels = [json.dumps(choice) for choice in one]
+        return one[labels.index(trial.suggest_categorical(key, labels))]
     low, high = (span := Range.parse(one)).ends
     is_whole = all(isinstance(one[end], int) for end in ("low", "high")) and (low, high) != (0, 1)
     return (trial.suggest_int if is_whole else trial.suggest_float)(key, low, high, log=span.log)

@@ -1,0 +1,61 @@
+"""The names of Stable-Baselines3 and RL Baselines3 Zoo, with our settings of the same meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from parl_agents.errors import InputError, unknown
+
+NAMES = {
+    "total_timesteps n_timesteps": "`steps`",
+    "n_envs": "`num_envs`",
+    "n_steps": "`rollout_steps`; for the n-step returns of an off-policy algorithm, `n_step`",
+    "batch_size": "`minibatch_size`",
+    "n_epochs": "`epochs`",
+    "ent_coef": '`entropy_coeff`; for SAC\'s "auto", `learn_temperature`',
+    "vf_coef": "`vf_loss_coeff`, at twice the value, as our value loss is half the squared error",
+    "clip_range_vf": "`value_clip_range`",
+    "normalize_advantage": "`normalize_advantages`",
+    "lr_schedule": "`learning_rate_schedule`",
+    "use_rms_prop optimizer_class": "`optimizer`",
+    "rms_prop_eps": "`optimizer_epsilon`",
+    "normalize normalize_kwargs": "`normalize_observations` and `scale_rewards`",
+    "norm_obs": "`normalize_observations`",
+    "norm_reward": "`scale_rewards`",
+    "normalize_images": "`frame_normalization`",
+    "policy": "`encoder`, which by default follows from the spaces; or a `model` of your own",
+    "policy_kwargs": "the model's settings, such as `hidden_sizes` and `activation`, beside all others",
+    "net_arch": "`hidden_sizes`",
+    "activation_fn": "`activation`",
+    "log_std_init": "`initial_log_scale`",
+    "share_features_extractor": "`shared_encoder`",
+    "lstm_hidden_size": "`memory_size`, with `memory` set to lstm",
+    "n_critics": "`critics`",
+    "train_freq": "`rollout_steps`; with it, `updates_per_step` sets the number of updates",
+    "gradient_steps": "`updates_per_step`, which is gradient_steps / (train_freq × n_envs)",
+    "target_update_interval": "`target_update_every`, counted in updates",
+    "exploration_fraction": "`exploration_steps`, counted in steps",
+    "exploration_final_eps": "`final_epsilon`",
+    "exploration_initial_eps": "none: ε starts at 1",
+    "action_noise noise_type noise_std": "`exploration_noise`, which is Gaussian",
+    "target_policy_noise": "`target_noise`",
+    "save_replay_buffer": "`save_buffer`",
+    "optimize_memory_usage": "none: the replay buffer always stores each observation once",
+    "her replay_buffer_class replay_buffer_kwargs": "none: there is no hindsight experience replay",
+    "use_sde sde_sample_freq": "none: there is no gSDE",
+    "env_wrapper": "`wrappers`",
+    "vec_env_cls": "`actors`, the number of worker processes",
+    "eval_freq": "`eval_every`, counted in steps over all environments",
+    "n_eval_episodes": "`eval_episodes`",
+    "tensorboard_log": "none: every run folder holds TensorBoard's events",
+    "verbose progress_bar": "none: in Python, quiet=True turns the progress lines off",
+}
+"""Theirs, with spaces between those that share a row of docs/sb3.md, and ours."""
+
+
+def unknown_setting(name: str, known: Collection[str]) -> InputError:
+    """The error for a setting that is not among `known`. A match by meaning beats one by spelling."""
+    for theirs, ours in NAMES.items():
+        if str(name).lower() in theirs.split():
+            return InputError(f"Unknown setting {name!r}. It is Stable-Baselines3's; ours is {ours}.")
+    return unknown("setting", str(name), known)
