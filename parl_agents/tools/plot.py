@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from parl_agents.config import config_file
 from parl_agents.errors import InputError
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import curves, extras, output
@@ -25,7 +27,7 @@ _HEALTH = (
     "grad_norm",
     "policy_lag",
 )
-_LONGEST_LABEL = 60
+_LONGEST_LABEL, _OUTLIER_RANGES = 60, 5
 
 
 def plot(dirs: Sequence[str], out: str, x: str, health: bool) -> None:
@@ -54,6 +56,9 @@ def _returns(folders: Sequence[RunFolder], path: Path, column: int, unit: str) -
 
     with figure(path, 8, 4.2 + 0.25 * len(rows)) as page:
         axes, below = page.subplots(2, height_ratios=[4, 0.25 * len(rows)])
+        tasks = {label: _task(group[0].settings) for label, group in groups.items()}
+        is_one_task = len(set(tasks.values())) == 1
+        axes.set_title(next(iter(tasks.values())) if is_one_task else "")
         colours = ["black"]
         for group in groups.values():
             points, each = curves.curves(group, column)
@@ -63,22 +68,39 @@ def _returns(folders: Sequence[RunFolder], path: Path, column: int, unit: str) -
             )
             axes.fill_between(points, low, high, color=colours[-1], alpha=0.2, linewidth=0)
         axes.set(xlabel=unit, ylabel="return")
+        _leave_out_outliers(axes, keep_ends=True)
         _tidy(axes)
         below.axis("off")
-        for number, (row, colour) in enumerate(zip(rows, colours, strict=True)):
-            label = row[0] if len(row[0]) <= _LONGEST_LABEL else "…" + row[0][-_LONGEST_LABEL:]
+        for number, (row, colour, task) in enumerate(zip(rows, colours, ["", *tasks.values()], strict=True)):
+            label = _shortened(row[0], "" if is_one_task else task)
             height = 1 - (number + 0.5) / len(rows)
             below.text(0, height, label, color=colour, size=8, va="center")
             for place, cell in zip((0.56, 0.68, 0.81, 1), row[1:], strict=True):
                 below.text(place, height, cell, size=8, va="center", ha="right")
 
 
+def _task(settings: Mapping[str, Any]) -> str:
+    return printable(f"{settings.get('algorithm')} on {settings.get('env')}")
+
+
+def _shortened(label: str, task: str) -> str:
+    """The end of `label`, after the `task`, which is never cut."""
+    label = label.removeprefix(task).strip()
+    room = max(_LONGEST_LABEL // 4, _LONGEST_LABEL - len(task))
+    return ": ".join(filter(None, [task, label if len(label) <= room else "…" + label[-room:]]))
+
+
+def _number(value: Any) -> str:
+    """With three significant digits, and at least one decimal."""
+    return f"{value:,.1f}" if abs(value) >= 10 else str(float(f"{value:.3g}"))
+
+
 def _row(labelled: tuple[str, list[curves.History]]) -> list[str]:
     label, group = labelled
     middle, low, high = curves.interquartile(np.array([one.mean_returns[-1] for one in group]))
-    interval = f"{low:,.1f} to {high:,.1f}" if len(group) > 1 else "-"
+    interval = f"{_number(low)} to {_number(high)}" if len(group) > 1 else "-"
     steps = min(one.episodes[-1, 0] for one in group)
-    return [printable(label), str(len(group)), f"{steps:,.0f}", f"{middle:,.1f}", interval]
+    return [printable(label), str(len(group)), f"{steps:,.0f}", _number(middle), interval]
 
 
 def _health(folder: RunFolder, path: Path, unit: str) -> None:
@@ -90,7 +112,7 @@ def _health(folder: RunFolder, path: Path, unit: str) -> None:
 
     keys, x = dict.fromkeys(key for line in lines for key in line), series(unit)
     with figure(path, 12, 8) as page:
-        page.suptitle(printable(folder.path))
+        page.suptitle(f"{_task(config_file.read(folder.config, stored=True))}: {printable(folder.path)}")
         *panels, last = page.subplots(3, 3).flat
         for name, axes in zip(_HEALTH, panels, strict=True):
             # With several policies or agents, each has a line.
@@ -105,6 +127,7 @@ def _health(folder: RunFolder, path: Path, unit: str) -> None:
                 axes.legend(drawn, [f" {printable(key)}" for key in shown], fontsize=7)
             if not shown:
                 axes.text(0.5, 0.5, "not of this algorithm", ha="center", transform=axes.transAxes)
+            _leave_out_outliers(axes)
             axes.set(title=name.replace("_", " "), xlabel=unit)
             _tidy(axes)
         saving = np.nan_to_num(series("saving_seconds")) / series("seconds")
@@ -115,6 +138,31 @@ def _health(folder: RunFolder, path: Path, unit: str) -> None:
         last.set(title="share of the learner's time", xlabel=unit, ylim=(0, 1))
         last.legend(fontsize=7)
         _tidy(last)
+
+
+def _leave_out_outliers(axes: Any, keep_ends: bool = False) -> None:
+    """Fit the panel to the bulk of each line, and say what lies beyond it."""
+    lines = [y for line in axes.lines if len(y := np.asarray(line.get_ydata(), float))]
+    kept = [y[~_are_outliers(y, keep_ends)] for y in lines]
+    if not lines or not (count := sum(map(len, lines)) - sum(map(len, kept))):
+        return
+    low, high = min(map(np.min, kept)), max(map(np.max, kept))
+    margin = 0.1 * ((high - low) or abs(high) or 1)
+    axes.set_ylim(low - margin, high + margin)
+    note = f"{count} off the scale, to {_number(max(np.concatenate(lines), key=lambda y: abs(y - low)))}"
+    axes.text(1, 1, note, ha="right", va="top", size=7, transform=axes.transAxes)
+
+
+def _are_outliers(y: np.ndarray, keep_end: bool) -> np.ndarray:
+    """Far beyond the range that is left without the highest and lowest 3%, and at least one at each end."""
+    if len(y) < 5:
+        return np.zeros(len(y), bool)
+    trimmed = math.ceil(0.03 * len(y))
+    low, high = np.sort(y)[[trimmed, -1 - trimmed]]
+    if keep_end:  # A late rise of the return is what the reader looks for.
+        low, high = min(low, y[-1]), max(high, y[-1])
+    reach = _OUTLIER_RANGES * ((high - low) or abs(high) or np.inf)
+    return (y < low - reach) | (y > high + reach)
 
 
 def _tidy(axes: Any) -> None:
