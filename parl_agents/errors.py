@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
-import logging
 from collections.abc import Iterable
 
 
@@ -14,12 +12,6 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run failed on the way. The command line exits with status 1."""
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """For input that is read again and again, such as a run's folder."""
-    logging.getLogger("parl_agents").warning(message)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

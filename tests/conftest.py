@@ -31,3 +31,9 @@ def skip_without_particle_ids():
             pytest.skip("mpe2 registers its ids from version 1.2 on, which needs Python 3.11")
 
     return skip
+
+
+@pytest.fixture
+def warned(recwarn):
+    """Gives the text of the user warnings so far."""
+    return lambda: "\n".join(str(one.message) for one in recwarn if one.category is UserWarning)

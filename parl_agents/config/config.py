@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
-from parl_agents.config import config_file, policy_mapping, recipes
+from parl_agents.config import config_file, env_arguments, policy_mapping, recipes
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.warn_once import WarnOnce
-from parl_agents.errors import InputError, unknown
+from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
 from parl_agents.settings.groups import (
@@ -25,6 +26,7 @@ from parl_agents.settings.groups import (
 )
 from parl_agents.settings.models import NetworkSettings
 from parl_agents.settings.off_policy import OffPolicySettings
+from parl_agents.settings.sb3_names import unknown_setting
 from parl_agents.storage.run_folder import RunFolder
 
 _NAMES = ("algorithm", "env", "model")
@@ -49,7 +51,7 @@ class Config:
     def parse(flat: Mapping[str, Any], recipe: Recipe | None = None) -> Config:
         """Validate names and settings that all stand at one level, as in `config.yaml`."""
         if missing := [name for name in ("algorithm", "env") if not isinstance(flat.get(name), str)]:
-            raise InputError(f"The config names no {missing[0]}.")
+            raise InputError(f"No {missing[0]} was given.")
         recipe = recipe or recipes.of(flat["algorithm"])
         _check_names(flat, recipe)
         parsed: dict[str, Any] = {name: one.parse(_part(flat, one)) for name, one in _groups(recipe).items()}
@@ -61,11 +63,20 @@ class Config:
         """That of a stored run. `algorithm` stands in for a class that cannot be imported by name."""
         if not folder.config.is_file():
             raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
-        flat = config_file.read(folder.config)
+        flat = config_file.read(folder.config, stored=True)
         try:
-            return Config.parse(flat, _stored_recipe(flat.get("algorithm"), algorithm))
+            config = Config.parse(flat, _stored_recipe(flat.get("algorithm"), algorithm))
         except InputError as error:
             raise InputError(f"{folder.config}: {error}") from None
+        is_doubtful = config.critic_only and config.environment.central_critic and folder.checkpoints.exist()
+        if is_doubtful and "critic_only" not in folder.checkpoints.read().state:
+            warnings.warn(
+                f"{folder.path} is from a release that ignored critic_only beside central_critic, so its "
+                f"actors see {', '.join(config.critic_only)}. Train it anew to hide that.",
+                stacklevel=2,
+            )
+            return dataclasses.replace(config, network=config.network.model_copy(update={"critic_only": []}))
+        return config
 
     @property
     def algorithm(self) -> str:
@@ -74,6 +85,10 @@ class Config:
     @property
     def has_own_model(self) -> bool:
         return self.model is not None or self.recipe.model_settings is None
+
+    @property
+    def critic_only(self) -> list[str]:
+        return getattr(self.network, "critic_only", [])
 
     @property
     def replay(self) -> OffPolicySettings | None:
@@ -85,12 +100,20 @@ class Config:
         flat = {name: getattr(self, name) for name in _NAMES}
         for name in _groups(self.recipe):
             if getattr(self, name) and not (name == "network" and self.has_own_model):
-                flat |= getattr(self, name).model_dump(mode="json")
+                # The environment's arguments may hold tuples and infinities, which JSON lacks.
+                flat |= getattr(self, name).model_dump(mode="python" if name == "environment" else "json")
         return flat
 
-    def find_env(self, given: Any = None) -> Environment:
-        """The run's environment, or `given` in its place, with the run's settings."""
-        return Environment(self._stored("env", given), **self.environment.model_dump())
+    def find_env(self, given: Any = None, env_kwargs: Mapping[str, Any] | None = None) -> Environment:
+        """The run's environment, or `given` in its place, with the run's settings. What is passed wins."""
+        kwargs, is_other = self.environment.env_kwargs, given is not None and name_of(given) != self.env
+        if is_other or (given is not None and self.env == NOT_IMPORTABLE):
+            kwargs = env_arguments.left_open(given, kwargs)
+        passed = EnvSettings.parse({"env_kwargs": {} if env_kwargs is None else env_kwargs}).env_kwargs
+        settings = self.environment.model_dump() | {"env_kwargs": kwargs | passed}
+        if is_other or "repeat_action_probability" in passed:
+            settings["sticky_actions"] = None  # As this environment says.
+        return Environment(self._stored("env", given), critic_only=self.critic_only, **settings)
 
     def find_model(self, given: Any = None) -> Callable[..., Any] | None:
         """The factory of the user's model, or `given` in its place; None for the built-in one."""
@@ -143,7 +166,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     flat = chosen | settings | {"algorithm": recipe.name, "env": name_of(env), "model": name_of(model)}
     _fit_actors_and_envs(flat, settings)
     config = Config.parse(flat, recipe)
-    environment = config.find_env(env)
+    environment = Environment(env, critic_only=config.critic_only, **config.environment.model_dump())
     return dataclasses.replace(config, environment=environment.settings), environment
 
 
@@ -238,7 +261,7 @@ def _check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:
             continue
         if owners := [other for other in recipes.algorithms() if key in _names(recipes.of(other))]:
             raise InputError(f"{recipe.name} has no setting {key!r}. These have it: {', '.join(owners)}.")
-        raise unknown("setting", key, _names(recipe))
+        raise unknown_setting(key, _names(recipe))
 
 
 def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None:
@@ -254,6 +277,8 @@ def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None
 
 
 def _named_wrapper(wrapper: Any) -> Any:
+    if isinstance(wrapper, dict):
+        return {_named_wrapper(key): arguments for key, arguments in wrapper.items()}
     if not callable(wrapper):
         return wrapper
     if name := reference_to(wrapper):

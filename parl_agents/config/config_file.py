@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from parl_agents.config import yaml_text
-from parl_agents.errors import InputError, warn_once
+from parl_agents.errors import InputError
 from parl_agents.settings.base import AMBIGUOUS_WHOLE
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 100_000, 10_000, 16
@@ -102,7 +103,7 @@ def _parse_config(text: str, path: str | os.PathLike[str], stored: bool) -> Any:
         if _normal_key(key) in _UNTYPED and (ambiguity := next(yaml_text.ambiguities(node), None)):
             if not stored:
                 raise InputError(f"{key}: {ambiguity}")
-            warn_once(f"{path}: {key}: {ambiguity}")
+            warnings.warn(f"{path}: {key}: {ambiguity}", stacklevel=2)
     return {key: _as_written(nodes.get(key), value) for key, value in document.items()}
 
 

@@ -64,6 +64,21 @@ def named(fixed_agents: Any) -> Any:
     return {agent: convert(role) for agent, role in fixed_agents.items()}
 
 
+def check_unchanged(settings: TeamSettings | None, given: Scripts) -> None:
+    """A run that goes on takes its scripts again, but no other roles."""
+    stored = settings.fixed_agents if settings else {}
+    functions = (
+        {str(name) for name, role in given.items() if callable(role)} if isinstance(given, Mapping) else ()
+    )
+    for name, role in TeamSettings.parse({"fixed_agents": named(given or {})}).fixed_agents.items():
+        is_script = isinstance(stored.get(name), str) and stored[name] != INACTIVE
+        if role != stored.get(name) and not (is_script and name in functions):
+            raise InputError(
+                f"The role of {name!r} in fixed_agents cannot change within a run. Begin a new one with "
+                "init_from set to this one."
+            )
+
+
 def find_script(agent: str, reference: str, given: Scripts) -> Callable[[Any], Any]:
     for name, role in (given or {}).items():
         if str(name) == agent and callable(role):

@@ -29,9 +29,11 @@ _CLASSIC = "gymnasium.envs.classic_control"
 class Environment:
     """`env` is a Gymnasium or PettingZoo id, `module:Id`, or a callable. Keywords are settings."""
 
-    def __init__(self, env: Any, warn: WarnOnce | None = None, /, **settings: Any) -> None:
+    def __init__(
+        self, env: Any, warn: WarnOnce | None = None, /, critic_only: Sequence[str] = (), **settings: Any
+    ) -> None:
         self.warn = warn or WarnOnce()
-        self._maker = lookup.find(env)
+        self._maker, self._critic_only = lookup.find(env), critic_only
         self.settings = EnvSettings.parse(settings)
         self.agents: list[str] = []
         """The names of a PettingZoo environment's agents, by which its spaces are then Dicts."""
@@ -119,7 +121,7 @@ class Environment:
         self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
         state_space = zoo.state_space(probe) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
-        self.observation_space = view_spaces(observed, state_space, self.settings)
+        self.observation_space = view_spaces(observed, state_space, self.settings, self._critic_only)
         self.action_space = gymnasium.spaces.Dict(list(acted.items()))
         self.kinds = self._kinds(probe, self.source_space, self.action_space)
 

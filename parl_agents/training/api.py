@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from parl_agents._runtime import seed_everything
+from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config, plan, replan
 from parl_agents.config.policy_mapping import Scripts
+from parl_agents.errors import InputError
+from parl_agents.settings.groups import RunSettings
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.run_folder import RunFolder, working_directory
-from parl_agents.training import evaluation
-from parl_agents.training.build import AgentFactory
+from parl_agents.training import evaluation, frozen, random_state
+from parl_agents.training.build import AgentFactory, choose_device, device_kept
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.signals import exit_as_error
-from parl_agents.training.start import Run, check_spaces, start_run
+from parl_agents.training.space_check import check_spaces
+from parl_agents.training.start import Run, start_run
 from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
@@ -79,9 +84,16 @@ def resume(
         config = replan(
             Config.read(folder, algorithm), changes, stats.steps, stats.seconds, stats.full_mean_return
         )
+        policy_mapping.check_unchanged(config.team, fixed_agents)
+        environment = config.find_env(env)
+        if lost := config.environment.env_kwargs.keys() - environment.settings.env_kwargs.keys():
+            warnings.warn(
+                f"The env that was passed sets or lacks {sorted(lost)}, so the run's own do not apply.",
+                stacklevel=2,
+            )
         return start_run(
             config,
-            config.find_env(env),
+            environment,
             folder,
             model=model,
             scripts=fixed_agents,
@@ -95,16 +107,36 @@ def load(
     run: Folder,
     *,
     best: bool = False,
+    device: str | None = None,
     algorithm: type | None = None,
     model: Any = None,
     fixed_agents: Scripts = None,
 ) -> LearningAgent:
-    """The agent of a run's latest checkpoint, or of its `best`. No environment is made."""
+    """The agent of a run's latest checkpoint, or of its `best`. No environment is made.
+
+    `device`, by default the run's, becomes Paddle's current one. The roles in `fixed_agents` take the
+    place of those that the agents had, whether they learned or not.
+    """
     folder = RunFolder(run)
     config = Config.read(folder, algorithm)
     checkpoint = folder.checkpoints.read(best)
-    agent = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)()
-    agent.set_weights(checkpoint.arrays["weights"])
+    factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
+    weights = checkpoint.arrays["weights"]
+    if fixed_agents:
+        factory, weights = frozen.substituted(factory, weights, fixed_agents)
+    if device is not None:
+        choose_device(RunSettings.parse({"device": device}).device)
+    elif config.run.device != "auto":
+        try:
+            choose_device(config.run.device)
+        except InputError:
+            warnings.warn(
+                f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
+                stacklevel=2,
+            )
+    with random_state.preserved():  # New layers draw their first weights.
+        agent = factory()
+    agent.set_weights(weights)
     agent.eval()
     return agent
 
@@ -116,22 +148,40 @@ def evaluate(
     seed: int = 0,
     best: bool = False,
     stochastic: bool = False,
+    device: str | None = None,
     algorithm: type | None = None,
     env: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     model: Any = None,
     fixed_agents: Scripts = None,
 ) -> evaluation.Evaluation:
-    """Play whole episodes with a run's agent: greedily, unless `stochastic`."""
-    checked = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
-    environment = Config.read(RunFolder(run), algorithm).find_env(env)
-    agent = load(run, best=best, algorithm=algorithm, model=model, fixed_agents=fixed_agents)
-    check_spaces(agent, environment)
-    seed_everything(checked.seed)
-    return evaluation.play(agent, environment, checked.episodes, checked.seed, greedy=not stochastic)
+    """Play whole episodes with a run's agent: greedily, unless `stochastic`.
+
+    What `env` has set and what `env_kwargs` holds win over the run's own `env_kwargs`. The global random
+    streams and Paddle's current device stay as they were, so a callback may call this.
+    """
+    s, folder = EvaluationSettings.parse({"episodes": episodes, "seed": seed}), RunFolder(run)
+    config = Config.read(folder, algorithm)
+    with random_state.preserved():
+        environment = config.find_env(env, env_kwargs)
+    with device_kept():
+        agent = load(
+            folder.path, best=best, device=device, algorithm=algorithm, model=model, fixed_agents=fixed_agents
+        )
+        check_spaces(agent, environment)
+        unmasked = agent.policy_of.keys() - environment.masked_agents
+        if any(getattr(agent.policies[agent.policy_of[name]], "expects_mask", False) for name in unmasked):
+            warnings.warn(
+                f"{folder.path} was trained with action masks, and this environment gives none.", stacklevel=2
+            )
+        copies = config.actors.envs_per_process
+        return evaluation.play(agent, environment, s.episodes, s.seed, greedy=not stochastic, copies=copies)
 
 
 def make_env(
     run: Folder, *, algorithm: type | None = None, env: Any = None, **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
     """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`."""
-    return Config.read(RunFolder(run), algorithm).find_env(env).make(**kwargs)
+    with random_state.preserved():
+        environment = Config.read(RunFolder(run), algorithm).find_env(env)
+    return environment.make(**kwargs)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -34,17 +35,28 @@ class AgentFactory:
     frozen: Mapping[str, AgentFactory] = field(default_factory=dict)
     """By frozen agent, what makes its one policy."""
     scripts: policy_mapping.Scripts = None
+    masked_agents: Sequence[str] = ()
+    """Those that were given an action mask in `info` while they learned."""
+    substitutes: Mapping[str, Any] = field(default_factory=dict)
+    """Roles as in `fixed_agents`, which take the place of those that the agents had in training."""
 
     def __call__(self) -> LearningAgent:
-        return self._team() if self.config.team else self.policy()
+        agent = self._team() if self.config.team else self.policy()
+        for name in agent.policy_of.keys() & self.masked_agents:
+            agent.policies[agent.policy_of[name]].expects_mask = True
+        return agent
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint needs beside the config to make the agent again, as JSON values."""
         described = {
             name: spaces.to_json(getattr(self, name)) for name in ("observation_space", "action_space")
         }
-        frozen = {name: one.describe() | {"config": one.config.flat()} for name, one in self.frozen.items()}
-        return described | ({"frozen": frozen} if frozen else {})
+        unused: dict[str, Any] = {"env_kwargs": {}, "wrappers": []}  # They need not be JSON values.
+        frozen = {
+            name: one.describe() | {"config": one.config.flat() | unused} for name, one in self.frozen.items()
+        }
+        trained = {"masked_agents": list(self.masked_agents), "critic_only": self.config.critic_only}
+        return described | trained | ({"frozen": frozen} if frozen else {})
 
     @staticmethod
     def from_description(
@@ -58,14 +70,16 @@ class AgentFactory:
             for name, one in described.get("frozen", {}).items()
         }
         both = (spaces.from_json(described[name]) for name in ("observation_space", "action_space"))
-        return AgentFactory(config, config.find_model(model), next(both), next(both), frozen, scripts)
+        masked = described.get("masked_agents", ())
+        return AgentFactory(config, config.find_model(model), next(both), next(both), frozen, scripts, masked)
 
     def of_member(self, agent: str) -> AgentFactory:
         """What makes the policy of one agent of several."""
         config, views = self.config, Views(self.observation_space, self.config.environment)
         network = config.network
-        if views.critic_only:
-            network = network.model_copy(update={"critic_only": views.critic_only})
+        if views.is_wrapped and (config.critic_only or config.environment.central_critic):
+            hidden = views.critic_only(agent, config.critic_only)
+            network = network.model_copy(update={"critic_only": hidden})
         config = dataclasses.replace(config, team=None, network=network)
         return AgentFactory(config, self.model, self.observation_space[agent], self.action_space[agent])
 
@@ -89,9 +103,9 @@ class AgentFactory:
         policy_of = policy_mapping.assign(self.config.team, self.observation_space, self.action_space)
         members = {policy: agent for agent, policy in policy_of.items()}
         policies = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
-        fixed = {
-            agent: self._fixed(agent, role, views) for agent, role in self.config.team.fixed_agents.items()
-        }
+        roles = {**self.config.team.fixed_agents, **self.substitutes}
+        fixed = {agent: self._fixed(agent, role, views) for agent, role in roles.items()}
+        policy_of = {agent: policy for agent, policy in policy_of.items() if agent not in fixed}
         return TeamAgent(policies, policy_of, fixed, views, self.observation_space, self.action_space)
 
     def _fixed(self, agent: str, role: Any, views: Views) -> Fixed:
@@ -102,9 +116,7 @@ class AgentFactory:
             return fixed.Frozen(views.own, earlier.policy(), earlier.config.environment.central_critic)
         if role == policy_mapping.INACTIVE:
             return fixed.Inactive(self.action_space[agent], views.own)
-        # Found only when it first acts, so that loading a run imports no script.
-        script = functools.cache(lambda: policy_mapping.find_script(agent, role, self.scripts))
-        return fixed.Scripted(self.action_space[agent], views.own, lambda obs: script()(obs))
+        return fixed.Scripted(self.action_space[agent], views.own, _Script(agent, role, self.scripts))
 
     def _model(self) -> Any:
         from parl_agents.models import ActorCritic
@@ -125,11 +137,46 @@ class AgentFactory:
         return ActorCritic(*model) if isinstance(model, tuple) and len(model) == 2 else model
 
 
-def choose_device(device: str) -> None:
-    """Make the learner's device Paddle's current one."""
+@dataclass
+class _Script:
+    """Found only when it first acts, so that loading a run imports no script."""
+
+    agent: str
+    reference: str
+    given: policy_mapping.Scripts
+
+    @functools.cached_property
+    def _function(self) -> Callable[[Any], Any]:
+        return policy_mapping.find_script(self.agent, self.reference, self.given)
+
+    def __call__(self, obs: Any) -> Any:
+        return self._function(obs)
+
+
+@contextlib.contextmanager
+def device_kept() -> Iterator[None]:
+    """Afterwards, Paddle's current device is what it was."""
     import paddle
 
-    has_gpu = paddle.device.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-    if device == "gpu" and not has_gpu:
-        raise InputError("device=gpu needs a GPU and the paddlepaddle-gpu build. Set device=cpu.")
-    paddle.set_device("gpu" if has_gpu and device != "cpu" else "cpu")
+    earlier = paddle.get_device()
+    try:
+        yield
+    finally:
+        paddle.set_device(earlier)
+
+
+def choose_device(device: str) -> None:
+    """Make `device` Paddle's current one. Unless it names a GPU's number, the current GPU stays."""
+    import paddle
+
+    gpus = paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
+    if device == "auto":
+        device = "gpu" if gpus else "cpu"
+    if device == "gpu" and paddle.get_device().startswith("gpu"):
+        return
+    if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
+        raise InputError(
+            f"device={device} needs that GPU and the paddlepaddle-gpu build, and Paddle sees {gpus} GPUs. "
+            "Set device=cpu."
+        )
+    paddle.set_device(device)

@@ -1,26 +1,55 @@
-"""Takes a policy out of an earlier run, for an agent that is frozen in a new one."""
+"""Fixed agents that come from outside a run: frozen policies of earlier runs, and substitutes."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from parl_agents import _spaces as spaces
 from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError, unknown
+from parl_agents.settings.groups import TeamSettings
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training import space_check
 from parl_agents.training.build import AgentFactory
 
+Weights = dict[str, np.ndarray]
 
-def read(
-    agent: str, role: Mapping[Any, str], environment: Environment
-) -> tuple[AgentFactory, dict[str, np.ndarray]]:
+
+def substituted(
+    factory: AgentFactory, weights: Weights, fixed_agents: policy_mapping.Scripts
+) -> tuple[AgentFactory, Weights]:
+    """A run's factory and weights, with these roles in place of those that the agents had."""
+    roles = TeamSettings.parse({"fixed_agents": policy_mapping.named(fixed_agents)}).fixed_agents
+    if not factory.config.team:
+        raise InputError(f"fixed_agents names {', '.join(roles)}, but this run has only one agent.")
+    frozen = {name: one for name, one in factory.frozen.items() if name not in roles}
+    for name, role in roles.items():
+        if name not in factory.action_space.spaces:
+            raise unknown("agent", name, factory.action_space.spaces)
+        weights = {key: array for key, array in weights.items() if not key.startswith(f"fixed/{name}/")}
+        if isinstance(role, dict):
+            seen = Views(factory.observation_space, factory.config.environment).own_spaces[name]
+            frozen[name], taken = _read(name, role, seen, factory.action_space[name])
+            weights |= taken
+        elif role != policy_mapping.INACTIVE:
+            policy_mapping.find_script(name, role, fixed_agents)
+    return dataclasses.replace(factory, frozen=frozen, substitutes=roles), weights
+
+
+def read(agent: str, role: Mapping[Any, str], environment: Environment) -> tuple[AgentFactory, Weights]:
     """What makes the policy, and its weights under the names that they have in the new run."""
+    return _read(agent, role, environment.source_space[agent], environment.action_space[agent])
+
+
+def _read(
+    agent: str, role: Mapping[Any, str], observation_space: Any, action_space: Any
+) -> tuple[AgentFactory, Weights]:
     if "run" not in role:
         raise InputError(f"The frozen agent {agent} needs a run: {{run: DIR}}.")
     folder = RunFolder(role["run"])
@@ -37,10 +66,12 @@ def read(
             raise unknown(f"learning agent of {folder.path}:", source, policy_of)
         seen = Views(factory.observation_space, config.environment).own_spaces[source]
         factory, prefix = factory.of_member(source), f"policy/{policy_of[source]}/"
-    pairs = (seen, environment.source_space[agent]), (factory.action_space, environment.action_space[agent])
-    for theirs, ours in pairs:
-        if spaces.layout(theirs) != spaces.layout(ours):
-            raise InputError(f"The policy in {folder.path} is for {theirs}, but {agent} has {ours}.")
+    for name, theirs, ours in (
+        ("observation_space", seen, observation_space),
+        ("action_space", factory.action_space, action_space),
+    ):
+        both = f"The policy in {folder.path} is for {theirs}, but {agent} has {ours}."
+        space_check.compare(name, theirs, ours, both)
     weights = checkpoint.arrays["weights"]
     return factory, {
         f"fixed/{agent}/{key[len(prefix) :]}": weights[key] for key in weights if key.startswith(prefix)

@@ -20,12 +20,15 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 class Display:
-    def __init__(self, config: Config, folder: Path, stats: RunStats, quiet: bool) -> None:
+    def __init__(
+        self, config: Config, folder: Path, stats: RunStats, quiet: bool, masks: bool = False
+    ) -> None:
         self._settings, self._quiet, self._resume = config.run, quiet, _how_to_resume(config, folder)
         self._bar: Progress | None = None
         self._next_line = 0.0
         sticky = config.environment.sticky_actions
         remark = "" if sticky is None else f" (sticky actions {sticky:g})"
+        remark += " (with action masks: pass action_mask to predict)" * masks
         start = f", from step {stats.steps:,}" if stats.steps else ""
         self._say(f"{config.algorithm} on {config.env}{remark}, into {folder}{start}")
         if not quiet and _is_terminal():

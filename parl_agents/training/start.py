@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parl_agents import _spaces as spaces
 from parl_agents._runtime import seed_everything
 from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
@@ -28,6 +27,7 @@ from parl_agents.training import frozen, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.signals import exit_as_error
+from parl_agents.training.space_check import check_spaces
 from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
@@ -143,6 +143,7 @@ def _checked_factory(
         }
         factory = dataclasses.replace(factory, frozen={name: pair[0] for name, pair in taken.items()})
         weights |= {key: array for pair in taken.values() for key, array in pair[1].items()}
+    factory = dataclasses.replace(factory, masked_agents=environment.masked_agents)
     if config.actors.cluster:
         xparl.check_master(config.actors.cluster)
     return factory, weights
@@ -167,11 +168,3 @@ def _agent(
     agent.get_state()
     agent.alg.scheduled()
     return agent
-
-
-def check_spaces(trained: Any, environment: Environment) -> None:
-    """Refuse an environment whose spaces are not those that a run was trained on."""
-    for name in ("observation_space", "action_space"):
-        ours, found = getattr(trained, name), getattr(environment, name)
-        if spaces.layout(ours) != spaces.layout(found):
-            raise InputError(f"The run's {name} is {ours}, but this environment's is {found}.")

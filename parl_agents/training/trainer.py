@@ -47,7 +47,8 @@ class Trainer:
         self._saver = Saver(
             folder.checkpoints, config.run, agent, description, actors, stats, replay, self._logs.sync
         )
-        self._display = Display(config, folder.path, stats, quiet)
+        self._display = Display(config, folder.path, stats, quiet, bool(environment.masked_agents))
+        self._copies = config.actors.envs_per_process
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
         self._metrics: dict[str, float] = {}
         self._clock: float | None = None
@@ -125,7 +126,7 @@ class Trainer:
         if steps % s.eval_every >= new_steps and steps < s.steps:
             return None
         result = evaluation.play(
-            self._agent, self._environment, s.eval_episodes, s.seed, greedy=True, stream=Stream.VALIDATION
+            self._agent, self._environment, s.eval_episodes, s.seed, True, Stream.VALIDATION, self._copies
         )
         self._metrics["eval_return"] = result.mean_return
         return result.mean_return

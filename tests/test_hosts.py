@@ -1,0 +1,123 @@
+"""Machines other than the one that runs the tests: containers, GPUs, other start methods, missing extras."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+
+import paddle
+import pytest
+from toys import ROOT, Counter
+
+import parl_agents as pa
+from parl_agents import _cgroups, _install, _runtime
+from parl_agents.config import memory_check
+from parl_agents.tools import doctor
+from parl_agents.training.build import choose_device
+
+TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "cores", "memory"),
+    [
+        ("0::/", {"cpu.max": "200000 100000", "memory.max": "5000"}, 2, 5000),
+        (
+            "0::/jobs/7",
+            {"jobs/cpu.max": "250000 100000", "jobs/7/cpu.max": "max 100000", "jobs/7/memory.max": "70"},
+            3,
+            70,
+        ),
+        (
+            "4:memory:/a\n2:cpu,cpuacct:/docker/unseen\n0::/",
+            {
+                "cpu/cpu.cfs_quota_us": "50000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/a/memory.limit_in_bytes": "900",
+            },
+            1,
+            900,
+        ),
+        (
+            "1:cpu:/\n0::/",
+            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000", "memory.max": "10"},
+            64,
+            10,
+        ),
+    ],
+)
+def test_threads_and_memory_go_by_the_own_cgroup(tmp_path, monkeypatch, memberships, files, cores, memory):
+    for name, text in (files | {"own": memberships}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_cgroups, "_MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr(_cgroups, "_MOUNTS", tmp_path)
+    monkeypatch.setattr(_cgroups, "cpu_quota", _cgroups.cpu_quota.__wrapped__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    assert (_runtime.cores(), memory_check.available()) == (cores, memory)
+
+
+def test_a_refused_malloc_threshold_gives_way_to_the_largest_that_is_taken():
+    asked = []
+    _runtime.raise_threshold(lambda option, size: asked.append(size) or size <= 32 << 20, -3)
+    assert asked[-1] == 32 << 20
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("parl"), reason="it is about PARL's import")
+def test_under_spawn_a_script_runs_once_and_gets_parls_classes(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing as mp, parl_agents as pa\n"
+        "print('running', flush=True)\n"
+        "mp.set_start_method('spawn', force=True)\n"
+        "print(pa.Model.__mro__[1].__module__, mp.get_start_method())"
+    )
+    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("running\nparl.core.paddle.model spawn\n", "")
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """Only Paddle's account of its devices. All still computes on the CPU."""
+    chosen = ["gpu:1"]
+    monkeypatch.setattr(paddle.device, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(paddle, "get_device", lambda: chosen[-1])
+    monkeypatch.setattr(paddle, "set_device", chosen.append)
+    return chosen
+
+
+def test_the_current_gpu_stays_unless_another_is_named(two_gpus):
+    for device, expected in [("auto", "gpu:1"), ("gpu", "gpu:1"), ("gpu:0", "gpu:0"), ("cpu", "cpu")]:
+        choose_device(device)
+        assert two_gpus[-1] == expected
+    with pytest.raises(pa.InputError, match="sees 2 GPUs"):
+        choose_device("gpu:2")
+
+
+def test_load_goes_by_the_runs_device_or_else_says_so(train, request, warned):
+    run, config = (run := train("a2c", Counter, device="cpu", **TINY).dir), run / "config.yaml"
+    stored = config.read_text()
+    config.write_text(stored.replace("device: cpu", "device: gpu:7"))
+    assert len(pa.load(run).predict([[0.0]])) == 1 and "device=gpu:7, which is not here" in warned()
+    with pytest.raises(pa.InputError, match="device=gpu:7"):
+        pa.load(run, device="gpu:7")
+    config.write_text(stored)
+    chosen = request.getfixturevalue("two_gpus")
+    pa.load(run)
+    assert chosen == ["gpu:1", "cpu"]
+
+
+def test_the_doctor_sees_both_builds_of_paddle(monkeypatch, capsys):
+    assert doctor._report("build", doctor._build)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.3.1")
+    assert not doctor._report("build", doctor._build)
+    assert "pip uninstall paddlepaddle paddlepaddle-gpu" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("extra", _install.EXTRAS)
+def test_an_install_line_names_the_packages_of_its_extra(extra):
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    packages = [line.partition(";")[0] for line in project["optional-dependencies"][extra]]
+    assert shlex.split(_install.command(extra)) == [sys.executable, "-m", "pip", "install", *packages]
