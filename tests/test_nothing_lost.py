@@ -74,6 +74,8 @@ def test_relative_paths_hold_when_the_environment_changes_directory(train, tmp_p
         assert same_weights(pa.load(run.dir).get_weights(), run.agent.get_weights())
     monkeypatch.chdir(tmp_path)
     assert pa.resume("first", 36, quiet=True).summary == summary(tmp_path / "first")
+    monkeypatch.chdir(tmp_path)
+    assert pa.evaluate("first", 1).returns == [3]
     assert run.dir.parent == tmp_path / "runs" and not list(elsewhere.iterdir())
 
 
@@ -356,6 +358,8 @@ def test_a_zero_sum_game_against_a_fixed_agent_is_scored_by_those_who_learn(trai
     assert run.summary["mean_return/rival"] == -2 and capsys.readouterr().out.endswith("return 2.00\n")
     assert next(run.dir.glob("checkpoints/best-*")).name == f"best-{run.summary['steps']:012d}"
     assert episodes(run.dir)[-1][1] == "2.0"
+    pa.resume(run.dir, run.summary["steps"] + 12, eval_every=12, eval_episodes=1, quiet=True)
+    assert json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["eval_return"] == 2
 
 
 @pytest.mark.parametrize("stored_criterion", [True, False])

@@ -166,7 +166,7 @@ def evaluate(
         environment = config.find_env(env, env_kwargs)
     with device_kept():
         agent = load(
-            folder.path, best=best, device=device, algorithm=algorithm, model=model, fixed_agents=fixed_agents
+            folder.root, best=best, device=device, algorithm=algorithm, model=model, fixed_agents=fixed_agents
         )
         check_spaces(agent, environment)
         unmasked = agent.policy_of.keys() - environment.masked_agents
