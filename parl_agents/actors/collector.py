@@ -11,6 +11,7 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
+from parl_agents.actors import stagger
 from parl_agents.actors.runner import EnvRunner
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.steps import ActionOutput
@@ -45,6 +46,8 @@ class Collector:
         self.agent, self._steps, self._count = agent, spec.rollout_steps, len(spec.env_seeds)
         self._whole_episodes = agent.alg.whole_episodes
         self._clip_rewards = spec.environment.settings.clip_rewards
+        self._staggers = spec.environment.settings.stagger_episodes and not self._whole_episodes
+        self._waits = np.zeros(self._count, np.int64)
         self._warn = spec.environment.warn
         limit = spec.rollout_steps if self._whole_episodes else None
         envs = spec.environment.make_vector(spec.env_seeds, spec.threads, limit)
@@ -66,11 +69,15 @@ class Collector:
         active, total = np.ones(self._count, bool), 0
         episodes: list[Episode] = []
         for _ in range(self._steps):
-            moves, steps, ended = runner.step(active if self._whole_episodes else None)
+            if self._staggers:
+                active = self._waits == 0
+            moves, steps, ended = runner.step(active if self._whole_episodes or self._staggers else None)
             for name, record in records.items():
                 record.add(moves[name], steps[name], runner.first[name], active)
             episodes += ended.values()
             total += int(active.sum())
+            if self._staggers:
+                self._waits = stagger.next_waits(self._waits, ended.values(), self._steps)
             if self._whole_episodes:
                 active = active & ~(runner.first[SOLO] if SOLO in steps else steps[name].over)
                 if not active.any():
@@ -85,7 +92,8 @@ class Collector:
     def snapshot(self) -> dict[str, Any]:
         """Between rollouts: all that the next one depends on, but for the weights and the random streams."""
         returns = [scaler.returns for scaler in self._scalers()]
-        return {"match": self._runner.snapshot(), "returns": returns, "origins": dict(self._origins)}
+        held = {"returns": returns, "origins": dict(self._origins), "waits": self._waits}
+        return {"match": self._runner.snapshot()} | held
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
         """Whether the open episodes go on. If not, new ones begin."""
@@ -93,6 +101,7 @@ class Collector:
             for scaler, returns in zip(self._scalers(), snapshot["returns"], strict=True):
                 scaler.returns = returns
             self._origins |= snapshot.get("origins", {})
+            self._waits = snapshot.get("waits", self._waits)
         return is_exact
 
     def close(self) -> None:

@@ -247,6 +247,9 @@ def _check_fit(recipe: Recipe, environment: Environment) -> None:
             return f"{one.name} has no separate critic, so it cannot have a central one"
         return None
 
+    cannot_pause = "atari" in environment.kinds or issubclass(recipe.settings_class, OffPolicySettings)
+    if environment.settings.stagger_episodes and cannot_pause:
+        raise InputError("stagger_episodes is for on-policy algorithms, and not for Atari games.")
     if reason := objection(recipe):
         able = [name for name in recipes.algorithms() if not objection(recipes.of(name))]
         raise InputError(f"{reason}. These would work: {', '.join(able)}.")

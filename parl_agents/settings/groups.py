@@ -98,6 +98,8 @@ class EnvSettings(Settings):
     """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
+    stagger_episodes: bool = False
+    """On-policy: [pause environments](running.md#long-episodes) once if they end long episodes together."""
     frame_size: Annotated[Integer, Field(ge=12, le=1024)] | None = None
     """Resize images to a square of this side. Unset: 84 on Atari, unchanged elsewhere."""
     frame_stack: Count | None = None
