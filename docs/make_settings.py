@@ -19,7 +19,7 @@ def table(title: str, group: type[Settings], known: type[Settings] = Settings) -
     for name, field in group.model_fields.items():
         if name not in known.model_fields or known.model_fields[name].default != field.default:
             options = ", ".join(f"`{option}`" for option in schema[name].get("enum", ()))
-            default = json.dumps(field.get_default(call_default_factory=True)).strip('"')
+            default = json.dumps(field.get_default(call_default_factory=True, validated_data={})).strip('"')
             print(f"| `{name}` | `{default}` | {field.description}{options and f' One of {options}.'} |")
 
 
