@@ -108,7 +108,7 @@ CASES = {
         },
         [
             Side(
-                "TransitionBatch Factory",
+                "Sample Factory",
                 "peer_sample_factory.py",
                 [{"workers": n} for n in (1, 2)],
             ),
