@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Literal
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from parl_agents._references import NOT_IMPORTABLE, resolve
 from parl_agents.errors import InputError
 
 __all__ = ["LinearDecayScheduler", "PiecewiseScheduler"]
 
-Schedule = Literal["constant", "linear"] | list[tuple[float, float]]
+Schedule = str | list[tuple[float, float]] | Callable[[float], float]
 
 
 def factor(schedule: Schedule, progress: float) -> float:
@@ -19,7 +22,27 @@ def factor(schedule: Schedule, progress: float) -> float:
         return 1.0
     if schedule == "linear":
         return max(0.0, 1.0 - progress)
-    return _piece_at([(0.0, 1.0), *schedule], progress)
+    if schedule == "cosine":
+        return 0.5 * (1 + math.cos(math.pi * min(1.0, progress)))
+    if isinstance(schedule, list):
+        return _piece_at([(0.0, 1.0), *schedule], progress)
+    value = function_of("A schedule", schedule)(progress)
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise InputError(
+            f"A schedule gave {value!r} at progress {progress:g}; expected a factor of 0 or more."
+        )
+    return float(value)
+
+
+def function_of(what: str, given: str | Callable[..., Any]) -> Callable[..., Any]:
+    """A setting that is a function or its `module:name`, as a function."""
+    if given == NOT_IMPORTABLE:
+        raise InputError(
+            f"{what} of this run cannot be imported by name. In Python, pass that setting again."
+        )
+    if not callable(function := resolve(given) if isinstance(given, str) else given):
+        raise InputError(f"{what} must be a function, and {given} is none.")
+    return function
 
 
 def check_pieces(pieces: Sequence[tuple[float, float]]) -> None:

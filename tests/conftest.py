@@ -1,3 +1,4 @@
+import collections
 import itertools
 import sys
 
@@ -37,3 +38,21 @@ def skip_without_particle_ids():
 def warned(recwarn):
     """Gives the text of the user warnings so far."""
     return lambda: "\n".join(str(one.message) for one in recwarn if one.category is UserWarning)
+
+
+@pytest.fixture
+def fast_paths(monkeypatch):
+    """Counts how often each runs."""
+    from parl_agents.backend import graphs, optimizer
+    from parl_agents.backend.onednn import dnnl
+
+    counts = collections.Counter()
+
+    def count(name, kind, method):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *given: counts.update([name]) or original(*given))
+
+    count("graphs", graphs.Graph, "run")
+    count("oneDNN", dnnl.Program, "run")
+    count("flat optimizer", optimizer._Flat, "step")
+    return counts

@@ -20,7 +20,7 @@ def first_rollout(algorithm, model, env, **settings):
 
 
 def targets(agent, rollout):
-    return agent.alg.loss(next(agent.alg.batches(agent.as_tensors(rollout)))).targets.numpy()
+    return agent.alg.loss(next(iter(agent.alg.batches(agent.as_tensors(rollout))))).targets.numpy()
 
 
 def test_a_three_step_episode_gives_three_transitions():
@@ -65,7 +65,7 @@ def test_final_observations_stay_with_their_steps_through_joins_and_minibatches(
     pieces = list(minibatches.sequences(agent.as_tensors(joined), 40))
     assert len(pieces) == 3
     for piece in pieces:
-        steps = agent.alg.transitions(piece, agent.alg.replay(piece).values, ())
+        steps = agent.alg.transitions(piece, agent.alg.evaluate_actions(piece).values, ())
         assert paddle.equal_all(steps.v_t, steps.v_tm1 + 1)
 
 
@@ -77,13 +77,13 @@ def test_acting_and_learning_see_the_same_memory():
     with actors:
         actors.next()
         rollout = agent.as_tensors(actors.next().rollouts[0])
-    replay = agent.alg.replay(rollout)
+    replay = agent.alg.evaluate_actions(rollout)
     steps = agent.alg.transitions(rollout, replay.values, replay.state)
     assert paddle.allclose(replay.log_prob, rollout.extras["log_prob"])
     assert paddle.equal_all(steps.v_t, rollout.obs[:-1, :, 0] + 2)
     for batch in agent.alg.batches(rollout):
         assert batch.valid.shape == [7, 2]
-        assert paddle.equal_all(agent.alg.replay(batch).values, batch.obs[..., 0] + 1)
+        assert paddle.equal_all(agent.alg.evaluate_actions(batch).values, batch.obs[..., 0] + 1)
 
 
 def test_reinforce_takes_whole_episodes_and_discounts_within_each():
@@ -109,9 +109,9 @@ def test_padding_adds_nothing_to_the_gradient():
     agent, rollout = first_rollout(
         REINFORCE, ValueIsObservation, lambda: Counter(None), num_envs=4, rollout_steps=20
     )
-    padded = rollout._padded(15)
+    padded = rollout.padded(15)
     padded = dataclasses.replace(padded, reward=np.where(padded.valid, padded.reward, np.float32(1e3)))
-    gradients = [agent.alg.gradients(agent.as_tensors(one))[0].numpy() for one in (rollout, padded)]
+    gradients = [agent.alg.rollout_gradient(agent.as_tensors(one))[0] for one in (rollout, padded)]
     assert np.abs(gradients[0]).max() > 1e-3
     np.testing.assert_allclose(*gradients, atol=1e-6)
 

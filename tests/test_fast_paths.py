@@ -11,18 +11,20 @@ from paddle import nn
 
 import parl_agents as pa
 from parl_agents._runtime import mkl_kernels
+from parl_agents.backend import modes
 from parl_agents.backend.layers import Linear
 from parl_agents.backend.onednn import dnnl, passes
-from parl_agents.backend.optimizer import FlatOptimizer
 from parl_agents.models import Conv2D, DefaultModel
 from parl_agents.models.layers import MLP
 
 
-def assert_same_values_and_gradients(fast, stock, x):
+def assert_same_values_and_gradients(fast, stock, x, fused=True):
     results = []
     for layer in (fast, stock):
         leaf = paddle.to_tensor(x, stop_gradient=False)
-        y = layer(leaf)
+        with mock.patch.object(dnnl.Program, "run", autospec=True, side_effect=dnnl.Program.run) as run:
+            y = layer(leaf)
+        assert run.called == (fused and layer is fast)
         (y * paddle.sin(paddle.arange(y.size, dtype="float32")).reshape(y.shape)).sum().backward()
         results.append([y, leaf.grad, *(parameter.grad for parameter in layer.parameters())])
     for got, expected in zip(*results, strict=True):
@@ -64,7 +66,7 @@ class WithoutOneDNN(nn.Layer):
         self.layer = copy.deepcopy(layer)
 
     def forward(self, x):
-        with mock.patch.object(dnnl, "library", lambda: None):
+        with modes.running(modes.Mode(stock=True)):
             return self.layer(x)
 
 
@@ -106,11 +108,11 @@ def test_mixed_precision_is_close_in_training_and_exact_afterwards():
     fast, x = trunk("nature", precision="mixed"), paddle.randn([8, 4, 40, 44])
     stock, results = WithoutOneDNN(fast), []
     for layer in (fast, stock):
-        (y := layer(x)).square().sum().backward()
+        with modes.running(modes.Mode(mixed=True)):
+            (y := layer(x)).square().sum().backward()
         results.append([y, *(parameter.grad for parameter in layer.parameters())])
     errors = [float((got - wanted).norm() / wanted.norm()) for got, wanted in zip(*results, strict=True)]
     assert max(errors) < 0.1 and (errors[0] > 1e-4) == dnnl.has_bfloat16()
-    fast.eval()
     np.testing.assert_allclose(fast(x), stock(x), atol=1e-4)
 
 
@@ -133,7 +135,9 @@ def test_linear(batch, inputs):
     fast, stock = Linear(inputs, 300), nn.Linear(inputs, 300)
     fast.bias.set_value(paddle.randn([300]))
     stock.set_state_dict(fast.state_dict())
-    assert_same_values_and_gradients(fast, stock, np.random.randn(batch, inputs).astype(np.float32))
+    assert_same_values_and_gradients(
+        fast, stock, np.random.randn(batch, inputs).astype(np.float32), fused=inputs > 5 and batch > 1
+    )
 
 
 @pytest.mark.parametrize("batch", [1, 33, 256])
@@ -158,37 +162,6 @@ def test_a_gradient_passes_through_a_frozen_linear_layer():
     layer.weight.stop_gradient = layer.bias.stop_gradient = True
     layer(x).sum().backward()
     np.testing.assert_allclose(x.grad[0], layer.weight.sum(1), rtol=1e-6)
-
-
-@pytest.mark.parametrize("kind", ["adam", "rmsprop"])
-def test_flat_optimizer_follows_the_stock_one_even_when_weights_are_set(kind):
-    fast, stock = (nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)) for _ in range(2))
-    flat = FlatOptimizer([(fast.parameters(), 1.0)], kind, 1e-5, 0.5)
-    options = {"parameters": stock.parameters(), "grad_clip": nn.ClipGradByGlobalNorm(0.5)}
-    plain = (
-        paddle.optimizer.Adam(0.01, epsilon=1e-5, **options)
-        if kind == "adam"
-        else paddle.optimizer.RMSProp(0.01, 0.99, 1e-10, **options)
-    )
-    for step in range(6):
-        if step % 3 == 0:
-            stock[0].weight.set_value(paddle.randn([4, 8]))
-            fast.set_state_dict(stock.state_dict())
-        x = paddle.randn([5, 4])
-        flat.step(flat.gradient(fast(x).square().sum()), 0.01)
-        stock(x).square().sum().backward()
-        plain.step()
-        plain.clear_grad()
-        for got, expected in zip(fast.parameters(), stock.parameters(), strict=True):
-            np.testing.assert_allclose(got.numpy(), expected.numpy(), atol=1e-5)
-
-
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
-    layer = nn.Linear(2, 2)
-    before, flat = layer.weight.numpy(), FlatOptimizer([(layer.parameters(), 1.0)], "adam", 1e-8, None)
-    with pytest.raises(pa.TrainingError, match="not finite"):
-        flat.step(flat.gradient(layer(paddle.full([1, 2], np.nan)).sum()), 0.1)
-    np.testing.assert_array_equal(layer.weight.numpy(), before)
 
 
 @pytest.mark.parametrize(

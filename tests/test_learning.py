@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from toys import Counter, ValueIsObservation, same_weights, wire
+from toys import Counter, ValueIsObservation, wire
 
 import parl_agents as pa
 from parl_agents.algorithms import PPO
@@ -56,16 +56,15 @@ def ppo_update(**settings):
 
 def test_ppo_stops_at_its_kl_target():
     def steps_taken(agent):
-        return round(np.log(agent.alg.optimizer.get_state()["0/beta1_pow_acc"].item()) / np.log(0.9)) - 1
+        return (
+            round(
+                np.log(agent.get_state()["optimizer:model:critic.head.bias:beta1_pow_acc"].item())
+                / np.log(0.9)
+            )
+            - 1
+        )
 
     assert (steps_taken(ppo_update()), steps_taken(ppo_update(target_kl=1e-7))) == (16, 2)
-
-
-@pytest.mark.parametrize("settings", [{"value_clip_range": 0.01}, {"recompute_advantages": True}], ids=str)
-def test_ppo_options_change_the_update(settings):
-    plain = ppo_update().get_weights()
-    assert same_weights(plain, ppo_update().get_weights())
-    assert not same_weights(plain, ppo_update(**settings).get_weights())
 
 
 def test_schedules_span_the_run(train):

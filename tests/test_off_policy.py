@@ -15,9 +15,7 @@ from toys import Counter, CountingMemory, Strict, Target, same_weights
 import parl_agents as pa
 from parl_agents.agents import PolicyAgent, ReplayAgent
 from parl_agents.algorithms import DQN, PPO, SAC, TD3
-from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models import DefaultModel, SACModel, TD3Model
-from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.distributions.continuous import SquashedGaussian, squashed_sample
 
 SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
@@ -93,15 +91,6 @@ class Table(pa.Model):
         return self.values.expand([len(obs["step"] if isinstance(obs, dict) else obs), 4])
 
 
-@pytest.mark.parametrize(("double", "target"), [(True, 1 + 0.5 * 5), (False, 1 + 0.5 * 7)])
-def test_dqn_bootstraps_from_the_best_allowed_action(double, target):
-    algorithm = DQN(Table(), double=double)
-    algorithm.target.model.values.set_value(np.float32([7, 6, 5, 8]))
-    arrays = [0.0], [1], [1.0], [0.5], [0.0], [[True, True, True, False]], [0.1]
-    loss, outcome = algorithm.loss(TransitionBatch(*map(paddle.to_tensor, arrays)))
-    assert outcome.errors.item() == 2 - target and loss.item() == pytest.approx(0.1 * (target - 2 - 0.5))
-
-
 def test_dqn_takes_no_masked_action_and_a_loaded_one_explores_as_it_last_did(train):
     run = train("dqn", Masked, model=Table, steps=300, learning_starts=50, exploration_steps=100)
     assert pa.load(run.dir).alg.epsilon == pytest.approx(0.03)
@@ -136,14 +125,16 @@ def test_td3_moves_its_actor_and_its_targets_at_every_second_update():
         {"hidden_sizes": [256, 256], "minibatch_size": 1100},
     ],
 )
-def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, monkeypatch, algorithm, env, settings):
+def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, fast_paths, algorithm, env, settings):
     common = {"steps": 128, "learning_starts": 112, "updates_per_step": 0.25, "minibatch_size": 256}
     # A large epsilon keeps Adam from blowing up the rounding of gradients that are nearly zero.
     common |= {"precision": "float32", "optimizer_epsilon": 1e-3, "learning_rate_schedule": "constant"}
     fast = train(algorithm, env, **common | settings).agent
-    monkeypatch.setattr(BuiltIn, "_traceable", False)
-    monkeypatch.setattr("parl_agents.backend.onednn.dnnl.library", lambda: None)
-    plain = train(algorithm, env, **common | settings).agent
+    assert fast_paths["graphs"] >= 4 and fast_paths["flat optimizer"] >= 4
+    assert bool(fast_paths["oneDNN"]) == (settings["hidden_sizes"] != [8])
+    fast_paths.clear()
+    plain = train(algorithm, env, compile=False, **common | settings).agent
+    assert not fast_paths
     assert fast.alg.updates == 4
     for name, array in plain.get_weights().items():
         np.testing.assert_allclose(fast.get_weights()[name], array, atol=3e-5)

@@ -89,7 +89,7 @@ def test_an_absent_agent_adds_nothing_to_any_loss(train, algorithm):
     )
 
     def gradient(one):
-        return policy.alg.gradients(next(policy.alg.batches(policy.as_tensors(one))))[0].numpy()
+        return policy.alg.rollout_gradient(next(iter(policy.alg.batches(policy.as_tensors(one)))))[0]
 
     np.testing.assert_allclose(gradient(scrambled), gradient(rollout), atol=1e-6)
     assert np.abs(gradient(rollout)).max() > 1e-3

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,8 @@ from parl_agents.agents.filter_inputs import FilterInputs
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.learner import Learner
-from parl_agents.backend.graphs import Traced
-from parl_agents.backend.tensors import to_tensor
-from parl_agents.core.model import Weights
+from parl_agents.backend.tensors import to_array, to_tensor
+from parl_agents.core.model import Hooks, Weights
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.steps import ActionOutput, PolicyInput, Step
 from parl_agents.envs.vector import SOLO
@@ -28,6 +29,7 @@ from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked
 from parl_agents.settings.groups import AgentSettings
 
+NO_MASK = "This agent was trained with action masks. Without action_mask= it may take forbidden actions."
 _RECORDED = ("log_prob", "dist_params", "value")
 
 
@@ -35,6 +37,10 @@ class ActingAgent(LearningAgent):
     """Converts between an environment's spaces and an algorithm. Keywords are preprocessing settings."""
 
     alg: Learner[Any]
+    members = 1
+    """How many agents of an environment follow this policy."""
+    expects_mask = False
+    """It was trained with action masks from `info`, so a call without one is warned of."""
 
     def __init__(
         self, algorithm: Learner[Any], observation_space: Any, action_space: Any, **settings: Any
@@ -43,15 +49,16 @@ class ActingAgent(LearningAgent):
         spaces.check_supported(observation_space, "observation")
         spaces.check_supported(action_space, "action")
         self.observation_space, self.action_space = observation_space, action_space
+        self.hooks = Hooks(algorithm.model)
         self.preprocessing = Preprocessing(
             observation_space,
             AgentSettings.parse(settings),
             algorithm.settings.gamma,
-            getattr(algorithm.model, "raw_inputs", ()),
+            self.hooks.raw_inputs,
         )
         self.mask_in_obs = isinstance(observation_space, Dict) and spaces.MASK_KEY in observation_space.spaces
         self.resize: FramePreprocessor | None = None
-        noise_size = getattr(algorithm.model, "noise_size", None)
+        noise_size = self.hooks.noise_size
         self.filter_inputs = None if noise_size is None else FilterInputs(action_space, noise_size)
         self._check_model()
 
@@ -81,9 +88,7 @@ class ActingAgent(LearningAgent):
         """
         if self.resize is not None and np.shape(obs)[1:] != self.observation_space.shape and np.ndim(obs) > 2:
             obs = np.array([self.resize.reset(image) for image in obs])
-        if isinstance(obs, Mapping) and (
-            left_out := set(getattr(self.alg.model, "critic_only", ())) - obs.keys()
-        ):
+        if isinstance(obs, Mapping) and (left_out := set(self.hooks.critic_only) - obs.keys()):
             seen = Dict([pair for pair in self.observation_space.items() if pair[0] not in left_out])
             obs, value = checked(seen, obs), False
             obs = spaces.blank(self.observation_space, len(nests.leaves(obs)[0])) | obs
@@ -96,6 +101,8 @@ class ActingAgent(LearningAgent):
             state = self.initial_state(batch)
         else:
             outputs.check_state(state, self.state_form, batch, "The state")
+        if action_mask is None and self.expects_mask:
+            warnings.warn(NO_MASK, stacklevel=2)
         mask = (
             None if action_mask is None else action_forms.flat_mask(self.action_space, action_mask, (batch,))
         )
@@ -104,7 +111,8 @@ class ActingAgent(LearningAgent):
         )
 
     def update(self, experience: Experience) -> dict[str, float]:
-        metrics = self._learn_from(experience)
+        with self.alg.updating():
+            metrics = self._learn_from(experience)
         # Only now, so that learning saw the observations as acting did.
         for measured in experience.statistics:
             self.preprocessing.absorb(measured)
@@ -121,6 +129,18 @@ class ActingAgent(LearningAgent):
 
     # The rest is for the package's actors and training loop.
 
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """A later error in this block undoes an `update` that had succeeded."""
+        statistics = self.preprocessing.get_weights()
+        with self.alg.updating():
+            self.alg.engine.snapshot()
+            try:
+                yield
+            except BaseException:
+                self.preprocessing.set_weights(statistics)
+                raise
+
     def initial_state(self, batch: int) -> Nest:
         state = nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.initial_state(batch))
         return self.filter_inputs.initial_state(state, batch) if self.filter_inputs else state
@@ -128,19 +148,24 @@ class ActingAgent(LearningAgent):
     def step_function(
         self, greedy: bool, value: bool, collecting: bool = False
     ) -> Callable[[PolicyInput], ActionOutput]:
-        """One step on checked arrays. A collector's batches keep their shapes, so its step can be traced."""
+        """One step on checked arrays. A collector's batches keep their shapes, so it can be compiled."""
 
         def act(*inputs: Any) -> tuple[Nest, Nest, dict[str, Nest]]:
             action, state, info = self.alg.act(*inputs, greedy=greedy, value=value)
             return action, state, {key: info[key] for key in _RECORDED if key in info} if collecting else info
 
-        def eagerly(*inputs: Nest) -> Nest:
-            return nests.map_leaves(lambda leaf: leaf.numpy(), act(*nests.map_leaves(to_tensor, inputs)))
+        name = f"{type(self.alg).__name__}.act(greedy={greedy}, value={value})"
 
-        compute = Traced(act, self.alg.model).on_arrays if collecting and self.alg.acts_traced else eagerly
+        def compute(*inputs: Nest) -> Nest:
+            engine = self.alg.engine
+            with engine.running(training=collecting):
+                if collecting and self.alg.acts_compiled and (graph := engine.graph(act, name, *inputs)):
+                    graph.run()
+                    return graph.results()
+                return nests.map_leaves(to_array, act(*nests.map_leaves(to_tensor, inputs)))
 
-        def step(turn: PolicyInput) -> ActionOutput:
-            inputs = self._step_inputs(turn, greedy)
+        def step(given: PolicyInput) -> ActionOutput:
+            inputs = self._step_inputs(given, greedy)
             action, state, info = compute(*inputs)
             if self.filter_inputs and "noise" in inputs[0] and not greedy:
                 info["noise"] = inputs[0]["noise"]
@@ -150,12 +175,12 @@ class ActingAgent(LearningAgent):
 
         return step
 
-    def _step_inputs(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
+    def _step_inputs(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
         """The observation, `first`, the state and the mask, as arrays of one time step."""
-        obs, state = self.preprocessing.observations(turn.obs), turn.state
+        obs, state = self.preprocessing.observations(given.obs), given.state
         if self.filter_inputs:
             obs, state = self.filter_inputs.for_step(obs, state, greedy)
-        inputs = obs, turn.first, self._mask(turn.obs, turn.action_mask, 1)
+        inputs = obs, given.first, self._mask(given.obs, given.action_mask, 1)
         obs, first, mask = nests.index(inputs, None)
         return obs, first, nests.map_leaves(np.array, state), mask
 
@@ -175,9 +200,10 @@ class ActingAgent(LearningAgent):
         batch = 3
         self.state_form = self.initial_state(batch)
         outputs.check_state(self.state_form, self.state_form, batch, "The model's initial state")
-        turn = PolicyInput(
+        given = PolicyInput(
             spaces.blank(self.observation_space, batch), np.ones(batch, bool), self.state_form, None
         )
-        self.alg.meet(
-            self.action_space, *nests.map_leaves(to_tensor, self._step_inputs(turn, greedy=True)[:3])
-        )
+        with self.alg.engine.running(training=False):
+            inputs = self._step_inputs(given, greedy=True)[:3]
+            self.alg.setup(self.action_space, *nests.map_leaves(to_tensor, inputs))
+        self.alg.refresh()

@@ -31,11 +31,11 @@ class Fixed(abc.ABC):
         self.dist_params = nests.map_leaves(lambda leaf: leaf.numpy(), parameters)
         """One row, whose form the zeros in `info` take."""
 
-    def act(self, turn: PolicyInput, greedy: bool) -> ActionOutput:
+    def act(self, given: PolicyInput, greedy: bool) -> ActionOutput:
         def zeros(row: np.ndarray) -> np.ndarray:
-            return np.zeros((len(turn.first), *row.shape[1:]), np.float32)
+            return np.zeros((len(given.first), *row.shape[1:]), np.float32)
 
-        action, state = self._choose(turn._replace(obs=self._own(turn.obs)), greedy)
+        action, state = self._select_action(given._replace(obs=self._own(given.obs)), greedy)
         info = {"dist_params": self.dist_params, "log_prob": np.zeros(1), "value": np.zeros(1)}
         sampled = actions.from_env(self._action_space, action)
         return ActionOutput(action, sampled, state, {} if greedy else nests.map_leaves(zeros, info))
@@ -50,16 +50,16 @@ class Fixed(abc.ABC):
         """Take what `get_weights` gave."""
 
     @abc.abstractmethod
-    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
+    def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         """Actions for the environment, and the next state."""
 
 
 class Inactive(Fixed):
     """Takes the action nearest to zero; of a choice, the first option that is allowed."""
 
-    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
+    def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         space = self._action_space
-        mask = actions.allowed(space, turn.obs, turn.action_mask)
+        mask = actions.allowed(space, given.obs, given.action_mask)
         return actions.with_choices(space, spaces.blank(space, len(mask)), mask), ()
 
 
@@ -72,11 +72,11 @@ class Scripted(Fixed):
         super().__init__(action_space, own)
         self._script = script
 
-    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
-        space, batch = self._action_space, len(turn.first)
+    def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
+        space, batch = self._action_space, len(given.first)
         chosen = spaces.blank(space, batch)
-        for i in range(batch) if turn.present is None else np.flatnonzero(turn.present):
-            action = self._script(nests.index(turn.obs, i))
+        for i in range(batch) if given.present is None else np.flatnonzero(given.present):
+            action = self._script(nests.index(given.obs, i))
             try:
                 nests.map_leaves(lambda rows, part, i=i: rows.__setitem__(i, part), chosen, action)
                 fits = space.contains(nests.index(chosen, i))
@@ -104,10 +104,10 @@ class Frozen(Fixed):
     def set_weights(self, weights: Weights) -> None:
         self._policy.set_weights(weights)
 
-    def _choose(self, turn: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
-        obs = turn.obs
+    def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
+        obs = given.obs
         if self._is_wrapped:
-            blank = spaces.blank(self._policy.observation_space, len(turn.first))
+            blank = spaces.blank(self._policy.observation_space, len(given.first))
             obs = blank | {views.OWN: obs} | {key: obs[key] for key in blank.keys() & {spaces.MASK_KEY}}
-        step = self._policy.act(obs, turn.state, turn.first, greedy, turn.action_mask, value=False)
+        step = self._policy.act(obs, given.state, given.first, greedy, given.action_mask, value=False)
         return step.action, step.state

@@ -10,6 +10,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
+from parl_agents.algorithms.metrics import mean_scale
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.on_policy import OnPolicy
@@ -60,9 +61,11 @@ class PolicyAgent(ActingAgent):
             targets,
             self._mask(obs, mask, 1),
         )
-        metrics = self.alg.update_on_batch(
-            Batch(*nests.map_leaves(lambda leaf: to_tensor(leaf[None]), steps))
-        )
+        with self.alg.updating():
+            batch = Batch(*nests.map_leaves(lambda leaf: to_tensor(leaf[None]), steps))
+            metrics = self.alg.update_on_batch(batch)
+            with self.alg.inference():
+                metrics |= mean_scale(self.alg.evaluate_actions(batch).policy.parameters(), batch.valid)
         self.preprocessing.observations.absorb(
             self.preprocessing.observations.measure(nests.index(obs, None), everywhere[None])
         )
@@ -72,7 +75,7 @@ class PolicyAgent(ActingAgent):
         metrics = {}
         if experience.rollouts:
             rollout = dataclasses.replace(Rollout.join(experience.rollouts), is_current=not experience.lag)
-            metrics = self.alg.update(self.as_tensors(rollout))
+            metrics = self.alg.update(self.as_tensors(rollout)) | _mean_scale(rollout)
         for gradient, metrics in experience.gradients:
             metrics["grad_norm"] = self.alg.apply(to_tensor(gradient))
         return metrics
@@ -81,8 +84,10 @@ class PolicyAgent(ActingAgent):
         experience = super().to_experience(rollout, episodes)
         if not self.alg.asynchronous:
             return experience
-        gradient, report = self.alg.gradients(self.as_tensors(rollout))
-        return dataclasses.replace(experience, rollouts=[], gradients=[(gradient.numpy(), report.metrics())])
+        gradient, metrics = self.alg.rollout_gradient(self.as_tensors(rollout))
+        return dataclasses.replace(
+            experience, rollouts=[], gradients=[(gradient, metrics | _mean_scale(rollout))]
+        )
 
     def as_tensors(self, rollout: Rollout) -> Rollout:
         observations, rewards = self.preprocessing.observations, self.preprocessing.rewards
@@ -95,3 +100,7 @@ class PolicyAgent(ActingAgent):
         )
         rollout = self.filter_inputs.for_rollout(rollout) if self.filter_inputs else rollout
         return rollout.select(to_tensor, to_tensor, to_tensor)
+
+
+def _mean_scale(rollout: Rollout) -> dict[str, float]:
+    return mean_scale(rollout.extras.get("dist_params"), rollout.valid)

@@ -40,14 +40,16 @@ class PolicyMap:
             name: policy.step_function(greedy, value, collecting) for name, policy in self.policies.items()
         }
 
-        def act(turns: Mapping[str, PolicyInput]) -> dict[str, ActionOutput]:
-            moves = {name: one.act(turns[name], greedy) for name, one in self.fixed.items() if name in turns}
+        def act(inputs: Mapping[str, PolicyInput]) -> dict[str, ActionOutput]:
+            outputs = {
+                name: one.act(inputs[name], greedy) for name, one in self.fixed.items() if name in inputs
+            }
             for policy, members in self._members.items():
-                if names := [name for name in members if name in turns]:
-                    moves.update(
-                        zip(names, _together(acts[policy], [turns[name] for name in names]), strict=True)
+                if names := [name for name in members if name in inputs]:
+                    outputs.update(
+                        zip(names, _together(acts[policy], [inputs[name] for name in names]), strict=True)
                     )
-            return moves
+            return outputs
 
         return act
 
@@ -66,12 +68,12 @@ class PolicyMap:
         return Experience(steps, episodes, by_policy=by_policy)
 
 
-def _together(act: Callable[[PolicyInput], ActionOutput], turns: list[PolicyInput]) -> list[ActionOutput]:
-    if len(turns) == 1:
-        return [act(turns[0])]
-    moves = act(PolicyInput(*nests.concatenate([turn[:4] for turn in turns])))
-    ends = np.cumsum([len(turn.first) for turn in turns])
+def _together(act: Callable[[PolicyInput], ActionOutput], inputs: list[PolicyInput]) -> list[ActionOutput]:
+    if len(inputs) == 1:
+        return [act(inputs[0])]
+    outputs = act(PolicyInput(*nests.concatenate([given[:4] for given in inputs])))
+    ends = np.cumsum([len(given.first) for given in inputs])
     return [
-        ActionOutput(*nests.index(moves, slice(end - len(turn.first), end)))
-        for turn, end in zip(turns, ends, strict=True)
+        ActionOutput(*nests.index(outputs, slice(end - len(given.first), end)))
+        for given, end in zip(inputs, ends, strict=True)
     ]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.moments import Moments
@@ -24,6 +26,7 @@ class Preprocessing:
     def __init__(
         self, observation_space: Any, settings: AgentSettings, gamma: float, raw: Collection[str]
     ) -> None:
+        self._gamma = gamma
         self.observations = ObservationPreprocessor(observation_space, settings, raw)
         self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
 
@@ -31,6 +34,14 @@ class Preprocessing:
         measured = self.observations.measure(rollout.obs, rollout.valid)
         if self.rewards:
             measured[_RETURN] = self.rewards.measure(rollout.reward, rollout.first, rollout.valid)
+        return measured
+
+    def measure_transitions(self, obs: Nest, reward: np.ndarray) -> dict[str, Moments]:
+        """In no order, so a return is taken for a discounted sum of independent rewards."""
+        measured = self.observations.measure(nests.index(obs, None), np.ones((1, len(reward)), bool))
+        if self.rewards:
+            horizon = 1 / max(1 - self._gamma**2, 1e-4)
+            measured[_RETURN] = Moments.of(reward * np.sqrt(horizon))
         return measured
 
     def absorb(self, measured: Mapping[str, Moments]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
+from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.backend.gradients import Outcome
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.data.rollout import Experience
@@ -24,7 +24,7 @@ from parl_agents.preprocessors.observations import checked
 
 
 class ReplayAgent(ActingAgent):
-    """Keeps what actors collected, and learns from samples of it. Keywords are preprocessing settings.
+    """Keeps what actors collected, and learns from minibatches of it. Keywords are preprocessing settings.
 
     If observations are stacks of `frame_stack` frames along their first axis, each frame is kept once.
     """
@@ -56,33 +56,42 @@ class ReplayAgent(ActingAgent):
         if len(sizes := {len(leaf) for leaf in nests.leaves((obs, action, reward, next_obs, terminal))}) > 1:
             raise InputError(f"The parts of the batch differ in number: {sorted(sizes)}.")
         discount *= self.alg.settings.gamma
-        self.alg.steps += 1
-        return _numbers(
-            self._update(self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs))).metrics
-        )
+        self.preprocessing.absorb(self.preprocessing.measure_transitions(obs, reward))
+        reward = self.preprocessing.rewards(reward) if self.preprocessing.rewards else reward
+        with self.alg.updating():
+            self.alg.steps += 1
+            return means(
+                self._update(self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs)))
+            )
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
         return ReplayBuffer(self.observation_space, self.action_space, self.alg.settings, self._frame_stack)
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
-        s, buffer = self.alg.settings, self.buffer
-        metrics: dict[str, Any] = {}
-        before = self._updates_due()
+        buffer, before = self.buffer, self.buffer.steps // self.members
         for rollout in experience.rollouts:
             buffer.add(rollout)
-        self.alg.steps += experience.steps
-        for rows, sample in self._minibatches(self._updates_due() - before):
-            errors, new = self._update(sample)
-            metrics |= new
-            if s.prioritized:
-                buffer.set_errors(rows, errors.numpy())
-        return _numbers(metrics) | {"gradient_updates": self.alg.updates}
+        self.alg.steps += (now := buffer.steps // self.members) - before
+        outputs: list[LossOutput] = []
+        for rows, batch in self._minibatches(self._updates_due(now) - self._updates_due(before)):
+            outputs += (new := self._update(batch))
+            if self.alg.settings.prioritized:
+                buffer.set_errors(rows, self._td_error(new))
+        return means(outputs) | {"gradient_updates": self.alg.updates}
 
-    def _updates_due(self) -> int:
-        """For all that came into the buffer. It goes by steps alone, so the actors' speed cannot move it."""
+    def _updates_due(self, steps: int) -> int:
+        """It goes by steps alone, so the actors' speed cannot move it."""
         s = self.alg.settings
-        return math.floor(s.updates_per_step * max(0, self.buffer.steps - s.learning_starts) + 1e-6)
+        return math.floor(s.updates_per_step * max(0, steps - s.learning_starts) + 1e-6)
+
+    def _td_error(self, outputs: Sequence[LossOutput]) -> np.ndarray:
+        errors = next((one.td_error for one in outputs if one.td_error is not None), None)
+        if errors is None or errors.size != self.alg.settings.minibatch_size:
+            raise InputError(
+                "prioritized=true needs a loss whose LossOutput has a td_error for each transition."
+            )
+        return errors.ravel()
 
     def _minibatches(self, count: int) -> Iterator[tuple[np.ndarray, TransitionBatch]]:
         size, most = self.alg.settings.minibatch_size, self.buffer.most_at_once
@@ -97,17 +106,14 @@ class ReplayAgent(ActingAgent):
                     TransitionBatch(*nests.index(drawn, slice(start, start + size))),
                 )
 
-    def _preprocessed(self, sample: TransitionBatch) -> TransitionBatch:
+    def _preprocessed(self, batch: TransitionBatch) -> TransitionBatch:
         observations = self.preprocessing.observations
-        return sample._replace(
-            obs=observations(sample.obs),
-            next_obs=observations(sample.next_obs),
-            next_mask=self._mask(sample.next_obs, sample.next_mask, 1),
+        return batch._replace(
+            obs=observations(batch.obs),
+            next_obs=observations(batch.next_obs),
+            next_mask=self._mask(batch.next_obs, batch.next_mask, 1),
         )
 
-    def _update(self, sample: TransitionBatch) -> Outcome:
-        return self.alg.update(TransitionBatch(*nests.map_leaves(to_tensor, sample)))
-
-
-def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    return {name: float(np.asarray(value).mean()) for name, value in metrics.items()}
+    def _update(self, batch: TransitionBatch) -> Sequence[LossOutput]:
+        self.alg.engine.snapshot()
+        return self.alg.update(TransitionBatch(*nests.map_leaves(to_tensor, batch)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents.acting import ActingAgent
+from parl_agents.agents.acting import NO_MASK, ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.policy_map import PolicyMap
@@ -40,6 +42,8 @@ class TeamAgent(LearningAgent):
         self.observation_space, self.action_space = observation_space, action_space
         self._views, self._fixed = views, fixed
         self._policy_map = PolicyMap(self)
+        for name, policy in policies.items():
+            policy.members = list(policy_of.values()).count(name)
         for name, one in fixed.items():
             # Like a learner's with the same actions, so that they can stand in one batch.
             if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
@@ -89,7 +93,7 @@ class TeamAgent(LearningAgent):
         size = sizes.pop()
         views, initial = self._viewed(own, size, global_state), self._policy_map.initial_states(size)
 
-        def turn(agent: Any) -> PolicyInput:
+        def inputs(agent: Any) -> PolicyInput:
             name, known, space = str(agent), (state or {}).get(agent), self.action_space[str(agent)]
             if known is not None:
                 outputs.check_state(known, initial[name], size, f"The state of {name}")
@@ -97,23 +101,28 @@ class TeamAgent(LearningAgent):
             opens = np.broadcast_to(known is None or (False if opens is None else opens), size).astype(bool)
             masks = action_mask and spaces.options(space)
             mask = actions.flat_mask(space, action_mask.get(agent), (size,)) if masks else None
+            if mask is None and name in self.policy_of and self.policies[self.policy_of[name]].expects_mask:
+                warnings.warn(NO_MASK, stacklevel=2)
             return PolicyInput(views[name], opens, initial[name] if known is None else known, mask)
 
         value = value and not greedy and (global_state is not None or self._views.state_space is None)
-        moves = self._policy_map.acting(greedy=greedy, value=value)(
-            {str(agent): turn(agent) for agent in obs}
+        acted = self._policy_map.acting(greedy=greedy, value=value)(
+            {str(agent): inputs(agent) for agent in obs}
         )
-        steps = [moves[str(agent)].as_step(greedy) for agent in obs]
+        steps = [acted[str(agent)].as_step(greedy) for agent in obs]
         return Step(*(dict(zip(obs, field, strict=True)) for field in zip(*steps, strict=True)))
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Each policy learns from its own agents. With several, their names lead the metrics' names."""
-        return {
-            f"{name}/{key}" if len(self.policies) > 1 else key: number
-            for name, part in experience.by_policy.items()
-            if part.steps
-            for key, number in self.policies[name].update(part).items()
-        }
+        parts = {name: part for name, part in experience.by_policy.items() if part.steps}
+        with contextlib.ExitStack() as stack:
+            for policy in (self.policies[name] for name in parts if len(parts) > 1):
+                stack.enter_context(policy.all_or_nothing())
+            return {
+                f"{name}/{key}" if len(self.policies) > 1 else key: number
+                for name, part in parts.items()
+                for key, number in self.policies[name].update(part).items()
+            }
 
     def get_weights(self) -> Weights:
         """Those of each policy under `policy/NAME/`, and of each frozen agent under `fixed/NAME/`."""
@@ -153,13 +162,21 @@ class _Algorithms:
     """The policies' algorithms as one. They have the same settings and schedules."""
 
     def __init__(self, policies: Mapping[str, ActingAgent]) -> None:
-        self._each = [policy.alg for policy in policies.values()]
+        vars(self)["_each"] = [policy.alg for policy in policies.values()]
 
     def set_progress(self, progress: float) -> None:
         for algorithm in self._each:
             algorithm.set_progress(progress)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        for algorithm in self._each:
+            setattr(algorithm, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        for algorithm in self._each:
+            delattr(algorithm, name)
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("model", "optimizer", "network") or name.startswith("_"):
+        if name in ("model", "engine", "network", "target") or name.startswith("_"):
             raise AttributeError(f"Each policy has its own {name}: see agent.policies.")
         return getattr(self._each[0], name)

@@ -1,12 +1,30 @@
-"""The algorithms. Keywords of their constructors are settings, as in a config."""
+"""The algorithms, and the bases of your own. Keywords of their constructors are settings, as in a config."""
 
+from parl_agents.algorithms import losses, returns
 from parl_agents.algorithms.a2c import A2C
 from parl_agents.algorithms.a3c import A3C
 from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.impala import IMPALA
+from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.off_policy import OffPolicy
+from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.algorithms.ppo import PPO
 from parl_agents.algorithms.reinforce import REINFORCE
 from parl_agents.algorithms.sac import SAC
 from parl_agents.algorithms.td3 import TD3
 
-__all__ = ["A2C", "A3C", "DQN", "IMPALA", "PPO", "REINFORCE", "SAC", "TD3"]
+__all__ = [
+    "A2C",
+    "A3C",
+    "DQN",
+    "IMPALA",
+    "PPO",
+    "REINFORCE",
+    "SAC",
+    "TD3",
+    "LossOutput",
+    "OffPolicy",
+    "OnPolicy",
+    "losses",
+    "returns",
+]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
+from parl_agents.algorithms import losses
+from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.backend.gradients import Outcome
-from parl_agents.backend.optimizer import Group, trainable
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.action_values import QModel
 from parl_agents.models.distributions import Categorical, Distribution
@@ -26,10 +24,34 @@ class DQN(OffPolicy[DQNSettings]):
     settings_class = DQNSettings
     model_class = QModel
     model_methods = ("forward(obs)",)
+    compilable = True
+
+    def loss(self, batch: TransitionBatch) -> LossOutput:
+        """In double Q-learning (van Hasselt et al., 2016), the online network picks the next action."""
+        with self.inference():
+            next_q = self.target(batch.next_obs)
+            picking = self.model(batch.next_obs) if self.settings.double else next_q
+            y = batch.reward + batch.discount * _of(next_q, _among(picking, batch.next_mask).mode())
+        q = _of(self.model(batch.obs), batch.action)
+        loss = batch.mean(losses.huber(q, y))
+        return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, q - y)
+
+    def train_step(self, batch: TransitionBatch) -> None:
+        self.minimize(batch, model=self.loss)
+        if self.updates % self.settings.target_update_every == 0:
+            self.target.soft_update(self.settings.tau)
+
+    def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
+        """ε-greedy."""
+        q = self.model(obs)
+        best = _among(q, action_mask).mode()
+        if greedy:
+            return best
+        random = _among(paddle.zeros_like(q), action_mask).sample()
+        return paddle.where(paddle.rand(best.shape) < self.epsilon, random, best)
 
     @property
     def epsilon(self) -> float:
-        """The chance of a random action."""
         s = self.settings
         fallen = min(1.0, max(0, self.steps - s.learning_starts) / s.exploration_steps)
         return 1 - fallen * (1 - s.final_epsilon)
@@ -37,35 +59,8 @@ class DQN(OffPolicy[DQNSettings]):
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"epsilon": self.epsilon}
 
-    def choose(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
-        values = self.model(obs)
-        best = _among(values, action_mask).mode()
-        if greedy:
-            return best
-        random = _among(paddle.zeros_like(values), action_mask).sample()
-        return paddle.where(paddle.rand(best.shape) < self.epsilon, random, best)
-
-    def improve(self, sample: TransitionBatch) -> Outcome:
-        outcome = self.minimize("model", self.loss, sample)
-        if self.updates % self.settings.target_update_every == 0:
-            self.target.follow(self.settings.tau)
-        return outcome
-
-    def loss(self, sample: TransitionBatch) -> tuple[Tensor, Outcome]:
-        """Huber's: half the squared error up to 1, and linear beyond."""
-        with paddle.no_grad():
-            next_values = self.target.model(sample.next_obs)
-            choosing = self.model(sample.next_obs) if self.settings.double else next_values
-            targets = sample.targets(_of(next_values, _among(choosing, sample.next_mask).mode()))
-        values = _of(self.model(sample.obs), sample.action)
-        loss = sample.mean(F.smooth_l1_loss(values, targets, reduction="none"))
-        return loss, Outcome(values - targets, {"vf_loss": loss, "mean_value": targets})
-
-    def _learned(self) -> dict[str, Group]:
-        return {"model": (trainable(self.model.parameters()), 1.0)}
-
-    def _check_model(self, action_space: Any, obs: Nest, batch: int) -> None:
-        check_shape("action values", self.model(obs), [batch, int(action_space.n)])
+    def check_model(self, obs: Nest, batch: int) -> None:
+        check_shape("action values", self.model(obs), [batch, int(self.action_space.n)])
 
 
 def _among(values: Tensor, mask: Tensor | None) -> Distribution:

@@ -1,54 +1,21 @@
-"""Losses: pure functions that give one number for each step, and their weighted sum."""
+"""Losses: pure functions that give one number for each step, and the means that they are taken by."""
 
 from __future__ import annotations
 
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor
 
-from parl_agents.models.distributions import Distribution
-
-
-class Loss:
-    """The loss of an actor and a critic: weighted sums of terms, of which entropy is a bonus.
-
-    The parts are summed only when asked for, since a gradient needs only `total_loss`.
-    """
-
-    def __init__(
-        self,
-        pi: Tensor,
-        vf: Tensor,
-        policy: Distribution,
-        weights: Tensor | float,
-        vf_loss_coeff: float,
-        entropy_coeff: Tensor | float | None,
-        auxiliary: dict[str, Tensor] | None = None,
-    ) -> None:
-        self._pi, self._vf, self.policy, self.weights = pi, vf, policy, weights
-        self._auxiliary = auxiliary or {}
-        terms = sum(self._auxiliary.values(), pi + vf_loss_coeff * vf)
-        self.total_loss = self._sum(
-            terms if entropy_coeff is None else terms - entropy_coeff * policy.entropy()
-        )
-
-    @property
-    def pi_loss(self) -> Tensor:
-        return self._sum(self._pi)
-
-    @property
-    def vf_loss(self) -> Tensor:
-        return self._sum(self._vf)
-
-    @property
-    def entropy(self) -> Tensor:
-        return self._sum(self.policy.entropy())
-
-    @property
-    def auxiliary(self) -> dict[str, Tensor]:
-        return {name: self._sum(terms) for name, terms in self._auxiliary.items()}
-
-    def _sum(self, terms: Tensor) -> Tensor:
-        return (self.weights * terms).sum()
+__all__ = [
+    "clipped_surrogate",
+    "clipped_value_error",
+    "huber",
+    "mean_weights",
+    "policy_gradient",
+    "sampled_kl",
+    "standardize",
+    "value_error",
+]
 
 
 def policy_gradient(log_prob: Tensor, advantages: Tensor) -> Tensor:
@@ -68,9 +35,14 @@ def value_error(values: Tensor, targets: Tensor) -> Tensor:
 
 
 def clipped_value_error(values: Tensor, old_values: Tensor, targets: Tensor, clip_range: float) -> Tensor:
-    """The worse of the errors of the values, and of the values held near their old ones."""
-    held = old_values + (values - old_values).clip(-clip_range, clip_range)
-    return paddle.maximum(value_error(values, targets), value_error(held, targets))
+    """The larger error: of the values, or of the values clipped to a range around their old ones."""
+    clipped = old_values + (values - old_values).clip(-clip_range, clip_range)
+    return paddle.maximum(value_error(values, targets), value_error(clipped, targets))
+
+
+def huber(values: Tensor, targets: Tensor) -> Tensor:
+    """Half the squared error up to 1, and linear beyond."""
+    return F.smooth_l1_loss(values, targets, reduction="none")
 
 
 def sampled_kl(log_ratio: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.backend.tensors import to_tensor
+from parl_agents.backend.tensors import split, to_tensor
 from parl_agents.data.rollout import Rollout, final_rows
 
 _LARGE = 1_000_000
@@ -80,7 +80,7 @@ def _pieces(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
     if x.size > _LARGE:
         return (_picker(group, 0)(x).unsqueeze(0) for group in groups)
     ordered = _picker(np.concatenate(groups), 0)(x).unsqueeze(0)
-    return iter(paddle._C_ops.split(ordered, list(map(len, groups)), 1))
+    return iter(split(ordered, list(map(len, groups)), 1))
 
 
 def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:

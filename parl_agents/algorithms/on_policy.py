@@ -1,10 +1,12 @@
-"""What all on-policy algorithms share: acting, reading a rollout, and following a gradient."""
+"""What all on-policy algorithms share: acting, evaluating a rollout, and the loop over its minibatches."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import paddle
@@ -13,12 +15,12 @@ from paddle import Tensor
 from parl_agents import _nests as nests
 from parl_agents import schedules
 from parl_agents._nests import Nest
-from parl_agents.algorithms import losses
-from parl_agents.algorithms.diagnostics import Report
-from parl_agents.algorithms.learner import Learner
+from parl_agents.algorithms import losses, metrics
+from parl_agents.algorithms.learner import Learner, Loss, scheduled
+from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.minibatches import Batch
 from parl_agents.algorithms.returns import Estimate, Transitions
-from parl_agents.backend.optimizer import FlatOptimizer, Group, trainable
+from parl_agents.backend import modes
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
@@ -31,14 +33,14 @@ from parl_agents.settings.algorithms import OnPolicySettings
 _Settings = TypeVar("_Settings", bound=OnPolicySettings)
 
 
-class Replay(NamedTuple):
-    """What the current weights say of steps that were taken."""
+class ActionEvaluation(NamedTuple):
+    """What the current weights say of steps [T, B] that were taken."""
 
     policy: Distribution
     log_prob: Tensor
     values: Tensor
     state: Nest
-    auxiliary: dict[str, Tensor] | None = None
+    auxiliary: dict[str, Tensor] = {}  # noqa: RUF012 (never changed)
     """The model's own losses, for each step."""
 
 
@@ -54,9 +56,13 @@ class Steps(NamedTuple):
 
 
 class OnPolicy(Learner[_Settings]):
-    """A subclass names its `settings_class` and defines `loss`; it may also cut up `batches`."""
+    """A subclass defines `loss`. It may also cut a rollout into `batches`."""
 
+    settings_class: type[Any] = OnPolicySettings
     model_class = DefaultModel
+    acts_compiled = True
+    learns_in_eval_mode: ClassVar[bool] = True
+    """A loss that compares the policy with the one that acted needs both in the same mode."""
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
@@ -70,31 +76,41 @@ class OnPolicy(Learner[_Settings]):
     def needs_critic(self) -> bool:
         return True
 
-    def set_progress(self, progress: float) -> None:
-        super().set_progress(progress)
-        s = self.settings
-        self.entropy_coeff = s.entropy_coeff * schedules.factor(s.entropy_schedule, progress)
+    @scheduled
+    def entropy_coeff(self) -> float:
+        return self.settings.entropy_coeff * schedules.factor(self.settings.entropy_schedule, self.progress)
 
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"entropy_coeff": self.entropy_coeff}
 
+    # What a subclass defines.
+
+    def loss(self, batch: Any) -> LossOutput:
+        raise InputError(f"{type(self).__name__} needs a method loss(batch).")
+
+    def batches(self, rollout: Any) -> Iterable[Any]:
+        """What `loss` is computed on, one gradient step each."""
+        return [rollout]
+
+    def stops_early(self, output: LossOutput, batch: Any) -> bool:
+        """Whether the update ends after the step on this loss."""
+        return False
+
+    # Acting.
+
     def initial_state(self, batch: int) -> Nest:
         return self.network.initial_state(batch)
 
-    @paddle.no_grad()
-    def meet(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
+    def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
         self.network.action_space = action_space
-        policy, _, next_state, _ = self.network.unroll(obs, first, state)  # A bare mean gets its scale here.
+        with self.inference():
+            policy, _, next_state, _ = self.network.unroll(
+                obs, first, state
+            )  # A bare mean gets its scale here.
         outputs.check_fits(policy, action_space, list(first.shape))
         outputs.check_state(next_state, state, first.shape[1], "The state that unroll gives")
+        self._warn_of_eval_mode()
 
-    def get_state(self) -> dict[str, np.ndarray]:
-        return self.optimizer.get_state()
-
-    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self.optimizer.set_state(state)
-
-    @paddle.no_grad()
     def act(
         self,
         obs: Nest,
@@ -105,105 +121,177 @@ class OnPolicy(Learner[_Settings]):
         greedy: bool = False,
         value: bool = False,
     ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        if value and self.network.has_critic:
-            policy, values, state, info = self.network.unroll(obs, first, state)
-            info = info | {"value": values}
-        else:
-            policy, _, state, info = self.network.policy(obs, first, state, greedy=greedy)
-        policy = masked(policy, action_mask)
-        if greedy:
-            return policy.mode(), state, info
-        action = policy.sample()
-        return action, state, info | {"log_prob": policy.log_prob(action), "dist_params": policy.parameters()}
+        with self.inference():
+            if value and self.network.has_critic:
+                policy, values, state, info = self.network.unroll(obs, first, state)
+                info = info | {"value": values}
+            else:
+                policy, _, state, info = self.network.policy(obs, first, state, greedy=greedy)
+            policy = masked(policy, action_mask)
+            if greedy:
+                return policy.mode(), state, info
+            action = policy.sample()
+            return (
+                action,
+                state,
+                info | {"log_prob": policy.log_prob(action), "dist_params": policy.parameters()},
+            )
 
-    def update(self, rollout: Any) -> dict[str, float]:
-        """Learn from a rollout. Returns the metrics of the last gradient."""
-        for batch in self.batches(rollout):
-            gradient, report = self.gradients(batch)
-            norm = self.apply(gradient)
-        return report.metrics() | {"grad_norm": norm}
+    # The parts of a loss.
 
-    def batches(self, rollout: Any) -> Iterator[Any]:
-        """What `loss` is computed on, one gradient each."""
-        yield rollout
-
-    def loss(self, batch: Any) -> Report:
-        raise NotImplementedError
-
-    def gradients(self, batch: Any) -> tuple[Tensor, Report]:
-        """The flat gradient of the loss. The weights do not change."""
-        report = self.loss(batch).checked()
-        return self.optimizer.gradient(report.loss.total_loss), report
-
-    def apply(self, gradient: Tensor) -> float:
-        """Take one optimiser step. Returns the gradient's norm."""
-        return self.optimizer.step(gradient, self.learning_rate)
-
-    @functools.cached_property
-    def optimizer(self) -> FlatOptimizer:
-        s = self.settings
-        return FlatOptimizer(self._parameter_groups(), s.optimizer, s.optimizer_epsilon, s.max_grad_norm)
-
-    def _parameter_groups(self) -> list[Group]:
-        return [(trainable(self.model.parameters()), 1.0)]
-
-    def replay(self, steps: Rollout | Batch) -> Replay:
+    def evaluate_actions(self, steps: Rollout | Batch) -> ActionEvaluation:
         """Unroll the model over the steps that were taken."""
-        obs, first, mask = steps.obs, steps.first, steps.action_mask
-        if isinstance(steps, Rollout):
-            obs, first, mask = nests.index((obs, first, mask), slice(-1))
+        obs, first, mask = _acted_on(steps)
         policy, values, state, info = self.network.unroll(obs, first, steps.state)
-        auxiliary = None
-        if hasattr(self.model, "auxiliary_losses"):
+        auxiliary = {}
+        if own_losses := self.network.hooks.auxiliary_losses:
             given = Steps(obs, first, steps.action, steps.reward, steps.state)
-            auxiliary = outputs.read_losses(self.model.auxiliary_losses(given, info), list(first.shape))
+            auxiliary = outputs.read_losses(own_losses(given, info), list(first.shape))
         policy = masked(policy, mask)
-        return Replay(policy, policy.log_prob(steps.action), values, state, auxiliary)
+        return ActionEvaluation(policy, policy.log_prob(steps.action), values, state, auxiliary)
 
-    @paddle.no_grad()
+    replay = evaluate_actions
+
     def transitions(self, rollout: Rollout, values: Tensor, last_state: Nest) -> Transitions:
         """Pair each step's value with the one that it bootstraps from."""
-        v_tm1 = values.detach()
-        last = self.network.values(nests.index(rollout.obs, slice(-1, None)), rollout.first[-1:], last_state)
-        v_t = paddle.concat([v_tm1, last])[1:]
-        if rollout.final_obs is not None:
-            where = rollout.truncated.nonzero()
-            obs = nests.map_leaves(lambda leaf: leaf.unsqueeze(0), rollout.final_obs)
-            final = self.network.values(obs, paddle.zeros([1, len(where)], "bool"), rollout.final_state)
-            v_t = paddle.where(rollout.truncated, paddle.scatter_nd(where, final[0], v_t.shape), v_t)
+        with self.inference():
+            if self.engine.depends_on_mode and not self.learns_in_eval_mode:  # These are train mode's.
+                _, values, last_state, _ = self.network.unroll(*_acted_on(rollout)[:2], rollout.state)
+            v_tm1 = values.detach()
+            last = self.network.values(
+                nests.index(rollout.obs, slice(-1, None)), rollout.first[-1:], last_state
+            )
+            v_t = paddle.concat([v_tm1, last])[1:]
+            if (final := self._final_values(rollout)) is not None:
+                v_t = paddle.where(rollout.truncated, final, v_t)
         return Transitions(v_tm1, v_t, rollout.reward, rollout.terminated, rollout.truncated)
 
-    def scaled(self, advantages: Tensor, weights: Tensor) -> Tensor:
-        """The advantages as the policy's loss takes them."""
-        return losses.standardize(advantages, weights) if self.settings.normalize_advantages else advantages
+    def normalized(self, advantages: Tensor, valid: Tensor) -> Tensor:
+        """Standardised over the valid steps, if the settings say so."""
+        if not self.settings.normalize_advantages:
+            return advantages
+        return losses.standardize(advantages, losses.mean_weights(valid))
 
-    def report(
+    def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
+        coeff = self.entropy_coeff
+        return 0.0 if isinstance(coeff, (int, float)) and not coeff else coeff * entropy
+
+    def mean_loss(
         self,
-        pi: Tensor,
-        vf: Tensor,
-        replay: Replay,
-        targets: Tensor,
-        weights: Tensor,
-        log_ratio: Tensor | None = None,
-    ) -> Report:
-        """The total loss from the policy's and the critic's terms, with what diagnostics need."""
-        s = self.settings
-        bonus = self.entropy_coeff if s.entropy_coeff or self.entropy_coeff else None
-        loss = losses.Loss(pi, vf, replay.policy, weights, s.vf_loss_coeff, bonus, replay.auxiliary)
-        return Report(loss, replay.values, targets, log_ratio)
+        total: Tensor,
+        new: ActionEvaluation,
+        valid: Tensor,
+        targets: Tensor | None = None,
+        **terms: Tensor,
+    ) -> LossOutput:
+        """The mean of `total` [T, B] and of the model's own losses over the valid steps, with metrics."""
+        if list(total.shape) != list(valid.shape):
+            raise InputError(
+                f"mean_loss takes a loss for each step, {list(valid.shape)}, not {list(total.shape)}."
+            )
+        loss = (losses.mean_weights(valid) * sum(new.auxiliary.values(), total)).sum()
+        terms = {f"{name}_loss": one for name, one in new.auxiliary.items()} | {"total_loss": loss} | terms
+        return LossOutput(loss, terms, None if targets is None else new.values - targets, targets)
 
     def policy_gradient_loss(
-        self, replay: Replay, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
-    ) -> Report:
-        """The plain actor-critic loss, averaged over the valid steps."""
-        weights = losses.mean_weights(valid)
-        pi = losses.policy_gradient(replay.log_prob, self.scaled(estimate.advantages, weights))
-        vf = losses.value_error(replay.values, estimate.targets)
-        return self.report(pi, vf, replay, estimate.targets, weights, log_ratio)
+        self, replay: ActionEvaluation, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
+    ) -> LossOutput:
+        """The actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` gives the metric `kl`."""
+        pi_loss = losses.policy_gradient(replay.log_prob, self.normalized(estimate.advantages, valid))
+        vf_loss = losses.value_error(replay.values, estimate.targets)
+        entropy = replay.policy.entropy()
+        total = pi_loss + self.settings.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
+        kl = {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
+        return self.mean_loss(
+            total, replay, valid, estimate.targets, pi_loss=pi_loss, vf_loss=vf_loss, entropy=entropy, **kl
+        )
+
+    # The update.
+
+    def update(self, rollout: Any) -> dict[str, float]:
+        """Learn from a rollout. Returns the means of the metrics over its gradient steps."""
+        with self._learning_from(rollout):
+            return self._descend(self.loss, self.batches(rollout))
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         """Learn from steps whose advantages and targets came from elsewhere."""
-        report = self.policy_gradient_loss(
-            self.replay(batch), Estimate(batch.advantages, batch.targets), batch.valid
-        ).checked()
-        return report.metrics() | {"grad_norm": self.apply(self.optimizer.gradient(report.loss.total_loss))}
+        with self._learning_from(batch):
+            return self._descend(self._loss_on_batch, [batch])
+
+    def rollout_gradient(self, rollout: Rollout) -> tuple[np.ndarray, dict[str, float]]:
+        """For an actor that sends the gradient of `loss`, and its metrics, in place of a rollout."""
+        with self.updating(), self._in_its_mode():
+            [(output, gradient)] = self.gradients(self._of_fixed_form(rollout), model=self.loss)
+        return gradient.numpy(), metrics.means([output], [rollout.valid.numpy()])
+
+    def _descend(self, loss: Loss, batches: Iterable[Any]) -> dict[str, float]:
+        if self.engine.keeps_statistics or not (isinstance(batches, list) and len(batches) == 1):
+            self.engine.snapshot()
+        seen, valid = [], []
+        for batch in batches:
+            [(output, gradient)] = self.gradients(self._of_fixed_form(batch), model=loss)
+            seen.append(output._replace(metrics=output.metrics | {"grad_norm": self.apply(gradient)}))
+            valid += [batch.valid.numpy()] if isinstance(batch, (Rollout, Batch)) else []
+            if self.stops_early(output, batch):
+                break
+        return metrics.means(seen, valid)
+
+    def _loss_on_batch(self, batch: Batch) -> LossOutput:
+        return self.policy_gradient_loss(
+            self.evaluate_actions(batch), Estimate(batch.advantages, batch.targets), batch.valid
+        )
+
+    @contextlib.contextmanager
+    def _learning_from(self, steps: Rollout | Batch) -> Iterator[None]:
+        with self.updating():
+            with self._in_its_mode():
+                yield
+            if self.learns_in_eval_mode and self.engine.keeps_statistics:
+                with paddle.no_grad():  # Running statistics move once, in train mode.
+                    self.network.unroll(*_acted_on(steps)[:2], steps.state)
+
+    def _in_its_mode(self) -> contextlib.AbstractContextManager[None]:
+        return modes.evaluating(self.model) if self.learns_in_eval_mode else contextlib.nullcontext()
+
+    def _warn_of_eval_mode(self) -> None:
+        layers = modes.in_train_mode(self.model) if self.learns_in_eval_mode else []
+        idle = [
+            one
+            for one in layers
+            if isinstance(one, modes.DROPOUTS) or (self.asynchronous and modes.depends_on_mode(one))
+        ]
+        if idle:
+            warnings.warn(
+                f"{type(self).__name__} learns in eval mode, in which it acts, so the model's "
+                f"{type(idle[0]).__name__} has no effect. "
+                "A2C, REINFORCE and the off-policy algorithms use it.",
+                stacklevel=2,
+            )
+
+    def _final_values(self, rollout: Rollout) -> Tensor | None:
+        """[T, B]: at each truncated step, the value of the episode's true last observation."""
+        if rollout.final_obs is None:
+            return rollout.extras.get("final_value")
+        where, obs = (
+            rollout.truncated.nonzero(),
+            nests.map_leaves(lambda leaf: leaf.unsqueeze(0), rollout.final_obs),
+        )
+        with self.inference():
+            final = self.network.values(obs, paddle.zeros([1, len(where)], "bool"), rollout.final_state)
+        return paddle.scatter_nd(where, final[0], rollout.truncated.shape)
+
+    def _of_fixed_form(self, batch: Any) -> Any:
+        """A graph is for one set of shapes, and the number of truncated steps varies."""
+        if self.whole_episodes or not (self.engine.compiles and isinstance(batch, Rollout)):
+            return batch
+        extras = batch.extras | {
+            "final_value": self._final_values(batch) if self.network.has_critic else None
+        }
+        finals = dict.fromkeys(("final_obs", "final_state", "final_mask"))
+        return dataclasses.replace(batch, extras=extras, version=0, is_current=False, **finals)
+
+
+def _acted_on(steps: Rollout | Batch) -> tuple[Nest, Tensor, Tensor | None]:
+    """The observations, `first` and the masks, without a rollout's last row."""
+    parts = steps.obs, steps.first, steps.action_mask
+    return nests.index(parts, slice(-1)) if isinstance(steps, Rollout) else parts

@@ -1,43 +1,164 @@
-"""What the flat, PARL-style calls of IMPALA and A2C share.
+"""PARL's constructors and flat calls for A2C and IMPALA.
 
 In those calls losses are sums, not means, and the entropy coefficient is negative.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from parl_agents.algorithms import losses
-from parl_agents.algorithms.on_policy import OnPolicy, Replay
-from parl_agents.algorithms.returns import Estimate
-from parl_agents.models.distributions import Categorical
+from parl_agents.algorithms import losses, returns
+from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.errors import InputError
+from parl_agents.models.distributions import Categorical, Distribution
+from parl_agents.settings.algorithms import A2CSettings, IMPALASettings
 
 
-def given(**arguments: Any) -> dict[str, Any]:
-    """Those of PARL's positional arguments that the caller passed."""
-    return {name: value for name, value in arguments.items() if value is not None}
+class SummedLoss(NamedTuple):
+    total_loss: Tensor
+    pi_loss: Tensor
+    vf_loss: Tensor
+    entropy: Tensor
 
 
-def as_one_step(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """A flat batch of observations as the arguments of an unroll."""
-    return obs.unsqueeze(0), paddle.ones([1, len(obs)], "bool"), algorithm.network.initial_state(len(obs))
+class A2CCalls(OnPolicy[A2CSettings]):
+    def __init__(self, model: paddle.nn.Layer, vf_loss_coeff: float | None = None, **settings: Any) -> None:
+        super().__init__(model, **_given(vf_loss_coeff=vf_loss_coeff), **settings)
+
+    def learn(
+        self,
+        obs: Tensor,
+        actions: Tensor,
+        advantages: Tensor,
+        target_values: Tensor,
+        learning_rate: float,
+        entropy_coeff: float,
+    ) -> SummedLoss:
+        """One step on summed losses, with a negative `entropy_coeff`."""
+
+        def loss(no_batch: None) -> SummedLoss:
+            policy, values, *_ = self.network.unroll(*_as_one_step(self, obs))
+            estimate = returns.Estimate(advantages.reshape(values.shape), target_values.reshape(values.shape))
+            return _summed(self, policy, actions.unsqueeze(0), values, estimate, entropy_coeff)
+
+        return SummedLoss(*_step(self, loss, learning_rate))
+
+    def prob_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        policy, values, *_ = self.network.unroll(*_as_one_step(self, obs))
+        return Categorical(policy.parameters()["logits"][0]).probs(), values[0]
+
+    def predict(self, obs: Tensor) -> Tensor:
+        return choice(self, obs).mode()
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.network.values(*_as_one_step(self, obs))[0]
+
+
+class IMPALACalls(OnPolicy[IMPALASettings]):
+    vtrace: Callable[[returns.Transitions, Tensor], returns.Estimate]
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        sample_batch_steps: int | None = None,
+        gamma: float | None = None,
+        vf_loss_coeff: float | None = None,
+        clip_rho_threshold: float | None = None,
+        clip_pg_rho_threshold: float | None = None,
+        **settings: Any,
+    ) -> None:
+        settings |= _given(
+            gamma=gamma,
+            vf_loss_coeff=vf_loss_coeff,
+            clip_rho_threshold=clip_rho_threshold,
+            clip_pg_rho_threshold=clip_pg_rho_threshold,
+        )
+        super().__init__(model, **settings)
+        self.sample_batch_steps = sample_batch_steps
+
+    def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities and the logits."""
+        policy = choice(self, obs)
+        return policy.probs(), policy.logits
+
+    def learn(
+        self,
+        obs: Tensor,
+        actions: Tensor,
+        behaviour_logits: Tensor,
+        rewards: Tensor,
+        dones: Tensor,
+        learning_rate: float,
+        entropy_coeff: float,
+    ) -> tuple[SummedLoss, Tensor]:
+        """One step on sequences laid end to end, each of whose last steps only bootstraps.
+
+        Losses are sums, and `entropy_coeff` is negative. Gives them, and the mean KL(target ‖ behaviour).
+        """
+        length = self.sample_batch_steps
+        if length is None or length < 2 or len(obs) % length:
+            raise InputError(
+                "learn needs whole sequences of sample_batch_steps >= 2; "
+                f"got {len(obs)} steps and sample_batch_steps={length}."
+            )
+
+        def time_major(flat: Tensor) -> Tensor:
+            return flat.reshape([-1, length, *flat.shape[1:]]).moveaxis(0, 1)
+
+        def loss(no_batch: None) -> tuple[Tensor, ...]:
+            policy, values, *_ = self.network.unroll(*_as_one_step(self, obs))
+            logits, values = time_major(policy.parameters()["logits"][0]), time_major(values[0])
+            acting_logits = time_major(behaviour_logits)
+            kl = Categorical(logits).kl(Categorical(acting_logits)).mean()
+
+            a, r, done = (time_major(flat)[:-1] for flat in (actions, rewards, dones.astype("bool")))
+            target, behaviour = Categorical(logits[:-1]), Categorical(acting_logits[:-1])
+            steps = returns.Transitions(values[:-1], values[1:], r, done, paddle.zeros_like(done))
+            estimate = self.vtrace(steps, target.log_prob(a) - behaviour.log_prob(a))
+            return *_summed(self, target, a, values[:-1], estimate, entropy_coeff), kl
+
+        *terms, kl = _step(self, loss, learning_rate)
+        return SummedLoss(*terms), kl
 
 
 def choice(algorithm: OnPolicy[Any], obs: Tensor) -> Categorical:
     """The policy's one choice for each of a flat batch of observations."""
-    policy = algorithm.network.policy(*as_one_step(algorithm, obs)).policy
+    with algorithm.engine.running(training=algorithm.model.training):
+        policy = algorithm.network.policy(*_as_one_step(algorithm, obs)).policy
     return Categorical(policy.parameters()["logits"][0])
 
 
-def learn(
-    algorithm: OnPolicy[Any], replay: Replay, estimate: Estimate, learning_rate: float, entropy_coeff: float
-) -> losses.Loss:
-    """Take one optimiser step on the summed actor-critic loss."""
-    pi = losses.policy_gradient(replay.log_prob, estimate.advantages)
-    vf = losses.value_error(replay.values, estimate.targets)
-    loss = losses.Loss(pi, vf, replay.policy, 1.0, algorithm.settings.vf_loss_coeff, -float(entropy_coeff))
-    algorithm.optimizer.step(algorithm.optimizer.gradient(loss.total_loss), float(learning_rate))
-    return loss
+def _given(**arguments: Any) -> dict[str, Any]:
+    """Those of PARL's positional arguments that the caller passed."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _as_one_step(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor, Any]:
+    """A flat batch of observations as the arguments of an unroll."""
+    return obs.unsqueeze(0), paddle.ones([1, len(obs)], "bool"), algorithm.network.initial_state(len(obs))
+
+
+def _summed(
+    algorithm: OnPolicy[Any],
+    policy: Distribution,
+    actions: Tensor,
+    values: Tensor,
+    estimate: returns.Estimate,
+    entropy_coeff: float,
+) -> SummedLoss:
+    pi_loss = losses.policy_gradient(policy.log_prob(actions), estimate.advantages).sum()
+    vf_loss, entropy = losses.value_error(values, estimate.targets).sum(), policy.entropy().sum()
+    total = pi_loss + algorithm.settings.vf_loss_coeff * vf_loss + float(entropy_coeff) * entropy
+    return SummedLoss(total, pi_loss, vf_loss, entropy)
+
+
+def _step(algorithm: OnPolicy[Any], loss: Callable[[None], Any], learning_rate: float) -> list[Tensor]:
+    """Follow the first of the terms that `loss` gives."""
+    with algorithm.updating():
+        terms, gradient = algorithm.engine.value_and_grad(loss, "model", tuple)(None)
+        algorithm.engine.optimizers["model"].step(gradient, float(learning_rate))
+    return list(map(paddle.to_tensor, terms))

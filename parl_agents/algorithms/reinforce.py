@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 
 from parl_agents.algorithms import returns
-from parl_agents.algorithms.diagnostics import Report
+from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import REINFORCESettings
@@ -15,17 +15,19 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
     """The discounted return is GAE with λ = 1. Without a baseline every value is zero."""
 
     settings_class = REINFORCESettings
+    compilable = True
+    learns_in_eval_mode = False
 
     @property
     def needs_critic(self) -> bool:
         return self.settings.baseline
 
-    def loss(self, batch: Rollout) -> Report:
-        replay = self.replay(batch)
+    def loss(self, batch: Rollout) -> LossOutput:
+        new = self.evaluate_actions(batch)
         if self.settings.baseline:
-            steps = self.transitions(batch, replay.values, replay.state)
+            steps = self.transitions(batch, new.values, new.state)
         else:
             zeros = paddle.zeros_like(batch.reward)
-            replay = replay._replace(values=zeros)
+            new = new._replace(values=zeros)
             steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
-        return self.policy_gradient_loss(replay, returns.gae(steps, self.settings.gamma, 1.0), batch.valid)
+        return self.policy_gradient_loss(new, returns.gae(steps, self.settings.gamma, 1.0), batch.valid)

@@ -13,7 +13,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from parl_agents.backend.tensors import to_tensor
+from parl_agents.backend.recording import in_numpy
+
+__all__ = ["Estimate", "Transitions", "gae", "vtrace"]
 
 
 class Transitions(NamedTuple):
@@ -33,7 +35,7 @@ class Estimate(NamedTuple):
 @paddle.no_grad()
 def gae(steps: Transitions, gamma: float, lambda_: float) -> Estimate:
     """Generalised advantage estimation (Schulman et al., 2016, equation 16)."""
-    advantages = _discounted_sums(_td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps))
+    advantages = in_numpy(_discounted_sums, _td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps))
     return Estimate(advantages, steps.v_tm1 + advantages)
 
 
@@ -50,7 +52,7 @@ def vtrace(
     assert log_rho_tm1.shape == steps.r_t.shape
     rho = log_rho_tm1.exp()
     td_errors, decay = _td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps)
-    errors = _discounted_sums(rho.clip(max=clip_rho) * td_errors, rho.clip(max=1.0) * decay)
+    errors = in_numpy(_discounted_sums, rho.clip(max=clip_rho) * td_errors, rho.clip(max=1.0) * decay)
     # r + γ v_{s+1} - V(x_s), where v_{s+1} falls back to V(x_{s+1}) at the end of a trace.
     next_errors = paddle.concat([errors, paddle.zeros_like(errors[:1])])[1:]
     return Estimate(rho.clip(max=clip_pg_rho) * (td_errors + decay * next_errors), steps.v_tm1 + errors)
@@ -66,10 +68,9 @@ def _goes_on(steps: Transitions) -> Tensor:
     return (~(steps.terminated_t | steps.truncated_t)).astype(steps.r_t.dtype)
 
 
-def _discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
-    """y[t] = terms[t] + decay[t] * y[t + 1]. The loop runs in NumPy, whose steps cost a tenth."""
-    sums: np.ndarray = terms.numpy()
-    factors = decay.numpy()
+def _discounted_sums(terms: np.ndarray, decay: np.ndarray) -> np.ndarray:
+    """y[t] = terms[t] + decay[t] * y[t + 1]."""
+    sums = terms.copy()
     for t in reversed(range(len(sums) - 1)):
-        sums[t] += factors[t] * sums[t + 1]
-    return to_tensor(sums)
+        sums[t] += decay[t] * sums[t + 1]
+    return sums

@@ -1,52 +1,87 @@
-"""The gradient of an off-policy loss for one optimiser's parameters: eager, or from a static graph."""
+"""`value_and_grad`: all that an algorithm meets of the speed code."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from paddle import Tensor, nn
+import numpy as np
+import paddle
+from paddle import Tensor
 
-from parl_agents.backend import graphs
-from parl_agents.backend.optimizer import FlatOptimizer, trainable
-from parl_agents.data.transitions import TransitionBatch
-
-
-class Outcome(NamedTuple):
-    """Of one update."""
-
-    errors: Tensor
-    """[N]: by how much each step's value missed its target. An actor's loss has None."""
-    metrics: dict[str, Tensor | float]
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+from parl_agents.backend import recording, threads
+from parl_agents.backend.graphs import Compiled, Graph
+from parl_agents.backend.tensors import to_array
 
 
-Loss = Callable[[TransitionBatch], tuple[Tensor, Outcome]]
+class value_and_grad:
+    """From `loss_fn`, a function of a batch that gives the outputs as arrays and the flat gradient.
 
+    The first tensor that `loss_fn` gives is the loss. Parameters that it does not depend on get zeros.
+    If it has an `owner`, whose attributes are all that it reads beside the batch, it is compiled.
+    Run eagerly, it leaves out the gradients of the `others`.
+    """
 
-class Gradient:
-    """Of `loss`, flat, for the parameters of `optimizer`. `layers` hold all weights that the loss reads."""
+    def __init__(
+        self,
+        loss_fn: Callable[[Any], Nest],
+        parameters: Sequence[Tensor],
+        others: Sequence[Tensor] = (),
+        owner: Any = None,
+        name: str = "The loss",
+    ) -> None:
+        self._loss_fn, self._parameters, self._others = loss_fn, parameters, others
+        self._compiled = None if owner is None else Compiled(self._record, owner, name)
 
-    def __init__(self, loss: Loss, optimizer: FlatOptimizer, layers: nn.Layer, traced: bool) -> None:
-        self._loss, self._optimizer = loss, optimizer
-        own = set(map(id, optimizer.parameters))
-        self._others = [one for one in trainable(layers.parameters()) if id(one) not in own]
-        self._graph = graphs.Traced(self._record, layers) if traced else None
+    def __call__(self, batch: Any) -> tuple[Nest, Tensor]:
+        return value_and_grad.each([self], batch)[0]
 
     @staticmethod
-    def each(gradients: Sequence[Gradient], sample: TransitionBatch) -> list[tuple[Tensor, Outcome]]:
-        if traced := [one._graph for one in gradients if one._graph]:
-            return [(flat, Outcome(*parts)) for flat, parts in graphs.Traced.together(traced, *sample)]
-        return [one._eagerly(sample) for one in gradients]
+    def each(functions: Sequence[value_and_grad], batch: Any) -> list[tuple[Nest, Tensor]]:
+        """Of several losses at the same weights: side by side on the cores, where that is repeatable."""
+        results: list[Any] = []
+        for function in functions:
+            graph = function._compiled and function._compiled.fed(batch)
+            results.append(graph or function._eagerly(batch))
+        graphs = [one for one in results if isinstance(one, Graph)]
+        if len(graphs) > 1 and sum(graph.is_random for graph in graphs) < 2:
+            threads.share(Graph.run, graphs)
+        else:
+            for graph in graphs:
+                graph.run()
+        return [one.results(tensors=1)[::-1] if isinstance(one, Graph) else one for one in results]
 
-    def _eagerly(self, sample: TransitionBatch) -> tuple[Tensor, Outcome]:
+    def _eagerly(self, batch: Any) -> tuple[Nest, Tensor]:
+        for parameter in self._parameters:
+            parameter.clear_gradient(False)
         with _frozen(self._others):
-            value, outcome = self._loss(sample)
-            return self._optimizer.gradient(value), outcome
+            outputs = self._loss_fn(batch)
+            nests.leaves(outputs)[0].backward()
+        gradient = self._flat([_dense(parameter) for parameter in self._parameters])
+        return nests.map_leaves(to_array, outputs), gradient
 
-    def _record(self, *parts: Any) -> tuple[Tensor, Outcome]:
-        value, outcome = self._loss(TransitionBatch(*parts))
-        return graphs.flat_gradient(value, self._optimizer.parameters), outcome
+    def _record(self, batch: Any) -> tuple[Tensor, Nest]:
+        outputs, active = self._loss_fn(batch), recording.current()
+        assert active
+        weights = list(map(active.stand_in, self._parameters))
+        return self._flat(active.python_ops.gradients(nests.leaves(outputs)[0], weights)), outputs
+
+    def _flat(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        pairs = zip(self._parameters, gradients, strict=True)
+        parts = [paddle.zeros(one.shape) if part is None else part for one, part in pairs]
+        return paddle.concat([part if part.ndim == 1 else part.flatten() for part in parts])
+
+
+def _dense(parameter: Tensor) -> Tensor | None:
+    """Its gradient. That of a sparse embedding has only the rows that were looked up."""
+    if (gradient := parameter._grad_ivar()) is None or not gradient.is_selected_rows():
+        return gradient
+    whole = np.zeros(parameter.shape, np.float32)
+    np.add.at(whole, gradient.rows(), gradient.numpy())
+    return paddle.to_tensor(whole)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A drop-in `Linear` that is fast on a CPU."""
+"""Drop-ins for `Linear` and `Conv2D` that are fast on a CPU."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from parl_agents.backend.graphs import is_recording
-from parl_agents.backend.onednn.sequential import FusedSequential
+from parl_agents.backend import modes, recording
+from parl_agents.backend.onednn.sequential import Fusable
 from parl_agents.backend.onednn.specs import LayerSpec
 
 _LARGE = 250_000
-"""From this many weights on, a layer is worth a chain of its own."""
+"""From this many weights on, a layer gains by oneDNN even alone."""
+_Pair = tuple[int, int]
 
 
 def affine(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -22,29 +23,23 @@ def affine(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return paddle.addmm(bias, x, weight)
 
 
-class Linear(nn.Linear):
+class Linear(Fusable, nn.Linear):
     """`paddle.nn.Linear` on [N, inputs]. A small one is an `addmm`, which takes half the time."""
 
     def __init__(self, inputs: int, outputs: int, weight_attr: Any = None) -> None:
         super().__init__(inputs, outputs, weight_attr)
-        self._fused = FusedSequential([self], [False]) if inputs * outputs >= _LARGE else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.stock(x) if self._fused is None else self._fused(x)
+        self.gains_alone = inputs * outputs >= _LARGE
 
     def stock(self, x: Tensor) -> Tensor:
-        if paddle.in_dynamic_mode() or is_recording():
+        if (paddle.in_dynamic_mode() or recording.current()) and not modes.current().stock:
             return affine(self.bias, x, self.weight)
-        return super().forward(x)
+        return nn.Linear.forward(self, x)
 
-    def spec(self, relu: bool) -> LayerSpec:
-        return LayerSpec(tuple(self.weight.shape), relu)
-
-
-_Pair = tuple[int, int]
+    def spec(self) -> LayerSpec:
+        return LayerSpec(tuple(self.weight.shape), False)
 
 
-class Conv2D(nn.Conv2D):
+class Conv2D(Fusable, nn.Conv2D):
     """`paddle.nn.Conv2D`, with the same weights and results, and a ReLU after it if `relu`.
 
     Inputs and outputs are NCHW, but outputs are views of NHWC memory, which the next such layer
@@ -63,14 +58,11 @@ class Conv2D(nn.Conv2D):
         weight_attr: Any = None,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, weight_attr=weight_attr)
-        self._margin = padding
-        self._fused = FusedSequential([self], [relu])
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._fused(x)
+        self._margin, self._relu = padding, relu
 
     def stock(self, x: Tensor) -> Tensor:
-        return super().forward(x)
+        y = nn.Conv2D.forward(self, x)
+        return nn.functional.relu(y) if self._relu else y
 
-    def spec(self, relu: bool) -> LayerSpec:
-        return LayerSpec(tuple(self.weight.shape), relu, tuple(self._stride), self._margin)
+    def spec(self) -> LayerSpec:
+        return LayerSpec(tuple(self.weight.shape), self._relu, tuple(self._stride), self._margin)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -48,7 +49,7 @@ class PythonOps:
 
     def add(self, op: PythonOp, inputs: list[Value], weights: list[Value]) -> list[Value]:
         """The op reads its weights itself. They are given here for their gradients."""
-        results = self._operation(op.forward, inputs, op.shapes)
+        results = self.operation(op.forward, inputs, op.shapes)
         placeholders = [paddle.empty(shape, "float32") for shape in op.shapes]
         sources = [*inputs, *weights]
         for placeholder in placeholders:
@@ -85,7 +86,7 @@ class PythonOps:
             sources = list(itertools.compress(call.sources, needed))
             # With the results as inputs too, the executor cannot run it before the forward step.
             backward = call.op.backward(needed)
-            found = self._operation(
+            found = self.operation(
                 lambda *inputs, backward=backward: backward(*inputs[:-1]),
                 [*given, call.results[0]],
                 [source.shape for source in sources],
@@ -111,19 +112,21 @@ class PythonOps:
                 leaves += call.placeholders
         return calls
 
-    def _operation(
+    def operation(
         self, function: Callable[..., Sequence[Tensor]], inputs: list[Value], shapes: Sequence[Sequence[int]]
     ) -> list[Value]:
         def packed(parts: Sequence[Any]) -> Any:
             return parts[0] if len(parts) == 1 else tuple(parts)
 
+        # Paddle keeps what it is given for good, so the function and its memory are only lent.
+        lent = weakref.ref(function)
         functions = {
-            "fn_ptr": lambda *tensors: packed(function(*tensors)),
+            "fn_ptr": lambda *tensors: packed(lent()(*tensors)),  # type: ignore[misc]
             "infer_meta_fn_ptr": lambda *_: packed(
                 [paddle.static.MetaTensor(shape=list(shape), dtype=paddle.float32) for shape in shapes]
             ),
         }
-        self._functions.append(functions)
+        self._functions += function, functions
         return paddle._C_ops._run_python_op(
             *inputs,
             name=f"parl_agents_{next(_numbers)}",

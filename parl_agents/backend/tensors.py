@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_agents.backend import modes
+
+Parameter = paddle.base.framework.EagerParamBase
 _MAY_USE_GPU = paddle.device.is_compiled_with_cuda()
 _CPU, _SMALL = paddle.CPUPlace(), 200_000
 
 
 def to_tensor(array: np.ndarray) -> Tensor:
     """`array` on Paddle's current device. On the CPU, a large one is not copied."""
-    if (_MAY_USE_GPU and paddle.get_device() != "cpu") or not array.flags.writeable:
+    if (_MAY_USE_GPU and paddle.get_device() != "cpu") or not array.flags.writeable or modes.current().stock:
         return paddle.to_tensor(array)
     if array.nbytes > _SMALL or not array.size or not paddle.in_dynamic_mode():
         return paddle.from_dlpack(array)
@@ -39,3 +43,22 @@ def constant(array: np.ndarray) -> Tensor:
 def number(tensor: Tensor) -> float:
     """The value of a scalar tensor, many times faster than `float` gives it."""
     return float(tensor.numpy())
+
+
+def to_array(value: Tensor | float) -> np.ndarray:
+    return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+
+
+def split(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
+    """`paddle.split`, whose checks take longer than a small split."""
+    return paddle.split(x, sizes, axis) if modes.current().stock else paddle._C_ops.split(x, sizes, axis)
+
+
+def _parameter(array: np.ndarray, trainable: bool, attributes: dict[str, Any]) -> Tensor:
+    parameter = Parameter.from_tensor(paddle.to_tensor(array), trainable=trainable)
+    vars(parameter).update(attributes)
+    return parameter
+
+
+# Paddle pickles a parameter as a plain tensor, which has lost its rate, and which no optimiser takes.
+copyreg.pickle(Parameter, lambda one: (_parameter, (one.detach().clone().numpy(), one.trainable, vars(one))))

@@ -166,6 +166,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     flat = chosen | settings | {"algorithm": recipe.name, "env": name_of(env), "model": name_of(model)}
     _fit_actors_and_envs(flat, settings)
     config = Config.parse(flat, recipe)
+    config.learner.check_intent(settings)
     environment = Environment(env, critic_only=config.critic_only, **config.environment.model_dump())
     return dataclasses.replace(config, environment=environment.settings), environment
 

@@ -1,1 +1,1 @@
-"""The vocabulary: Model, Algorithm, Agent and Rollout."""
+"""The vocabulary: Model, Algorithm and Agent."""

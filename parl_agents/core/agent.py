@@ -18,6 +18,8 @@ from parl_agents.errors import InputError
 class Agent(AgentBase):
     """Stands between an environment's arrays and an algorithm's tensors."""
 
+    _were_training: list[paddle.nn.Layer] | None = None
+
     def __init__(self, algorithm: Any) -> None:
         self.alg = algorithm
         self.training = True
@@ -62,11 +64,18 @@ class Agent(AgentBase):
         paddle.jit.save(model, os.fspath(save_path), inputs)
 
     def train(self) -> None:
-        """Put layers such as dropout into training mode."""
-        self.alg.model.train()
-        self.training = True
+        """Put layers such as dropout into train mode. After `eval`, only those that were in it before."""
+        if self._were_training is None:
+            self.alg.model.train()
+        for layer in self._were_training or ():
+            layer.training = True
+        self.training, self._were_training = True, None
 
     def eval(self) -> None:
-        """Put layers such as dropout into evaluation mode."""
+        """Put layers such as dropout into eval mode."""
+        if self._were_training is None:
+            self._were_training = [
+                layer for layer in self.alg.model.sublayers(True) if layer.training
+            ] or None
         self.alg.model.eval()
         self.training = False

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -16,8 +16,47 @@ from parl_agents.errors import InputError
 Weights = dict[str, np.ndarray]
 
 
+class Hooks:
+    """All that is ever asked of a model, read from any Paddle layer. The defaults stand for what it lacks."""
+
+    policy: Callable[..., Any] | None = None
+    """`policy(obs)`, on a flat batch."""
+    value: Callable[..., Any] | None = None
+    """`value(obs)`; off-policy, `value(obs, action)`."""
+    policy_and_value: Callable[..., Any] | None = None
+    """Both in one pass."""
+    policy_output: str = "logits"
+    """Or `probabilities`."""
+    initial_state: Callable[[int], Nest] | None = None
+    unroll: Callable[..., Any] | None = None
+    unroll_policy: Callable[..., Any] | None = None
+    """`unroll` without the critic."""
+    skip_unroll: bool = False
+    """Call `policy` and `value` although there is an `unroll`."""
+    auxiliary_losses: Callable[..., Any] | None = None
+    noise_size: int | None = None
+    """If set, `unroll` also gets the last action, and so many standard normal numbers."""
+    raw_inputs: Sequence[str] = ()
+    """Paths in the observation that are never standardised."""
+    critic_only: Sequence[str] = ()
+    """Keys of the observation that acting can do without."""
+    critic: Any = None
+    """The layer that A3C's `critic_learning_rate` is for."""
+    Q1: Callable[..., Tensor] | None = None
+    """The first critic's value alone."""
+
+    def __init__(self, model: paddle.nn.Layer) -> None:
+        for name in Hooks.__annotations__:
+            found = getattr(model, name, None)
+            if found is not None and getattr(found, "__func__", None) is not Model.unroll:
+                setattr(self, name, found)
+
+
 class Model(ModelBase):
-    """Holds networks. A subclass defines either `policy(obs)` and `value(obs)`, or `unroll`."""
+    """Holds networks. A subclass defines `policy(obs)` and `value(obs)`, or `unroll`, and any of `Hooks`."""
+
+    compilable: ClassVar[bool] = False
+    """Its methods are pure Paddle, so they may run as a static graph. A subclass has to say so anew."""
 
     def initial_state(self, batch: int) -> Nest:
         """The memory of `batch` episodes that have not begun: a nest of [batch, ...] tensors."""
@@ -51,7 +90,8 @@ class Model(ModelBase):
 
 def get_weights(layer: paddle.nn.Layer) -> Weights:
     """A copy of any layer's parameters and buffers."""
-    return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
+    # Without the clone, `numpy` would keep a tensor's strides, and copy all of a buffer that it lies in.
+    return {name: tensor.detach().clone().numpy() for name, tensor in layer.state_dict().items()}
 
 
 def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, np.ndarray]) -> None:
@@ -59,7 +99,8 @@ def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, np.ndarray]) -> No
     tensors = layer.state_dict()
     _check_alike(tensors, weights)
     for name, tensor in tensors.items():
-        tensor.set_value(np.asarray(weights[name], str(tensor.dtype).removeprefix("paddle."), order="C"))
+        array = np.asarray(weights[name], str(tensor.dtype).removeprefix("paddle."), order="C")
+        tensor.set_value(array if tensor.is_contiguous() else paddle.to_tensor(array))
 
 
 def _check_alike(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -82,7 +82,7 @@ class Rollout:
         if len(rollouts) == 1:
             return rollouts[0]
         length = max(len(rollout.reward) for rollout in rollouts)
-        rollouts = [rollout._padded(length) for rollout in rollouts]
+        rollouts = [rollout.padded(length) for rollout in rollouts]
         joined = {
             name: nests.concatenate([getattr(rollout, name) for rollout in rollouts], axis=1)
             for name in _TIME_MAJOR
@@ -101,7 +101,7 @@ class Rollout:
             version=min(rollout.version for rollout in rollouts),
         )
 
-    def _padded(self, length: int) -> Rollout:
+    def padded(self, length: int) -> Rollout:
         if not (missing := length - len(self.reward)):
             return self
 

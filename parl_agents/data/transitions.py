@@ -21,10 +21,8 @@ class TransitionBatch(NamedTuple):
     next_mask: Any = None
     """[N, options]: the actions that are allowed there."""
     weight: Any = None
-    """Of each in the loss, if they were not drawn uniformly."""
-
-    def targets(self, next_values: Any) -> Any:
-        return self.reward + self.discount * next_values
+    """Importance-sampling weights, under prioritised replay."""
 
     def mean(self, losses: Any) -> Any:
+        """Under the importance-sampling weights."""
         return (losses if self.weight is None else self.weight * losses).mean()

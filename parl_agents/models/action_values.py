@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.backend.modes import has_hooks
 from parl_agents.models.attention import AttentionEncoder
 from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.encoders import Encoder, divided, public_part
@@ -25,7 +26,7 @@ class _Network(nn.Layer):
         super().__init__()
         self._attends = s.encoder == "attention"
         self.encoder = AttentionEncoder(space, s) if self._attends else Encoder(space, s, mlp=False)
-        if not (extra or self._attends or self.encoder._vectors):  # An image's encoder ends in a wide layer.
+        if not (extra or self._attends or self.encoder.vectors):  # An image's encoder ends in a wide layer.
             self.head = linear(self.encoder.width, outputs, gain)
         else:
             last = linear(s.hidden_sizes[-1], outputs, gain)
@@ -44,6 +45,7 @@ class QModel(BuiltIn):
     """Gives each action's value. Keywords are model settings."""
 
     settings_class = QModelSettings
+    compilable = True
 
     def __init__(self, observation_space: Any, action_space: Any, **settings: Any) -> None:
         super().__init__()
@@ -76,6 +78,8 @@ class _ControlModel(BuiltIn):
         self._complete(s)
 
     def value(self, obs: Nest, action: Tensor) -> list[Tensor]:
+        if any(type(one) is not _Network or has_hooks(one) for one in self.critics):
+            return [critic(obs, action) for critic in self.critics]
         return MLP.each([one.head for one in self.critics], [one.inputs(obs, action) for one in self.critics])
 
     def get_actor_params(self) -> list[Tensor]:
@@ -88,6 +92,7 @@ class _ControlModel(BuiltIn):
 class SACModel(_ControlModel):
     """Keywords are model settings."""
 
+    compilable = True
     _outputs_per_action = 2
 
     def policy(self, obs: Nest) -> tuple[Tensor, Tensor]:
@@ -99,6 +104,7 @@ class SACModel(_ControlModel):
 class TD3Model(_ControlModel):
     """Keywords are model settings."""
 
+    compilable = True
     _outputs_per_action = 1
 
     def policy(self, obs: Nest) -> Tensor:

@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.backend.layers import Linear
-from parl_agents.core.model import Model, Weights, get_weights, set_weights
+from parl_agents.core.model import Hooks, Model, Weights, get_weights, set_weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.distributions import Gaussian
 from parl_agents.models.heads import middle_and_radius, require_bounds
@@ -28,7 +28,7 @@ class ActorCritic(Model):
         if not (isinstance(actor, nn.Layer) and isinstance(critic, nn.Layer)):
             raise InputError("The actor and the critic must be Paddle layers.")
         self.actor, self.critic = actor, critic
-        self.policy_output = getattr(actor, "policy_output", "logits")
+        self.policy_output = Hooks(actor).policy_output
 
     def policy(self, obs: Nest) -> Any:
         return self.actor(obs)

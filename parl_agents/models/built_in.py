@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from paddle import nn
 
 from parl_agents.backend.onednn.sequential import allow_bfloat16
 from parl_agents.core.model import Model
-from parl_agents.models.encoders import has_images
+from parl_agents.models.attention import AttentionEncoder
 from parl_agents.settings.models import NetworkSettings
-
-_MOST_TRACED_WEIGHTS = 1_000_000
-"""A larger model gains nothing by a graph."""
 
 
 class BuiltIn(Model):
-    """Made from the spaces and from settings. Parts of the observation in `critic_only` may be left out."""
+    """Made from the spaces and from keywords, which are the settings of its `settings_class`."""
 
     settings_class: ClassVar[type[NetworkSettings]]
-    critic_only: tuple[str, ...] = ()
 
-    def _complete(self, settings: NetworkSettings) -> None:
-        """Once all layers are there."""
-        self.raw_inputs = [mask for layer in self.sublayers() for mask in getattr(layer, "masks", ())]
+    def _complete(self, settings: NetworkSettings, foreign: object = None) -> None:
+        """Once all layers are there. `foreign` is a part that the user gave."""
+        attending = [layer for layer in self.sublayers() if isinstance(layer, AttentionEncoder)]
+        self.raw_inputs = [mask for layer in attending for mask in layer.masks]
+        self.own_kinds = {type(layer) for layer in self.sublayers()} if foreign is None else set()
         if settings.precision == "mixed":
             allow_bfloat16(self)
 
-    @property
-    def _traceable(self) -> bool:
-        """Whether a static graph is sure to do what this model does, and to be faster."""
-        parts = self._own_code()
-        return (
-            all(type(part).__module__.startswith(("parl_agents.", "paddle.")) for part in parts)
-            and not any(map(has_images, parts))
-            and all(parameter.place.is_cpu_place() for parameter in self.parameters())
-            and sum(math.prod(parameter.shape) for parameter in self.parameters()) <= _MOST_TRACED_WEIGHTS
-        )
 
-    def _own_code(self) -> list[Any]:
-        """All objects whose methods run in a pass."""
-        return self.sublayers(include_self=True)
+def declares_compilable(one: object) -> bool:
+    """Each class speaks for itself, since a subclass may do in Python what a graph would miss."""
+    return bool(vars(type(one)).get("compilable"))
+
+
+def is_compilable(model: nn.Layer) -> bool:
+    """A built-in model is not once the user has put other kinds of layer into it."""
+    is_as_built = (
+        not isinstance(model, BuiltIn) or {type(one) for one in model.sublayers()} <= model.own_kinds
+    )
+    return declares_compilable(model) and is_as_built

@@ -30,6 +30,7 @@ class DefaultModel(BuiltIn):
     """
 
     settings_class = ModelSettings
+    compilable = True
 
     def __init__(
         self, observation_space: Any, action_space: Any, *, filter: Any = None, **settings: Any
@@ -69,7 +70,7 @@ class DefaultModel(BuiltIn):
             encoder = MLP(width, s.hidden_sizes[-1:], s.activation)
         gain = 1.0 if self.trunk is None else 0.1
         self.critic = _tower("critic", encoder, width, s, lambda inputs: linear(inputs, 1, gain))
-        self._complete(s)
+        self._complete(s, filter)
 
     def initial_state(self, batch: int) -> Nest:
         memories = {
@@ -165,13 +166,10 @@ class DefaultModel(BuiltIn):
         return public_part(obs, self.critic_only)
 
     @property
-    def _is_plain(self) -> bool:
+    def skip_unroll(self) -> bool:
         """Whether `policy` and `value` say all, so that those of a subclass are what counts."""
         attends = any(isinstance(layer, AttentionEncoder) for layer in self.sublayers())
         return type(self).unroll is DefaultModel.unroll and not self._has_memory and not attends
-
-    def _own_code(self) -> list[Any]:
-        return [*super()._own_code(), *([self.belief.filter] if self.belief else [])]
 
 
 def _is_shared(encoder: Any, settings: ModelSettings) -> bool:

@@ -30,18 +30,18 @@ class Encoder(nn.Layer):
             raise InputError(
                 f"encoder={settings.encoder} is for images, and {space} has none. Set encoder=auto."
             )
-        images, self._vectors = self._sorted(parts)
+        images, self.vectors = self._sorted(parts)
         # Stored weights have this name.
         self.pictures = nn.LayerList([_Image(part, settings.encoder) for part in images])
-        width = sum(map(spaces.width, self._vectors))
-        self.mlp = MLP(width, settings.hidden_sizes, settings.activation) if mlp and self._vectors else None
+        width = sum(map(spaces.width, self.vectors))
+        self.mlp = MLP(width, settings.hidden_sizes, settings.activation) if mlp and self.vectors else None
         self.width = sum(image.network.width for image in self.pictures)
         self.width += width if self.mlp is None else self.mlp.width
 
     def forward(self, obs: nests.Nest) -> Tensor:
         images, vectors = self._sorted(nests.leaves(obs))
         features = [encode(image) for encode, image in zip(self.pictures, images, strict=True)]
-        vectors = [flat(*pair) for pair in zip(self._vectors, vectors, strict=True)]
+        vectors = [flat(*pair) for pair in zip(self.vectors, vectors, strict=True)]
         return side_by_side(features + (vectors if self.mlp is None else [self.mlp(side_by_side(vectors))]))
 
     def _sorted(self, parts: list[Any]) -> tuple[list[Any], list[Any]]:

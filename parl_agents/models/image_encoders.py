@@ -33,12 +33,10 @@ class ConvEncoder(nn.Layer):
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
         self.linear = linear(channels * rows * columns, width)
         self._layer_norm, self.width = layer_norm, width
-        self._fused = FusedSequential(
-            [*self.convolutions, self.linear], [True] * len(convolutions) + [not layer_norm]
-        )
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self._fused(images)
+        ending = [] if self._layer_norm else [F.relu]
+        x = FusedSequential(self.convolutions, flatten_maps, self.linear, *ending)(images)
         return F.relu(0.5 * F.layer_norm(x, [self.width])) if self._layer_norm else x
 
 

@@ -15,7 +15,8 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.backend.layers import Conv2D, Linear
-from parl_agents.backend.onednn.sequential import FusedSequential, together
+from parl_agents.backend.modes import has_hooks
+from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
 
@@ -50,24 +51,20 @@ class MLP(nn.Layer):
         self.last = last
         self._activation = getattr(nn.functional, activation)
         self.width = widths[-1]
-        ending = [] if last is None else [last]
-        relus = [True] * len(widths) + [False] * len(ending)
-        self._fused = FusedSequential([*self.layers, *ending], relus) if activation == "relu" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._fused is not None:
-            return self._fused(x)
-        for layer in self.layers:
-            x = self._activation(layer(x))
-        return x if self.last is None else self.last(x)
+        return self._sequential()(x)
 
     @staticmethod
-    def each(networks: Sequence[MLP], xs: Sequence[Tensor]) -> list[Tensor]:
+    def each(networks: Sequence[nn.Layer], xs: Sequence[Tensor]) -> list[Tensor]:
         """Each network on its input, at the same time where that can be done."""
-        chains = [network._fused for network in networks if network._fused]
-        if len(chains) == len(networks):
-            return together(chains, xs)
+        if all(type(one) is MLP and not has_hooks(one) for one in networks):
+            return FusedSequential.each(list(map(MLP._sequential, networks)), xs)
         return [network(x) for network, x in zip(networks, xs, strict=True)]
+
+    def _sequential(self) -> FusedSequential:
+        hidden = [step for layer in self.layers for step in (layer, self._activation)]
+        return FusedSequential(*hidden, *([] if self.last is None else [self.last]))
 
 
 def flat(space: Any, x: Tensor, from_zero: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from parl_agents._nests import Nest
-from parl_agents.core.model import Model
+from parl_agents.core.model import Hooks
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.distributions import Distribution
@@ -31,23 +31,23 @@ class Network:
     has_critic = True
 
     def __init__(self, model: nn.Layer) -> None:
-        self.model = model
+        self.model, self.hooks = model, Hooks(model)
         self.action_space: Any = None
 
     @staticmethod
     def of(model: nn.Layer) -> Network:
         """The way to call `model`."""
-        has_unroll = getattr(type(model), "unroll", Model.unroll) is not Model.unroll
-        if has_unroll and not getattr(model, "_is_plain", False):
+        hooks = Hooks(model)
+        if hooks.unroll and not hooks.skip_unroll:
             return Network(model)
-        if not callable(getattr(model, "policy", None)):
+        if not callable(hooks.policy):
             raise InputError(
                 f"{type(model).__name__} needs policy(obs) and value(obs), or unroll(obs, first, state)."
             )
         return PlainNetwork(model)
 
     def initial_state(self, batch: int) -> Nest:
-        return self.model.initial_state(batch) if hasattr(self.model, "initial_state") else ()
+        return self.hooks.initial_state(batch) if self.hooks.initial_state else ()
 
     def unroll(self, obs: Nest, first: Tensor, state: Nest) -> Unrolled:
         output, values, state, *info = self.model.unroll(obs, first, state)
@@ -81,8 +81,7 @@ class PlainNetwork(Network):
 
     def __init__(self, model: nn.Layer) -> None:
         super().__init__(model)
-        self.has_critic = callable(getattr(model, "value", None))
-        self._both = getattr(model, "policy_and_value", None)
+        self.has_critic = callable(self.hooks.value)
 
     def initial_state(self, batch: int) -> Nest:
         return ()
@@ -90,8 +89,8 @@ class PlainNetwork(Network):
     def unroll(self, obs: Nest, first: Tensor, state: Nest) -> Unrolled:
         if not self.has_critic:
             return self.policy(obs, first, state)._replace(values=paddle.zeros(first.shape))
-        flat = merge_time(obs)
-        output, values = self._both(flat) if self._both else (self.model.policy(flat), self.model.value(flat))
+        flat, both = merge_time(obs), self.hooks.policy_and_value
+        output, values = both(flat) if both else (self.model.policy(flat), self.model.value(flat))
         return Unrolled(self._distribution(output, first), self._values(values, first), state, {})
 
     def policy(self, obs: Nest, first: Tensor, state: Nest, *, greedy: bool = False) -> Unrolled:
@@ -103,7 +102,10 @@ class PlainNetwork(Network):
     def _distribution(self, output: Any, first: Tensor) -> Distribution:
         steps, columns = first.shape
         return OverTime(
-            outputs.read_policy(self.model, output, self.action_space, steps * columns), [steps, columns]
+            outputs.read_policy(
+                self.model, self.hooks.policy_output, output, self.action_space, steps * columns
+            ),
+            [steps, columns],
         )
 
     @staticmethod

@@ -19,13 +19,13 @@ from parl_agents.models.distributions.base import combine
 from parl_agents.models.heads import from_logits, middle_and_radius
 
 
-def read_policy(model: nn.Layer, output: Any, space: Any, batch: int) -> Distribution:
+def read_policy(model: nn.Layer, kind: str, output: Any, space: Any, batch: int) -> Distribution:
     """The distribution that `policy(obs)` means. Without a `space`, a tensor is one choice's logits."""
     if isinstance(output, Distribution):
         return output
     if space is None and paddle.is_tensor(output):
         space = Discrete(output.shape[-1])
-    return combine(_read_part(model, output, spaces.as_nest(space), batch, "action"))
+    return combine(_read_part(model, kind, output, spaces.as_nest(space), batch, "action"))
 
 
 def read_unrolled(output: Any) -> Distribution:
@@ -99,16 +99,19 @@ def check_fits(distribution: Distribution, space: Any, batch: list[int]) -> None
         )
 
 
-def _read_part(model: nn.Layer, output: Any, space: Any, batch: int, path: str) -> nests.Nest:
+def _read_part(model: nn.Layer, kind: str, output: Any, space: Any, batch: int, path: str) -> nests.Nest:
     if isinstance(output, Distribution):
         return output
     if isinstance(space, dict) and isinstance(output, Mapping) and space.keys() == output.keys():
         return {
-            key: _read_part(model, output[key], part, batch, f"{path}_{key}") for key, part in space.items()
+            key: _read_part(model, kind, output[key], part, batch, f"{path}_{key}")
+            for key, part in space.items()
         }
     is_sequence = isinstance(output, (tuple, list))
     if isinstance(space, tuple) and is_sequence and len(space) == len(output):
-        return tuple(_read_part(model, output[i], part, batch, f"{path}_{i}") for i, part in enumerate(space))
+        return tuple(
+            _read_part(model, kind, output[i], part, batch, f"{path}_{i}") for i, part in enumerate(space)
+        )
     if (
         isinstance(space, Box) and is_sequence and len(output) == 2
     ):  # As in PARL's PPO: the mean and the scale.
@@ -121,7 +124,7 @@ def _read_part(model: nn.Layer, output: Any, space: Any, batch: int, path: str) 
     flat = _flat(output, space, batch, path)
     if isinstance(space, Box):
         return distributions.Gaussian(flat, _free_log_scale(model, space, path).exp())
-    return from_logits(space, _as_logits(model, flat, space))
+    return from_logits(space, _as_logits(kind, flat, space))
 
 
 def _flat(output: Tensor, space: Any, batch: int, path: str) -> Tensor:
@@ -136,8 +139,7 @@ def _flat(output: Tensor, space: Any, batch: int, path: str) -> Tensor:
     )
 
 
-def _as_logits(model: nn.Layer, output: Tensor, space: Any) -> Tensor:
-    kind = getattr(model, "policy_output", "logits")
+def _as_logits(kind: str, output: Tensor, space: Any) -> Tensor:
     if kind == "logits":
         return output
     if kind != "probabilities":

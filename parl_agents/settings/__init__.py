@@ -1,1 +1,27 @@
-"""Every setting, with its type, range and meaning. Nothing here imports Paddle."""
+"""Every setting, with its type, range and meaning. Nothing here imports Paddle.
+
+An algorithm of your own subclasses one of these as its `settings_class`.
+"""
+
+from parl_agents.settings.algorithms import (
+    A2CSettings,
+    A3CSettings,
+    IMPALASettings,
+    OnPolicySettings,
+    PPOSettings,
+    REINFORCESettings,
+)
+from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings, SACSettings, TD3Settings
+
+__all__ = [
+    "A2CSettings",
+    "A3CSettings",
+    "DQNSettings",
+    "IMPALASettings",
+    "OffPolicySettings",
+    "OnPolicySettings",
+    "PPOSettings",
+    "REINFORCESettings",
+    "SACSettings",
+    "TD3Settings",
+]

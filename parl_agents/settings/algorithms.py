@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PlainSerializer
 
 from parl_agents import schedules
+from parl_agents._references import NOT_IMPORTABLE, name_of
+from parl_agents.errors import InputError
 from parl_agents.settings.base import Count, Fraction, NonNegative, Positive, Settings
 from parl_agents.settings.models import ModelSettings, NetworkSettings
+
+OPTIMIZERS = ("adam", "adamw", "rmsprop")
 
 
 def _in_order(pieces: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -16,36 +22,65 @@ def _in_order(pieces: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return pieces
 
 
-Schedule = (
-    Literal["constant", "linear"] | Annotated[list[tuple[Fraction, NonNegative]], AfterValidator(_in_order)]
-)
+def _function(given: Any) -> Any:
+    if not (callable(given) or (isinstance(given, str) and (":" in given or given == NOT_IMPORTABLE))):
+        raise ValueError("Input should be a function, or its module:name")
+    return given
+
+
+_Function = Annotated[Any, AfterValidator(_function)]
+_BY_NAME = PlainSerializer(lambda given: name_of(given) if callable(given) else given, when_used="json")
+_Pieces = Annotated[list[tuple[Fraction, NonNegative]], AfterValidator(_in_order)]
+_Optimizer = Annotated[Literal["adam", "adamw", "rmsprop"] | _Function, _BY_NAME]
+Schedule = Annotated[Literal["constant", "linear", "cosine"] | _Pieces | _Function, _BY_NAME]
 
 
 class AlgorithmSettings(Settings):
     """Every algorithm"""
 
     whole_episodes: ClassVar[bool] = False
-    model_settings: ClassVar[type[NetworkSettings]]
+    model_settings: ClassVar[type[NetworkSettings]] = NetworkSettings
     """Those of its built-in model."""
     action_kind: ClassVar[str] = "any actions"
 
     gamma: Fraction = 0.99
-    """Discount."""
+    """Discount factor γ."""
     learning_rate: Positive = 1e-3
-    """The optimiser's rate at the start."""
+    """Learning rate, before its schedule."""
     learning_rate_schedule: Schedule = "constant"
-    """`constant`, `linear` (to zero at `steps`), or pairs of [fraction of `steps`, factor]."""
-    optimizer: Literal["adam", "rmsprop"] = "adam"
-    """The optimiser."""
+    """`constant`, `linear`, `cosine`, pairs, or a function: see [schedules](algorithms.md#schedules)."""
+    learning_rate_warmup: Fraction = 0.0
+    """Fraction of `steps` over which a further factor on the rate rises linearly from 0 to 1."""
+    optimizer: _Optimizer = "adam"
+    """`adam`, `adamw`, `rmsprop`, or a [factory](algorithms.md#optimisers) of any Paddle optimiser."""
     optimizer_epsilon: Positive = 1e-8
-    """Added to the root of the optimiser's mean squared gradient."""
+    """ε of Adam, AdamW and RMSProp."""
+    weight_decay: NonNegative | None = None
+    """Decoupled in AdamW, else an L2 penalty. Unset: 0.01 in AdamW, else none."""
     max_grad_norm: Positive | None = 40.0
     """Clip the gradient's global norm to this."""
+    compile: Literal["auto"] | bool = "auto"
+    """`auto`, `true` or `false`, which is [stock eager Paddle](architecture.md#compile) throughout."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
         """Whether these actions are of `action_kind`."""
         return True
+
+    def check_intent(self, given: Collection[str]) -> None:
+        """For a new run: refuse what is valid, but hardly what the user meant by the `given` settings."""
+        if "optimizer_epsilon" in given and self.optimizer not in OPTIMIZERS:
+            warnings.warn(
+                "optimizer_epsilon does not reach an optimizer factory. Set it there.", stacklevel=4
+            )
+        for name, pieces in self:
+            if name.endswith("_schedule") and isinstance(pieces, list):
+                pauses = name == "learning_rate_schedule" and any(not value for _, value in pieces[:-1])
+                if pauses or pieces[-1][0] == 1:
+                    raise InputError(
+                        f"{name} is ambiguous: each pair's factor holds until the next pair, and nothing is "
+                        "interpolated. For ramps, use learning_rate_warmup, linear, cosine or a function."
+                    )
 
 
 class OnPolicySettings(AlgorithmSettings):
@@ -54,11 +89,11 @@ class OnPolicySettings(AlgorithmSettings):
     model_settings = ModelSettings
 
     entropy_coeff: NonNegative = 0.01
-    """Weight of the entropy bonus at the start."""
+    """Coefficient of the entropy bonus, before its schedule."""
     entropy_schedule: Schedule = "constant"
     """As `learning_rate_schedule`."""
     vf_loss_coeff: NonNegative = 0.5
-    """Weight of the value loss, which is half the squared error."""
+    """Coefficient of the value loss, which is half the squared error."""
     normalize_advantages: bool = False
     """Standardise the advantages in each minibatch."""
 
@@ -73,17 +108,17 @@ class A2CSettings(OnPolicySettings):
 class A3CSettings(A2CSettings):
     """A3C"""
 
-    optimizer: Literal["adam", "rmsprop"] = "rmsprop"
-    """The optimiser."""
+    optimizer: _Optimizer = "rmsprop"
+    """As in the paper, RMSProp."""
     critic_learning_rate: Positive | None = None
-    """The rate for the parameters under `model.critic`. Unset: `learning_rate`."""
+    """Learning rate of the parameters under `model.critic`. Unset: `learning_rate`."""
 
 
 class _MinibatchSettings(OnPolicySettings):
     epochs: Count = 1
     """Passes over each rollout."""
     minibatch_size: Count | None = None
-    """Steps in one gradient. IMPALA, and a model with memory, round it to whole sequences. Unset: all."""
+    """Steps in a minibatch. IMPALA, and a model with memory, round it to whole sequences. Unset: all."""
 
 
 class IMPALASettings(_MinibatchSettings):
@@ -92,9 +127,9 @@ class IMPALASettings(_MinibatchSettings):
     vtrace_lambda: Fraction = 1.0
     """λ of V-trace."""
     clip_rho_threshold: Positive = 1.0
-    """Upper limit of the importance weights in the value targets."""
+    """V-trace's ρ̄: truncation of the importance weights in the value targets."""
     clip_pg_rho_threshold: Positive = 1.0
-    """Upper limit of the importance weights in the policy gradient."""
+    """Truncation of the importance weights in the policy gradient."""
 
 
 class PPOSettings(_MinibatchSettings):
@@ -107,11 +142,11 @@ class PPOSettings(_MinibatchSettings):
     gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation."""
     clip_range: Positive = 0.2
-    """How far the probability ratio may leave 1 before it stops earning."""
+    """PPO's ε: the probability ratio is clipped to 1 ± ε."""
     value_clip_range: Positive | None = None
-    """How far a value may leave its earlier prediction before it stops earning."""
+    """Value clipping: the loss also counts the value clipped to this range around its old one."""
     target_kl: Positive | None = None
-    """End an update once a minibatch's estimated KL from the update's start passes this."""
+    """Early stopping: end an update once a minibatch's approximate KL divergence passes this."""
     recompute_advantages: bool = False
     """Estimate the advantages anew before each epoch."""
     actor_values: bool = True
@@ -124,6 +159,6 @@ class REINFORCESettings(OnPolicySettings):
     whole_episodes = True
 
     normalize_advantages: bool = True
-    """Standardise the returns, or what the baseline leaves of them, across the batch."""
+    """Standardise the returns, less any baseline, across the batch."""
     baseline: bool = False
-    """Subtract a learned value from each return."""
+    """Subtract a learned state-value baseline from each return."""

@@ -39,7 +39,7 @@ class ModelSettings(_TwoPartSettings):
     initial_log_scale: Annotated[Number, Field(ge=-10, le=2)] = -0.5
     """Log of a Gaussian's first scale, in halves of the action range."""
     memory: Literal["none", "lstm", "gru", "transformer", "latent"] = "none"
-    """What the policy keeps of the episode so far."""
+    """The policy's memory, for partially observable tasks."""
     memory_for: Literal["separate", "shared", "actor", "critic"] = "separate"
     """Who has the memory. `shared` shares the encoder too. A latent one is always shared."""
     memory_size: Count = 64
@@ -77,11 +77,11 @@ class ControlModelSettings(_TwoPartSettings):
     """The built-in model of SAC, TD3 and DDPG"""
 
     critics: Count = 2
-    """How many critics there are. Targets take the least of their values."""
+    """Number of Q-networks. Targets take their minimum."""
 
 
 class QModelSettings(NetworkSettings):
     """The built-in model of DQN"""
 
     dueling: bool = False
-    """Action values are a state's value plus each action's advantage (Wang et al., 2016)."""
+    """The dueling architecture (Wang et al., 2016)."""

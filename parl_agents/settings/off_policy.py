@@ -16,28 +16,30 @@ from parl_agents.settings.models import ControlModelSettings, QModelSettings
 class OffPolicySettings(AlgorithmSettings):
     """Every off-policy algorithm"""
 
+    action_kind = "one Discrete action, or one Box"
+
     max_grad_norm: Positive | None = None
     """Clip the gradient's global norm to this."""
     learning_starts: Natural = 1000
-    """Steps of random play before the first update."""
+    """Steps with uniformly random actions before the first gradient step."""
     buffer_size: Count = Field(1_000_000, validate_default=True)
-    """Steps that the replay buffer holds."""
+    """Capacity of the replay buffer, in steps."""
     save_buffer: bool = True
     """Write the buffer's new transitions into the run folder with each checkpoint."""
     minibatch_size: Count = 256
-    """Steps in one update."""
+    """Transitions in a minibatch."""
     updates_per_step: Positive = 1.0
-    """Updates for each environment step, however fast the actors are."""
+    """Replay ratio: gradient steps for each environment step, however fast the actors are."""
     n_step: Count = Field(1, le=100)
-    """Rewards that are summed before a target bootstraps."""
+    """n of the n-step returns."""
     prioritized: bool = False
-    """Draw steps by the size of their last error (Schaul et al., 2016), rather than uniformly."""
+    """Prioritised experience replay by TD error (Schaul et al., 2016)."""
     priority_exponent: Fraction = 0.6
-    """The power of that error to which a step's chance is proportional."""
+    """Its α: a transition is sampled in proportion to this power of its TD error."""
     importance_exponent: Fraction = 0.4
-    """How much of the bias of those chances is undone at the start. It rises to 1 at `steps`."""
+    """Its β, the exponent of the importance-sampling weights. It rises to 1 at `steps`."""
     tau: Fraction = Field(0.005, gt=0)
-    """The part of the way that a target network moves toward its model."""
+    """Polyak coefficient τ of the target networks."""
 
     @field_validator("buffer_size")
     @classmethod
@@ -48,6 +50,10 @@ class OffPolicySettings(AlgorithmSettings):
             )
         return size
 
+    @staticmethod
+    def takes(action_space: Any) -> bool:
+        return isinstance(action_space, (Discrete, Box))
+
 
 class ControlSettings(OffPolicySettings):
     """SAC, TD3 and DDPG"""
@@ -56,7 +62,7 @@ class ControlSettings(OffPolicySettings):
     action_kind = "one Box of continuous actions with finite bounds"
 
     critic_learning_rate: Positive | None = None
-    """The critics' rate at the start. Unset: `learning_rate`."""
+    """The critics' learning rate. Unset: `learning_rate`."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
@@ -67,24 +73,24 @@ class SACSettings(ControlSettings):
     """SAC"""
 
     entropy_coeff: Positive = 0.2
-    """The temperature at the start."""
+    """Initial temperature α."""
     learn_temperature: bool = True
-    """Move the temperature so that the policy has `target_entropy`."""
+    """Tune α automatically toward `target_entropy`."""
     target_entropy: Number | None = None
-    """In nats, of actions between -1 and 1. Unset: minus their number."""
+    """In nats, of actions between -1 and 1. Unset: minus the action dimension."""
 
 
 class TD3Settings(ControlSettings):
     """TD3 and DDPG"""
 
     exploration_noise: NonNegative = 0.1
-    """Standard deviation of the noise on the actors' actions, in halves of their range."""
+    """Standard deviation of the Gaussian exploration noise, for actions between -1 and 1."""
     target_noise: NonNegative = 0.2
-    """That of the noise on the actions in a target."""
+    """Standard deviation of the noise of target policy smoothing."""
     target_noise_clip: NonNegative = 0.5
-    """The most that this noise can be."""
+    """That noise is clipped to ± this."""
     policy_delay: Count = 2
-    """Updates of the critics for one of the actor and of the target networks."""
+    """Critic updates for each update of the actor and the target networks."""
 
 
 class DQNSettings(OffPolicySettings):
@@ -94,15 +100,15 @@ class DQNSettings(OffPolicySettings):
     action_kind = "one Discrete action"
 
     tau: Fraction = Field(1.0, gt=0)
-    """The part of the way that the target network moves toward the model."""
+    """Polyak coefficient τ of the target network. 1 is a hard update."""
     target_update_every: Count = 250
-    """Updates between two such moves."""
+    """Gradient steps between updates of the target network."""
     double: bool = True
-    """The model picks the next action, and the target network values it (van Hasselt et al., 2016)."""
+    """Double Q-learning (van Hasselt et al., 2016)."""
     exploration_steps: Count = 50_000
-    """Steps after `learning_starts` over which the chance of a random action falls from 1."""
+    """Steps after `learning_starts` over which the ε of ε-greedy exploration falls linearly from 1."""
     final_epsilon: Fraction = 0.01
-    """That chance afterwards."""
+    """ε afterwards."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:

@@ -18,7 +18,7 @@ import safetensors.numpy
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.files import rename_synced, write_synced
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _INDEX = "checkpoint.json"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 Kind = Literal["step", "best"]

@@ -107,7 +107,8 @@ def start_run(
         trainer = Trainer(
             config, environment, folder, agent, description, actors, stats, replay, quiet, callback
         )
-        return Run(folder.root, agent, trainer.run())
+        agent.eval()
+    return Run(folder.root, agent, trainer.run())
 
 
 def _checked_factory(

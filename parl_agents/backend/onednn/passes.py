@@ -1,4 +1,4 @@
-"""Batches on their way through chains of layers: the tensors that oneDNN's plans are pointed at."""
+"""Batches on their way through fused layers: the tensors that oneDNN's plans are pointed at."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_IDLE_BYTES = 300e6
 
 
 class Work(NamedTuple):
-    """A chain, and the form of its input."""
+    """A network, and the form of its input."""
 
     specs: tuple[LayerSpec, ...]
     parameters: Sequence[Tensor]
@@ -35,7 +35,7 @@ class Work(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    chain: int
+    network: int
     start: int
     plan: Plan
     key: Any
@@ -67,7 +67,7 @@ class _Shelf:
 
 
 class Pass:
-    """Chains that run side by side, on all cores. If those are more, the batches are cut into pieces.
+    """Networks that run side by side, on all cores. If those are more, the batches are cut into pieces.
 
     If it may `keep` them, it holds the plans, and with them the activations, until it is dropped.
     """
@@ -92,8 +92,8 @@ class Pass:
         return list(map(_empty, self.shapes))
 
     def new_gradients(self, for_x: bool, for_parameters: bool) -> tuple[list[Tensor], list[list[Tensor]]]:
-        """For each chain's input, and for the parameters in each piece."""
-        shares = [self._works[piece.chain].parameters for piece in self._pieces if for_parameters]
+        """For each network's input, and for the parameters in each piece."""
+        shares = [self._works[piece.network].parameters for piece in self._pieces if for_parameters]
         return (
             [_empty(work.shape) for work in self._works if for_x],
             [[paddle._C_ops.empty(one.shape, paddle.float32, _CPU) for one in share] for share in shares],
@@ -106,9 +106,9 @@ class Pass:
         ]
 
         def point(piece: _Piece) -> dnnl.Program:
-            x, y, *parameters = addresses[piece.chain]
-            x += 4 * piece.start * self._works[piece.chain].strides[0]
-            piece.plan.point_forward(x, y + _offset(piece, self.shapes[piece.chain]), *parameters)
+            x, y, *parameters = addresses[piece.network]
+            x += 4 * piece.start * self._works[piece.network].strides[0]
+            piece.plan.point_forward(x, y + _offset(piece, self.shapes[piece.network]), *parameters)
             return piece.plan.forward
 
         def run_once(cut: tuple[int, int, int]) -> None:
@@ -121,10 +121,10 @@ class Pass:
             self._each(run_once, self._cuts)
 
     def backward(self, dys: Sequence[Tensor], dxs: list[Tensor], shares: list[list[Tensor]]) -> list[Tensor]:
-        """`dys` have their channels last. Returns the gradients of all chains' parameters, in order."""
+        """`dys` have their channels last. Returns the gradients of all networks' parameters, in order."""
         programs = []
         for k, piece in enumerate(self._pieces):
-            i = piece.chain
+            i = piece.network
             piece.plan.point_backward(
                 dys[i].data_ptr() + _offset(piece, self.shapes[i]),
                 dxs[i].data_ptr() + _offset(piece, self._works[i].shape) if dxs else 0,
@@ -134,8 +134,8 @@ class Pass:
         self._each(dnnl.Program.run, programs)
         sums: dict[int, list[Tensor]] = {}
         for piece, share in zip(self._pieces, shares, strict=False):
-            if sums.setdefault(piece.chain, share) is not share:
-                for total, part in zip(sums[piece.chain], share, strict=True):
+            if sums.setdefault(piece.network, share) is not share:
+                for total, part in zip(sums[piece.network], share, strict=True):
                     paddle._C_ops.add_(total, part)
         return [gradient for share in sums.values() for gradient in share]
 
@@ -150,10 +150,10 @@ class Pass:
             for item in items:
                 function(item)
 
-    def _borrow(self, chain: int, start: int, rows: int) -> _Piece:
-        specs, _, bfloat16, shape, strides = self._works[chain]
+    def _borrow(self, network: int, start: int, rows: int) -> _Piece:
+        specs, _, bfloat16, shape, strides = self._works[network]
         key = specs, (rows, *shape[1:]), strides, bfloat16
-        return _Piece(chain, start, self._shelf.take(key), key)
+        return _Piece(network, start, self._shelf.take(key), key)
 
 
 def _offset(piece: _Piece, shape: Shape) -> int:

@@ -1,4 +1,4 @@
-"""The oneDNN programs, forward and backward, of a chain of convolutions and linear layers."""
+"""The oneDNN programs, forward and backward, of a sequence of convolutions and linear layers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a chain of convolutions and linear layers on the CPU as one step, eager or in a traced graph."""
+"""Runs convolutions, linear layers and ReLUs on the CPU as one step, eagerly or in a graph."""
 
 from __future__ import annotations
 
@@ -8,87 +8,128 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor, nn
 
-from parl_agents.backend import graphs
+from parl_agents.backend import modes, recording
 from parl_agents.backend.onednn import dnnl
 from parl_agents.backend.onednn.passes import Pass, Work
-from parl_agents.backend.onednn.specs import measure, nhwc_strides
+from parl_agents.backend.onednn.specs import LayerSpec, measure, nhwc_strides
 
 _LEAST_FOR_A_CALL = 1e6
 """With fewer multiplications, linear layers gain less than the call costs."""
 
 
-class FusedSequential:
-    """Calls layers that have a `spec` and a `stock` way, each perhaps followed by a ReLU.
+class Fusable(nn.Layer):
+    """A layer with a `weight` and a `bias` that oneDNN can run."""
 
-    Paddle's own operations do it in an export, on a GPU, and where oneDNN is missing or would gain
-    nothing. Images come out as NCHW views of NHWC memory, which the next chain reads as it is.
+    gains_alone = True
+    bfloat16 = False
+    """Multiply in bfloat16 in training, if the CPU can."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        fused = self.gains_alone and _fused([[self]], [x], called=self)
+        return fused[0] if fused else self.stock(x)
+
+    def stock(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def spec(self) -> LayerSpec:
+        raise NotImplementedError
+
+
+class FusedSequential:
+    """Calls layers and functions in turn, and gives what `nn.Sequential` would. It keeps no weights.
+
+    Paddle's own operations do it in an export, on a GPU, where a layer has a hook, and where oneDNN is
+    missing or would gain nothing. Images come out as NCHW views of NHWC memory, which it reads as it is.
     """
 
-    def __init__(self, layers: Sequence[Any], relus: Sequence[bool]) -> None:
-        self._layers = layers
-        self._specs = tuple(layer.spec(relu) for layer, relu in zip(layers, relus, strict=True))
-        self.bfloat16 = False
-        """Multiply in bfloat16 while the layers are in training mode, if the CPU can."""
+    def __init__(self, *steps: Callable[[Tensor], Tensor]) -> None:
+        self._steps = steps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return together([self], [x])[0]
+        return FusedSequential.each([self], [x])[0]
 
-    def _stock(self, x: Tensor) -> Tensor:
-        for layer, spec in zip(self._layers, self._specs, strict=True):
-            x = layer.stock(x if spec.stride else flatten_maps(x))
-            x = nn.functional.relu(x) if spec.relu else x
-        return x
-
-    def _can_fuse(self, x: Tensor) -> bool:
-        has_images = bool(self._specs[0].stride)
-        if paddle.in_dynamic_mode():
-            is_here = x.dtype == paddle.float32 and x.place.is_cpu_place() and self._is_intact()
-        else:
-            is_here = graphs.is_recording() and not has_images
-        least = 1 if has_images else _LEAST_FOR_A_CALL
-        return is_here and measure(self._specs, tuple(x.shape))[1] >= least and dnnl.library() is not None
-
-    def _is_intact(self) -> bool:
-        """oneDNN reads the weights' memory as it was laid out, whatever a user has put there since."""
-        shapes = [shape for spec in self._specs for shape in (spec.weight, (spec.outputs,))]
-        return all(
-            one is not None
-            and (tuple(one.shape), one.dtype) == (shape, paddle.float32)
-            and one.is_contiguous()
-            for one, shape in zip(self._parameters(), shapes, strict=True)
-        )
-
-    def _parameters(self) -> list[Tensor]:
-        return [getattr(layer, name) for layer in self._layers for name in ("weight", "bias")]
-
-    def _work(self, parameters: list[Tensor], shape: Sequence[int], strides: Sequence[int]) -> Work:
-        bfloat16 = self.bfloat16 and self._layers[0].training and dnnl.has_bfloat16()
-        return Work(self._specs, parameters, bfloat16, tuple(shape), tuple(strides))
+    @staticmethod
+    def each(networks: Sequence[FusedSequential], xs: Sequence[Tensor]) -> list[Tensor]:
+        """Each on its input, side by side on the cores."""
+        if fused := _fused([network._steps for network in networks], xs):
+            return fused
+        ys = list(xs)
+        for i, network in enumerate(networks):
+            for step in network._steps:
+                ys[i] = step(ys[i])
+        return ys
 
 
-def together(chains: Sequence[FusedSequential], xs: Sequence[Tensor]) -> list[Tensor]:
-    """Each chain on its input, side by side on the cores."""
-    if not all(map(FusedSequential._can_fuse, chains, xs)):
-        return list(map(FusedSequential._stock, chains, xs))
-    each = [chain._parameters() for chain in chains]
-    parameters = list(itertools.chain(*each))
-    if not paddle.in_dynamic_mode():
-        works = [
-            chain._work(list(map(graphs.original, own)), x.shape, nhwc_strides(tuple(x.shape)))
-            for chain, own, x in zip(chains, each, xs, strict=True)
-        ]
-        return graphs.python_op(_FusedOp(works), list(xs), parameters)
-    xs = [x if tuple(x.get_strides()) == nhwc_strides(tuple(x.shape)) else x.contiguous() for x in xs]
-    works = [
-        chain._work(own, x.shape, x.get_strides()) for chain, own, x in zip(chains, each, xs, strict=True)
+def _fused(
+    networks: Sequence[Sequence[Any]], xs: Sequence[Tensor], called: Any = None
+) -> list[Tensor] | None:
+    """None unless oneDNN can run them all. The hooks of the layer that was `called` fire anyway."""
+    active, works, parameters = recording.current(), [], []
+    if modes.current().stock or not (active or paddle.in_dynamic_mode()) or dnnl.library() is None:
+        return None
+    for steps, x in zip(networks, xs, strict=True):
+        layers, specs = _read(steps, called)
+        if (
+            not specs
+            or x.dtype != paddle.float32
+            or (specs[0].stride if active else not x.place.is_cpu_place())
+        ):
+            return None
+        if measure(specs, tuple(x.shape))[1] < (1 if specs[0].stride else _LEAST_FOR_A_CALL):
+            return None
+        parameters += (own := [one for layer in layers for one in (layer.weight, layer.bias)])
+        own = [active.original(one) if active and one is not None else one for one in own]
+        if not _is_intact(own, specs):
+            return None
+        bfloat16 = layers[0].bfloat16 and modes.current().mixed and dnnl.has_bfloat16()
+        works.append(Work(specs, own, bfloat16, tuple(x.shape), nhwc_strides(tuple(x.shape))))
+    if active:
+        return active.python_ops.add(_FusedOp(works, active), list(xs), parameters)
+    xs = [
+        x if tuple(x.get_strides()) == work.strides else x.contiguous()
+        for x, work in zip(xs, works, strict=True)
     ]
+    works = [work._replace(strides=tuple(x.get_strides())) for x, work in zip(xs, works, strict=True)]
     if paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in (*xs, *parameters)):
         return _Step.apply(Pass(works, keep=True), *xs, *parameters)
     one = Pass(works, keep=False)
     one.forward(xs, ys := one.new_outputs())
     return ys
+
+
+def _read(steps: Sequence[Any], called: Any) -> tuple[list[Fusable], tuple[LayerSpec, ...]]:
+    """The layers with their specs, or none if a step is unknown."""
+    layers: list[Fusable] = []
+    specs: list[LayerSpec] = []
+    waiting = list(steps)
+    while waiting:
+        step = waiting.pop(0)
+        if step is F.relu and specs:
+            specs[-1] = specs[-1]._replace(relu=True)
+        elif step is called or (_is_as_built(step, Fusable) and not modes.has_hooks(step)):
+            layers.append(step)
+            specs.append(step.spec())
+        elif _is_as_built(step, nn.Sequential) and not modes.has_hooks(step):
+            waiting[:0] = step.children()
+        elif step is not flatten_maps:  # A linear layer's spec implies it.
+            return [], ()
+    return layers, tuple(specs)
+
+
+def _is_as_built(step: Any, kind: type[nn.Layer]) -> bool:
+    return getattr(getattr(step, "forward", None), "__func__", None) is kind.forward
+
+
+def _is_intact(parameters: Sequence[Tensor], specs: Sequence[LayerSpec]) -> bool:
+    """oneDNN reads the weights' memory as the specs lay it out, whatever a user has put there."""
+    shapes = [shape for spec in specs for shape in (spec.weight, (spec.outputs,))]
+    return all(
+        one is not None and (tuple(one.shape), one.dtype) == (shape, paddle.float32) and one.is_contiguous()
+        for one, shape in zip(parameters, shapes, strict=True)
+    )
 
 
 def flatten_maps(x: Tensor) -> Tensor:
@@ -97,9 +138,9 @@ def flatten_maps(x: Tensor) -> Tensor:
 
 
 def allow_bfloat16(model: nn.Layer) -> None:
-    for layer in model.sublayers(include_self=True):
-        if isinstance(chain := getattr(layer, "_fused", None), FusedSequential):
-            chain.bfloat16 = True
+    for layer in model.sublayers():
+        if isinstance(layer, Fusable):
+            layer.bfloat16 = True
 
 
 class _Step(paddle.autograd.PyLayer):
@@ -119,10 +160,10 @@ class _Step(paddle.autograd.PyLayer):
 
 
 class _FusedOp:
-    def __init__(self, works: Sequence[Work]) -> None:
-        self._pass = Pass(works, keep=True)
+    def __init__(self, works: Sequence[Work], active: recording.Recording) -> None:
+        self._pass, self._eagerly = Pass(works, keep=True), active.eagerly
         self.shapes: Sequence[Sequence[int]] = self._pass.shapes
-        with graphs.eagerly():
+        with self._eagerly():
             self._ys = self._pass.new_outputs()
 
     def forward(self, *xs: Tensor) -> Sequence[Tensor]:
@@ -131,7 +172,7 @@ class _FusedOp:
         return self._ys
 
     def backward(self, needed: Sequence[bool]) -> Callable[..., Sequence[Tensor]]:
-        with graphs.eagerly():
+        with self._eagerly():
             return _backward(self._pass, needed)
 
 

@@ -1,4 +1,4 @@
-"""The layers of a chain, as shapes."""
+"""Fused layers, as shapes."""
 
 from __future__ import annotations
 

@@ -102,28 +102,28 @@ def combine(parts: Nest) -> Distribution:
 
 class OverTime(Distribution):
     def __init__(self, flat: Distribution, batch: list[int]) -> None:
-        self._flat, self._batch, self.options = flat, batch, flat.options
+        self.flat, self._batch, self.options = flat, batch, flat.options
 
     def _split(self, nest: Nest) -> Nest:
         return nests.map_leaves(lambda leaf: leaf.reshape([*self._batch, *leaf.shape[1:]]), nest)
 
     def sample(self) -> Nest:
-        return self._split(self._flat.sample())
+        return self._split(self.flat.sample())
 
     def mode(self) -> Nest:
-        return self._split(self._flat.mode())
+        return self._split(self.flat.mode())
 
     def log_prob(self, action: Nest) -> Tensor:
-        return self._split(self._flat.log_prob(merge_time(action)))
+        return self._split(self.flat.log_prob(merge_time(action)))
 
     def entropy(self) -> Tensor:
-        return self._split(self._flat.entropy())
+        return self._split(self.flat.entropy())
 
     def kl(self, other: Distribution) -> Tensor:
-        return self._split(self._flat.kl(other._flat if isinstance(other, OverTime) else other))
+        return self._split(self.flat.kl(other.flat if isinstance(other, OverTime) else other))
 
     def parameters(self) -> Nest:
-        return self._split(self._flat.parameters())
+        return self._split(self.flat.parameters())
 
     def masked(self, mask: Tensor) -> Distribution:
-        return OverTime(self._flat.masked(merge_time(mask)), self._batch)
+        return OverTime(self.flat.masked(merge_time(mask)), self._batch)

@@ -12,7 +12,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
-from parl_agents.backend.graphs import randn
+from parl_agents.backend.recording import randn
 from parl_agents.models.distributions.base import Distribution
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)

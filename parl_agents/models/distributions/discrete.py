@@ -12,6 +12,9 @@ from paddle import Tensor
 from parl_agents._nests import Nest
 from parl_agents.models.distributions.base import Distribution, Nested
 
+_MANY_OPTIONS = 32
+"""The time of Paddle's `log_softmax` grows with the square of their number."""
+
 
 class Categorical(Distribution):
     """One choice. Actions are int64 and have no axis of their own."""
@@ -22,6 +25,8 @@ class Categorical(Distribution):
 
     @functools.cached_property
     def _log_probs(self) -> Tensor:
+        if self.options > _MANY_OPTIONS:
+            return self.logits - self.logits.logsumexp(-1, keepdim=True)
         return F.log_softmax(self.logits)
 
     def probs(self) -> Tensor:

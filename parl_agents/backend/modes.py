@@ -1,0 +1,93 @@
+"""How layers run: in stock Paddle or on the fast paths, in which precision, and in train or eval mode."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from paddle import Tensor, nn
+
+DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
+
+
+class Mode(NamedTuple):
+    stock: bool = False
+    """Only Paddle's own eager operations run."""
+    mixed: bool = False
+    """The layers of a model with `precision=mixed` multiply in bfloat16."""
+
+
+_mode = contextvars.ContextVar("mode", default=Mode())  # noqa: B039 (a tuple)
+current = _mode.get
+
+
+@contextlib.contextmanager
+def running(mode: Mode) -> Iterator[None]:
+    token = _mode.set(mode)
+    try:
+        yield
+    finally:
+        _mode.reset(token)
+
+
+def layers_in(roots: Iterable[nn.Layer]) -> list[nn.Layer]:
+    """With the roots themselves. Paddle's `sublayers` takes longer than a small network's pass."""
+    found = list(roots)
+    for layer in found:
+        found += [part for part in layer._sub_layers.values() if part is not None]
+    return found
+
+
+def tensors_in(roots: Iterable[nn.Layer]) -> list[Tensor]:
+    """Parameters and buffers, each once."""
+    tables = [table for layer in layers_in(roots) for table in (layer._parameters, layer._buffers)]
+    return list({id(one): one for table in tables for one in table.values() if one is not None}.values())
+
+
+def in_train_mode(root: nn.Layer) -> list[nn.Layer]:
+    return [layer for layer in layers_in([root]) if layer.training]
+
+
+def set_training(layers: Iterable[nn.Layer], training: bool) -> None:
+    """These layers alone, where `Layer.train` would also change all that they hold."""
+    for layer in layers:
+        vars(layer)["training"] = training
+
+
+@contextlib.contextmanager
+def evaluating(root: nn.Layer) -> Iterator[None]:
+    """Eval mode, after which each layer is again in the mode that it had."""
+    set_training(layers := in_train_mode(root), False)
+    try:
+        yield
+    finally:
+        set_training(layers, True)
+
+
+def has_hooks(layer: nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+def keeps_statistics(layer: nn.Layer) -> bool:
+    """Whether a pass in train mode may change what it saves, as with batch normalisation."""
+    return isinstance(layer, _BATCH_NORMS) or bool(
+        layer._buffers.keys() - layer._non_persistable_buffer_names_set
+    )
+
+
+def depends_on_mode(layer: nn.Layer) -> bool:
+    return isinstance(layer, DROPOUTS + _BATCH_NORMS) and layer.training
+
+
+def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:
+    """All that graphs and optimisers take for granted about these layers. Equal lists mean no change."""
+    found: list[Any] = []
+    for layer in layers_in(roots):
+        found += layer, layer.training, has_hooks(layer)
+        for one in layer._parameters.values():
+            if one is not None:
+                found += id(one), one.stop_gradient, one.optimize_attr["learning_rate"], one.regularizer
+    return found
