@@ -301,6 +301,7 @@ def test_nothing_keeps_the_weights_of_a_finished_run(train):
     del agent
     gc.collect()
     assert weight() is None
+    train("sac", "Pendulum-v1", steps=32, **REPLAY | {"minibatch_size": 64})  # On the plans that came back.
 
 
 def test_get_weights_copies_no_more_than_the_weights(monkeypatch):

@@ -59,7 +59,8 @@ class Engine:
             if id(one.names[name]) not in present
         }
         self._states = {
-            key: {name: own[name] for name in own.keys() - gone} for key, own in self.get_state(False).items()
+            key: {name: own[name] for name in own if name not in gone}
+            for key, own in self.get_state(False).items()
         }
         self._forget()
         self._fingerprint, training = fingerprint, modes.in_train_mode(self._owner.model)

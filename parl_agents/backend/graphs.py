@@ -90,7 +90,8 @@ class Graph:
         self, function: Callable[..., Any], owner: Any, arguments: Any, leaves: list[Any], form: list[Any]
     ) -> None:
         self.form, self._owner = form, owner
-        self._scope, program, recording = paddle.static.Scope(), paddle.static.Program(), Recording(owner)
+        # Not the public Scope, which is never freed.
+        self._scope, program, recording = paddle.base.core._Scope(), paddle.static.Program(), Recording(owner)
         self._python_ops, self._assumed = recording.python_ops, recording.assumed
         with quiet(), _tuned():
             with recording.active(program):

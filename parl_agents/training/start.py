@@ -107,8 +107,9 @@ def start_run(
         trainer = Trainer(
             config, environment, folder, agent, description, actors, stats, replay, quiet, callback
         )
-        agent.eval()
-    return Run(folder.root, agent, trainer.run())
+        summary = trainer.run()
+    agent.eval()
+    return Run(folder.root, agent, summary)
 
 
 def _checked_factory(

@@ -47,19 +47,24 @@ class _Shelf:
     def __init__(self) -> None:
         self._plans: list[tuple[Any, Plan]] = []
         self._size, self._lock = 0, threading.RLock()
+        self._lent: set[Plan] = set()
+        """Else a plan would be finalised with a pass in a reference cycle, as it comes back."""
 
     def take(self, key: Any) -> Plan:
         with self._lock:
             # A copy, as the garbage collector can drop a pass, and so call `put`, at any moment.
-            for entry in self._plans[::-1]:
-                if entry[0] == key and entry in self._plans:
-                    self._plans.remove(entry)
-                    self._size -= entry[1].size
-                    return entry[1]
-        return Plan(*key)
+            plan = next((plan for its_key, plan in self._plans[::-1] if its_key == key), None)
+            if plan is not None and (key, plan) in self._plans:
+                self._plans.remove((key, plan))
+                self._size -= plan.size
+            else:
+                plan = None
+        self._lent.add(plan := plan or Plan(*key))
+        return plan
 
     def put(self, key: Any, plan: Plan) -> None:
         with self._lock:
+            self._lent.discard(plan)
             self._plans.append((key, plan))
             self._size += plan.size
             while self._size > _MOST_IDLE_BYTES:

@@ -1,0 +1,242 @@
+"""Algorithms from outside the package: those of the manual, as a module `mine`, and some with state."""
+
+import functools
+import importlib
+import json
+import re
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from pydantic import Field
+from toys import ROOT, same_weights
+
+import parl_agents as pa
+from parl_agents import cli
+from parl_agents.agents import PolicyAgent
+from parl_agents.algorithms import A2C, PPO, SAC, LossOutput, OffPolicy, OnPolicy
+from parl_agents.models import DefaultModel
+from parl_agents.settings import A2CSettings, PPOSettings
+
+TINY = {"num_envs": 2, "rollout_steps": 8, "learning_rate_schedule": "constant"}
+OWN = {
+    "AWR": TINY | {"beta": 0.5},
+    "SoftQ": TINY | {"alpha": 0.5, "learning_starts": 16, "hidden_sizes": [16]},
+}
+
+pytestmark = pytest.mark.filterwarnings("error:.*(eagerly|is not saved)")
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/custom-algorithms.md").read_text(), re.DOTALL)
+    (tmp_path / "mine.py").write_text("\n".join(block.partition("run = pa.train")[0] for block in blocks))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    yield importlib.import_module("mine")
+    del sys.modules["mine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("AWR", {"steps": 30_000}),
+        (
+            "SoftQ",
+            {
+                "steps": 10_000,
+                "n_step": 5,
+                "updates_per_step": 0.5,
+                "hidden_sizes": [64, 64],
+                "minibatch_size": 64,
+                "tau": 0.02,
+            },
+        ),
+    ],
+)
+def test_it_learns(train, mine, name, settings):
+    assert pa.evaluate(train(getattr(mine, name), "CartPole-v1", **settings).dir, 5).mean_return > 100
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_it_is_compiled_resumes_exactly_and_agrees_with_stock_paddle(train, mine, fast_paths, name):
+    run = functools.partial(train, getattr(mine, name), "CartPole-v1", **OWN[name])
+    stock = run(steps=64, compile=False, precision="float32").agent.get_weights()
+    assert not fast_paths
+    whole = run(steps=64, precision="float32").agent.get_weights()
+    assert fast_paths["graphs"] >= fast_paths["flat optimizer"] >= 4
+    assert same_weights(
+        whole, pa.resume(run(steps=32, precision="float32").dir, 64, quiet=True).agent.get_weights()
+    )
+    for key, array in stock.items():
+        np.testing.assert_allclose(whole[key], array, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_the_commands_take_it_with_worker_processes(mine, capsys, name):
+    own = next(key for key in OWN[name] if key not in TINY)
+    given = [
+        f"mine:{name}",
+        "CartPole-v1",
+        "--steps=48",
+        *(f"--set={key}={value}" for key, value in OWN[name].items() if key != own),
+    ]
+    assert cli.main(["train", *given, "--actors=1", f"--set={own}=0.25", "--out=run"]) == 0
+    assert cli.main(["resume", "run", "--steps=96", "--actors=0"]) == 0
+    assert cli.main(["eval", "run", "--episodes=1"]) == 0
+    assert cli.main(["export", "run", "--out=policy.json"]) == 0
+    assert getattr(pa.load("run").alg.settings, own) == 0.25 and type(pa.load("run").alg) is getattr(
+        mine, name
+    )
+    with open("space.yaml", "w") as file:
+        file.write(f"{own}: [0.125]")
+    assert cli.main(["tune", *given, "--space=space.yaml", "--trials=1", "--out=search"]) == 0
+    assert cli.main(["train", "--config=search/best.yaml", "--out=best"]) == 0
+    assert getattr(pa.load("best").alg.settings, own) == 0.125
+
+
+def test_it_takes_its_ancestors_recipe_under_its_own_defaults(train):
+    class Settings(PPOSettings):
+        epochs: int = 3
+
+    class Mine(PPO):
+        settings_class = Settings
+
+    settings = train(Mine, "CartPole-v1", steps=8, num_envs=1, rollout_steps=8).agent.alg.settings
+    assert (settings.epochs, settings.gamma, settings.minibatch_size) == (3, 0.98, 256)
+
+
+def test_a_class_without_a_name_goes_to_workers_and_is_asked_for_again(train, fast_paths):
+    class Settings(A2CSettings):
+        weight: float = 2.0
+
+    class Local(A2C):
+        settings_class = Settings
+
+        def loss(self, batch):
+            calls.append(1)
+            return self.settings.weight * super().loss(batch).loss
+
+    calls = []
+    run = train(Local, "CartPole-v1", steps=64, actors=1, **TINY)
+    assert len(calls) == 4 and not fast_paths["graphs"]  # It has not said that it may be compiled.
+    with pytest.raises(pa.InputError, match="pass the class as algorithm="):
+        pa.load(run.dir)
+    assert pa.resume(run.dir, 80, algorithm=Local, actors=0, quiet=True).summary["steps"] == 80
+    assert len(pa.evaluate(run.dir, 1, algorithm=Local).returns) == 1
+
+
+class Curious(PPO):
+    """Has a layer, a parameter, a tensor and a number of its own, which its loss reads as they change."""
+
+    compilable = True
+
+    def __init__(self, model, **settings):
+        super().__init__(model, **settings)
+        self.predictor, self.offset = paddle.nn.Linear(4, 1), paddle.create_parameter([1], "float32")
+        self.level, self.weight = paddle.zeros([1]), 1.0
+
+    def loss(self, batch):
+        output = super().loss(batch)
+        error = (self.predictor(batch.obs) + self.offset - self.level).square().mean()
+        return LossOutput(self.weight * output.loss + error, output.metrics | {"error": error})
+
+    def update(self, rollout):
+        self.level, self.weight = self.level + 1, 0.5 * self.weight
+        return super().update(rollout)
+
+
+def test_an_algorithms_own_attributes_learn_reach_its_graph_and_are_saved(train):
+    run = functools.partial(train, Curious, "CartPole-v1", **TINY)
+    half, whole, stock = run(steps=32), run(steps=64).agent, run(steps=64, compile=False).agent
+    assert not paddle.equal_all(half.agent.alg.predictor.weight, whole.alg.predictor.weight)
+    assert same_weights(pa.resume(half.dir, 64, quiet=True).agent.get_state(), whole.get_state())
+    for key, array in stock.get_state().items():
+        np.testing.assert_allclose(whole.get_state()[key], array, atol=1e-4)
+
+
+class NoisyCritics(SAC):
+    compilable = True
+
+    def critic_loss(self, batch):
+        return super().critic_loss(batch._replace(reward=batch.reward + paddle.rand(batch.reward.shape)))
+
+    def actor_loss(self, batch):
+        return super().actor_loss(batch._replace(obs=batch.obs + paddle.rand(batch.obs.shape)))
+
+
+def test_two_compiled_losses_that_draw_random_numbers_repeat_from_the_seed(train):
+    run = functools.partial(train, NoisyCritics, "Pendulum-v1", steps=96, learning_starts=16, **TINY)
+    assert same_weights(run().agent.get_weights(), run().agent.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("impurity", "reason"),
+    [
+        (lambda self, batch: batch.reward.numpy().sum(), "numpy"),
+        (lambda self, batch: setattr(self, "calls", 1), "sets self.calls"),
+    ],
+)
+def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impurity, reason):
+    class Impure(A2C):
+        compilable = True
+
+        def loss(self, batch):
+            impurity(self, batch)
+            return super().loss(batch)
+
+    with pytest.warns(UserWarning, match=f"Impure.loss cannot be compiled.*{reason}"):
+        weights = train(Impure, "CartPole-v1", steps=32, **TINY).agent.get_weights()
+    for key, array in train("a2c", "CartPole-v1", steps=32, **TINY).agent.get_weights().items():
+        np.testing.assert_allclose(weights[key], array, atol=1e-5)
+
+
+def test_state_that_cannot_be_saved_is_named(train):
+    class Remembering(A2C):
+        def __init__(self, model, **settings):
+            super().__init__(model, **settings)
+            self.history = []
+
+    with pytest.warns(UserWarning, match="Remembering.history is not saved"):
+        train(Remembering, "CartPole-v1", steps=16, **TINY)
+
+
+def test_the_class_names_its_model_and_its_agent(train):
+    class Counting(PolicyAgent):
+        def update(self, experience):
+            return super().update(experience) | {"counted": experience.steps}
+
+    class Mine(A2C):
+        agent_class = Counting
+
+        @staticmethod
+        def model_class(*spaces):
+            return DefaultModel(*spaces, hidden_sizes=[5])
+
+    run = train(Mine, "CartPole-v1", steps=16, **TINY)
+    assert json.loads((run.dir / "metrics.jsonl").read_text())["counted"] == 16
+    assert pa.load(run.dir, algorithm=Mine).alg.model.critic.head.weight.shape == [5, 1]
+    with pytest.raises(pa.InputError, match="hidden_sizes: that is for the built-in model"):
+        train(Mine, "CartPole-v1", hidden_sizes=[6])
+
+
+class Clashing(A2CSettings):
+    steps: int = Field(3)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "message"),
+    [
+        (dict, "subclass of OnPolicy or OffPolicy"),
+        ("test_own_algorithm:Curios", "Did you mean 'Curious'"),
+        (OnPolicy, r"needs a method loss\(batch\)"),
+        (OffPolicy, "names no model_class"),
+        (type("Clash", (A2C,), {"settings_class": Clashing}), "names a setting steps"),
+        (type("Steps", (A2C,), {"loss": lambda self, batch: batch.reward}), r"scalar tensor.*\[8, 2\]"),
+        (type("Const", (A2C,), {"loss": lambda self, batch: batch.reward.sum()}), "none of the parameters"),
+    ],
+)
+def test_a_wrong_algorithm_is_named(train, algorithm, message):
+    with pytest.raises(pa.InputError, match=message):
+        train(algorithm, "CartPole-v1", steps=16, **TINY)
