@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +17,8 @@ from parl_agents.backend.flat import memory_of
 from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.optimizer import Optimizer, State
 from parl_agents.backend.recording import layers_of
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
@@ -38,6 +42,9 @@ class Engine:
         )
         self._states: dict[str, State] = {}
         self._forget()
+        _engines.add(self)
+        if len(_engines) % 4 == 0:
+            gc.collect()  # Dropped ones lie in reference cycles, with megabytes that Python does not count.
 
     def _forget(self) -> None:
         self._fingerprint: list[Any] = []

@@ -90,8 +90,7 @@ class Graph:
         self, function: Callable[..., Any], owner: Any, arguments: Any, leaves: list[Any], form: list[Any]
     ) -> None:
         self.form, self._owner = form, owner
-        # Not the public Scope, which is never freed.
-        self._scope, program, recording = paddle.base.core._Scope(), paddle.static.Program(), Recording(owner)
+        self._scope, program, recording = paddle.static.Scope(), paddle.static.Program(), Recording(owner)
         self._python_ops, self._assumed = recording.python_ops, recording.assumed
         with quiet(), _tuned():
             with recording.active(program):
@@ -117,6 +116,11 @@ class Graph:
         is_read = [not value.use_empty() for value in recording.inputs]
         self._arguments = [pair for pair in self._arguments if is_read[start + pair[0]]]
         self._sources = [(slots[i], source) for i, source in recording.sources.items() if is_read[i]]
+
+    def __del__(self) -> None:
+        """Paddle keeps every scope for good, with all results in it."""
+        self._executor = None
+        self._scope._remove_from_pool()
 
     def is_current(self) -> bool:
         return [getattr(self._owner, name) for name in self._assumed] == list(self._assumed.values())
