@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from parl_agents import _parl_backend, _runtime
+from parl_agents.backend import process as _process
 from parl_agents.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
@@ -41,12 +42,14 @@ _HOMES = {
 }
 
 _runtime.prepare_imports()
+_process.choose_kernels()
 _parl_backend.reload_if_bare()
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _process.tune_process()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'training.api')}"), name)
 
 

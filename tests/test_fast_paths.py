@@ -10,10 +10,10 @@ from gymnasium import spaces
 from paddle import nn
 
 import parl_agents as pa
-from parl_agents._runtime import mkl_kernels
 from parl_agents.backend import modes
 from parl_agents.backend.layers import Linear
 from parl_agents.backend.onednn import dnnl, passes
+from parl_agents.backend.process import mkl_kernels
 from parl_agents.models import Conv2D, DefaultModel
 from parl_agents.models.layers import MLP
 

@@ -13,6 +13,7 @@ from toys import ROOT, Counter
 
 import parl_agents as pa
 from parl_agents import _cgroups, _install, _runtime
+from parl_agents.backend import process
 from parl_agents.config import memory_check
 from parl_agents.tools import doctor
 from parl_agents.training.build import choose_device
@@ -61,7 +62,7 @@ def test_threads_and_memory_go_by_the_own_cgroup(tmp_path, monkeypatch, membersh
 
 def test_a_refused_malloc_threshold_gives_way_to_the_largest_that_is_taken():
     asked = []
-    _runtime.raise_threshold(lambda option, size: asked.append(size) or size <= 32 << 20, -3)
+    process.raise_threshold(lambda option, size: asked.append(size) or size <= 32 << 20, -3)
     assert asked[-1] == 32 << 20
 
 

@@ -1,3 +1,1 @@
 """All speed code, and the only user of Paddle's private API. Importing the package loads no Paddle."""
-
-from parl_agents.backend import eager_mode  # noqa: F401

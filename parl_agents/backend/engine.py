@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from parl_agents.backend import graphs, modes
+from parl_agents.backend import graphs, modes, process
 from parl_agents.backend.flat import memory_of
 from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.optimizer import Optimizer, State
@@ -42,6 +42,7 @@ class Engine:
         )
         self._states: dict[str, State] = {}
         self._forget()
+        process.tune_process()
         _engines.add(self)
         if len(_engines) % 4 == 0:
             gc.collect()  # Dropped ones lie in reference cycles, with megabytes that Python does not count.

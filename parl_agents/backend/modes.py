@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
+from parl_agents.backend import eager_mode  # noqa: F401
+
 DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from parl_agents._runtime import forking, silent_logs, tune_process
+from parl_agents._runtime import forking, silent_logs
 
 
 class _Plain:
@@ -38,4 +38,3 @@ ModelBase: Any
 AlgorithmBase: Any
 AgentBase: Any
 ModelBase, AlgorithmBase, AgentBase = _choose()
-tune_process()

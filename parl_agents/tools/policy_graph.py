@@ -57,7 +57,9 @@ class PolicyGraph(nn.Layer):
                 np.random.default_rng(0).random((batch, spaces.options(self._agent.action_space))) < 0.7
             )
         if nests.leaves(self._state):
-            state = self._agent.act(self._observation(inputs), greedy=True).state
+            state = self._agent.act(
+                self._observation(inputs), greedy=True, action_mask=inputs.get(spaces.MASK_KEY)
+            ).state
             inputs |= {"first": np.arange(batch) % 3 == 2} | nests.named_leaves(
                 self._without_critic(state), "state"
             )
