@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -48,13 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """Not through the root logger, to which Paddle gives a format of its own."""
+    """Without file and line, and not through the root logger, to which Paddle gives a format of its own."""
     logger = logging.getLogger("parl_agents")
-    logger.propagate = False
+    logger.propagate, usual = False, warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
     try:
         yield
     finally:
-        logger.propagate = True
+        logger.propagate, warnings.formatwarning = True, usual
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -129,11 +131,13 @@ def _evaluate(arguments: argparse.Namespace) -> None:
             "std_return",
             "returns",
             "lengths",
-            *["agent_returns"] * bool(result.agent_returns),
+            *["agent_returns", "learner_returns"] * bool(result.agent_returns),
         )
         print(json.dumps({name: getattr(result, name) for name in names}))
         return
     print(f"return {result.mean_return:.2f} +- {result.std_return:.2f} over {len(result.returns)} episodes")
+    if result.learner_returns != result.returns:
+        print(f"  those that learned: {result.mean_learner_return:.2f}")
     for agent, returns in result.agent_returns.items():
         print(f"  {agent}: {sum(returns) / len(returns):.2f}" if returns else f"  {agent}: took no part")
 

@@ -102,7 +102,7 @@ def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):
             assert learner.stderr.readline() == "an environment may print\n"
         assert learner.stderr.readline() == "a helper runs\n"
         workers = learner.children(recursive=True)
-        assert len(workers) == 2
+        assert sorted(one.name() for one in workers)[-2:] == ["sh", "sleep"] and len(workers) == 3
         assert not learner.net_connections() and not workers[0].net_connections()
     finally:
         learner.kill()

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import sys
 import threading
 import warnings
@@ -75,7 +76,10 @@ class Compiled:
             try:
                 graph = Graph(self._function, self._owner, arguments, leaves, form)
             except Exception as error:  # Eagerly it either works, or fails with a plain traceback.
-                self._room, reason = 0, str(error).strip().partition("\n")[0]
+                self._room = 0
+                reason = (re.findall(r"\w+Error: .*", str(error)) or str(error).strip().splitlines() or [""])[
+                    0
+                ]
                 warnings.warn(f"{self._name} cannot be compiled, and runs eagerly: {reason}", stacklevel=2)
                 return None
             self._graphs.append(graph)

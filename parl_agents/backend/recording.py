@@ -125,7 +125,9 @@ def in_numpy(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
         return [to_tensor(function(*(one.numpy() for one in tensors)))]
 
     if recording := current():
-        result = recording.python_ops.operation(call, list(tensors), [tensors[0].shape])[0]
+        result = recording.python_ops.operation(
+            call, [one.astype("float32") for one in tensors], [tensors[0].shape]
+        )[0]
         result.stop_gradient = True
         return result
     return call(*tensors)[0]

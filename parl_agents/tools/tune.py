@@ -140,5 +140,5 @@ def _score(trial: Any, settings: dict[str, Any], steps: int, seeds: int) -> floa
             if run.summary["status"] == "stopped":
                 print("  pruned")
                 raise optuna.TrialPruned
-            scores.append(api.evaluate(scratch, _EPISODES, seed=_FIRST_SEED).mean_return)
+            scores.append(api.evaluate(scratch, _EPISODES, seed=_FIRST_SEED).mean_learner_return)
     return statistics.fmean(scores)

@@ -34,14 +34,17 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
-    """With several agents: each one's, in the episodes that it took part in.
-
-    `returns` then has the means over those that learned, without the fixed ones.
-    """
+    """With several agents: each one's, in the episodes that it took part in. `returns` has their means."""
+    learner_returns: list[float] = field(default_factory=list)
+    """`returns` without the fixed agents, whose losses in a zero-sum game would cancel the others' wins."""
 
     @property
     def mean_return(self) -> float:
         return statistics.fmean(self.returns)
+
+    @property
+    def mean_learner_return(self) -> float:
+        return statistics.fmean(self.learner_returns)
 
     @property
     def std_return(self) -> float:
@@ -77,9 +80,10 @@ def play(
         name: [scores[name] for episode in played if name in (scores := getattr(episode, "scores", {}))]
         for name in environment.agents
     }
-    if agent.policy_of:  # Unless substitutes play for all who learned.
-        played = scored_for_learners(Experience(0, played), agent.fixed).episodes
-    return Evaluation([score for score, _ in played], [length for _, length in played], by_agent)
+    # Substitutes may play for all who learned.
+    own = scored_for_learners(Experience(0, played), agent.fixed).episodes if agent.policy_of else played
+    returns, lengths = map(list, zip(*played, strict=True))
+    return Evaluation(returns, lengths, by_agent, [episode.score for episode in own])
 
 
 def _open(environment: Environment, seeds: list[int], stream: Stream) -> MultiAgentVectorEnv:

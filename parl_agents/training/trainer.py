@@ -128,8 +128,8 @@ class Trainer:
         result = evaluation.play(
             self._agent, self._environment, s.eval_episodes, s.seed, True, Stream.VALIDATION, self._copies
         )
-        self._metrics["eval_return"] = result.mean_return
-        return result.mean_return
+        self._metrics["eval_return"] = result.mean_learner_return
+        return result.mean_learner_return
 
     def _limit_reached(self) -> str | None:
         s, stats = self._settings, self._stats
