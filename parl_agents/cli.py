@@ -52,7 +52,7 @@ def _plain_warnings() -> Iterator[None]:
     """Without file and line, and not through the root logger, to which Paddle gives a format of its own."""
     logger = logging.getLogger("parl_agents")
     logger.propagate, usual = False, warnings.formatwarning
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         yield
     finally:

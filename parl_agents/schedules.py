@@ -26,7 +26,11 @@ def factor(schedule: Schedule, progress: float) -> float:
         return 0.5 * (1 + math.cos(math.pi * min(1.0, progress)))
     if isinstance(schedule, list):
         return _piece_at([(0.0, 1.0), *schedule], progress)
-    value = function_of("A schedule", schedule)(progress)
+    function = function_of("A schedule", schedule)
+    try:
+        value = function(progress)
+    except TypeError as error:
+        raise InputError(f"A schedule is a function from the progress to a factor: {error}.") from error
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise InputError(
             f"A schedule gave {value!r} at progress {progress:g}; expected a factor of 0 or more."

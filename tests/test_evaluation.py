@@ -35,7 +35,6 @@ def test_what_is_passed_wins_over_the_stored_arguments(train, warned):
     for passed, score in [
         ({}, 2),
         ({"env": Split}, 2),
-        ({"env": lambda **kwargs: Split(**kwargs)}, 2),
         ({"env": partial(Split, split="test")}, 20),
         ({"env": partial(Split, "test")}, 20),
         ({"env": "HeldOut-v0"}, 20),

@@ -97,7 +97,11 @@ def test_layers_that_a_callback_thaws_freezes_or_replaces_are_heeded(train, algo
     moved = {name for name in seen[0] if (seen[1][name] != seen[3][name]).any()}
     assert (seen[0]["trunk.0.weight"] == seen[1]["trunk.0.weight"]).all()
     assert {"trunk.0.weight", "actor.weight"} <= moved and "trunk.0.bias" not in moved
-    assert pa.resume(run.dir, 80, model=model, quiet=True).summary["steps"] == 80
+    later = pa.resume(run.dir, 80, model=model, quiet=True).agent.get_weights()
+    assert [(later[name] != seen[3][name]).any() for name in ("trunk.0.weight", "trunk.0.bias")] == [
+        True,
+        False,
+    ]
 
 
 def test_a_head_that_is_replaced_in_a_built_in_model_acts_at_once(train):
@@ -107,7 +111,8 @@ def test_a_head_that_is_replaced_in_a_built_in_model_acts_at_once(train):
         entropies.append(update.metrics["entropy"])
 
     entropies = []
-    train("ppo", "CartPole-v1", steps=32, callback=replace, **TINY)
+    with pytest.warns(UserWarning, match="layers have changed"):
+        train("ppo", "CartPole-v1", steps=32, callback=replace, **TINY)
     assert entropies[0] > 0.5 and entropies[1] < 1e-6
 
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import re
 import sys
+import types
 
 import numpy as np
 import paddle
@@ -15,7 +16,7 @@ from toys import ROOT, same_weights
 import parl_agents as pa
 from parl_agents import cli
 from parl_agents.agents import PolicyAgent
-from parl_agents.algorithms import A2C, PPO, SAC, LossOutput, OffPolicy, OnPolicy
+from parl_agents.algorithms import A2C, DQN, PPO, SAC, LossOutput, OffPolicy, OnPolicy
 from parl_agents.models import DefaultModel
 from parl_agents.settings import A2CSettings, PPOSettings
 
@@ -176,11 +177,12 @@ def test_two_compiled_losses_that_draw_random_numbers_repeat_from_the_seed(train
     [
         (lambda self, batch: batch.reward.numpy().sum(), "numpy"),
         (lambda self, batch: setattr(self, "calls", 1), "sets self.calls"),
+        (lambda self, batch: self.helper.value, "reads self.helper"),
     ],
 )
 def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impurity, reason):
     class Impure(A2C):
-        compilable = True
+        compilable, helper = True, types.SimpleNamespace(value=1.0)
 
         def loss(self, batch):
             impurity(self, batch)
@@ -196,7 +198,7 @@ def test_state_that_cannot_be_saved_is_named(train):
     class Remembering(A2C):
         def __init__(self, model, **settings):
             super().__init__(model, **settings)
-            self.history = []
+            self.history = types.SimpleNamespace()
 
     with pytest.warns(UserWarning, match="Remembering.history is not saved"):
         train(Remembering, "CartPole-v1", steps=16, **TINY)
@@ -240,3 +242,87 @@ class Clashing(A2CSettings):
 def test_a_wrong_algorithm_is_named(train, algorithm, message):
     with pytest.raises(pa.InputError, match=message):
         train(algorithm, "CartPole-v1", steps=16, **TINY)
+
+
+class Annealed(DefaultModel):
+    compilable = True
+
+    def __init__(self, *spaces):
+        super().__init__(*spaces)
+        self.temperature = 1.0
+
+    def policy_and_value(self, obs):
+        policy, value = super().policy_and_value(obs)
+        return policy.logits / self.temperature, value
+
+
+class Late(A2C):
+    compilable = True
+
+    def loss(self, batch):
+        return getattr(self, "weight", 1.0) * super().loss(batch).loss
+
+
+def test_a_graph_follows_a_models_number_and_an_attribute_that_comes_late(train):
+    def change(update):
+        update.agent.alg.model.temperature *= 0.7
+        update.agent.alg.weight = -1.0
+
+    run = functools.partial(train, Late, "CartPole-v1", model=Annealed, steps=112, callback=change, **TINY)
+    with pytest.warns(UserWarning, match="number in the model keeps changing"):
+        compiled = run().agent.get_weights()
+    stock = run(compile=False).agent.get_weights()
+    for key, array in stock.items():
+        np.testing.assert_allclose(compiled[key], array, atol=1e-5)
+
+
+class Biased(DQN):
+    """Acts by its target network, a layer of its own and a number that training changes."""
+
+    def __init__(self, model, **settings):
+        super().__init__(model, **settings)
+        self.extra, self.favourite, self.record = paddle.nn.Linear(4, 2), 0, -np.inf
+
+    def select_action(self, obs, action_mask, greedy):
+        bias = paddle.assign(np.float32([0, 99 * self.favourite * self.progress]))
+        return (self.target(obs) + self.extra(obs) + bias).argmax(1)
+
+    def train_step(self, batch):
+        self.favourite = 1
+        super().train_step(batch)
+
+
+def test_what_acting_reads_reaches_workers_load_and_export(train, tmp_path):
+    run = train(Biased, "CartPole-v1", steps=96, learning_starts=16, actors=1, **TINY)
+    assert run.agent.buffer._rows.arrays["action"][60:89].all()
+    assert same_weights(pa.load(run.dir).get_weights(), run.agent.get_weights())
+    assert pa.load(run.dir).predict(np.random.randn(20, 4)).all()
+    assert cli.main(["export", str(run.dir), f"--out={tmp_path}/policy.json"]) == 0
+
+
+def test_a_layer_that_no_optimizer_has_is_named(train):
+    class Forgetful(SAC):
+        def __init__(self, model, **settings):
+            super().__init__(model, **settings)
+            self.extra = paddle.nn.Linear(3, 1)
+
+    with pytest.warns(UserWarning, match="No optimiser has the parameter self.extra.weight"):
+        train(Forgetful, "Pendulum-v1", steps=16, **TINY)
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"critic_loss": lambda self, b: self.bellman_error(b, b.reward[:, None])}, r"shape \[128, 1\]"),
+        ({"critic_loss": lambda self, b: b.mean(b.reward[:, None] - b.reward)}, "for each transition"),
+        ({"train_step": lambda self, b: self.minimize(b, critic=self.critic_loss(b))}, "not its result"),
+        ({"train_step": lambda self, b: self.minimize(b, q=self.critic_loss)}, "Choose from: actor, critic"),
+        ({"select_action": lambda self, obs, *_: obs}, r"select_action must give.*\[3, 1\], not \[3, 3\]"),
+        ({"parameter_groups": lambda self: self.model.parameters()}, "lists by name"),
+        ({"actor_loss": lambda self, b: (self.log_temperature.sum(), {"steps": 1.0})}, "Rename it"),
+        ({"learning_rate": -1.0}, "set to -1"),
+    ],
+)
+def test_an_off_policy_mistake_is_named(train, methods, message):
+    with pytest.raises(pa.InputError, match=message):
+        train(type("Wrong", (SAC,), methods), "Pendulum-v1", steps=32, learning_starts=16, **TINY)

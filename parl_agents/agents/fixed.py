@@ -79,7 +79,8 @@ class Scripted(Fixed):
             action = self._script(nests.index(given.obs, i))
             try:
                 nests.map_leaves(lambda rows, part, i=i: rows.__setitem__(i, part), chosen, action)
-                fits = space.contains(nests.index(chosen, i))
+                kept = nests.index(chosen, i)  # A choice would lose a fraction.
+                fits = space.contains(kept) and all(nests.leaves(nests.map_leaves(np.allclose, kept, action)))
             except (KeyError, IndexError, TypeError, ValueError):
                 fits = False
             if not fits or action is None:

@@ -16,7 +16,7 @@ from parl_agents.agents.acting import NO_MASK, ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.policy_map import PolicyMap
-from parl_agents.core.model import Weights
+from parl_agents.core.model import ATTRIBUTES, Weights
 from parl_agents.data.rollout import Experience
 from parl_agents.data.steps import PolicyInput, Step
 from parl_agents.envs.views import Views
@@ -131,11 +131,16 @@ class TeamAgent(LearningAgent):
         }
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        parts = [(one, {key: prefix + key for key in one.get_weights()}) for prefix, one in self._parts()]
-        if odd := sorted({key for _, keys in parts for key in keys.values()} ^ weights.keys()):
+        if odd := sorted(
+            key for key in self.get_weights().keys() ^ weights.keys() if f"/{ATTRIBUTES}" not in key
+        ):
             raise InputError(f"The weights are of other policies: only one side has {', '.join(odd[:3])}.")
-        for one, keys in parts:
-            one.set_weights({key: weights[whole] for key, whole in keys.items()})
+        prefixes = [prefix for prefix, _ in self._parts()]
+        owner = {
+            key: max((one for one in prefixes if key.startswith(one)), key=len, default="") for key in weights
+        }
+        for prefix, one in self._parts():
+            one.set_weights({key[len(prefix) :]: weights[key] for key in weights if owner[key] == prefix})
 
     def train(self) -> None:
         self.training = True

@@ -17,6 +17,7 @@ from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
+from parl_agents.errors import InputError
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import ControlSettings
@@ -47,12 +48,21 @@ class ContinuousActorCritic(OffPolicy[_Settings]):
             action if self._bounds is None else constant(self._bounds[0]) + constant(self._bounds[1]) * action
         )
 
+    def unit_action(self, action: Tensor) -> Tensor:
+        """From the space's bounds, which a batch has, to the model's -1 and 1."""
+        return (
+            action
+            if self._bounds is None
+            else (action - constant(self._bounds[0])) / constant(self._bounds[1])
+        )
+
     def bellman_error(self, batch: TransitionBatch, y: Tensor) -> LossOutput:
         """The sum over the critics of half their mean squared errors against the targets `y`."""
-        action = batch.action
-        if self._bounds is not None:
-            action = (action - constant(self._bounds[0])) / constant(self._bounds[1])
-        values = q_values(self.model, batch.obs, action)
+        if list(y.shape) != list(batch.reward.shape):
+            raise InputError(
+                f"The targets y have shape {list(y.shape)}; expected {list(batch.reward.shape)}."
+            )
+        values = q_values(self.model, batch.obs, self.unit_action(batch.action))
         loss = batch.mean(functools.reduce(operator.add, [losses.value_error(q, y) for q in values]))
         return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, values[0] - y)
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -20,6 +23,7 @@ from parl_agents.backend.engine import Engine
 from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.optimizer import Optimizer, State
 from parl_agents.core.algorithm import Algorithm
+from parl_agents.core.model import ATTRIBUTES, Weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.built_in import declares_compilable, is_compilable
 from parl_agents.settings.algorithms import AlgorithmSettings
@@ -48,6 +52,7 @@ class Learner(Algorithm, Generic[_Settings]):
     """A subclass of `PolicyAgent` or `ReplayAgent`, where that one will not do."""
     compilable: ClassVar[bool] = False
     """Its losses are pure Paddle, so they may run as static graphs. A subclass has to say so anew."""
+    acting_methods: ClassVar[tuple[str, ...]] = ("act",)
     acts_compiled: ClassVar[bool] = False
     """If it is compiled, so is `act`."""
     asynchronous: ClassVar[bool] = False
@@ -58,6 +63,8 @@ class Learner(Algorithm, Generic[_Settings]):
         self.settings = self.settings_class.parse(settings)
         self.progress = 0.0
         """The fraction of the run that is done."""
+        self._at_first: tuple[Any, ...] = ()
+        """The kinds of the model's layers, and the names of its frozen parameters."""
         self.engine = Engine(self, self.settings.compile, self._is_compilable, self._optimizers)
 
     @property
@@ -127,17 +134,27 @@ class Learner(Algorithm, Generic[_Settings]):
         """Each loss, with its flat gradient for the optimiser that its keyword names. No weight moves."""
         if odd := losses.keys() - self.engine.optimizers.keys():
             raise unknown("optimiser in parameter_groups:", odd.pop(), self.engine.optimizers)
+        if not all(map(callable, losses.values())):
+            raise InputError(
+                "Pass each loss as a function of the batch, such as model=self.loss, not its result."
+            )
         functions = [
-            self.engine.value_and_grad(loss, name, LossOutput.of, not self.whole_episodes)
+            self.engine.value_and_grad(loss, name, LossOutput.of, self.suits_a_graph(batch))
             for name, loss in losses.items()
         ]
         return [
             (LossOutput(*output).checked(), flat) for output, flat in value_and_grad.each(functions, batch)
         ]
 
+    def suits_a_graph(self, batch: Any) -> bool:
+        """Whether batches like this one repay the recording."""
+        return True
+
     def apply(self, gradient: Tensor, optimizer: str = "model") -> float:
         """Take one step. Returns the gradient's norm before clipping."""
-        return self.engine.optimizers[optimizer].step(gradient, self.learning_rate)
+        if not 0 <= (rate := self.learning_rate) < math.inf:
+            raise InputError(f"learning_rate was set to {rate}; expected 0 or more.")
+        return self.engine.optimizers[optimizer].step(gradient, float(rate))
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
@@ -148,21 +165,63 @@ class Learner(Algorithm, Generic[_Settings]):
 
     def refresh(self) -> None:
         """Take note of layers that have been frozen, unfrozen, replaced or given a hook."""
-        if self.engine.refresh():
-            for target in vars(self).values():
-                if isinstance(target, TargetNetwork):
-                    target.rebuild()
-            self.engine.refresh()
+        if not self.engine.refresh():
+            return
+        for target in vars(self).values():
+            if isinstance(target, TargetNetwork):
+                target.rebuild()
+        self.engine.refresh()
+        kinds = tuple((name, type(layer)) for name, layer in self.model.named_sublayers())
+        frozen = frozenset(name for name, one in self.model.named_parameters() if one.stop_gradient)
+        self._at_first = self._at_first or (kinds, frozen)
+        if kinds != self._at_first[0]:
+            warnings.warn(
+                "The model's layers have changed. A checkpoint has only weights, so pass load and resume a "
+                "model= that builds it as it is now. Worker processes keep the first one.",
+                stacklevel=1,
+            )
+
+    def get_weights(self) -> Weights:
+        """With the algorithm's own attributes, where a subclass's acting or an actor's loss may read them."""
+        acts_itself = any(name in vars(kind) for kind in self._subclasses() for name in self.acting_methods)
+        own = learner_state.attributes(self) if acts_itself or self.asynchronous else {}
+        own |= {"progress": np.array(self.progress)} if acts_itself else {}
+        return super().get_weights() | {ATTRIBUTES + name: array for name, array in own.items()}
+
+    def set_weights(self, params: Mapping[str, np.ndarray]) -> None:
+        super().set_weights(
+            {name: array for name, array in params.items() if not name.startswith(ATTRIBUTES)}
+        )
+        learner_state.set_attributes(self, learner_state.under(params, ATTRIBUTES))
 
     def get_state(self) -> dict[str, np.ndarray]:
         """What learning needs beside the weights to go on as if it had never stopped."""
         self.refresh()
-        return learner_state.gather(self, warn=type(self).get_state.__module__.startswith(f"{__package__}."))
+        if not any("get_state" in vars(kind) for kind in self._subclasses()):
+            learner_state.warn_of_the_unsaved(self)
+        return learner_state.gather(self, self._at_first[1])
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Take what `get_state` gave."""
         learner_state.restore(self, state)
         self.refresh()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = name not in vars(self) and not hasattr(type(self), name)
+        if is_new and vars(self).get("_at_first") and name in self.settings_class.model_fields:
+            warnings.warn(
+                f"Setting alg.{name} has no effect: it reads alg.settings, which are fixed.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def _subclasses(self) -> list[type]:
+        """The user's, down to this object's own."""
+        return list(
+            itertools.takewhile(
+                lambda kind: not kind.__module__.startswith(f"{__package__}."), type(self).__mro__
+            )
+        )
 
     def _is_compilable(self) -> bool:
         return declares_compilable(self) and is_compilable(self.model)
@@ -172,6 +231,16 @@ class Learner(Algorithm, Generic[_Settings]):
         for name, (parameters, rules) in learner_state.grouped(self).items():
             learned = {key: one for key, one in parameters.items() if not one.stop_gradient}
             optimizers[name] = Optimizer(learned, rules, self.settings.max_grad_norm, states.get(name, {}))
-        if not any(one.parameters for one in optimizers.values()):
+        if not (moved := {name for one in optimizers.values() for name in one.names}):
             raise InputError("The model has no parameters to learn.")
+        if idle := [
+            name
+            for name, one in learner_state.parameters(self).items()
+            if not one.stop_gradient and name not in moved
+        ]:
+            warnings.warn(
+                f"No optimiser has the parameter {idle[0]}, so it never learns. "
+                "Add it to the model's lists or to parameter_groups, or set its stop_gradient.",
+                stacklevel=1,
+            )
         return optimizers

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import math
 import numbers
-import random
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,23 +14,15 @@ from paddle import Tensor, nn
 
 from parl_agents import schedules
 from parl_agents.backend.optimizer import Rule, State, unflattened
+from parl_agents.backend.recording import is_constant
 from parl_agents.backend.tensors import Parameter
 from parl_agents.core.model import get_weights, set_weights
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import OPTIMIZERS
 
-_OPTIMIZER, _TENSOR = "optimizer:", "tensor:"
+_OPTIMIZER, _TENSOR, _FROZEN = "optimizer:", "tensor:", "stop_gradient:"
+_PLAIN = (numbers.Real, np.ndarray, np.bool_)
 _ELSEWHERE = ("model", "progress", "steps")
-_CANNOT_SAVE = (
-    list,
-    dict,
-    set,
-    collections.deque,
-    np.random.Generator,
-    np.random.RandomState,
-    random.Random,
-    paddle.optimizer.Optimizer,
-)
 _ADAMW_DECAY = 0.01
 
 
@@ -55,7 +45,9 @@ def grouped(algorithm: Any) -> dict[str, tuple[dict[str, Tensor], dict[str, Rule
     usual = {"adamw": _ADAMW_DECAY, "adam": 0.0, "rmsprop": 0.0}.get(kind)  # type: ignore[arg-type]
     decay = usual if s.weight_decay is None else s.weight_decay
     found: dict[str, tuple[dict[str, Tensor], dict[str, Rule]]] = {}
-    for optimizer, groups in algorithm.parameter_groups().items():
+    if not isinstance(by_optimizer := algorithm.parameter_groups(), Mapping):
+        raise InputError('parameter_groups must give lists by name, such as {"model": [...]}.')
+    for optimizer, groups in by_optimizer.items():
         members, rules = found[optimizer] = {}, {}
         for given in groups:
             group: dict[str, Any] = given if isinstance(given, dict) else {"params": [given]}
@@ -75,37 +67,27 @@ def grouped(algorithm: Any) -> dict[str, tuple[dict[str, Tensor], dict[str, Rule
     return found
 
 
-def gather(algorithm: Any, warn: bool) -> dict[str, np.ndarray]:
-    state = {
-        f"{_OPTIMIZER}{optimizer}:{name}:{kind}": array
-        for optimizer, by_parameter in algorithm.engine.get_state().items()
-        for name, accumulators in by_parameter.items()
-        for kind, array in accumulators.items()
-    }
+def attributes(algorithm: Any) -> dict[str, np.ndarray]:
+    """Those that are numbers, arrays, tensors or layers."""
+    found: dict[str, np.ndarray] = {}
     for name, value in vars(algorithm).items():
         if name in _ELSEWHERE:
             continue
         if isinstance(value, nn.Layer):
-            state |= {f"{name}/{key}": array for key, array in get_weights(value).items()}
+            found |= {f"{name}/{key}": array for key, array in get_weights(value).items()}
         elif isinstance(value, Tensor):
-            state[name if isinstance(value, Parameter) else _TENSOR + name] = value.detach().clone().numpy()
-        elif isinstance(value, (numbers.Real, np.ndarray, np.bool_)):
-            state[name] = np.array(value, order="C")
-        elif warn and isinstance(value, _CANNOT_SAVE):
-            warnings.warn(
-                f"{type(algorithm).__name__}.{name} is not saved, so a resumed run begins it anew. "
-                "Make it a number, an array, a tensor or a layer, or extend get_state and set_state.",
-                stacklevel=1,
-            )
-    return state
+            found[name if isinstance(value, Parameter) else _TENSOR + name] = value.detach().clone().numpy()
+        elif isinstance(value, _PLAIN):
+            found[name] = np.array(value, order="C")
+    return found
 
 
-def restore(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
+def set_attributes(algorithm: Any, arrays: Mapping[str, np.ndarray]) -> None:
     for name, value in list(vars(algorithm).items()):
-        if isinstance(value, nn.Layer) and (own := _under(state, f"{name}/")) and name != "model":
+        if isinstance(value, nn.Layer) and (own := under(arrays, f"{name}/")) and name != "model":
             set_weights(value, own)
-    for key, array in state.items():
-        if (name := key.removeprefix(_TENSOR)).isidentifier() and name not in _ELSEWHERE:
+    for key, array in arrays.items():
+        if (name := key.removeprefix(_TENSOR)).isidentifier():
             if isinstance(present := vars(algorithm).get(name), Parameter):
                 present.set_value(array)
             elif name != key:
@@ -113,8 +95,37 @@ def restore(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
             else:
                 vars(algorithm)[name] = array.item() if not array.ndim else array.copy()
 
+
+def warn_of_the_unsaved(algorithm: Any) -> None:
+    for name, value in vars(algorithm).items():
+        if not (isinstance(value, (nn.Layer, Tensor, *_PLAIN)) or is_constant(value)):
+            warnings.warn(
+                f"{type(algorithm).__name__}.{name} is not saved, so a resumed run begins it anew. "
+                "Make it a number, an array, a tensor or a layer, or extend get_state and set_state.",
+                stacklevel=1,
+            )
+
+
+def gather(algorithm: Any, frozen_at_first: Collection[str]) -> dict[str, np.ndarray]:
+    accumulators = {
+        f"{_OPTIMIZER}{optimizer}:{name}:{kind}": array
+        for optimizer, by_parameter in algorithm.engine.get_state().items()
+        for name, own in by_parameter.items()
+        for kind, array in own.items()
+    }
+    flags = {name: one.stop_gradient for name, one in algorithm.model.named_parameters()}
+    changed = {
+        _FROZEN + name: np.array(flag) for name, flag in flags.items() if flag != (name in frozen_at_first)
+    }
+    return accumulators | changed | attributes(algorithm)
+
+
+def restore(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
+    set_attributes(algorithm, state)
+    for name, parameter in algorithm.model.named_parameters():
+        parameter.stop_gradient = bool(state.get(_FROZEN + name, parameter.stop_gradient))
     states: dict[str, Any] = _from_flat(algorithm, state)
-    for key, array in _under(state, _OPTIMIZER).items():
+    for key, array in under(state, _OPTIMIZER).items():
         optimizer, rest = key.split(":", 1)
         name, kind = rest.rsplit(":", 1)
         states.setdefault(optimizer, {}).setdefault(name, {})[kind] = array
@@ -131,7 +142,7 @@ def _from_flat(algorithm: Any, state: Mapping[str, np.ndarray]) -> dict[str, Sta
     for optimizer, (members, _) in grouped(algorithm).items():
         flat: dict[str, list[np.ndarray]] = {}
         for group in (f"{optimizer}/0/", "0/", "1/"):
-            for kind, array in _under(state, group).items():
+            for kind, array in under(state, group).items():
                 flat.setdefault(kind, []).append(array)
         if not flat:
             continue
@@ -157,5 +168,5 @@ def _kinds(states: Mapping[str, State]) -> set[str]:
     return {kind for state in states.values() for accumulators in state.values() for kind in accumulators}
 
 
-def _under(state: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+def under(state: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
     return {key[len(prefix) :]: array for key, array in state.items() if key.startswith(prefix)}

@@ -13,6 +13,8 @@ from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.errors import InputError, TrainingError
 
+_COUNTERS = ("steps", "seconds", "episodes", "updates", "mean_return")
+
 
 class LossOutput(NamedTuple):
     """Tensors as a loss gives them, and arrays once its gradient has been taken."""
@@ -35,6 +37,8 @@ class LossOutput(NamedTuple):
             raise InputError(
                 f"A loss must be a scalar tensor, or a LossOutput that begins with one, not {found}."
             )
+        if taken := output.metrics.keys() & _COUNTERS:
+            raise InputError(f"A loss has a metric {taken.pop()}, which is one of the run's own. Rename it.")
         if output.loss.stop_gradient:
             raise InputError("The loss depends on none of the parameters that its optimiser moves.")
         return output

@@ -12,11 +12,12 @@ import paddle
 from paddle import Tensor
 
 from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.algorithms.learner import Learner, Loss
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.target import TargetNetwork
-from parl_agents.core.model import Hooks, Weights
+from parl_agents.core.model import ATTRIBUTES, Hooks, Weights
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models.layers import merge_time
@@ -30,6 +31,7 @@ class OffPolicy(Learner[_Settings]):
     """A subclass defines `select_action` and `train_step`."""
 
     settings_class: type[Any] = OffPolicySettings
+    acting_methods = ("act", "select_action", "predict", "explore", "sample_action", "epsilon")
     model_methods: ClassVar[Sequence[str]] = ()
     """What it calls on a model, such as `policy(obs)`. A model that lacks one is refused."""
 
@@ -90,7 +92,15 @@ class OffPolicy(Learner[_Settings]):
             raise InputError(f"{type(self).__name__} needs {self.settings.action_kind}, not {action_space}.")
         self.action_space = action_space
         with self.inference():
-            self.check_model(merge_time(obs), first.shape[1])
+            self.check_model(merge_time(obs), batch := first.shape[1])
+            action = self.select_action(merge_time(obs), None, True)
+        shape = [batch] if spaces.options(action_space) else [batch, spaces.size(action_space)]
+        if (
+            found := list(action.shape) if paddle.is_tensor(action) else f"a {type(action).__name__}"
+        ) != shape:
+            raise InputError(
+                f"For {action_space}, select_action must give a tensor of shape {shape}, not {found}."
+            )
 
     def act(
         self,
@@ -129,5 +139,7 @@ class OffPolicy(Learner[_Settings]):
         return super().get_weights() | {_STEPS: np.array(self.steps, np.int64)}
 
     def set_weights(self, params: Mapping[str, np.ndarray]) -> None:
+        if any(name.startswith(f"{ATTRIBUTES}target/") for name in params):
+            _ = self.target
         super().set_weights({name: array for name, array in params.items() if name != _STEPS})
         self.steps = int(params.get(_STEPS, self.steps))

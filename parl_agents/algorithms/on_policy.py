@@ -224,6 +224,13 @@ class OnPolicy(Learner[_Settings]):
             [(output, gradient)] = self.gradients(self._of_fixed_form(rollout), model=self.loss)
         return gradient.numpy(), metrics.means([output], [rollout.valid.numpy()])
 
+    def suits_a_graph(self, batch: Any) -> bool:
+        """Episodes vary in length. Recording a memory takes seconds, which few steps do not repay."""
+        is_costly = (
+            isinstance(batch, Rollout) and nests.leaves(batch.state) and self.settings.compile is not True
+        )
+        return not (self.whole_episodes or is_costly)
+
     def _descend(self, loss: Loss, batches: Iterable[Any]) -> dict[str, float]:
         if self.engine.keeps_statistics or not (isinstance(batches, list) and len(batches) == 1):
             self.engine.snapshot()
@@ -282,11 +289,10 @@ class OnPolicy(Learner[_Settings]):
 
     def _of_fixed_form(self, batch: Any) -> Any:
         """A graph is for one set of shapes, and the number of truncated steps varies."""
-        if self.whole_episodes or not (self.engine.compiles and isinstance(batch, Rollout)):
+        if not (self.engine.compiles and isinstance(batch, Rollout) and self.suits_a_graph(batch)):
             return batch
-        extras = batch.extras | {
-            "final_value": self._final_values(batch) if self.network.has_critic else None
-        }
+        final = self._final_values(batch) if self.network.has_critic else None
+        extras = batch.extras | {"final_value": paddle.zeros_like(batch.reward) if final is None else final}
         finals = dict.fromkeys(("final_obs", "final_state", "final_mask"))
         return dataclasses.replace(batch, extras=extras, version=0, is_current=False, **finals)
 

@@ -36,6 +36,15 @@ class SAC(ContinuousActorCritic[SACSettings]):
     def alpha(self) -> Tensor:
         return self.log_temperature.detach().exp()
 
+    @property
+    def entropy_coeff(self) -> float:
+        """α, for a callback to read or set."""
+        return self.alpha.item()
+
+    @entropy_coeff.setter
+    def entropy_coeff(self, alpha: float) -> None:
+        self.log_temperature.set_value(paddle.full([1], math.log(alpha)))
+
     def sample_action(self, obs: Nest) -> tuple[Tensor, Tensor]:
         """By the reparameterisation trick, with its log density."""
         return squashed_sample(*self.model.policy(obs))

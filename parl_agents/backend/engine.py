@@ -18,6 +18,7 @@ from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.optimizer import Optimizer, State
 from parl_agents.backend.recording import layers_of
 
+_MOST_OUTDATED = 4
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -49,6 +50,8 @@ class Engine:
 
     def _forget(self) -> None:
         self._fingerprint: list[Any] = []
+        self._values: list[Any] = []
+        self._outdated = 0
         self._optimizers: dict[str, Optimizer] | None = None
         self._functions: dict[Any, Any] = {}
         self._undo: list[tuple[Tensor, Tensor]] | None = None
@@ -57,7 +60,17 @@ class Engine:
     def refresh(self) -> bool:
         """Whether the layers have changed since the last call. Not within an update."""
         roots = layers_of(self._owner).values()
-        if self._undo is not None or (fingerprint := modes.fingerprint(roots)) == self._fingerprint:
+        if self._undo is not None:
+            return False
+        if (fingerprint := modes.fingerprint(roots)) == self._fingerprint:
+            if self.compiles and (values := modes.plain_values(roots)) != self._values:
+                self._values, self._functions, self._outdated = values, {}, self._outdated + 1
+                if self._outdated == _MOST_OUTDATED:
+                    self.compiles = False
+                    warnings.warn(
+                        "A Python number in the model keeps changing, so it runs eagerly. Make it a buffer.",
+                        stacklevel=2,
+                    )
             return False
         present = set(map(id, self.tensors()))  # A parameter that was replaced takes its state with it.
         gone = {
@@ -72,6 +85,7 @@ class Engine:
         }
         self._forget()
         self._fingerprint, training = fingerprint, modes.in_train_mode(self._owner.model)
+        self._values, self._outdated = modes.plain_values(roots), 0
         self.depends_on_mode = any(map(modes.depends_on_mode, training))
         self.keeps_statistics = any(map(modes.keeps_statistics, training))
         is_wanted = (
@@ -100,7 +114,7 @@ class Engine:
         loss: Callable[[Any], Any],
         optimizer: str,
         read: Callable[[Any], Any],
-        fixed_shapes: bool = True,
+        suits_a_graph: bool = True,
     ) -> value_and_grad:
         """For one optimiser's parameters. Only a method of the owner is known to stay the same function."""
         if (function := self._functions.get((loss, optimizer))) is None:
@@ -110,7 +124,7 @@ class Engine:
             )
             own = set(map(id, parameters))
             others = [one for one in self.tensors() if not one.stop_gradient and id(one) not in own]
-            owner = self._owner if self.compiles and is_method and fixed_shapes else None
+            owner = self._owner if self.compiles and is_method and suits_a_graph else None
             name = getattr(loss, "__qualname__", "The loss")
             function = value_and_grad(lambda batch: read(loss(batch)), parameters, others, owner, name)
             if is_method:

@@ -24,7 +24,7 @@ from paddle import Tensor, nn
 from parl_agents._runtime import silent_logs
 from parl_agents.backend import modes
 from parl_agents.backend.python_ops import with_own_errors
-from parl_agents.backend.recording import Recording
+from parl_agents.backend.recording import MISSING, Recording
 from parl_agents.backend.tensors import wrapped
 
 _MOST_GRAPHS = 6
@@ -127,7 +127,7 @@ class Graph:
         self._scope._remove_from_pool()
 
     def is_current(self) -> bool:
-        return [getattr(self._owner, name) for name in self._assumed] == list(self._assumed.values())
+        return [getattr(self._owner, name, MISSING) for name in self._assumed] == list(self._assumed.values())
 
     def feed(self, leaves: list[Any]) -> None:
         # The weights too, each time: an optimiser may have moved their memory.

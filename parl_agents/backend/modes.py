@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -82,6 +83,14 @@ def keeps_statistics(layer: nn.Layer) -> bool:
 
 def depends_on_mode(layer: nn.Layer) -> bool:
     return isinstance(layer, DROPOUTS + _BATCH_NORMS) and layer.training
+
+
+def plain_values(roots: Iterable[nn.Layer]) -> list[Any]:
+    """The Python numbers and strings of users' layers, which a graph has as constants."""
+    own = [
+        one for one in layers_in(roots) if not type(one).__module__.startswith(("paddle.", "parl_agents."))
+    ]
+    return [pair for one in own for pair in vars(one).items() if isinstance(pair[1], (numbers.Number, str))]
 
 
 def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import enum
 import functools
+import inspect
+import os
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +22,7 @@ from parl_agents.backend.tensors import to_tensor
 
 _current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
 current = _current.get
+MISSING = object()
 
 
 class Recording:
@@ -85,6 +90,9 @@ class Recording:
             depth += 1
             try:
                 value = object.__getattribute__(owner, name)
+            except AttributeError:
+                self.assumed[name] = MISSING
+                raise
             finally:
                 depth -= 1
             return value if depth else self._attribute(name, value)
@@ -100,11 +108,20 @@ class Recording:
             return self.stand_in(value, lambda: getattr(owner, name))
         if isinstance(value, (float, np.floating)) and value:  # Zero may switch a term off.
             return self.input([], paddle.float32, lambda: np.array(getattr(owner, name), np.float32))
-        if isinstance(value, (np.ndarray, list, dict, set)) and not name.startswith("__"):
+        if name.startswith("__") or isinstance(value, (nn.Layer, types.MethodType)):
+            return value
+        if not (is_constant(value) or isinstance(value, (int, float, np.generic))):
             raise TypeError(f"it reads self.{name}, a {type(value).__name__} that may change")
-        if not callable(value) and not name.startswith("__"):
-            self.assumed[name] = value
+        self.assumed[name] = value
         return value
+
+
+def is_constant(value: Any) -> bool:
+    """Whether training leaves it as it is: text, a function, settings, a space, or a part of ours."""
+    if value is None or isinstance(value, (str, tuple, frozenset, range, enum.Enum, os.PathLike, type)):
+        return True
+    homes = ("parl_agents.", "gymnasium.spaces.")
+    return inspect.isroutine(value) or any(kind.__module__.startswith(homes) for kind in type(value).__mro__)
 
 
 def layers_of(owner: Any) -> dict[str, nn.Layer]:

@@ -107,9 +107,11 @@ class Config:
     def find_env(self, given: Any = None, env_kwargs: Mapping[str, Any] | None = None) -> Environment:
         """The run's environment, or `given` in its place, with the run's settings. What is passed wins."""
         kwargs, is_other = self.environment.env_kwargs, given is not None and name_of(given) != self.env
-        if is_other or (given is not None and self.env == NOT_IMPORTABLE):
-            kwargs = env_arguments.left_open(given, kwargs)
         passed = EnvSettings.parse({"env_kwargs": {} if env_kwargs is None else env_kwargs}).env_kwargs
+        if is_other:
+            kwargs = env_arguments.for_another(given, kwargs, passed)
+        elif given is not None and self.env == NOT_IMPORTABLE:
+            kwargs = env_arguments.left_open(given, kwargs)
         settings = self.environment.model_dump() | {"env_kwargs": kwargs | passed}
         if is_other or "repeat_action_probability" in passed:
             settings["sticky_actions"] = None  # As this environment says.
@@ -167,6 +169,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     _fit_actors_and_envs(flat, settings)
     config = Config.parse(flat, recipe)
     config.learner.check_intent(settings)
+    env_arguments.overridden(env, config.environment.env_kwargs)
     environment = Environment(env, critic_only=config.critic_only, **config.environment.model_dump())
     return dataclasses.replace(config, environment=environment.settings), environment
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,34 @@ def left_open(env: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     bound = functools.partial(entry, **maker.kwargs)
     # `gymnasium.make` takes the time limit itself.
     return {key: value for key, value in stored.items() if key == "max_episode_steps" or _is_open(bound, key)}
+
+
+def overridden(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's `env_kwargs` that differ from what a partial has set. In training they win."""
+    own = env.keywords if isinstance(env, functools.partial) else {}
+    if found := {key: value for key, value in kwargs.items() if key in own and repr(own[key]) != repr(value)}:
+        warnings.warn(f"The run's env_kwargs {found} override what the env has set itself.", stacklevel=4)
+    return found
+
+
+def for_another(env: Any, stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, Any]:
+    """`left_open` for an environment that is known not to be the run's own. A lambda's defaults are set."""
+    kept, inner = left_open(env, stored), env.func if isinstance(env, functools.partial) else env
+    if not inspect.isfunction(inner):
+        return kept
+    declared = inspect.signature(inner).parameters
+    if inner.__name__ == "<lambda>":
+        kept = {
+            key: kept[key]
+            for key in kept
+            if key not in declared or declared[key].default is inspect.Parameter.empty
+        }
+    if unseen := {key: kept[key] for key in kept if key not in declared and key not in passed}:
+        warnings.warn(
+            f"The env that was passed also gets the run's {unseen}. To change that, pass env_kwargs=.",
+            stacklevel=4,
+        )
+    return kept
 
 
 def _is_open(maker: Callable[..., Any], key: str) -> bool:

@@ -14,6 +14,8 @@ from parl_agents.core.bases import ModelBase
 from parl_agents.errors import InputError
 
 Weights = dict[str, np.ndarray]
+ATTRIBUTES = "algorithm/"
+"""The prefix, among an agent's weights, of an algorithm's own attributes. Those may come and go."""
 
 
 class Hooks:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from parl_agents._nests import Nest
+from parl_agents.errors import InputError
 
 
 class TransitionBatch(NamedTuple):
@@ -25,4 +26,8 @@ class TransitionBatch(NamedTuple):
 
     def mean(self, losses: Any) -> Any:
         """Under the importance-sampling weights."""
+        if list(losses.shape) != list(self.reward.shape):
+            raise InputError(
+                f"mean takes a loss for each transition, {list(self.reward.shape)}, not {list(losses.shape)}."
+            )
         return (losses if self.weight is None else self.weight * losses).mean()

@@ -19,6 +19,8 @@ OPTIMIZERS = ("adam", "adamw", "rmsprop")
 
 def _in_order(pieces: list[tuple[float, float]]) -> list[tuple[float, float]]:
     schedules.check_pieces(pieces)
+    if pieces[-1][0] > 1:
+        raise ValueError("Each pair is a fraction of the run, up to 1, and a factor: not a step and a rate")
     return pieces
 
 
@@ -30,7 +32,7 @@ def _function(given: Any) -> Any:
 
 _Function = Annotated[Any, AfterValidator(_function)]
 _BY_NAME = PlainSerializer(lambda given: name_of(given) if callable(given) else given, when_used="json")
-_Pieces = Annotated[list[tuple[Fraction, NonNegative]], AfterValidator(_in_order)]
+_Pieces = Annotated[list[tuple[NonNegative, NonNegative]], AfterValidator(_in_order)]
 _Optimizer = Annotated[Literal["adam", "adamw", "rmsprop"] | _Function, _BY_NAME]
 Schedule = Annotated[Literal["constant", "linear", "cosine"] | _Pieces | _Function, _BY_NAME]
 

@@ -41,7 +41,11 @@ class Checkpoints:
     def write(self, kind: Kind, steps: int, checkpoint: Checkpoint, keep: int) -> None:
         """Add a checkpoint, and only then remove those beyond `keep` (0 keeps all)."""
         partial, target = self._folder / ".partial", self._folder / f"{kind}-{steps:012d}"
-        if not all(np.isfinite(array).all() for array in checkpoint.arrays["weights"].values()):
+        # An algorithm's own attribute may well be infinite.
+        if not all(
+            np.isfinite(one).all() or "algorithm/" in name
+            for name, one in checkpoint.arrays["weights"].items()
+        ):
             raise TrainingError(
                 "The weights are not finite, so they were not saved. Earlier checkpoints are whole."
             )

@@ -16,6 +16,8 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
+from parl_agents.backend.tensors import Parameter
+from parl_agents.core.model import ATTRIBUTES
 from parl_agents.envs import views
 from parl_agents.models import DefaultModel, SACModel, TD3Model
 
@@ -29,6 +31,11 @@ class PolicyGraph(nn.Layer):
     def __init__(self, agent: ActingAgent, takes_mask: bool, is_view: bool) -> None:
         super().__init__()
         self.model, self._agent = agent.alg.model, agent
+        for name, part in vars(agent.alg).items():  # The algorithm's own, which acting may use.
+            if isinstance(part, (nn.Layer, Parameter)) and any(
+                key.startswith(ATTRIBUTES + name) for key in agent.alg.get_weights()
+            ):
+                setattr(self, f"algorithm_{name}", part)
         self._takes_mask = takes_mask and spaces.options(agent.action_space) > 0
         nest = spaces.as_nest(agent.observation_space)
         hidden = self.model.critic_only if type(self.model) in (DefaultModel, SACModel, TD3Model) else ()

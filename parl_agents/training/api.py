@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from parl_agents.config import policy_mapping
+from parl_agents._references import NOT_IMPORTABLE, name_of
+from parl_agents.config import edits, env_arguments, policy_mapping
 from parl_agents.config.config import Config, plan, replan
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.errors import InputError
@@ -85,10 +86,23 @@ def resume(
             Config.read(folder, algorithm), changes, stats.steps, stats.seconds, stats.full_mean_return
         )
         policy_mapping.check_unchanged(config.team, fixed_agents)
-        environment = config.find_env(env)
-        if lost := config.environment.env_kwargs.keys() - environment.settings.env_kwargs.keys():
+        if checkpoint:
+            edits.warn(config, checkpoint.state, resuming=True)
+        stored = config.environment.env_kwargs
+        environment = config.find_env(env, env_arguments.overridden(env, stored))  # As in `train`.
+        if lost := stored.keys() - environment.settings.env_kwargs.keys():
             warnings.warn(
                 f"The env that was passed sets or lacks {sorted(lost)}, so the run's own do not apply.",
+                stacklevel=2,
+            )
+        if (
+            env is not None
+            and name_of(env) not in (config.env, NOT_IMPORTABLE)
+            and config.env != NOT_IMPORTABLE
+        ):
+            warnings.warn(
+                f"The run goes on with {name_of(env)}, but its config and best checkpoint remain those of "
+                f"{config.env}. For another task, begin a new run with init_from.",
                 stacklevel=2,
             )
         return start_run(
@@ -120,6 +134,7 @@ def load(
     folder = RunFolder(run)
     config = Config.read(folder, algorithm)
     checkpoint = folder.checkpoints.read(best)
+    edits.warn(config, checkpoint.state, resuming=False)
     factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
     weights = checkpoint.arrays["weights"]
     if fixed_agents:
@@ -170,7 +185,7 @@ def evaluate(
         )
         check_spaces(agent, environment)
         unmasked = agent.policy_of.keys() - environment.masked_agents
-        if any(getattr(agent.policies[agent.policy_of[name]], "expects_mask", False) for name in unmasked):
+        if any(agent.policies[agent.policy_of[name]].expects_mask for name in unmasked):
             warnings.warn(
                 f"{folder.path} was trained with action masks, and this environment gives none.", stacklevel=2
             )

@@ -46,6 +46,7 @@ class Saver:
             stats.best_return = score
             self._best = self._snapshot()
             self._best.state["best_by"] = _criterion(self.settings)
+            self._best.state["eval_episodes"] = self.settings.eval_episodes
 
     def save_if_due(self) -> None:
         if self.stats.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
@@ -79,13 +80,14 @@ class Saver:
 
 
 def return_to_beat(folder: RunFolder, settings: RunSettings) -> float | None:
-    """That of the best checkpoint, unless it was chosen by another metric than the next one will be."""
+    """That of the best checkpoint, unless the next one will be chosen by another metric or other episodes."""
     if not (state := folder.checkpoints.best_state()):
         return None
     if not (criterion := state.get("best_by")):  # Up to format 2, only the logs tell.
         evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
         criterion = "eval_return" if evaluated else "mean_return"
-    return state["tally"]["best_return"] if criterion == _criterion(settings) else None
+    other_episodes = settings.eval_every and state.get("eval_episodes") not in (None, settings.eval_episodes)
+    return state["tally"]["best_return"] if criterion == _criterion(settings) and not other_episodes else None
 
 
 def _criterion(settings: RunSettings) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from parl_agents._runtime import seed_everything
 from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
-from parl_agents.config import config_file, memory_check, policy_mapping
+from parl_agents.config import config_file, edits, memory_check, policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
@@ -91,7 +91,7 @@ def start_run(
     with contextlib.ExitStack() as stack:
         with exit_as_error():
             actors = start_actors(agent, factory, environment, seed=seed, **config.actors.model_dump())
-        stack.enter_context(actors)
+        stack.callback(exit_as_error()(actors.close))
         stack.enter_context(folder.claimed())
         folder.begin(config_file.dumps(config.flat()), stats.steps)
         buffers = [policy.buffer for policy in agent.policies.values() if config.replay]
@@ -103,7 +103,10 @@ def start_run(
                 goes_on = saver.restore_position(actors, checkpoint)
             if not goes_on and stats.steps < config.run.steps:
                 _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
-        description = factory.describe() | {"masked_agents": environment.masked_agents}
+        description = factory.describe() | {
+            "masked_agents": environment.masked_agents,
+            "settings": edits.checksums(config),
+        }
         trainer = Trainer(
             config, environment, folder, agent, description, actors, stats, replay, quiet, callback
         )
