@@ -177,3 +177,8 @@ def test_small_arrays_become_tensors_whole_and_without_a_leak(dtype):
     for _ in range(50_000):
         to_tensor(array)
     assert psutil.Process().memory_info().rss - before < 1e6
+
+
+def test_two_draws_of_one_shape_stay_two():
+    one, other, again = compiled(lambda: (x := paddle.randn([9]), paddle.randn([9]), x), Owner())()
+    assert (one != other).all() and (one == again).all()

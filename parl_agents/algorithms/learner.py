@@ -118,11 +118,9 @@ class Learner(Algorithm, Generic[_Settings]):
         """
         raise NotImplementedError
 
-    @contextlib.contextmanager
-    def inference(self) -> Iterator[None]:
+    def inference(self) -> contextlib.AbstractContextManager[None]:
         """No gradient, and the model in eval mode: for acting and for targets."""
-        with paddle.no_grad(), modes.evaluating(self.model):
-            yield
+        return paddle.no_grad() if self.engine.ignores_mode else modes.inference(self.model)
 
     # Learning.
 
@@ -207,7 +205,7 @@ class Learner(Algorithm, Generic[_Settings]):
         self.refresh()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_new = name not in vars(self) and not hasattr(type(self), name)
+        is_new = name not in self.__dict__ and not hasattr(type(self), name)
         if is_new and vars(self).get("_at_first") and name in self.settings_class.model_fields:
             warnings.warn(
                 f"Setting alg.{name} has no effect: it reads alg.settings, which are fixed.",

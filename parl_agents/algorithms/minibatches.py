@@ -12,13 +12,14 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
+from parl_agents.backend import trees
 from parl_agents.backend.tensors import split, to_tensor
 from parl_agents.data.rollout import Rollout, final_rows
 
 _LARGE = 1_000_000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """Steps [T, B] whose advantages and value targets are known."""
 
@@ -52,9 +53,9 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
             yield batch.map_steps(_picker(chosen, 1), nests.map_leaves(_picker(chosen, 0), batch.state))
     else:
         groups = _groups(steps * columns, size)
-        pieces = batch.map_steps(lambda x: _pieces(x.flatten(0, 1), groups))
-        for _ in groups:
-            yield pieces.map_steps(next)
+        leaves: list[Tensor] = []
+        build = trees.builder(batch, Tensor, leaves)
+        yield from map(build, zip(*(_pieces(x.flatten(0, 1), groups) for x in leaves), strict=True))
 
 
 def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:

@@ -82,8 +82,8 @@ class OffPolicy(Learner[_Settings]):
             if name not in optimizers or optimizers[name].parameters
         }
         for name, (output, gradient) in zip(losses, self.gradients(batch, **losses), strict=True):
-            norm = {f"{name}/grad_norm": self.apply(gradient, name)}
-            self._outputs += (output._replace(metrics=output.metrics | norm),)
+            output.metrics[f"{name}/grad_norm"] = self.apply(gradient, name)
+            self._outputs += (output,)
 
     # What the agent calls.
 

@@ -237,7 +237,8 @@ class OnPolicy(Learner[_Settings]):
         seen, valid = [], []
         for batch in batches:
             [(output, gradient)] = self.gradients(self._of_fixed_form(batch), model=loss)
-            seen.append(output._replace(metrics=output.metrics | {"grad_norm": self.apply(gradient)}))
+            output.metrics["grad_norm"] = self.apply(gradient)
+            seen.append(output)
             valid += [batch.valid.numpy()] if isinstance(batch, (Rollout, Batch)) else []
             if self.stops_early(output, batch):
                 break

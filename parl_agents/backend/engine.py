@@ -55,7 +55,7 @@ class Engine:
         self._optimizers: dict[str, Optimizer] | None = None
         self._functions: dict[Any, Any] = {}
         self._undo: list[tuple[Tensor, Tensor]] | None = None
-        self.compiles = self.depends_on_mode = self.keeps_statistics = False
+        self.compiles = self.depends_on_mode = self.keeps_statistics = self.ignores_mode = False
 
     def refresh(self) -> bool:
         """Whether the layers have changed since the last call. Not within an update."""
@@ -87,6 +87,7 @@ class Engine:
         self._fingerprint, training = fingerprint, modes.in_train_mode(self._owner.model)
         self._values, self._outdated = modes.plain_values(roots), 0
         self.depends_on_mode = any(map(modes.depends_on_mode, training))
+        self.ignores_mode = all(map(modes.ignores_mode, modes.layers_in([self._owner.model])))
         self.keeps_statistics = any(map(modes.keeps_statistics, training))
         is_wanted = (
             self._compile

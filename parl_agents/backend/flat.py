@@ -26,9 +26,10 @@ class FlatParameters:
 
     def tensor(self) -> Tensor:
         """To be asked anew for each use: moving the model, or a second optimiser, takes its memory away."""
-        for parameter, end, size in zip(
-            self.parameters, itertools.accumulate(self.sizes), self.sizes, strict=True
-        ):
+        if all(map(self._flat._is_shared_buffer_with, self.parameters)):
+            return self._flat
+        ends = itertools.accumulate(self.sizes)
+        for parameter, end, size in zip(self.parameters, ends, self.sizes, strict=True):
             if not parameter._is_shared_buffer_with(self._flat):
                 part = self._flat._slice(end - size, end)
                 part.get_tensor()._set_dims(list(parameter.shape))

@@ -34,7 +34,7 @@ class value_and_grad:
         name: str = "The loss",
     ) -> None:
         self._loss_fn, self._parameters, self._others = loss_fn, parameters, others
-        self._compiled = None if owner is None else Compiled(self._record, owner, name)
+        self._compiled = None if owner is None else Compiled(self._record, owner, name, kept=1)
 
     def __call__(self, batch: Any) -> tuple[Nest, Tensor]:
         return value_and_grad.each([self], batch)[0]
@@ -52,7 +52,7 @@ class value_and_grad:
         else:
             for graph in graphs:
                 graph.run()
-        return [one.results(tensors=1)[::-1] if isinstance(one, Graph) else one for one in results]
+        return [one.results()[::-1] if isinstance(one, Graph) else one for one in results]
 
     def _eagerly(self, batch: Any) -> tuple[Nest, Tensor]:
         for parameter in self._parameters:

@@ -6,8 +6,7 @@ That pays for small networks, whose time goes to starting operations.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
+import itertools
 import math
 import os
 import re
@@ -19,10 +18,10 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor, nn
+from paddle import nn
 
 from parl_agents._runtime import silent_logs
-from parl_agents.backend import modes
+from parl_agents.backend import modes, trees
 from parl_agents.backend.python_ops import with_own_errors
 from parl_agents.backend.recording import MISSING, Recording
 from parl_agents.backend.tensors import wrapped
@@ -30,7 +29,7 @@ from parl_agents.backend.tensors import wrapped
 _MOST_GRAPHS = 6
 """Of one function. Further shapes run eagerly, as recording takes as long as a hundred calls."""
 _MOST_WEIGHTS = 1_000_000
-_CPU, _ARRAYS, _quiet = paddle.CPUPlace(), (Tensor, np.ndarray), threading.RLock()
+_CPU, _quiet = paddle.CPUPlace(), threading.RLock()
 _FLAGS = {
     # On one thread, and with each result's memory kept for the next run. Otherwise eager is faster.
     "FLAGS_enable_pir_in_executor_trace_run": True,
@@ -59,9 +58,13 @@ def is_worthwhile(model: nn.Layer) -> bool:
 
 
 class Compiled:
-    """The graphs of `function`, one for each form of its arguments. It may read the attributes of `owner`."""
+    """The graphs of `function`, one for each form of its arguments. It may read the attributes of `owner`.
 
-    def __init__(self, function: Callable[..., Any], owner: Any, name: str) -> None:
+    Its results come as new arrays, but for the first `kept`, which are tensors that the next run writes over.
+    """
+
+    def __init__(self, function: Callable[..., Any], owner: Any, name: str, kept: int = 0) -> None:
+        self._kept = kept
         self._function, self._owner, self._name = function, owner, name
         self._graphs: list[Graph] = []
         self._room = _MOST_GRAPHS
@@ -70,11 +73,11 @@ class Compiled:
         """A graph that is ready to run on these. None if the function has to run eagerly."""
         leaves: list[Any] = []
         form: list[Any] = [modes.current()]
-        _flatten(arguments, leaves, form)
+        trees.flatten(arguments, leaves, form)
         graph = next((one for one in self._graphs if one.form == form and one.is_current()), None)
         if graph is None and self._room:
             try:
-                graph = Graph(self._function, self._owner, arguments, leaves, form)
+                graph = Graph(self._function, self._owner, arguments, leaves, form, self._kept)
             except Exception as error:  # Eagerly it either works, or fails with a plain traceback.
                 self._room = 0
                 reason = (re.findall(r"\w+Error: .*", str(error)) or str(error).strip().splitlines() or [""])[
@@ -91,7 +94,13 @@ class Compiled:
 
 class Graph:
     def __init__(
-        self, function: Callable[..., Any], owner: Any, arguments: Any, leaves: list[Any], form: list[Any]
+        self,
+        function: Callable[..., Any],
+        owner: Any,
+        arguments: Any,
+        leaves: list[Any],
+        form: list[Any],
+        kept: int,
     ) -> None:
         self.form, self._owner = form, owner
         self._scope, program, recording = paddle.static.Scope(), paddle.static.Program(), Recording(owner)
@@ -99,18 +108,17 @@ class Graph:
         with quiet(), _tuned():
             with recording.active(program):
                 start = len(recording.inputs)
-                given = _mapped(lambda leaf: recording.input(leaf.shape, leaf.dtype), arguments, _ARRAYS)
+                inputs = [recording.input(leaf.shape, leaf.dtype) for leaf in leaves]
+                result = function(*trees.builder(arguments, trees.ARRAYS, [])(inputs))
                 outputs: list[Any] = []
-                self._result = _mapped(
-                    functools.partial(_Output, outputs), function(*given), paddle.pir.Value
-                )
-                paddle.base.executor._add_pir_fetch_ops(program, outputs, "output")
+                self._build = trees.builder(result, paddle.pir.Value, outputs)
+                paddle.base.executor._add_pir_fetch_ops(program, self._packed(outputs, kept), "output")
                 self._python_ops.close()
                 self._executor = self._compile(program)
             self._names = [f"input_{i}" for i in range(len(recording.inputs))]
             slots = [self._scope.var(name).get_tensor() for name in self._names]
             self._arguments = list(enumerate(slots[start : start + len(leaves)]))
-            self._sources = [(slots[i], source) for i, source in recording.sources.items()]
+            self._sources = [[slots[i], source, None] for i, source in recording.sources.items()]
             stream = paddle.get_rng_state("cpu")
             self.feed(leaves)
             before = paddle.get_rng_state("cpu")[0].__getstate__()
@@ -119,7 +127,7 @@ class Graph:
             paddle.set_rng_state(stream, "cpu")
         is_read = [not value.use_empty() for value in recording.inputs]
         self._arguments = [pair for pair in self._arguments if is_read[start + pair[0]]]
-        self._sources = [(slots[i], source) for i, source in recording.sources.items() if is_read[i]]
+        self._sources = list(itertools.compress(self._sources, map(is_read.__getitem__, recording.sources)))
 
     def __del__(self) -> None:
         """Paddle keeps every scope for good, with all results in it."""
@@ -130,27 +138,47 @@ class Graph:
         return [getattr(self._owner, name, MISSING) for name in self._assumed] == list(self._assumed.values())
 
     def feed(self, leaves: list[Any]) -> None:
-        # The weights too, each time: an optimiser may have moved their memory.
-        given = [(slot, source()) for slot, source in self._sources]
-        for slot, one in given + [(slot, leaves[i]) for i, slot in self._arguments]:
-            if isinstance(one, np.ndarray):
-                slot.set(one, _CPU)
-            else:
-                whole = one.contiguous()
-                slot._share_data_with(whole.get_tensor())
+        for entry in self._sources:
+            slot, source, address = entry
+            # A weight is lent again only if its memory has moved.
+            if type(one := source()) is np.ndarray or one.data_ptr() != address:
+                entry[2] = _put(slot, one)
+        for i, slot in self._arguments:
+            _put(slot, leaves[i])
 
     def run(self) -> None:
         """On any thread."""
         self._fetched = with_own_errors(self._executor.run, self._names, False)
 
-    def results(self, tensors: int = 0) -> Any:
-        """As new arrays, but for the first few, which are tensors that the next run writes over."""
-        found = self._fetched._move_to_list()
-        supply = iter([*map(wrapped, found[:tensors]), *map(np.array, found[tensors:])])
-        return _mapped(lambda _: next(supply), self._result, _Output)
+    def results(self) -> Any:
+        fetched = self._fetched._move_to_list()
+        found = [*map(wrapped, fetched[: self._kept]), *[one.__array__() for one in fetched[self._kept :]]]
+        return self._build([found[i] if row is None else found[i][row] for i, row in self._places])
+
+    def _packed(self, outputs: list[Any], kept: int) -> list[Any]:
+        """Outputs of one shape and dtype as one stack, since each fetch costs as much as three operations."""
+        groups: dict[Any, dict[int, Any]] = {}
+        keys = [
+            i if i < kept or one.dtype != paddle.float32 else str(one.shape) for i, one in enumerate(outputs)
+        ]
+        for key, one in zip(keys, outputs, strict=True):
+            groups.setdefault(key, {})[id(one)] = one
+        self._kept = kept
+        self._places = [
+            (list(groups).index(key), list(groups[key]).index(id(one)) if len(groups[key]) > 1 else None)
+            for key, one in zip(keys, outputs, strict=True)
+        ]
+        return [
+            paddle.stack(same) if len(same := list(group.values())) > 1 else same[0]
+            for group in groups.values()
+        ]
 
     def _compile(self, program: Any) -> Any:
         """`Executor.run` would spend longer on its checks than on the graph."""
+        passes = paddle.pir.PassManager(3)
+        for name in ("common_subexpression_elimination_pass", "dead_code_elimination_pass"):
+            passes.add_pass(name, {})
+        passes.run(program)
         core = paddle.base.core
         place = core.Place()
         place.set_place(_CPU)
@@ -158,43 +186,14 @@ class Graph:
         return core.StandaloneExecutor(place, self._plan, self._scope)
 
 
-class _Output:
-    """The place of one in a function's result."""
-
-    def __init__(self, outputs: list[Any], value: Any) -> None:
-        outputs.append(value)
-
-
-def _flatten(tree: Any, leaves: list[Any], form: list[Any]) -> None:
-    """Collect the arrays in the order of `_mapped`, and all else that a graph depends on."""
-    if isinstance(tree, _ARRAYS):
-        leaves.append(tree)
-        form += type(tree), tree.dtype, tree.shape
-    elif tree is None or isinstance(tree, (int, float, str)):
-        form.append(tree)
-    else:
-        parts = vars(tree) if _is_record(tree) else tree
-        if not isinstance(parts, (dict, tuple, list)):
-            form.append(object())  # Equal to nothing, since it may hold anything.
-            return
-        form += parts if isinstance(parts, dict) else (len(parts),)
-        for part in parts.values() if isinstance(parts, dict) else parts:
-            _flatten(part, leaves, form)
-
-
-def _mapped(function: Callable[[Any], Any], tree: Any, kind: Any) -> Any:
-    """With `function` applied to the leaves of one kind. Named tuples and dataclasses stay what they are."""
-    if isinstance(tree, kind):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {key: _mapped(function, part, kind) for key, part in tree.items()}
-    if isinstance(tree, (tuple, list)):
-        return getattr(tree, "_make", tuple)([_mapped(function, part, kind) for part in tree])
-    return tree.__class__(**_mapped(function, vars(tree), kind)) if _is_record(tree) else tree
-
-
-def _is_record(tree: Any) -> bool:
-    return dataclasses.is_dataclass(tree)
+def _put(slot: Any, given: Any) -> int | None:
+    """Copy an array, or lend a tensor's memory. Gives the address of that, which the slot now holds."""
+    if isinstance(given, np.ndarray):
+        slot.set(given, _CPU)
+        return None
+    whole = given.contiguous()
+    slot._share_data_with(whole.get_tensor())
+    return whole.data_ptr()
 
 
 @contextlib.contextmanager

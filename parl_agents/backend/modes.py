@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor, nn
 
 from parl_agents.backend import eager_mode  # noqa: F401
@@ -27,13 +28,17 @@ _mode = contextvars.ContextVar("mode", default=Mode())  # noqa: B039 (a tuple)
 current = _mode.get
 
 
-@contextlib.contextmanager
-def running(mode: Mode) -> Iterator[None]:
-    token = _mode.set(mode)
-    try:
-        yield
-    finally:
-        _mode.reset(token)
+class running:
+    """A context in which this mode holds. It is entered for each step of acting, so it is no generator."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._token = _mode.set(self._mode)
+
+    def __exit__(self, *exception: object) -> None:
+        _mode.reset(self._token)
 
 
 def layers_in(roots: Iterable[nn.Layer]) -> list[nn.Layer]:
@@ -70,6 +75,12 @@ def evaluating(root: nn.Layer) -> Iterator[None]:
         set_training(layers, True)
 
 
+@contextlib.contextmanager
+def inference(root: nn.Layer) -> Iterator[None]:
+    with paddle.no_grad(), evaluating(root):
+        yield
+
+
 def has_hooks(layer: nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 
@@ -79,6 +90,12 @@ def keeps_statistics(layer: nn.Layer) -> bool:
     return isinstance(layer, _BATCH_NORMS) or bool(
         layer._buffers.keys() - layer._non_persistable_buffer_names_set
     )
+
+
+def ignores_mode(layer: nn.Layer) -> bool:
+    """Whether it is sure to do the same in train and eval mode, as our own layers do."""
+    is_plain = type(layer) in (nn.Sequential, nn.LayerList, nn.MaxPool2D, nn.ReLU6)
+    return (is_plain or type(layer).__module__.startswith("parl_agents.")) and not has_hooks(layer)
 
 
 def depends_on_mode(layer: nn.Layer) -> bool:

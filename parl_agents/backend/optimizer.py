@@ -65,7 +65,6 @@ class Optimizer:
         if not all(one.need_clip for one in self.parameters):
             self._clipped = paddle.concat([paddle.full([one.size], one.need_clip) for one in self.parameters])
 
-    @paddle.no_grad()
     def step(self, gradient: Tensor, learning_rate: float) -> float:
         """Clip `gradient` and follow it. Returns its norm before clipping."""
         if gradient.shape != [sum(self._sizes)]:
@@ -78,7 +77,7 @@ class Optimizer:
         if not math.isfinite(norm):
             raise TrainingError("The gradient is not finite. The weights were left as they were.")
         if norm > self._max_grad_norm:
-            scaled = gradient * (self._max_grad_norm / norm)
+            scaled = gradient.scale(self._max_grad_norm / norm)
             gradient = scaled if self._clipped is None else paddle.where(self._clipped, scaled, gradient)
         parts = [gradient] if len(self._runs) == 1 else split(gradient, self._sizes, 0)
         for run, part in zip(self._runs, parts, strict=True):
