@@ -35,7 +35,7 @@ MEASURES = {
     "small tensors": ("dqn-cartpole", {BACKEND + "tensors._SMALL": -1}),
     "minibatches drawn together": ("dqn-cartpole", {"parl_agents.data.replay_buffer._BYTES_IN_A_DRAW": 0}),
 }  # fmt: skip
-ROUNDS = 3
+ROUNDS, SECONDS = 3, 4.0
 
 
 def run_without(measure: str | None) -> None:
@@ -44,6 +44,7 @@ def run_without(measure: str | None) -> None:
     if measure == "MKL's kernels":
         os.environ.pop("MKL_DEBUG_CPU_TYPE", None)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("clock.SECONDS", SECONDS))
         for target, stand_in in MEASURES[measure][1].items() if measure else ():
             if isinstance(stand_in, str):
                 stand_in = getattr(__import__(target.rpartition(".")[0], fromlist=["_"]), stand_in)

@@ -89,7 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help="cases of speed.py; for record, the folder")
     parser.add_argument("--release", default=RELEASE, help="a commit")
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if arguments.what == "record":
         sys.exit(record(*arguments.names))
     with tempfile.TemporaryDirectory() as released:

@@ -118,7 +118,7 @@ class Graph:
             self._names = [f"input_{i}" for i in range(len(recording.inputs))]
             slots = [self._scope.var(name).get_tensor() for name in self._names]
             self._arguments = list(enumerate(slots[start : start + len(leaves)]))
-            self._sources = [[slots[i], source, None] for i, source in recording.sources.items()]
+            self._sources: list[Any] = [[slots[i], source, None] for i, source in recording.sources.items()]
             stream = paddle.get_rng_state("cpu")
             self.feed(leaves)
             before = paddle.get_rng_state("cpu")[0].__getstate__()
