@@ -49,8 +49,10 @@ _parl_backend.reload_if_bare()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _process.tune_process()
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'training.api')}"), name)
+    home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'training.api')}")
+    if name in ("Agent", "Algorithm", "Model"):  # Paddle has loaded, perhaps for a loop of the user's own.
+        _process.tune_process()
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -122,3 +122,13 @@ def test_an_install_line_names_the_packages_of_its_extra(extra):
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
     packages = [line.partition(";")[0] for line in project["optional-dependencies"][extra]]
     assert shlex.split(_install.command(extra)) == [sys.executable, "-m", "pip", "install", *packages]
+
+
+def test_a_run_keeps_each_blas_on_one_thread(tmp_path):
+    program = (
+        "import parl_agents as pa, threadpoolctl\n"
+        "pa.train('a2c', 'CartPole-v1', steps=8, out='run', quiet=True)\n"
+        "print({one['num_threads'] for one in threadpoolctl.threadpool_info() if one['user_api'] == 'blas'})"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "{1}\n", result.stderr

@@ -31,7 +31,7 @@ def mkl_kernels(cpuinfo: str) -> str | None:
 
 @functools.cache
 def tune_process() -> None:
-    """Keep freed memory for the next batch, and keep NumPy's products on the calling thread."""
+    """Once Paddle has loaded: keep freed memory for the next batch, and each BLAS on the calling thread."""
     import numpy  # noqa: F401 (its BLAS has to be loaded before it can be limited)
     from threadpoolctl import threadpool_limits
 
