@@ -48,7 +48,7 @@ def test_what_is_passed_wins_over_the_stored_arguments(train, warned):
         pa.evaluate(run, 1, env_kwargs={"splt": "test"})
     assert not warned()
     pa.resume(run, 24, env=partial(Split, split="test"), quiet=True)
-    assert "['split']" in warned()
+    assert "{'split': 'train'} override" in warned()
 
 
 def test_another_atari_id_brings_its_own_sticky_actions():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +19,16 @@ from parl_agents.backend.optimizer import Optimizer, State
 from parl_agents.backend.recording import layers_of
 
 _MOST_OUTDATED = 4
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_WEIGHTS_BETWEEN_COLLECTIONS = 600_000
+_new_weights = 0
+
+
+def _make_room(weights: int) -> None:
+    """Dropped engines lie in reference cycles, with megabytes that Python's collector does not count."""
+    global _new_weights
+    if (_new_weights := _new_weights + weights) > _WEIGHTS_BETWEEN_COLLECTIONS + weights:
+        _new_weights = weights
+        gc.collect()
 
 
 class Engine:
@@ -44,9 +53,7 @@ class Engine:
         self._states: dict[str, State] = {}
         self._forget()
         process.tune_process()
-        _engines.add(self)
-        if len(_engines) % 4 == 0:
-            gc.collect()  # Dropped ones lie in reference cycles, with megabytes that Python does not count.
+        _make_room(sum(math.prod(one.shape) for one in owner.model.parameters()))
 
     def _forget(self) -> None:
         self._fingerprint: list[Any] = []
