@@ -180,6 +180,9 @@ class Job:
     def close(self) -> None:
         """Give the CPU back. A job that is still in a call ends after it, or at its next heartbeat."""
         self.abandon()
+        if self._sockets:
+            # An event for a closed monitor would block ZeroMQ's one I/O thread, and so every socket.
+            self._requests.disable_monitor()
         for one in self._sockets:
             one.close(0)
         with contextlib.suppress(Unreachable):
