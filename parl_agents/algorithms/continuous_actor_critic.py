@@ -20,7 +20,7 @@ from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.outputs import check_shape
-from parl_agents.settings.off_policy import ControlSettings
+from parl_agents.settings.continuous import ControlSettings
 
 _Settings = TypeVar("_Settings", bound=ControlSettings)
 

@@ -16,7 +16,7 @@ from parl_agents.errors import InputError
 from parl_agents.models.action_values import SACModel
 from parl_agents.models.distributions.continuous import squashed_sample
 from parl_agents.models.outputs import check_shape
-from parl_agents.settings.off_policy import SACSettings
+from parl_agents.settings.continuous import SACSettings
 
 
 class SAC(ContinuousActorCritic[SACSettings]):

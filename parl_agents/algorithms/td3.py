@@ -11,7 +11,7 @@ from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.core.model import Hooks
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.action_values import TD3Model
-from parl_agents.settings.off_policy import TD3Settings
+from parl_agents.settings.continuous import TD3Settings
 
 
 class TD3(ContinuousActorCritic[TD3Settings]):

@@ -1,3 +1,3 @@
 extends: _control
 algorithm: parl_agents.algorithms.sac:SAC
-settings: parl_agents.settings.off_policy:SACSettings
+settings: parl_agents.settings.continuous:SACSettings

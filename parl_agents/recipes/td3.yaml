@@ -1,6 +1,6 @@
 extends: _control
 algorithm: parl_agents.algorithms.td3:TD3
-settings: parl_agents.settings.off_policy:TD3Settings
+settings: parl_agents.settings.continuous:TD3Settings
 layers:
   # A faster actor settles on its first find, such as a cheetah that runs on its back.
   mujoco:

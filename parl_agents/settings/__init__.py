@@ -11,7 +11,8 @@ from parl_agents.settings.algorithms import (
     PPOSettings,
     REINFORCESettings,
 )
-from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings, SACSettings, TD3Settings
+from parl_agents.settings.continuous import SACSettings, TD3Settings
+from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings
 
 __all__ = [
     "A2CSettings",

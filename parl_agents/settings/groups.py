@@ -96,6 +96,10 @@ class EnvSettings(Settings):
     """Keyword arguments for `gymnasium.make`, or for the callable."""
     wrappers: list[str | dict[str, dict[str, Argument]]] = Field(default_factory=list)
     """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
+    observation_keys: list[str] | None = None
+    """The parts of a Dict observation to use. Unset: all that have a fixed size."""
+    log_info: list[str] = Field(default_factory=list)
+    """Keys of an episode's last `info`, logged as `info/KEY`. `is_success` always gives `success_rate`."""
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
     stagger_episodes: bool = False
