@@ -14,6 +14,7 @@ from parl_agents.errors import InputError
 MASK_KEY = "action_mask"
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _SMALLEST_IMAGE, _MOST_CHANNELS = 12, 32
+_GRID_SIDES = range(3, 33)
 
 
 def as_nest(space: Any) -> nests.Nest:
@@ -114,6 +115,29 @@ def image_shape(space: Any) -> tuple[int, int, int] | None:
 def channels_last(shape: tuple[int, ...]) -> bool:
     """Whether an image of this shape is HWC: its channels are its shorter end."""
     return len(shape) == 3 and shape[2] < shape[0]
+
+
+def grid_shape(space: Any) -> tuple[int, int, int] | None:
+    """(channels, rows, columns) if `space` can be read as a small grid, in either channel order."""
+    if not isinstance(space, (spaces.Box, spaces.MultiBinary)) or len(space.shape) not in (2, 3):
+        return None
+    shape = (1, *space.shape)[-3:]
+    channels, rows, columns = (shape[2], *shape[:2]) if planes_last(space.shape) else shape
+    return (channels, rows, columns) if rows in _GRID_SIDES and columns in _GRID_SIDES else None
+
+
+def planes_last(shape: tuple[int, ...]) -> bool:
+    """Whether a grid is HWC. It may have more channels than rows, as in chess, so a square decides first."""
+    return len(shape) == 3 and (shape[0] == shape[1] or (shape[1] != shape[2] and channels_last(shape)))
+
+
+def is_grid(space: Any) -> bool:
+    """Whether it surely holds a grid: a matrix of floats may be a stack of vectors, and bytes an image."""
+    if not grid_shape(space):
+        return False
+    if space.dtype.kind == "f":
+        return len(space.shape) == 3 and not image_shape(space)
+    return not (image_shape(space) and space.dtype == np.uint8)
 
 
 def to_json(space: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from parl_agents.settings.groups import (
     RunSettings,
     TeamSettings,
 )
-from parl_agents.settings.models import NetworkSettings
+from parl_agents.settings.models import ModelSettings, NetworkSettings
 from parl_agents.settings.off_policy import OffPolicySettings
 from parl_agents.settings.sb3_names import unknown_setting
 from parl_agents.storage.run_folder import RunFolder
@@ -158,7 +158,8 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     if NOT_IMPORTABLE in (env, model):
         raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
 
-    probe = Environment(env, WarnOnce(silent=True), **_part(settings, EnvSettings))
+    hidden = ModelSettings.parse({"critic_only": settings.get("critic_only", [])}).critic_only
+    probe = Environment(env, WarnOnce(silent=True), hidden, **_part(settings, EnvSettings))
     if not probe.agents and (unused := _part(settings, TeamSettings)):
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
     _check_fit(recipe, probe)
@@ -180,7 +181,8 @@ def replan(
     """The config with which a run goes on from where it stands. An early stop that was reached is lifted."""
     _check_names(changes, config.recipe)
     flat, s = config.flat(), config.run
-    changeable = {*RunSettings.model_fields, *ActorSettings.model_fields, "compile"} - {"seed", "init_from"}
+    changeable = {*RunSettings.model_fields, *ActorSettings.model_fields, "compile", "log_info"}
+    changeable -= {"seed", "init_from"}
     changeable |= {key for key, value in flat.items() if value == NOT_IMPORTABLE}
     if fixed := sorted(changes.keys() - changeable):
         raise InputError(

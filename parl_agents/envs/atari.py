@@ -58,7 +58,8 @@ def is_stock(maker: object, settings: EnvSettings) -> bool:
 
 def vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None:
     """For `AtariVector`, or None if it cannot play this game."""
-    if not is_stock(maker, settings) or maker.max_episode_steps:
+    # It gives no last info: at an episode's end, its info is already of the next.
+    if not is_stock(maker, settings) or maker.max_episode_steps or settings.log_info:
         return None
     game = maker.kwargs | settings.env_kwargs
     limit = game.get("max_num_frames_per_episode") or 0
@@ -159,7 +160,8 @@ class AtariVector(VectorEnv):
         truncated = truncated & ~terminated
         # The other rows of `final_obs` hold whatever was in that memory.
         final_obs = info["final_obs"][truncated] if truncated.any() else None
-        return EnvStep(Observed(obs), reward.astype(np.float64), terminated, truncated, over, final_obs)
+        step = EnvStep(Observed(obs), reward.astype(np.float64), terminated, truncated, over, final_obs)
+        return step._replace(info={i: {} for i in np.flatnonzero(over).tolist()})
 
     def close(self) -> None:
         vars(self).pop("_env", None)  # ALE ends its threads only when the object goes.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 
 from parl_agents.envs.warn_once import WarnOnce
-from parl_agents.errors import InputError
+from parl_agents.errors import InputError, unknown
 
 _STATISTICS = {
     "obs_rms": "each copy scales observations in its own way, and evaluation and resume start again from "
@@ -39,6 +39,26 @@ def make_all(make: Callable[[], Any], count: int) -> list[Any]:
             raise InputError("The callable returns the same environment each time. It must make a new one.")
         opened.pop_all()
     return envs
+
+
+def call(envs: Sequence[Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Call a method of each. As in Gymnasium, the name of a plain attribute gives its value."""
+    found = [getattr(_owner(env, name), name) for env in envs]
+    if (args or kwargs) and not all(map(callable, found)):
+        raise InputError(f"The environment's {name} is no method, so it takes no arguments.")
+    return [one(*args, **kwargs) if callable(one) else one for one in found]
+
+
+def _owner(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute, among Gymnasium's wrappers or PettingZoo's."""
+    layers = [env]
+    while layers[-1] is not env.unwrapped:
+        held = vars(layers[-1])
+        layers.append(held.get("env", held.get("aec_env", env.unwrapped)))
+    for layer in layers:
+        if hasattr(layer, name):
+            return layer
+    raise unknown("method of the environment:", name, [one for one in dir(layers[-1]) if one[0] != "_"])
 
 
 def wrappers(env: Any) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:

@@ -14,6 +14,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import atari, copies, lookup, masks, pixels, results, zoo
+from parl_agents.envs.figures import Figures
 from parl_agents.envs.gymnasium_vector import GymnasiumVector
 from parl_agents.envs.parallel_vector import ParallelVector
 from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv
@@ -40,7 +41,9 @@ class Environment:
         self.kinds: list[str]
         """The names, from general to particular, under which recipes may know this environment."""
         with contextlib.closing(self._make_bare()) as probe:
-            (self._examine_team if zoo.is_parallel(probe) else self._examine)(probe)
+            self.is_turn_based = zoo.is_turn_based(probe)
+            """Whether `make` gives a PettingZoo AEC environment, which has no parallel form."""
+            (self._examine_team if self.is_turn_based or zoo.is_parallel(probe) else self._examine)(probe)
 
     @property
     def is_stock_atari(self) -> bool:
@@ -63,9 +66,11 @@ class Environment:
         self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None = None
     ) -> MultiAgentVectorEnv:
         """Of the copies that `make` gives, stepped one after another."""
+        if self.is_turn_based:
+            raise InputError("The environment is turn-based, and cannot be made parallel.")
         if self.agents:
             views = Views(self.observation_space, self.settings)
-            return ParallelVector(make, seeds, views, step_limit, self.warn)
+            return ParallelVector(make, seeds, views, step_limit, self.warn, self.settings.log_info)
 
         def make_copy() -> gymnasium.Env[Any, Any]:
             env = make()
@@ -76,7 +81,7 @@ class Environment:
                 )
             return gymnasium.wrappers.TimeLimit(env, step_limit) if step_limit else env
 
-        return GymnasiumVector(make_copy, seeds, self.warn, self._asks_masks)
+        return GymnasiumVector(make_copy, seeds, self.warn, self._asks_masks, self.settings.log_info)
 
     def _examine(self, probe: gymnasium.Env[Any, Any]) -> None:
         if self.settings.central_critic or self.settings.observe_others:
@@ -88,6 +93,7 @@ class Environment:
         spaces.check_supported(getattr(probe, "action_space", None), "action")
         copies.name_normalizers(probe, self.warn)
         info = results.reset(probe.reset, 0)[1]
+        Figures(self.settings.log_info).check(info)
         self._asks_masks = masks.can_ask(probe, self.warn)
         self.masked_agents = [SOLO] * (_has_mask(info) or self._asks_masks)
         """Those that get an action mask apart from their observation."""
@@ -111,13 +117,20 @@ class Environment:
             raise InputError(
                 "The frame settings are for one agent. For several, use wrappers, such as SuperSuit's."
             )
+        if self.is_turn_based and (self.settings.central_critic or self.settings.observe_others):
+            raise InputError(
+                "central_critic and observe_others are for agents that act at once, and this game is "
+                "turn-based. critic_only keeps parts of a Dict observation for the critic."
+            )
         observed, acted = zoo.agent_spaces(probe)
         if hasattr(probe.unwrapped, masks.METHOD):
             self.warn(
                 f"{masks.METHOD}() is not called with several agents. Put each agent's mask in its info "
                 f"or its observation, as {spaces.MASK_KEY}."
             )
-        masked = {str(agent): _has_mask(info) for agent, info in results.reset(probe.reset, 0)[1].items()}
+        masked = {str(agent): _has_mask(info) for agent, info in zoo.first_infos(probe).items()}
+        if self.is_turn_based:  # Only the player whose turn it is need have one.
+            masked = dict.fromkeys(observed, any(masked.values()))
         self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
         state_space = zoo.state_space(probe) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
@@ -154,8 +167,10 @@ class Environment:
             "mujoco": family.startswith(_MUJOCO),
             "classic": family.startswith(_CLASSIC),
             "pixels": any(spaces.image_shape(part) for part in observed),
+            "grid": all(map(self._has_grid, both_spaces[0].values() if self.agents else both_spaces[:1])),
             "atari": self._is_atari,
             "multi-agent": bool(self.agents),
+            "turn-based": self.is_turn_based,
         }
         kinds = [kind for kind, held in holds.items() if held]
         if self._is_atari:
@@ -163,6 +178,13 @@ class Environment:
         if self.agents:
             return [*kinds, re.sub(r"[-_]v\d+$", "", str(getattr(probe, "metadata", {}).get("name")))]
         return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
+
+    def _has_grid(self, space: Any) -> bool:
+        """Whether the actor sees one."""
+        nest = spaces.as_nest(space)
+        if isinstance(nest, dict):
+            nest = {key: nest[key] for key in nest if key not in (*self._critic_only, spaces.MASK_KEY)}
+        return any(map(spaces.is_grid, nests.leaves(nest)))
 
 
 def _has_mask(info: Any) -> bool:

@@ -12,6 +12,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import batching, copies, masks
 from parl_agents.envs.action_log import ActionLog
+from parl_agents.envs.figures import Figures
 from parl_agents.envs.vector import SOLO, EnvStep, Observed, VectorEnv
 from parl_agents.envs.warn_once import WarnOnce
 
@@ -28,8 +29,10 @@ class GymnasiumVector(VectorEnv):
         seeds: Sequence[int],
         warn: WarnOnce | None = None,
         asks_masks: bool = False,
+        log_info: Sequence[str] = (),
     ) -> None:
         self._envs, self._seeds, warn = copies.make_all(make, len(seeds)), seeds, warn or WarnOnce()
+        self._figures = Figures(log_info, warn)
         self._action_logs = list(map(ActionLog, self._envs))
         self._observations = batching.Observations(self._envs[0].observation_space, "obs", warn)
         self._info_masks = masks.Masks(self._envs[0].action_space, warn)
@@ -47,12 +50,12 @@ class GymnasiumVector(VectorEnv):
     def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> EnvStep:
         reward = np.zeros(len(self._envs))
         terminated, truncated, over = np.zeros((3, len(self._envs)), bool)
-        final_obs, final_masks = [], []
+        final_obs, final_masks, figures = [], [], {}
         for i in range(len(self._envs)) if active is None else np.flatnonzero(active).tolist():
             obs, reward[i], ended, cut, info = self._action_logs[i].step(nests.index(actions, i))
             terminated[i] = ended or LIFE_LOST in info
             if ended or cut:
-                over[i] = True
+                over[i], figures[i] = True, self._figures(info)
                 if not terminated[i]:
                     truncated[i] = True
                     final_obs.append(self._observations.copy(obs))
@@ -68,7 +71,11 @@ class GymnasiumVector(VectorEnv):
             over,
             self._observations.batch(final_obs) if final_obs else None,
             self._info_masks.batch(final_masks, self._has_masks) if final_obs else None,
+            figures,
         )
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return copies.call(self._envs, name, args, kwargs)
 
     def snapshot(self) -> Any:
         return [action_log.snapshot() for action_log in self._action_logs]

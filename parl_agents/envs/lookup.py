@@ -55,7 +55,7 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
             raise
         raise InputError(f"The environment cannot be made with env_kwargs={kwargs}: {error}") from error
     env = zoo.as_parallel(env)
-    if not (isinstance(env, gymnasium.Env) or zoo.is_parallel(env)):
+    if not (isinstance(env, gymnasium.Env) or zoo.is_parallel(env) or zoo.is_turn_based(env)):
         is_old = hasattr(env, "step") and not isinstance(env, gymnasium.vector.VectorEnv)
         raise InputError(
             OLD_API

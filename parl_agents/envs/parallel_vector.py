@@ -11,6 +11,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.envs import batching, copies, masks, results
+from parl_agents.envs.figures import Figures
 from parl_agents.envs.vector import EnvStep, MultiAgentVectorEnv, Observed
 from parl_agents.envs.views import STATE, Views
 from parl_agents.envs.warn_once import WarnOnce
@@ -32,6 +33,7 @@ class ParallelVector(MultiAgentVectorEnv):
         views: Views,
         step_limit: int | None,
         warn: WarnOnce,
+        log_info: Sequence[str] = (),
     ) -> None:
         self._envs, self._seeds = copies.make_all(make, len(seeds)), seeds
         self._views, self._limit, self._warn = views, step_limit, warn
@@ -53,6 +55,8 @@ class ParallelVector(MultiAgentVectorEnv):
         self._masks: list[list[Any]] = [[None] * len(seeds) for _ in self._agents]
         self._states: list[Nest] = [None] * len(seeds)
         self._lengths = np.zeros(len(seeds), int)
+        self._figures = Figures(log_info, warn)
+        self._last_infos: list[dict[Any, Any]] = [{} for _ in seeds]
 
     def reset_all(self) -> dict[str, Observed]:
         for i, seed in enumerate(self._seeds):
@@ -83,6 +87,9 @@ class ParallelVector(MultiAgentVectorEnv):
                 if acted[k, i] and not self._present[k, i]:
                     truncated[k, i] = is_cut and not has_ended and agent in obs
                     terminated[k, i] = not truncated[k, i]
+                    common = {key: value for key, value in infos.items() if key not in self._known}
+                    own = results.mapping(infos.get(agent) or {}, "info of an agent")
+                    self._last_infos[i][agent] = {**common, **own}
             self._observe(i, obs, infos, self._present[:, i] | truncated[:, i])
         batching.check_rewards(reward)
         if reward[~acted].any():
@@ -92,11 +99,11 @@ class ParallelVector(MultiAgentVectorEnv):
             )
 
         finals = self._observed() if truncated.any() else {}
-        over = np.zeros(len(self._envs), bool)
+        over, figures = np.zeros(len(self._envs), bool), {}
         for i in stepped:
             self._seen[:, i] = self._present[:, i]
             if not self._present[:, i].any():
-                over[i] = True
+                over[i], figures[i] = True, self._figures(*self._last_infos[i].values())
                 self._open(i, None)
         observed = self._observed()
         return {
@@ -107,9 +114,12 @@ class ParallelVector(MultiAgentVectorEnv):
                 truncated[k],
                 over,
                 *(nests.index(finals[name][:2], truncated[k]) if truncated[k].any() else ()),
-            )
+            )._replace(info=figures)
             for k, name in enumerate(self._names)
         }
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return copies.call(self._envs, name, args, kwargs)
 
     def close(self) -> None:
         for env in self._envs:
@@ -129,6 +139,7 @@ class ParallelVector(MultiAgentVectorEnv):
 
     def _open(self, i: int, seed: int | None) -> None:
         obs, infos = results.reset(self._envs[i].reset, seed)
+        self._last_infos[i] = {}
         if strangers := [agent for agent in self._envs[i].agents if agent not in self._agents]:
             raise TrainingError(f"The agent {strangers[0]!r} is not among the environment's possible_agents.")
         self._present[:, i], self._lengths[i] = [agent in self._envs[i].agents for agent in self._agents], 0

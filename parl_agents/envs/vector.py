@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parl_agents._nests import Nest
+from parl_agents.errors import InputError
 
 SOLO = ""
 """The name of the agent of a Gymnasium environment."""
@@ -36,6 +37,8 @@ class EnvStep(NamedTuple):
     final_obs: Nest = None
     """The true last observations of the truncated environments, if there are any."""
     final_mask: np.ndarray | None = None
+    info: dict[int, dict[str, float]] | None = None
+    """By environment that is `over`: the `Figures` of its last info. The same for all agents."""
 
 
 class MultiAgentVectorEnv(abc.ABC):
@@ -48,6 +51,10 @@ class MultiAgentVectorEnv(abc.ABC):
     @abc.abstractmethod
     def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, EnvStep]:
         """Take batches of actions. Environments that are not `active` stand still, if they can."""
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each copy or of its wrappers. A snapshot holds nothing of what that changes."""
+        raise InputError(f"The environment has no method {name!r} that can be called. Add it in a wrapper.")
 
     def snapshot(self) -> Any:
         """What `replay` needs, or None. Functions in it stand for what they give."""

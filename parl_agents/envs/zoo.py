@@ -11,11 +11,12 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
+from parl_agents.envs import results
 from parl_agents.errors import InputError
 
 
 def registered() -> dict[str, Callable[..., Any]]:
-    """What makes each id of PettingZoo's registries, under both spellings of its version."""
+    """What makes each id of PettingZoo's registries, under both spellings of its version, and bare."""
     if "pettingzoo" not in sys.modules and not importlib.util.find_spec("pettingzoo"):
         return {}
     import pettingzoo
@@ -24,7 +25,8 @@ def registered() -> dict[str, Callable[..., Any]]:
     return {
         spelling: spec.make
         for name, spec in specs.items()
-        for spelling in (name, "_v".join(name.rsplit("-v", 1)))
+        for form in (name, name.rpartition("/")[2])
+        for spelling in (form, "_v".join(form.rsplit("-v", 1)))
     }
 
 
@@ -32,19 +34,25 @@ def is_parallel(env: Any) -> bool:
     return "pettingzoo" in sys.modules and isinstance(env, sys.modules["pettingzoo"].ParallelEnv)
 
 
+def is_turn_based(env: Any) -> bool:
+    return "pettingzoo" in sys.modules and isinstance(env, sys.modules["pettingzoo"].AECEnv)
+
+
 def as_parallel(env: Any) -> Any:
-    """A turn-based environment in its parallel form. Anything else stays as it is."""
-    if "pettingzoo" not in sys.modules or not isinstance(env, sys.modules["pettingzoo"].AECEnv):
+    """An AEC environment in its parallel form, if it has one. Anything else stays as it is."""
+    if not (is_turn_based(env) and getattr(env, "metadata", {}).get("is_parallelizable")):
         return env
-    if not getattr(env, "metadata", {}).get("is_parallelizable"):
-        raise InputError(
-            f"{env} is turn-based, and cannot be made parallel: its metadata lacks is_parallelizable, so "
-            "the world may change between one agent's move and the next. Training needs all agents to act "
-            "at once. Write it as a ParallelEnv in which those who must wait have a masked action."
-        )
     from pettingzoo.utils.conversions import aec_to_parallel
 
     return aec_to_parallel(env)
+
+
+def first_infos(env: Any) -> Any:
+    """Reset an environment of either kind, and give its infos by agent."""
+    if is_parallel(env):
+        return results.reset(env.reset, 0)[1]
+    env.reset(seed=0)
+    return results.mapping(env.infos, "infos")
 
 
 def agent_spaces(env: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -18,18 +18,19 @@ class ConvEncoder(nn.Layer):
     """Convolutions given as (filters, kernel, stride), then one linear layer; all rectified."""
 
     def __init__(
-        self, shape: Shape, convolutions: Sequence[Shape], width: int, layer_norm: bool = False
+        self, shape: Shape, convolutions: Sequence[Shape], width: int, layer_norm: bool = False, pad: int = 0
     ) -> None:
         super().__init__()
         channels, rows, columns = shape
         self.convolutions = nn.Sequential()
         for filters, kernel, stride in convolutions:
+            rows, columns = rows + 2 * pad, columns + 2 * pad
             if min(rows, columns) < kernel:
                 raise InputError(
                     f"Images of {shape[1]}x{shape[2]} are too small for this encoder. "
                     "Set encoder=small, or a larger frame_size."
                 )
-            self.convolutions.append(convolution(channels, filters, kernel, stride))
+            self.convolutions.append(convolution(channels, filters, kernel, stride, pad))
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
         self.linear = linear(channels * rows * columns, width)
         self._layer_norm, self.width = layer_norm, width
@@ -48,6 +49,11 @@ def small(shape: Shape) -> ConvEncoder:
 def nature(shape: Shape) -> ConvEncoder:
     """The network of Mnih et al. (2015), made for 84x84 frames."""
     return ConvEncoder(shape, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512)
+
+
+def grid(shape: Shape) -> ConvEncoder:
+    """Two 3x3 convolutions that skip no cell, and a normalised layer of 128. Small boards are padded."""
+    return ConvEncoder(shape, [(16, 3, 1), (32, 3, 1)], 128, layer_norm=True, pad=int(min(shape[1:]) < 7))
 
 
 class ResNet(nn.Layer):
