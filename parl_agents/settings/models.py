@@ -12,8 +12,8 @@ from parl_agents.settings.base import Count, Integer, NonNegative, Number, Setti
 class NetworkSettings(Settings):
     """Every built-in model"""
 
-    encoder: Literal["auto", "mlp", "small", "nature", "resnet", "attention"] = "auto"
-    """For images, `auto` is `nature` from 64 pixels a side and `small` below. `attention` is for sets."""
+    encoder: Literal["auto", "mlp", "small", "nature", "resnet", "grid", "attention"] = "auto"
+    """For images, `auto` is `nature` from 64 pixels a side, else `small`. `grid`: boards; `attention`: sets."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
     """Layer widths of the MLP."""
     activation: Literal["tanh", "relu"] = "tanh"
