@@ -40,6 +40,11 @@ def check_supported(space: Any, name: str) -> None:
             )
 
 
+def has_goals(space: Any) -> bool:
+    """Whether observations follow Gymnasium's convention for goals."""
+    return isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= space.spaces.keys()
+
+
 def size(space: Any) -> int:
     """How many numbers one element of a simple space has."""
     return math.prod(space.shape)

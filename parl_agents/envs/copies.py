@@ -11,6 +11,7 @@ import gymnasium
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError, unknown
 
+_MISSING = object()
 _STATISTICS = {
     "obs_rms": "each copy scales observations in its own way, and evaluation and resume start again from "
     "none. Use the setting normalize_observations in its place.",
@@ -43,22 +44,20 @@ def make_all(make: Callable[[], Any], count: int) -> list[Any]:
 
 def call(envs: Sequence[Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Call a method of each. As in Gymnasium, the name of a plain attribute gives its value."""
-    found = [getattr(_owner(env, name), name) for env in envs]
+    found = [attribute(env, name, _MISSING) for env in envs]
+    if any(one is _MISSING for one in found):
+        public = [one for one in dir(envs[0].unwrapped) if not one.startswith("_")]
+        raise unknown("method of the environment:", name, public)
     if (args or kwargs) and not all(map(callable, found)):
         raise InputError(f"The environment's {name} is no method, so it takes no arguments.")
     return [one(*args, **kwargs) if callable(one) else one for one in found]
 
 
-def _owner(env: Any, name: str) -> Any:
-    """The outermost layer that has the attribute, among Gymnasium's wrappers or PettingZoo's."""
-    layers = [env]
-    while layers[-1] is not env.unwrapped:
-        held = vars(layers[-1])
-        layers.append(held.get("env", held.get("aec_env", env.unwrapped)))
-    for layer in layers:
-        if hasattr(layer, name):
-            return layer
-    raise unknown("method of the environment:", name, [one for one in dir(layers[-1]) if one[0] != "_"])
+def attribute(env: Any, name: str, default: Any = None) -> Any:
+    """That of the outermost layer that has it, among Gymnasium's wrappers or PettingZoo's."""
+    while not hasattr(env, name) and env is not env.unwrapped:
+        env = vars(env).get("env", vars(env).get("aec_env", env.unwrapped))
+    return getattr(env, name, default)
 
 
 def wrappers(env: Any) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
@@ -71,6 +70,6 @@ def wrappers(env: Any) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
 def name_normalizers(env: Any, warn: WarnOnce) -> None:
     """Warn of wrappers whose running statistics no checkpoint holds."""
     for wrapper in wrappers(env):
-        for attribute, effect in _STATISTICS.items():
-            if attribute in vars(wrapper) and getattr(wrapper, "update_running_mean", True):
+        for held, effect in _STATISTICS.items():
+            if held in vars(wrapper) and getattr(wrapper, "update_running_mean", True):
                 warn(f"The statistics of the wrapper {type(wrapper).__name__} are not saved: {effect}")

@@ -54,6 +54,11 @@ class Environment:
         """One copy of the environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
         return self._with_frames(self._make_bare(**kwargs))
 
+    def method(self, name: str) -> Callable[..., Any] | None:
+        """Of a copy that is closed again: for a function that needs no state, such as `compute_reward`."""
+        with contextlib.closing(self._make_bare()) as env:
+            return copies.attribute(env, name)
+
     def make_vector(
         self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
     ) -> MultiAgentVectorEnv:
@@ -161,11 +166,15 @@ class Environment:
     def _kinds(self, probe: Any, *both_spaces: Any) -> list[str]:
         observed, acted = (nests.leaves(spaces.as_nest(space)) for space in both_spaces)
         family = type(probe.unwrapped).__module__
+        boxes = [part for part in acted if isinstance(part, gymnasium.spaces.Box)]
         holds = {
             "default": True,
-            "continuous": any(isinstance(part, gymnasium.spaces.Box) for part in acted),
+            "continuous": bool(boxes),
+            "many-actions": sum(map(spaces.size, boxes)) > 2,
+            "tabular": all(map(spaces.choices, observed)),
             "mujoco": family.startswith(_MUJOCO),
             "classic": family.startswith(_CLASSIC),
+            "goals": spaces.has_goals(both_spaces[0]),
             "pixels": any(spaces.image_shape(part) for part in observed),
             "grid": all(map(self._has_grid, both_spaces[0].values() if self.agents else both_spaces[:1])),
             "atari": self._is_atari,

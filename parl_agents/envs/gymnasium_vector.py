@@ -39,7 +39,7 @@ class GymnasiumVector(VectorEnv):
         self._method_masks = masks.Masks(self._envs[0].action_space, warn) if asks_masks else None
         self._obs: list[nests.Nest] = [None] * len(seeds)
         self._masks: list[np.ndarray | None] = [None] * len(seeds)
-        self._has_masks = False
+        self._has_masks, self._has_goals = False, spaces.has_goals(self._envs[0].observation_space)
 
     def reset(self) -> Observed:
         for i, seed in enumerate(self._seeds):
@@ -50,10 +50,14 @@ class GymnasiumVector(VectorEnv):
     def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> EnvStep:
         reward = np.zeros(len(self._envs))
         terminated, truncated, over = np.zeros((3, len(self._envs)), bool)
-        final_obs, final_masks, figures = [], [], {}
+        final_obs, final_masks, terminal_obs, figures = [], [], [], {}
+        infos: list[Any] = [{}] * len(self._envs)
         for i in range(len(self._envs)) if active is None else np.flatnonzero(active).tolist():
             obs, reward[i], ended, cut, info = self._action_logs[i].step(nests.index(actions, i))
             terminated[i] = ended or LIFE_LOST in info
+            if self._has_goals:
+                infos[i] = dict(info)
+                terminal_obs += [self._observations.copy(obs)] if terminated[i] else []
             if ended or cut:
                 over[i], figures[i] = True, self._figures(info)
                 if not terminated[i]:
@@ -72,6 +76,8 @@ class GymnasiumVector(VectorEnv):
             self._observations.batch(final_obs) if final_obs else None,
             self._info_masks.batch(final_masks, self._has_masks) if final_obs else None,
             figures,
+            self._observations.batch(terminal_obs) if terminal_obs else None,
+            infos if self._has_goals else (),
         )
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:

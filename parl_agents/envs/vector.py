@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,10 @@ class EnvStep(NamedTuple):
     final_mask: np.ndarray | None = None
     info: dict[int, dict[str, float]] | None = None
     """By environment that is `over`: the `Figures` of its last info. The same for all agents."""
+    terminal_obs: Nest = None
+    """With goals: the true last observations of the terminated environments, if there are any."""
+    infos: Sequence[Mapping[str, Any]] = ()
+    """With goals: each environment's `info` of this step, not of the reset after it."""
 
 
 class MultiAgentVectorEnv(abc.ABC):
