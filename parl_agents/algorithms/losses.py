@@ -1,10 +1,14 @@
-"""Losses: pure functions that give one number for each step, and the means that they are taken by."""
+"""Losses and their parts: pure functions with a result for each step, and the means over steps."""
 
 from __future__ import annotations
 
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
+
+from parl_agents.backend.recording import randn
+from parl_agents.models.distributions import Categorical
+from parl_agents.models.distributions.base import masked
 
 __all__ = [
     "clipped_surrogate",
@@ -43,6 +47,39 @@ def clipped_value_error(values: Tensor, old_values: Tensor, targets: Tensor, cli
 def huber(values: Tensor, targets: Tensor) -> Tensor:
     """Half the squared error up to 1, and linear beyond."""
     return F.smooth_l1_loss(values, targets, reduction="none")
+
+
+def action_value(q: Tensor, action: Tensor) -> Tensor:
+    """Q(s, a), from the values of all actions along the last axis."""
+    return (q * F.one_hot(action, q.shape[-1])).sum(-1)
+
+
+def greedy_value(q: Tensor, picking: Tensor, mask: Tensor | None = None) -> Tensor:
+    """`q` of the allowed action that `picking` rates highest.
+
+    That is the maximum if the two are the same, and double Q-learning (van Hasselt et al., 2016) if not.
+    """
+    return action_value(q, masked(Categorical(picking), mask).mode())
+
+
+def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor | float) -> Tensor:
+    """V(s) from one sampled action (Haarnoja et al., 2018, equation 3). SAC's actor maximises it."""
+    return q - alpha * log_prob
+
+
+def temperature_loss(log_alpha: Tensor, entropy: Tensor, target: float) -> Tensor:
+    """SAC's J_α (equation 18) in log α: the temperature rises while the entropy is below its target."""
+    return log_alpha * (entropy - target)
+
+
+def noisy(action: Tensor, scale: float, limit: float) -> Tensor:
+    """With Gaussian noise that is clipped to ± `limit`, and kept between -1 and 1 (Fujimoto et al., 2018)."""
+    return (action + (scale * randn(action.shape)).clip(-limit, limit)).clip(-1.0, 1.0)
+
+
+def gumbel_softmax(logits: Tensor) -> Tensor:
+    """A differentiable, nearly one-hot sample (Jang et al., 2017), at temperature 1."""
+    return F.softmax(logits - (-paddle.uniform(logits.shape, min=1e-4, max=1 - 1e-4).log()).log())
 
 
 def sampled_kl(log_ratio: Tensor) -> Tensor:
