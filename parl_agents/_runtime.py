@@ -8,6 +8,8 @@ import math
 import multiprocessing
 import os
 import random
+import sys
+import types
 import warnings
 from collections.abc import Iterator
 
@@ -43,6 +45,18 @@ def forking() -> Iterator[None]:
         yield
     finally:
         multiprocessing.set_start_method(earlier, force=True)
+
+
+@contextlib.contextmanager
+def without_scipy_signal() -> Iterator[None]:
+    """PARL imports it for one function, in two thirds of its time to load. SciPy loads it on first use."""
+    stand_in = types.ModuleType(name := "scipy.signal")
+    sys.modules.setdefault(name, stand_in)
+    try:
+        yield
+    finally:
+        if sys.modules[name] is stand_in:
+            del sys.modules[name]
 
 
 def cores() -> int:
