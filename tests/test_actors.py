@@ -11,7 +11,7 @@ from toys import Counter, Faulty, ValueIsObservation, gone, same_weights, start_
 
 import parl_agents as pa
 from parl_agents.actors.channel import Channel, new_memory
-from parl_agents.algorithms import A3C
+from parl_agents.algorithms import A2C, A3C
 from parl_agents.models import DefaultModel
 
 
@@ -81,6 +81,32 @@ def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
 def test_a_workers_failure_is_told(train, fault, message):
     with pytest.raises(pa.TrainingError, match=message):
         train("a2c", lambda: Faulty(fault), model=ValueIsObservation, num_envs=1, actors=1, max_restarts=0)
+
+
+class Levels(Counter):
+    def set_level(self, level):
+        if level < 0:
+            raise ValueError("no such level")
+        self.reward = level
+        return os.getpid()
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_call_reaches_every_environment_and_those_of_a_successor(count):
+    _, actors = wire(A2C, DefaultModel, Levels, num_envs=2, rollout_steps=4, actors=count, overlap=True)
+
+    def rewards():
+        return set(actors.next().rollouts[0].reward.flat)
+
+    with actors:
+        assert rewards() == {1}
+        first, second = actors.call("set_level", level=5)
+        with pytest.raises(pa.TrainingError if count else ValueError, match="no such level"):
+            actors.call("set_level", -1)
+        assert first == second and [rewards(), rewards()] == [{1 if count else 5}, {5}]
+        if count:
+            os.kill(first, signal.SIGKILL)
+            assert [rewards(), rewards()] == [{5}, {5}] and actors.metrics()["actor_restarts"] == 1
 
 
 def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -11,7 +12,7 @@ from toys import wire
 import parl_agents as pa
 from parl_agents.actors.cluster.wire import Wire
 from parl_agents.actors.collector import ActorSpec
-from parl_agents.actors.links import Failure, Host, Link, Lost, Placed, Ready, Waiting
+from parl_agents.actors.links import Called, Failure, Host, Link, Lost, Placed, Ready, Waiting
 from parl_agents.actors.pool import ActorPool
 from parl_agents.algorithms import IMPALA
 from parl_agents.data.rollout import Experience
@@ -21,12 +22,15 @@ from parl_agents.settings.groups import ActorSettings
 
 class Puppet(Link):
     def __init__(self, spec, deliver):
-        self.seeds, self.say = pickle.loads(spec).env_seeds, lambda message: deliver(self, message)
-        self.requests, self.answers = [], True
+        self.seeds, self.say = pickle.loads(spec)[1].env_seeds, lambda message: deliver(self, message)
+        self.requests, self.missed, self.answers = [], [], True
 
     def request(self, request):
-        self.requests.append(request)
-        if self.answers:
+        self.requests.append(SimpleNamespace(**request.arguments))
+        self.missed += map(pickle.loads, request.missed_calls)
+        if request.method == "call":
+            self.say(Called(pickle.dumps(self.seeds)))
+        elif self.answers:
             self.say(Experience(1, []))
 
     def stop(self):
@@ -99,6 +103,24 @@ def test_a_late_host_that_cannot_start_does_not_end_the_run(caplog):
     links[1].say(Placed("newcomer"))
     links[1].say(Failure("It lacks a module.", is_bad_input=True))
     assert pool.next().steps == 1 and "newcomer is gone: it could not start. It lacks a module" in caplog.text
+
+
+def test_an_actor_that_joins_later_gets_the_latest_call_of_each_method():
+    pool, links = make_pool(1)
+    assert pool.call("level", 1) == pool.call("wind", speed=2) == pool.call("level", 3) == [0, None]
+    links[1].say(Placed("newcomer"))
+    links[1].say(Ready())
+    while pool.next().steps == 1:
+        pass
+    pool.next()
+    assert links[1].missed == [("wind", (), {"speed": 2}), ("level", (3,), {})] and not links[0].missed
+
+
+def test_calls_neither_lose_rollouts_nor_pile_them_up():
+    pool, links = make_pool(2, parts=1, overlap=True)
+    for _ in range(10):
+        assert pool.next().steps == 1 and pool.call("level") == [0, 1]
+    assert [sum("weights" in vars(one) for one in link.requests) for link in links] == [6, 6]
 
 
 def test_with_no_actor_left_the_wait_is_bounded():

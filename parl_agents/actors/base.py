@@ -31,6 +31,14 @@ class Actors(abc.ABC):
     def next(self) -> Experience:
         """Wait for what the next update learns from."""
 
+    @abc.abstractmethod
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every environment, between rollouts. Gives one result for each, in order.
+
+        A rollout under way ends first. An actor that starts later gets the latest call of each method
+        before it collects. While it is missing from a cluster, its environments give None.
+        """
+
     def metrics(self) -> dict[str, float]:
         """How the actors fare: counts since their start, and rates since the last call."""
         return {}

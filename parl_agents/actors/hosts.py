@@ -58,6 +58,9 @@ class InProcess(Actors):
     def next(self) -> Experience:
         return self._collector.collect(self._version)
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._collector.call(name, *args, **kwargs)
+
     def snapshot(self) -> Any:
         return self._collector.snapshot()
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import abc
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
+from parl_agents.errors import InputError, TrainingError
 
 
 class Request(NamedTuple):
-    """Asks for one rollout."""
+    """Calls a method of the actor."""
 
-    weights: dict[str, np.ndarray] | None
-    """None if the actor has this version already."""
-    version: int
-    progress: float
+    method: str
+    arguments: dict[str, Any]
+    missed_calls: tuple[bytes, ...] = ()
+    """Of the environments' methods, made before this actor started."""
 
 
 class Waiting(NamedTuple):
@@ -42,6 +43,24 @@ class Failure(NamedTuple):
     description: str
     is_bad_input: bool
 
+    @staticmethod
+    def of(error: BaseException) -> Failure:
+        is_bad_input = isinstance(error, InputError)
+        return Failure(
+            str(error) if is_bad_input else "".join(traceback.format_exception(error)), is_bad_input
+        )
+
+    def error(self, who: str, host: str) -> Exception:
+        if not self.is_bad_input:
+            return TrainingError(f"{who} failed:\n{self.description}")
+        return InputError(f"On {host}: {self.description}" if host else self.description)
+
+
+class Called(NamedTuple):
+    """What a method of an actor's environments gave. An exception there leaves the actor at work."""
+
+    pickled_results: bytes | Failure
+
 
 class Lost(NamedTuple):
     """An actor is gone without an exception."""
@@ -54,7 +73,7 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def request(self, request: Request) -> None:
-        """Ask for a rollout, without waiting for it."""
+        """Send it, without waiting for the answer."""
 
     @abc.abstractmethod
     def stop(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -36,24 +36,31 @@ class ActorSlot:
     host: str = ""
     version: int | None = None
     """Of the weights that the actor has."""
+    method: str = ""
+    """That of the actor's last request."""
 
     def __str__(self) -> str:
         return f"Actor {self.number}{self.host and f' on {self.host}'}"
 
 
 class ActorSupervisor:
-    """Constructed once each actor is ready or waits for a CPU, and at least one is ready."""
+    """Constructed once each actor is ready or waits for a CPU, and at least one is ready.
 
-    def __init__(self, host: Host, specs: Sequence[ActorSpec], settings: ActorSettings) -> None:
+    Each actor is what `make_actor` gives for its spec.
+    """
+
+    def __init__(
+        self, host: Host, make_actor: Callable[..., Any], specs: Sequence[ActorSpec], settings: ActorSettings
+    ) -> None:
         self.slots = [ActorSlot(*pair) for pair in enumerate(specs)]
         self.restarts = 0
-        self._host, self._settings = host, settings
+        self._host, self._make_actor, self._settings = host, make_actor, settings
         self._inbox: queue.SimpleQueue[tuple[Link, Any]] = queue.SimpleQueue()
         self._unread: list[Link] = []
         self._slot_of: dict[Link, ActorSlot] = {}
         self._now, self._last_look = 0.0, time.monotonic()
         self._manned_at = self._next_round = 0.0
-        self._slowest: float | None = None
+        self._slowest: dict[str, float] = {}
         self._losses, self._patience, self._has_begun = 0, 1.0, False
         self._why_waiting = self._last_said = ""
         try:
@@ -70,11 +77,11 @@ class ActorSupervisor:
 
     def ask(self, slot: ActorSlot, request: Request) -> None:
         assert slot.link is not None
-        slot.version = request.version
+        slot.method = request.method
         self._enter(slot, "busy")
         slot.link.request(request)
 
-    def poll(self) -> tuple[ActorSlot, Experience] | None:
+    def poll(self) -> tuple[ActorSlot, Any] | None:
         """Deal with the next message, or with the passing of time. Gives an answer if that was one."""
         self._advance_clock()
         if self._now >= self._next_round:
@@ -86,9 +93,11 @@ class ActorSupervisor:
         self._advance_clock()
         self._unread.remove(link)
         slot = self._slot_of.get(link)  # None for an actor that was given up.
-        if slot and isinstance(message, Experience):
-            self._slowest = max(self._slowest or 0.0, self._now - slot.since)
-            self._losses, self._manned_at = 0 if self._host.is_elastic else self._losses, self._now
+        if slot and not isinstance(message, (Waiting, Placed, Ready, Lost, Failure)):
+            self._slowest[slot.method] = max(self._slowest.get(slot.method, 0.0), self._now - slot.since)
+            self._manned_at = self._now
+            if self._host.is_elastic and isinstance(message, Experience):
+                self._losses = 0
             self._enter(slot, "idle")
             return slot, message
         if slot:
@@ -127,7 +136,7 @@ class ActorSupervisor:
             # A badly set up host that joins late must not end a run that the others can carry.
             self._replace(slot, f"it could not start. {message.description}", _SECONDS_AFTER_REFUSAL)
         else:
-            raise _error(slot, message)
+            raise message.error(str(slot), slot.host)
 
     def _make_round(self) -> None:
         self._next_round = self._now + _TICK
@@ -152,13 +161,13 @@ class ActorSupervisor:
         chosen = self._settings.actor_timeout
         if slot.state == "starting":
             return max(chosen or 0.0, _SECONDS_TO_START)
-        if self._slowest is None:
+        if slot.method not in self._slowest:
             return chosen or self._patience * _SECONDS_FOR_FIRST
-        return chosen or self._patience * max(_LEAST_SECONDS, _TIMES_SLOWEST * self._slowest)
+        return chosen or self._patience * max(_LEAST_SECONDS, _TIMES_SLOWEST * self._slowest[slot.method])
 
     def _start(self, slot: ActorSlot) -> None:
         try:
-            pickled = cloudpickle.dumps(slot.spec)
+            pickled = cloudpickle.dumps((self._make_actor, slot.spec))
         except Exception as error:
             raise InputError(
                 f"The environment or the model cannot be sent to other processes: {error}. Set actors=0."
@@ -178,7 +187,7 @@ class ActorSupervisor:
             raise TrainingError(f"{news} It is not replaced, as max_restarts={self._settings.max_restarts}.")
         self._say(f"{news} A new one takes its place.")
         self.restarts += 1
-        slot.spec, slot.link, slot.version, slot.host = slot.spec.renewed(), None, None, ""
+        slot.spec, slot.link, slot.version, slot.host, slot.method = slot.spec.renewed(), None, None, "", ""
         slot.state, slot.since = "vacant", self._now + pause
 
     def _enter(self, slot: ActorSlot, state: Any) -> None:
@@ -200,9 +209,3 @@ class ActorSupervisor:
         if line != self._last_said:
             _log.warning(line)
         self._last_said = line
-
-
-def _error(slot: ActorSlot, failure: Failure) -> Exception:
-    if not failure.is_bad_input:
-        return TrainingError(f"{slot} failed:\n{failure.description}")
-    return InputError(f"On {slot.host}: {failure.description}" if slot.host else failure.description)

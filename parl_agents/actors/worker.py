@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from parl_agents.actors.channel import Channel
-from parl_agents.actors.remote import RemoteActor
+from parl_agents.actors.remote import Server
 
 _SECONDS_TO_CLOSE = 1
 _WATCHDOG = f"read _; sleep {_SECONDS_TO_CLOSE}; kill -s KILL 0"
@@ -30,7 +30,7 @@ def main(request_memory: int | None, answer_memory: int | None, lifeline: int | 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     if (spec := inbox.get()) is not None:
-        actor = RemoteActor()
+        actor = Server()
         try:
             answers.send(actor.start(spec))
             while (request := inbox.get()) is not None:

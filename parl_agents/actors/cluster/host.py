@@ -27,7 +27,6 @@ class ClusterHost(Host):
         self._client = xparl.Client(master, shipping.own_files())
         self._lock = threading.Lock()
         self._next_try, self._why_not = 0.0, ""
-        self._weights: tuple[int, bytes] | None = None
 
     def start(self, pickled_spec: bytes, deliver: Deliver) -> Link:
         return _ClusterLink(self, pickled_spec, deliver)
@@ -48,26 +47,18 @@ class ClusterHost(Host):
                 self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
             return Waiting(self._why_not)
 
-    def pickled_weights(self, request: Request) -> bytes | None:
-        """Made once for all actors."""
-        if request.weights is None:
-            return None
-        if self._weights is None or self._weights[0] != request.version:
-            self._weights = request.version, pickle.dumps(request.weights, protocol=5)
-        return self._weights[1]
-
 
 class _ClusterLink(Link):
     def __init__(self, host: ClusterHost, pickled_spec: bytes, deliver: Deliver) -> None:
         self._host, self._deliver = host, deliver
-        self._requests: queue.SimpleQueue[tuple[bytes | None, int, float] | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._job: xparl.Job | None = None
         self._thread = threading.Thread(target=self._run, args=(pickled_spec,), daemon=True)
         self._thread.start()
 
     def request(self, request: Request) -> None:
-        self._requests.put((self._host.pickled_weights(request), request.version, request.progress))
+        self._requests.put(request)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -108,8 +99,8 @@ class _ClusterLink(Link):
         wire = Wire(self._host.frame_stack)
         self._deliver(self, pickle.loads(actor.start(pickled_spec, self._host.frame_stack)))
         while request := self._requests.get():
-            data = actor.answer(*request)
-            self._host.traffic.add(sent=len(request[0] or b""), received=len(data))
+            data = actor.answer(sent := pickle.dumps(request, protocol=5))
+            self._host.traffic.add(sent=len(sent), received=len(data))
             self._deliver(self, wire.decode(data))
 
 
@@ -130,17 +121,14 @@ def _actor_class() -> type:
 
         def start(self, pickled_spec: bytes, frame_stack: int) -> bytes:
             from parl_agents.actors.cluster.wire import Wire
-            from parl_agents.actors.remote import RemoteActor
+            from parl_agents.actors.remote import Server
 
-            self._actor, self._wire = RemoteActor(), Wire(frame_stack)
+            self._actor, self._wire = Server(), Wire(frame_stack)
             return self._wire.encode(self._actor.start(pickled_spec))
 
-        def answer(self, weights: bytes | None, version: int, progress: float) -> bytes:
+        def answer(self, request: bytes) -> bytes:
             import pickle
 
-            from parl_agents.actors.links import Request
-
-            request = Request(None if weights is None else pickle.loads(weights), version, progress)
-            return self._wire.encode(self._actor.answer(request))
+            return self._wire.encode(self._actor.answer(pickle.loads(request)))
 
     return Actor
