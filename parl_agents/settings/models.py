@@ -13,7 +13,7 @@ class NetworkSettings(Settings):
     """Every built-in model"""
 
     encoder: Literal["auto", "mlp", "small", "nature", "resnet", "grid", "attention"] = "auto"
-    """For images, `auto` is `nature` from 64 pixels a side, else `small`. `grid`: boards; `attention`: sets."""
+    """For images, `auto` is `nature` from 64 pixels, else `small`. `grid` is for boards, `attention` sets."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
     """Layer widths of the MLP."""
     activation: Literal["tanh", "relu"] = "tanh"
