@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
-import json
 import logging
 import os
 import re
@@ -25,6 +24,7 @@ _SETTING_FLAGS = {
     "seed": ("S", "default: 0"),
     "actors": ("N", "worker processes; 0 stays in one process"),
     "cluster": ("HOST:PORT", "an xparl master, on whose cluster the actors run"),
+    "cluster_key": ("FILE", "the file that holds the cluster's key"),
 }
 
 
@@ -117,31 +117,6 @@ def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: 
     return settings | {name: value for name, value in given.items() if value is not None}
 
 
-def _evaluate(arguments: argparse.Namespace) -> None:
-    result = parl_agents.evaluate(
-        arguments.dir,
-        arguments.episodes,
-        seed=arguments.seed,
-        best=arguments.best,
-        stochastic=arguments.stochastic,
-    )
-    if arguments.json:
-        names = (
-            "mean_return",
-            "std_return",
-            "returns",
-            "lengths",
-            *["agent_returns", "learner_returns"] * bool(result.agent_returns),
-        )
-        print(json.dumps({name: getattr(result, name) for name in names}))
-        return
-    print(f"return {result.mean_return:.2f} +- {result.std_return:.2f} over {len(result.returns)} episodes")
-    if result.learner_returns != result.returns:
-        print(f"  those that learned: {result.mean_learner_return:.2f}")
-    for agent, returns in result.agent_returns.items():
-        print(f"  {agent}: {sum(returns) / len(returns):.2f}" if returns else f"  {agent}: took no part")
-
-
 def _recipes(arguments: argparse.Namespace) -> None:
     from parl_agents.config import config_file, recipes
 
@@ -191,12 +166,8 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("dir", metavar="DIR", help="the run folder, or that of a --seeds group")
     _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
 
-    evaluate = command("eval", _evaluate, "play whole episodes with a trained agent")
-    _add_playing(evaluate, episodes=10)
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-
     tune = command("tune", _tune, "search for good settings, and write them as a config")
-    _add_new_run(tune, "steps", "actors", "cluster")
+    _add_new_run(tune, "steps", "actors", "cluster", "cluster_key")
     tune.add_argument(
         "--out", metavar="DIR", required=True, help="for study.db and best.yaml; a search there goes on"
     )
@@ -234,7 +205,8 @@ def _add_new_run(parser: argparse.ArgumentParser, *flags: str) -> None:
 def _add_settings(parser: argparse.ArgumentParser, *flags: str) -> None:
     for name in flags:
         metavar, description = _SETTING_FLAGS[name]
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+        flag = name.removeprefix("cluster_").replace("_", "-")
+        parser.add_argument(f"--{flag}", dest=name, metavar=metavar, help=description)
     parser.add_argument(
         "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
     )
@@ -247,6 +219,10 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
             getattr(importlib.import_module(f"parl_agents.tools.{name}"), given.pop("action", name))(**given)
 
         return command(name, call, description)
+
+    evaluate = tool("eval", "play whole episodes with a trained agent")
+    _add_playing(evaluate, episodes=10)
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
     video = tool("video", "record a trained agent")
     _add_playing(video, episodes=1)
@@ -262,6 +238,9 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
     plot.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of them")
     plot.add_argument("--out", metavar="FILE", required=True, help=".png or .svg")
     plot.add_argument("--x", choices=("steps", "time"), default="steps", help="default: steps")
+    plot.add_argument(
+        "--y", metavar="KEY", action="append", help="return, length, info/KEY or any metric; may be repeated"
+    )
     plot.add_argument("--health", action="store_true", help="one run's losses, entropy, lag and use of time")
 
     doctor = tool("doctor", "check the installation, and perhaps an environment")
@@ -274,6 +253,18 @@ def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
     parser.add_argument("--episodes", metavar="N", default=episodes, help=f"default: {episodes}")
     parser.add_argument("--seed", metavar="S", default=0, help="default: 0")
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
+    parser.add_argument(
+        "--opponent",
+        metavar="WHO",
+        help="in a turn-based game: random, self, module:function, or a run's DIR",
+    )
+    parser.add_argument(
+        "--set",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="a setting of the environment, such as env_kwargs.split=test; may be repeated",
+    )
 
 
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.actors import stagger
-from parl_agents.actors.runner import EnvRunner
+from parl_agents.actors.self_play import open_runner
+from parl_agents.data.recording import for_replay
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.steps import ActionOutput
 from parl_agents.envs.environment import Environment, Stream, env_seeds
@@ -50,11 +51,19 @@ class Collector:
         self._waits = np.zeros(self._count, np.int64)
         self._warn = spec.environment.warn
         limit = spec.rollout_steps if self._whole_episodes else None
-        envs = spec.environment.make_vector(spec.env_seeds, spec.threads, limit)
-        self._runner = EnvRunner(agent, envs, self._count, value=agent.alg.records_values, collecting=True)
+        self._runner = open_runner(
+            agent,
+            spec.environment,
+            spec.env_seeds,
+            spec.threads,
+            limit,
+            value=agent.alg.records_values,
+            collecting=True,
+        )
         self._origins = {
             name: np.array([[seed << 16 | k, 0] for seed in spec.env_seeds], np.int64)
             for k, name in enumerate(agent.policy_of)
+            if name in self._runner.observed
         }
         for scaler in self._scalers():
             scaler.returns = np.zeros(1)  # The agent may have served other environments before.
@@ -63,10 +72,12 @@ class Collector:
         """One rollout, acted by weights of the given version."""
         runner, policy_map = self._runner, self._runner.policy_map
         records = {
-            name: _Record(runner.observed[name], runner.first[name], runner.state[name])
-            for name in policy_map.policy_of
+            name: _Record(
+                runner.observed[name], runner.first[name], runner.state[name], self.agent.alg.settings
+            )
+            for name in self._origins
         }
-        active, total = np.ones(self._count, bool), 0
+        active, earlier = np.ones(self._count, bool), runner.steps
         episodes: list[Episode] = []
         for _ in range(self._steps):
             if self._staggers:
@@ -75,7 +86,6 @@ class Collector:
             for name, record in records.items():
                 record.add(moves[name], steps[name], runner.first[name], active)
             episodes += ended.values()
-            total += int(active.sum())
             if self._staggers:
                 self._waits = stagger.next_waits(self._waits, ended.values(), self._steps)
             if self._whole_episodes:
@@ -86,7 +96,7 @@ class Collector:
         for name, origin in self._origins.items():
             rollouts[name] = records[name].rollout(self._clip_rewards, version=version, origin=origin)
             self._origins[name] = np.add(origin, [0, len(rollouts[name].reward)])
-        experience = policy_map.to_experience(rollouts, episodes, total)
+        experience = policy_map.to_experience(rollouts, episodes, runner.steps - earlier)
         return dataclasses.replace(experience, warnings=list(self._warn.messages))
 
     def snapshot(self) -> dict[str, Any]:
@@ -104,6 +114,10 @@ class Collector:
             self._waits = snapshot.get("waits", self._waits)
         return is_exact
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each environment."""
+        return self._runner.call(name, *args, **kwargs)
+
     def close(self) -> None:
         self._runner.close()
 
@@ -115,7 +129,8 @@ class Collector:
 class _Record:
     """One agent's steps, on their way to a rollout."""
 
-    def __init__(self, observed: Observed, first: np.ndarray, state: Nest) -> None:
+    def __init__(self, observed: Observed, first: np.ndarray, state: Nest, settings: Any) -> None:
+        self._settings = settings
         self._seen = [(observed.obs, first, observed.action_mask)]
         self._taken: list[Any] = []
         self._finals: list[Any] = []
@@ -125,7 +140,8 @@ class _Record:
         valid = active if self._present is None else active & self._present
         reward = step.reward if self._present is None else step.reward * valid
         self._seen.append((step.observed.obs, first, step.observed.action_mask))
-        self._taken.append((move.sampled, reward, step.terminated, step.truncated, valid, move.info))
+        extras = move.info | for_replay(self._settings, self._state, step)
+        self._taken.append((move.sampled, reward, step.terminated, step.truncated, valid, extras))
         if step.final_obs is not None:
             self._finals.append((step.final_obs, nests.index(move.state, step.truncated), step.final_mask))
         self._state, self._present = move.state, step.observed.present

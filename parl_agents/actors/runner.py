@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.data.rollout import Episode, TeamEpisode
+from parl_agents.data.rollout import Episode
 from parl_agents.data.steps import ActionOutput, PolicyInput
 from parl_agents.envs.vector import SOLO, EnvStep, MultiAgentVectorEnv, Observed
 from parl_agents.errors import TrainingError
@@ -34,6 +35,8 @@ class EnvRunner:
         from parl_agents.agents.policy_map import PolicyMap  # It loads Paddle.
 
         self._agent, self._envs, self._count = agent, envs, count
+        self.steps = 0
+        """Those in which some agent acted."""
         try:
             self.policy_map = PolicyMap(agent)
             self._act = self.policy_map.acting(**mode)
@@ -62,8 +65,12 @@ class EnvRunner:
             self._took_part[k] |= True if turns[name].present is None else turns[name].present
             self.observed[name], self.state[name] = step.observed, moves[name].state
             self.first[name] = step.terminated | step.truncated | ~counted
-        self._lengths += counted
-        episodes = {i: self.episode(i) for i in np.flatnonzero(step.over & counted).tolist()}
+        self._lengths += (moved := counted & _anyone(turns.values()))
+        self.steps += int(moved.sum())
+        episodes = {
+            i: self.episode(i).having(info=(step.info or {}).get(i, {}))
+            for i in np.flatnonzero(step.over & counted).tolist()
+        }
         if episodes:
             self._scores[:, step.over], self._took_part[:, step.over], self._lengths[step.over] = 0, False, 0
         return moves, steps, episodes
@@ -74,9 +81,11 @@ class EnvRunner:
         scores = {name: score for name, score, took_part in rows if took_part}
         if SOLO in scores:
             return Episode(scores[SOLO], int(self._lengths[i]))
-        episode = TeamEpisode(sum(scores.values()) / max(1, len(scores)), int(self._lengths[i]))
-        episode.scores = scores
-        return episode
+        mean = sum(scores.values()) / max(1, len(scores))
+        return Episode(mean, int(self._lengths[i])).having(scores=scores)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)
 
     def snapshot(self) -> dict[str, Any]:
         held = [self.first, self.state, self._scores.copy(), self._took_part.copy(), self._lengths.copy()]
@@ -116,3 +125,9 @@ class EnvRunner:
         self.first = {name: np.ones(self._count, bool) for name in observed}
         self._scores, self._lengths = np.zeros((len(observed), self._count)), np.zeros(self._count, np.int64)
         self._took_part = np.zeros(self._scores.shape, bool)
+
+
+def _anyone(inputs: Iterable[PolicyInput]) -> Any:
+    """[B]: some agent is there to act."""
+    present: list[Any] = [given.present for given in inputs]
+    return True if present[0] is None else np.any(present, 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from gymnasium.vector.utils import batch_space
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -63,20 +64,32 @@ class Inactive(Fixed):
         return actions.with_choices(space, spaces.blank(space, len(mask)), mask), ()
 
 
+class Random(Fixed):
+    """Takes any action that is allowed, each as likely as another."""
+
+    def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
+        mask = actions.allowed(self._action_space, given.obs, given.action_mask)
+        drawn = spaces.blank(self._action_space, len(mask))
+        if not all(map(spaces.choices, nests.leaves(spaces.as_nest(self._action_space)))):
+            (batch := batch_space(self._action_space, len(mask))).seed(np.random.randint(2**31))
+            drawn = batch.sample()
+        return actions.with_choices(self._action_space, drawn, mask + np.random.random(mask.shape)), ()
+
+
 class Scripted(Fixed):
-    """Asks a function from one observation to one action."""
+    """Asks a function from one observation, and the mask of allowed options, to one action."""
 
     def __init__(
-        self, action_space: Any, own: Callable[[Nest], Nest], script: Callable[[Nest], Nest]
+        self, action_space: Any, own: Callable[[Nest], Nest], script: Callable[[Nest, Any], Nest]
     ) -> None:
         super().__init__(action_space, own)
         self._script = script
 
     def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         space, batch = self._action_space, len(given.first)
-        chosen = spaces.blank(space, batch)
+        chosen, mask = spaces.blank(space, batch), actions.allowed(space, given.obs, given.action_mask)
         for i in range(batch) if given.present is None else np.flatnonzero(given.present):
-            action = self._script(nests.index(given.obs, i))
+            action = self._script(nests.index(given.obs, i), mask[i])
             try:
                 nests.map_leaves(lambda rows, part, i=i: rows.__setitem__(i, part), chosen, action)
                 kept = nests.index(chosen, i)  # A choice would lose a fraction.

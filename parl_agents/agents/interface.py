@@ -18,6 +18,10 @@ class LearningAgent(Agent):
 
     observation_space: Any
     action_space: Any
+    pool: Any = None
+    """In self-play, its `OpponentPool`."""
+    config: Any = None
+    """That of the run which it comes from, if any. An evaluation takes the environment from it."""
 
     @property
     def policies(self) -> Mapping[str, Any]:
@@ -53,6 +57,10 @@ class LearningAgent(Agent):
     def update(self, experience: Experience) -> dict[str, float]:
         """Learn from what actors collected. Returns the metrics."""
         raise NotImplementedError
+
+    def actor_weights(self) -> dict[str, np.ndarray]:
+        """What an actor's `set_weights` needs to collect for this agent."""
+        return self.get_weights()
 
     def get_state(self) -> dict[str, np.ndarray]:
         """What learning needs beside the weights to go on as if it had never stopped."""

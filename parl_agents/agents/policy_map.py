@@ -61,7 +61,7 @@ class PolicyMap:
             return self.policies[SOLO].to_experience(rollouts[SOLO], episodes)
         by_policy = {
             policy: self.policies[policy].to_experience(
-                Rollout.join([rollouts[name] for name in members]), []
+                Rollout.join([rollouts[name] for name in members if name in rollouts]), []
             )
             for policy, members in self._members.items()
         }

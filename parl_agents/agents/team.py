@@ -12,6 +12,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.agents import self_play
 from parl_agents.agents.acting import NO_MASK, ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
@@ -36,14 +37,18 @@ class TeamAgent(LearningAgent):
         views: Views,
         observation_space: Any,
         action_space: Any,
+        *,
+        takes_turns: bool = False,
+        pool: self_play.OpponentPool | None = None,
     ) -> None:
+        """If the agents take turns, a policy learns from one of them in each game."""
         super().__init__(_Algorithms(policies))
         self._policies, self._policy_of = dict(policies), dict(policy_of)
         self.observation_space, self.action_space = observation_space, action_space
-        self._views, self._fixed = views, fixed
+        self._views, self._fixed, self.pool = views, fixed, pool
         self._policy_map = PolicyMap(self)
         for name, policy in policies.items():
-            policy.members = list(policy_of.values()).count(name)
+            policy.members = 1 if takes_turns else list(policy_of.values()).count(name)
         for name, one in fixed.items():
             # Like a learner's with the same actions, so that they can stand in one batch.
             if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
@@ -114,6 +119,8 @@ class TeamAgent(LearningAgent):
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Each policy learns from its own agents. With several, their names lead the metrics' names."""
+        if self.pool:
+            self.pool.update(experience.episodes)
         parts = {name: part for name, part in experience.by_policy.items() if part.steps}
         with contextlib.ExitStack() as stack:
             for policy in (self.policies[name] for name in parts if len(parts) > 1):
@@ -130,7 +137,22 @@ class TeamAgent(LearningAgent):
             prefix + key: array for prefix, one in self._parts() for key, array in one.get_weights().items()
         }
 
+    def actor_weights(self) -> Weights:
+        return self.get_weights() | (self.pool.get_weights() if self.pool else {})
+
+    def get_state(self) -> Weights:
+        return super().get_state() | (self.pool.get_state() if self.pool else {})
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        super().set_state(state)
+        if self.pool:
+            self.pool.set_state(state)
+
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        own = {key: array for key, array in weights.items() if not key.startswith(self_play.PREFIX)}
+        if self.pool and len(own) < len(weights):
+            self.pool.set_weights(weights)
+        weights = own
         if odd := sorted(
             key for key in self.get_weights().keys() ^ weights.keys() if f"/{ATTRIBUTES}" not in key
         ):

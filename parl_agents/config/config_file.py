@@ -14,7 +14,7 @@ from parl_agents.errors import InputError
 from parl_agents.settings.base import AMBIGUOUS_WHOLE
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 100_000, 10_000, 16
-_UNTYPED = ("env_kwargs", "wrappers")
+_UNTYPED = ("env_kwargs", "eval_env_kwargs", "wrappers")
 """Their values go to the user's code, so no type says what a word means."""
 _WRITTEN_BESIDE = {"config.yaml": "checkpoints", "best.yaml": "study.db"}
 """The configs that this package writes, and what it leaves next to them."""

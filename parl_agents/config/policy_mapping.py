@@ -11,7 +11,7 @@ from parl_agents._references import NOT_IMPORTABLE, name_of, resolve
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import TeamSettings
 
-INACTIVE = "inactive"
+INACTIVE, RANDOM, SELF = "inactive", "random", "self"
 Scripts = Mapping[Any, Any] | None
 """`fixed_agents` as given in Python, where a script may be a function that has no name to import."""
 
@@ -51,6 +51,13 @@ def assign(settings: TeamSettings, observation_space: Any, action_space: Any) ->
     return policy_of
 
 
+def check_self_play(settings: TeamSettings, is_turn_based: bool) -> None:
+    names = ("opponent_pool", "pool_share", "eval_opponent")
+    odd = [name for name in names if getattr(settings, name) != getattr(TeamSettings(), name)]
+    if odd and not is_turn_based:
+        raise InputError(f"{', '.join(odd)}: that is for turn-based games, and these agents act at once.")
+
+
 def named(fixed_agents: Any) -> Any:
     """`fixed_agents` as a config holds it."""
     if not isinstance(fixed_agents, Mapping):
@@ -71,12 +78,16 @@ def check_unchanged(settings: TeamSettings | None, given: Scripts) -> None:
         {str(name) for name, role in given.items() if callable(role)} if isinstance(given, Mapping) else ()
     )
     for name, role in TeamSettings.parse({"fixed_agents": named(given or {})}).fixed_agents.items():
-        is_script = isinstance(stored.get(name), str) and stored[name] != INACTIVE
-        if role != stored.get(name) and not (is_script and name in functions):
+        if role != stored.get(name) and not (is_script(stored.get(name)) and name in functions):
             raise InputError(
                 f"The role of {name!r} in fixed_agents cannot change within a run. Begin a new one with "
                 "init_from set to this one."
             )
+
+
+def is_script(role: Any) -> bool:
+    """Of a role as a config holds it."""
+    return isinstance(role, str) and role not in (INACTIVE, RANDOM)
 
 
 def find_script(agent: str, reference: str, given: Scripts) -> Callable[[Any], Any]:
@@ -90,6 +101,6 @@ def find_script(agent: str, reference: str, given: Scripts) -> Callable[[Any], A
     if ":" not in reference or not callable(script := resolve(reference)):
         raise InputError(
             f"Bad value {reference!r} for {agent} in fixed_agents: "
-            f"expected {INACTIVE}, module:function or {{run: DIR}}."
+            f"expected {INACTIVE}, {RANDOM}, module:function or {{run: DIR}}."
         )
     return script

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -120,18 +120,29 @@ def final_rows(truncated: np.ndarray) -> np.ndarray:
     return np.where(truncated, np.cumsum(truncated).reshape(truncated.shape) - 1, -1)
 
 
-class Episode(NamedTuple):
-    """A finished episode; on Atari, a whole game."""
-
+class _Totals(NamedTuple):
     score: float
-    """The sum of the raw rewards."""
+    """The sum of the raw rewards. With several agents, the mean over those that took part."""
     length: int
 
 
-class TeamEpisode(Episode):
-    """Of several agents. Its score is the mean over those that took part."""
+class Episode(_Totals):
+    """A finished episode; on Atari, a whole game. It unpacks as `score, length`."""
 
-    scores: dict[str, float]
+    scores: Mapping[str, float] = {}
+    """With several agents, the return of each."""
+    info: Mapping[str, float] = {}
+    """From its last `info`: the keys in `log_info`, and `is_success`."""
+    outcome: int | None = None
+    """Of a turn-based game: 1 if the learner's return beat all others, -1 if one beat it, and else 0."""
+    opponent: int | None = None
+    """In self-play, the number of the earlier policy that it was played against throughout."""
+
+    def having(self, **fields: Any) -> Episode:
+        """A copy with these fields changed."""
+        new = Episode(fields.pop("score", self.score), self.length)
+        vars(new).update(vars(self), **fields)
+        return new
 
 
 @dataclass(frozen=True)

@@ -52,14 +52,14 @@ def _address(value: str) -> str:
     return value
 
 
-def _argument(value: Any, depth: int = 0) -> Any:
+def plain_argument(value: Any, depth: int = 0) -> Any:
     """`value` in the types that a config file gives back as they were."""
     if depth > _DEEPEST_ARGUMENT:
         raise ValueError(f"An argument may nest {_DEEPEST_ARGUMENT} levels deep at most")
     if isinstance(value, dict):
-        return {_argument(key): _argument(item, depth + 1) for key, item in value.items()}
+        return {plain_argument(key): plain_argument(item, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(_argument(item, depth + 1) for item in value)
+        return (list if isinstance(value, list) else tuple)(plain_argument(item, depth + 1) for item in value)
     value = value.value if isinstance(value, enum.Enum) and isinstance(value, (int, str)) else value
     value = value.item() if isinstance(value, np.generic) else value
     for kind in (bool, int, float, str):
@@ -80,7 +80,7 @@ def _device(value: str) -> str:
 
 
 Device = Annotated[str, pydantic.AfterValidator(_device)]
-Argument = Annotated[Any, pydantic.AfterValidator(lambda value: _argument(value))]
+Argument = Annotated[Any, pydantic.AfterValidator(lambda value: plain_argument(value))]
 Address = Annotated[str, pydantic.AfterValidator(_address)]
 Integer = Annotated[int, BeforeValidator(_whole_number)]
 Number = Annotated[float, BeforeValidator(_number)]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from parl_agents._references import NOT_IMPORTABLE, name_of
 from parl_agents.settings.base import (
     Address,
     Argument,
@@ -37,6 +41,8 @@ class RunSettings(Settings):
     """Where the learner computes: `cpu`, `gpu` or `gpu:N`. `auto` takes a GPU if Paddle sees one."""
     checkpoint_seconds: NonNegative = 60.0
     """Time between checkpoints. 0 writes one after each update."""
+    log_seconds: NonNegative = 3.0
+    """Time between lines of metrics. 0 writes one after each update."""
     keep_checkpoints: Natural = 3
     """How many of the newest checkpoints stay, beside the best. 0 keeps all."""
     eval_every: Count | None = None
@@ -60,6 +66,10 @@ class ActorSettings(Settings):
     """Worker processes collect the next rollout while the learner learns, which costs policy lag."""
     cluster: Address | None = None
     """`HOST:PORT` of an xparl master, on whose cluster the actors run."""
+    cluster_key: str | None = None
+    """The file with [the cluster's key](cluster.md#the-key). A run stores the path, never the secret."""
+    data_parallel: bool = False
+    """On-policy: [each actor learns](data-parallel.md) from its own rollouts, and gradients are averaged."""
     max_lag: Natural | None = None
     """Drop a rollout whose weights are more updates old than this. Unset: 20; in A3C, 20 for each actor."""
     actor_timeout: Positive | None = None
@@ -73,6 +83,13 @@ class ActorSettings(Settings):
     def envs_per_process(self) -> int:
         """The most copies of the environment that one process holds."""
         return math.ceil(self.num_envs / max(1, self.actors))
+
+    @field_validator("cluster_key", mode="before")
+    @classmethod
+    def _is_absolute(cls, path: Any) -> Any:
+        """So that a run resumes from any directory."""
+        is_path = path and isinstance(path, (str, os.PathLike))
+        return os.path.abspath(os.path.expanduser(path)) if is_path else path
 
     @field_validator("cluster")
     @classmethod
@@ -94,8 +111,12 @@ class EnvSettings(Settings):
 
     env_kwargs: dict[str, Argument] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the callable."""
+    eval_env_kwargs: dict[str, Argument] = Field(default_factory=dict)
+    """Held-out evaluation: these come over `env_kwargs` for `eval_every`, `eval` and `video`."""
     wrappers: list[str | dict[str, dict[str, Argument]]] = Field(default_factory=list)
     """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
+    vectorize: bool = False
+    """Make an id [by its `vector_entry_point`](environments.md#vector-environments)."""
     observation_keys: list[str] | None = None
     """The parts of a Dict observation to use. Unset: all that have a fixed size."""
     log_info: list[str] = Field(default_factory=list)
@@ -126,13 +147,34 @@ class EnvSettings(Settings):
     """Several agents: each also sees the others' observations, as a set of entities."""
 
 
+_ROLE = re.compile(rf"random|inactive|self|{NOT_IMPORTABLE}|[\w.]+:[\w.]+")
+"""Any other opponent is the folder of a run."""
+
+
 class TeamSettings(Settings):
     """Several agents"""
 
     policies: Literal["auto", "shared", "separate"] | dict[str, str] = "auto"
     """`auto` shares among agents with equal spaces. Or `shared`, `separate`, or `{agent: policy name}`."""
     fixed_agents: dict[str, str | dict[Literal["run", "agent"], str]] = Field(default_factory=dict)
-    """By agent: `inactive`, a script as `module:function`, or a frozen `{run: DIR}`."""
+    """By agent: `inactive`, `random`, a script as `module:function`, or a frozen `{run: DIR}`."""
+    opponent_pool: Natural = 20
+    """Turn-based games: how many earlier policies self-play keeps as opponents."""
+    pool_share: Fraction = 0.5
+    """The share of games against one of those. The others are against the present policy."""
+    eval_opponent: str | dict[Literal["run", "agent"], str] = "random"
+    """In evaluations of a turn-based game: `random`, `self`, a script as `module:function`, or a run."""
+
+    @field_validator("eval_opponent", mode="before")
+    @classmethod
+    def _as_a_role(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {
+                key: os.fspath(one) if isinstance(one, os.PathLike) else one for key, one in given.items()
+            }
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and not _ROLE.fullmatch(given)):
+            return {"run": os.fspath(given)}
+        return name_of(given) if callable(given) else given
 
     @field_validator("policies", "fixed_agents", mode="before")
     @classmethod
@@ -149,5 +191,7 @@ class AgentSettings(Settings):
     """Standardise Box observations other than images by their running mean and variance."""
     scale_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return."""
+    unit_invariant: bool = False
+    """Those two give the same numbers [in any units](algorithms.md#units), from the first step on."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
     """uint8 images stay as they are, are divided by 255, or are centred on random play's mean frame."""

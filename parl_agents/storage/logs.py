@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import io
+import itertools
 import json
 import math
 import numbers
@@ -19,24 +21,23 @@ from tensorboardX.summary import scalar
 
 from parl_agents.data.rollout import Episode
 from parl_agents.errors import InputError, TrainingError
+from parl_agents.storage import files
 from parl_agents.storage.run_folder import RunFolder
+
+_COLUMNS = ("steps", "seconds", "return", "length")
 
 
 class Logs:
     """They go on from `steps`. What a killed run wrote after its last checkpoint is cut off."""
 
-    def __init__(self, folder: RunFolder, agents: Sequence[str], steps: int) -> None:
-        self._folder, self._agents = folder.root, agents
+    def __init__(self, folder: RunFolder, agents: Sequence[str], info: Sequence[str], steps: int) -> None:
+        """`agents` and the keys of `info` get columns in `episodes.csv`."""
+        self._folder = folder
         with self._writing():
             _cut(folder.metrics, lambda line: json.loads(line)["steps"], steps)
             _cut(folder.episodes, lambda line: int(line[: line.index(b",")]), steps if steps else -1)
-            self._episodes = folder.episodes.open("a", encoding="utf-8", newline="")
+            self._open_episodes([*_COLUMNS, *_named(dict.fromkeys(agents), dict.fromkeys(info))])
             self._metrics = folder.metrics.open("a", encoding="utf-8")
-            self._rows = csv.writer(self._episodes, lineterminator="\n")
-            if not self._episodes.tell():
-                self._rows.writerow(
-                    ["steps", "seconds", "return", "length", *(f"return/{name}" for name in agents)]
-                )
             # Not the usual writer: its thread dies of a full disk, and the next call then waits for ever.
             earlier = len(list(folder.root.glob("events.out.tfevents.*")))
             self._events = EventsWriter(str(folder.root / "events"), f".{earlier}")
@@ -47,8 +48,11 @@ class Logs:
     def add_episodes(self, steps: int, seconds: float, episodes: Sequence[Episode]) -> None:
         with self._writing():
             for episode in episodes:
-                scores = map(getattr(episode, "scores", {}).get, self._agents)
-                self._rows.writerow([steps, f"{seconds:.3f}", *episode, *scores])
+                further = _named(episode.scores, episode.info)
+                if further.keys() - self._further:
+                    self._episodes.close()
+                    self._open_episodes([*_COLUMNS, *further])
+                self._rows.writerow([steps, f"{seconds:.3f}", *episode, *map(further.get, self._further)])
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         line = {name: _plain(name, value) for name, value in metrics.items()}
@@ -71,6 +75,23 @@ class Logs:
             with contextlib.suppress(OSError):  # `sync` has reported it.
                 file.close()
 
+    def _open_episodes(self, columns: Sequence[str]) -> None:
+        """For appending. The columns that the file lacks are added, and are empty in its earlier rows."""
+        path = self._folder.episodes
+        path.touch()
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as old:
+            header = next(rows := csv.reader(old), None) or []
+            new = [name for name in columns[min(len(header), len(_COLUMNS)) :] if name not in header]
+            if new:
+                csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+                    itertools.chain([header + new], (row + [""] * len(new) for row in rows))
+                )
+        if new:
+            files.write_atomic(path, text.getvalue())
+        self._further = (header + new)[len(_COLUMNS) :]
+        self._episodes = path.open("a", encoding="utf-8", newline="")
+        self._rows = csv.writer(self._episodes, lineterminator="\n")
+
     def _add_event(self, step: int, **content: Any) -> None:
         self._events.write_event(Event(wall_time=time.time(), step=step, **content))
 
@@ -80,8 +101,14 @@ class Logs:
             yield
         except OSError as error:
             raise TrainingError(
-                f"Cannot write the logs in {self._folder}: {error.strerror}. Earlier checkpoints are whole."
+                f"Cannot write the logs in {self._folder.root}: {error.strerror}. "
+                "Earlier checkpoints are whole."
             ) from error
+
+
+def _named(scores: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
+    """By their columns."""
+    return {f"return/{name}": scores[name] for name in scores} | {f"info/{key}": info[key] for key in info}
 
 
 def _plain(name: str, value: Any) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import io
 import json
 import pprint
@@ -14,28 +15,33 @@ import numpy as np
 
 from parl_agents.config import config_file
 from parl_agents.config.config import Config
+from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import InputError
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training.stats import WINDOW
 
 _POINTS, _RESAMPLES = 100, 1000
-_NO_DIFFERENCE = ("seed", "minutes", "until_return", "checkpoint_seconds", "keep_checkpoints", "device")
+_NO_DIFFERENCE = (
+    "seed",
+    "minutes",
+    "until_return",
+    "checkpoint_seconds",
+    "keep_checkpoints",
+    "device",
+    "log_seconds",
+    "log_info",
+)
+_SUCCESS = f"info/{SUCCESS}"
 
 
 @dataclass(frozen=True)
 class History:
+    """How one figure of a run went."""
+
     folder: RunFolder
     settings: dict[str, Any]
-    episodes: np.ndarray
-    """[N, 3]: steps, seconds and return."""
-
-    @property
-    def mean_returns(self) -> np.ndarray:
-        """`mean_return` as of each episode."""
-        count = len(self.episodes)
-        return np.convolve(self.episodes[:, 2], np.ones(WINDOW))[:count] / np.arange(1, count + 1).clip(
-            max=WINDOW
-        )
+    points: np.ndarray
+    """[N, 3]: steps, seconds and the figure. That of episodes is a mean over the last ones, as in metrics."""
 
 
 def find_runs(paths: Sequence[str]) -> list[RunFolder]:
@@ -49,22 +55,55 @@ def find_runs(paths: Sequence[str]) -> list[RunFolder]:
     return list(found.values())
 
 
-def read_history(folder: RunFolder) -> History | None:
-    """None if no episode has ended yet."""
+def figures_of(folder: RunFolder) -> list[str]:
+    """Those that are drawn unless others are asked for. Self-play's return says nothing of its strength."""
+    further = [name for name in _columns(_whole_lines(folder.episodes)) if name.startswith("info/")]
+    first = "rating" if b'"rating"' in _whole_lines(folder.metrics) else "return"
+    return [first, *("success_rate" if name == _SUCCESS else name for name in further)]
+
+
+def read_history(folder: RunFolder, figure: str = "return") -> History | None:
+    """Of a column of `episodes.csv`, or else of a metric. None if the run has no value of it yet."""
     flat = config_file.read(folder.config, stored=True)
     if ":" not in str(flat.get("algorithm")):  # Plotting imports none of the user's code.
         flat = Config.read(folder).flat()
     settings = {key: value for key, value in flat.items() if key not in _NO_DIFFERENCE}
-    text = _whole_lines(folder.episodes)
+    if (points := _of_episodes(folder, figure)) is None:
+        lines = [line for line in read_metrics(folder) if line.get(figure) is not None]
+        points = np.array([[line["steps"], line["seconds"], line[figure]] for line in lines], float)
+    return History(folder, settings, points) if len(points) else None
+
+
+def known_figures(folder: RunFolder) -> list[str]:
+    metrics = [key for line in read_metrics(folder) for key in line]
+    return list(dict.fromkeys([*_columns(_whole_lines(folder.episodes))[2:], *metrics]))
+
+
+def _of_episodes(folder: RunFolder, figure: str) -> np.ndarray | None:
+    text, is_rate = _whole_lines(folder.episodes), figure == "success_rate"
+    if (name := _SUCCESS if is_rate else figure) not in (columns := _columns(text)):
+        return None
     # The header may hold line breaks, but only within quotes, and no row has those.
     if not (rows := text[max(0, text.rfind(b'"')) :].partition(b"\n")[2]):
-        return None
+        return np.zeros((0, 3))
+    column = columns.index(name)
+    blanks: Any = None if figure == "return" else {column: lambda cell: float(cell.strip() or "nan")}
     try:
-        return History(
-            folder, settings, np.loadtxt(io.BytesIO(rows), delimiter=",", usecols=(0, 1, 2), ndmin=2)
+        points = np.loadtxt(
+            io.BytesIO(rows), delimiter=",", usecols=(0, 1, column), converters=blanks, ndmin=2
         )
     except ValueError as error:
         raise InputError(f"Cannot read {folder.episodes}: {error}") from None
+    if is_rate:
+        points[:, 2] = points[:, 2] > 0
+    if count := len(points := points[~np.isnan(points[:, 2])]):
+        sums = np.convolve(points[:, 2], np.ones(WINDOW))[:count]
+        points[:, 2] = sums / np.arange(1, count + 1).clip(max=WINDOW)
+    return points
+
+
+def _columns(text: bytes) -> list[str]:
+    return next(csv.reader(io.TextIOWrapper(io.BytesIO(text), "utf-8-sig", "replace", newline="")), [])
 
 
 def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
@@ -101,15 +140,15 @@ def grouped(histories: Sequence[History]) -> dict[str, list[History]]:
 
 
 def curves(group: Sequence[History], column: int) -> tuple[np.ndarray, np.ndarray]:
-    """Points along steps or seconds as far as all runs have come, and each run's mean return near them."""
-    end = min(one.episodes[-1, column] for one in group)
-    points, rows = np.linspace(min(end, max(one.episodes[0, column] for one in group)), end, _POINTS), []
+    """Points along steps or seconds as far as all runs have come, and each run's figure near them."""
+    end = min(one.points[-1, column] for one in group)
+    points, rows = np.linspace(min(end, max(one.points[0, column] for one in group)), end, _POINTS), []
     for one in group:
-        x, returns = one.episodes[:, column], one.mean_returns
+        x, figures = one.points[:, column], one.points[:, 2]
         bins = (x * _POINTS / max(end, 1e-9)).clip(max=2 * _POINTS).astype(int)
         counts = np.bincount(bins)
         middles, means = (
-            np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (x, returns)
+            np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (x, figures)
         )
         rows.append(np.interp(points, middles, means))
     return points, np.array(rows)

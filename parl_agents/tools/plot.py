@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parl_agents.config import config_file
-from parl_agents.errors import InputError
+from parl_agents.errors import InputError, unknown
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import curves, extras, output
 from parl_agents.tools.figures import ENDINGS, figure, printable
@@ -30,53 +30,71 @@ _HEALTH = (
 _LONGEST_LABEL, _OUTLIER_RANGES = 60, 5
 
 
-def plot(dirs: Sequence[str], out: str, x: str, health: bool) -> None:
+def plot(dirs: Sequence[str], out: str, x: str, health: bool, y: Sequence[str] | None = None) -> None:
     path, folders = output.checked_path(out, *ENDINGS), curves.find_runs(dirs)
     extras.require("plot")
     if health and len(folders) > 1:
         raise InputError(f"--health shows one run, and these are {len(folders)}.")
+    if health and y:
+        raise InputError("Give --health or --y, not both.")
     if health:
         _health(folders[0], path, _AXES[x][1])
     else:
-        _returns(folders, path, *_AXES[x])
+        names = y or [name for folder in folders for name in curves.figures_of(folder)]
+        panels = {name: _groups(folders, name, name in (y or names[:1])) for name in dict.fromkeys(names)}
+        panels = {name: groups for name, groups in panels.items() if groups}
+        heights = [4.2 + 0.25 * (1 + len(groups)) for groups in panels.values()]
+        with figure(path, 8, sum(heights)) as page:
+            parts = page.subfigures(len(panels), squeeze=False, height_ratios=heights).flat
+            for part, (name, groups) in zip(parts, panels.items(), strict=True):
+                _curves(part, name, groups, *_AXES[x])
     print(f"Wrote {printable(path)}")
 
 
-def _returns(folders: Sequence[RunFolder], path: Path, column: int, unit: str) -> None:
-    histories = [curves.read_history(folder) for folder in folders]
-    if not (groups := curves.grouped([one for one in histories if one])):
-        raise InputError(f"No episode has ended yet in {printable(folders[0].path)}.")
+def _groups(folders: Sequence[RunFolder], name: str, is_needed: bool) -> dict[str, list[curves.History]]:
+    histories = [curves.read_history(folder, name) for folder in folders]
+    why = "no episode has ended yet" if name == "return" else f"there is no {printable(name)} yet"
+    if is_needed and not any(histories):
+        if name not in (known := ["return", *(key for one in folders for key in curves.known_figures(one))]):
+            raise unknown("figure", name, known)
+        raise InputError(f"{why[0].upper()}{why[1:]} in {printable(folders[0].path)}.")
     for folder, history in zip(folders, histories, strict=True):
         if not history:
-            print(f"Left out, as no episode has ended yet: {printable(folder.path)}", file=sys.stderr)
-    rows = [["", "runs", "least steps", "final return", "95% interval"], *map(_row, groups.items())]
+            print(f"Left out, as {why}: {printable(folder.path)}", file=sys.stderr)
+    return curves.grouped([one for one in histories if one])
+
+
+def _curves(page: Any, name: str, groups: Mapping[str, list[curves.History]], column: int, unit: str) -> None:
+    """One figure, above a table of its final values, which is printed too."""
+    name = printable(name)
+    rows = [["", "runs", "least steps", f"final {name}", "95% interval"], *map(_row, groups.items())]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]))
+    rows[0][3] = "final"
 
-    with figure(path, 8, 4.2 + 0.25 * len(rows)) as page:
-        axes, below = page.subplots(2, height_ratios=[4, 0.25 * len(rows)])
-        tasks = {label: _task(group[0].settings) for label, group in groups.items()}
-        is_one_task = len(set(tasks.values())) == 1
-        axes.set_title(next(iter(tasks.values())) if is_one_task else "")
-        colours = ["black"]
-        for group in groups.values():
-            points, each = curves.curves(group, column)
-            middle, low, high = curves.interquartile(each)
-            colours.append(
-                axes.plot(points, middle, marker="o" if points[0] == points[-1] else "")[0].get_color()
-            )
-            axes.fill_between(points, low, high, color=colours[-1], alpha=0.2, linewidth=0)
-        axes.set(xlabel=unit, ylabel="return")
-        _leave_out_outliers(axes, keep_ends=True)
-        _tidy(axes)
-        below.axis("off")
-        for number, (row, colour, task) in enumerate(zip(rows, colours, ["", *tasks.values()], strict=True)):
-            label = _shortened(row[0], "" if is_one_task else task)
-            height = 1 - (number + 0.5) / len(rows)
-            below.text(0, height, label, color=colour, size=8, va="center")
-            for place, cell in zip((0.56, 0.68, 0.81, 1), row[1:], strict=True):
-                below.text(place, height, cell, size=8, va="center", ha="right")
+    axes, below = page.subplots(2, height_ratios=[4, 0.25 * len(rows)])
+    tasks = {label: _task(group[0].settings) for label, group in groups.items()}
+    is_one_task = len(set(tasks.values())) == 1
+    axes.set_title(next(iter(tasks.values())) if is_one_task else "")
+    colours = ["black"]
+    for group in groups.values():
+        points, each = curves.curves(group, column)
+        middle, low, high = curves.interquartile(each)
+        colours.append(
+            axes.plot(points, middle, marker="o" if points[0] == points[-1] else "")[0].get_color()
+        )
+        axes.fill_between(points, low, high, color=colours[-1], alpha=0.2, linewidth=0)
+    axes.set(xlabel=unit, ylabel=name)
+    _leave_out_outliers(axes, keep_ends=True)
+    _tidy(axes)
+    below.axis("off")
+    for number, (row, colour, task) in enumerate(zip(rows, colours, ["", *tasks.values()], strict=True)):
+        label = _shortened(row[0], "" if is_one_task else task)
+        height = 1 - (number + 0.5) / len(rows)
+        below.text(0, height, label, color=colour, size=8, va="center")
+        for place, cell in zip((0.56, 0.68, 0.81, 1), row[1:], strict=True):
+            below.text(place, height, cell, size=8, va="center", ha="right")
 
 
 def _task(settings: Mapping[str, Any]) -> str:
@@ -97,9 +115,9 @@ def _number(value: Any) -> str:
 
 def _row(labelled: tuple[str, list[curves.History]]) -> list[str]:
     label, group = labelled
-    middle, low, high = curves.interquartile(np.array([one.mean_returns[-1] for one in group]))
+    middle, low, high = curves.interquartile(np.array([one.points[-1, 2] for one in group]))
     interval = f"{_number(low)} to {_number(high)}" if len(group) > 1 else "-"
-    steps = min(one.episodes[-1, 0] for one in group)
+    steps = min(one.points[-1, 0] for one in group)
     return [printable(label), str(len(group)), f"{steps:,.0f}", _number(middle), interval]
 
 

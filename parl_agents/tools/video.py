@@ -7,7 +7,7 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,51 +16,86 @@ import numpy as np
 
 from parl_agents._runtime import seed_everything
 from parl_agents.actors.runner import EnvRunner
+from parl_agents.actors.self_play import GameRunner
 from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import VideoSettings
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import extras, output, rendering
-from parl_agents.training.api import load
-from parl_agents.training.start import check_spaces
+from parl_agents.tools.eval import match_of
+from parl_agents.training.evaluation import Match
 
 _MOST_FPS = {".mp4": 60, ".gif": 25}
 _ATARI_FPS = 60
 
+Shot = Callable[[], np.ndarray]
 
-def video(dir: str, out: str, best: bool, stochastic: bool, **given: Any) -> None:
-    s, path, folder = VideoSettings.parse(given), output.checked_path(out, *_MOST_FPS), RunFolder(dir)
-    config = Config.read(folder)
-    folder.checkpoints.read(best)
+
+def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, seconds: Any, **given: Any) -> None:
+    s = VideoSettings.parse({"episodes": episodes, "seed": seed, "seconds": seconds})
+    path, name = output.checked_path(out, *_MOST_FPS), Config.read(folder := RunFolder(dir)).env
+    folder.checkpoints.read(given["best"])
     extras.require("video")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    environment = config.find_env()
-    env = _rendering_env(environment, config.env)
-    check_spaces(agent := load(dir, best=best), environment)
-    seed_everything(s.seed)
-
-    native = _ATARI_FPS if "atari" in environment.kinds else env.metadata.get("render_fps") or 30
-    fps = native / (environment.settings.frame_skip or 1)
-    stride = math.ceil(fps / _MOST_FPS[path.suffix.lower()])
-    envs = environment.vector_of(lambda: env, env_seeds(s.seed, Stream.EVALUATION, 1))
-    with contextlib.closing(EnvRunner(agent, envs, 1, greedy=not stochastic)) as runner:
-
-        def frames() -> Iterator[np.ndarray]:
-            scores: list[float] = []
-            as_rgb = rendering.FrameConverter(environment.warn)
-            for step in range(math.ceil(s.seconds * fps)):
-                if step % stride == 0:
-                    yield as_rgb(_frame(env, config.env))
-                scores += [episode.score for episode in runner.step()[2].values()]
-                if len(scores) == s.episodes:
-                    break
-            print(f"Returns: {', '.join(f'{score:.2f}' for score in scores) or 'no episode ended in time'}")
-
-        with output.replacing(path) as partial:
-            (_write_gif if partial.suffix == ".gif" else _write_mp4)(frames(), fps / stride, partial)
+    with match_of(dir, **given) as match:
+        environment = match.environment
+        env, as_rgb = _rendering_env(environment, name), rendering.FrameConverter(environment.warn)
+        native = _ATARI_FPS if "atari" in environment.kinds else env.metadata.get("render_fps") or 30
+        fps = native / (environment.settings.frame_skip or 1)
+        stride = math.ceil(fps / _MOST_FPS[path.suffix.lower()])
+        seed_everything(s.seed)
+        scores: list[float] = []
+        play = _moves if environment.is_turn_based else _steps
+        with contextlib.closing(
+            play(match, env, lambda: as_rgb(_frame(env, name)), s, not stochastic, scores)
+        ) as shots:
+            frames = (shot() for shot in itertools.islice(shots, 0, math.ceil(s.seconds * fps), stride))
+            with output.replacing(path) as partial:
+                (_write_gif if partial.suffix == ".gif" else _write_mp4)(frames, fps / stride, partial)
+    print(f"Returns: {', '.join(f'{score:.2f}' for score in scores) or 'no episode ended in time'}")
     print(f"Wrote {path}")
+
+
+def _steps(
+    match: Match, env: Any, shoot: Shot, s: VideoSettings, greedy: bool, scores: list[float]
+) -> Generator[Shot, None, None]:
+    """Before each step, what gives its frame. The returns go into `scores`."""
+    envs = match.environment.vector_of(lambda: env, env_seeds(s.seed, Stream.EVALUATION, 1))
+    with contextlib.closing(EnvRunner(match.agent, envs, 1, greedy=greedy)) as runner:
+        while len(scores) < s.episodes:
+            yield shoot
+            scores += [episode.score for episode in runner.step()[2].values()]
+
+
+def _moves(
+    match: Match, env: Any, shoot: Shot, s: VideoSettings, greedy: bool, scores: list[float]
+) -> Generator[Shot, None, None]:
+    """The same of a turn-based game: its opening, and the position after each player's move."""
+    from pettingzoo.utils import BaseWrapper
+
+    games: list[list[np.ndarray]] = []
+
+    class Filmed(BaseWrapper):
+        def reset(self, *args: Any, **kwargs: Any) -> None:
+            super().reset(*args, **kwargs)
+            games.append([shoot()])
+
+        def step(self, action: Any) -> None:
+            super().step(action)
+            if action is not None:
+                games[-1].append(shoot())
+
+    seeds = env_seeds(s.seed, Stream.EVALUATION, 1)
+    runner = GameRunner(
+        match.agent, match.environment, lambda: Filmed(env), seeds, None, match.opponents, greedy=greedy
+    )
+    with contextlib.closing(runner):
+        while (game := len(scores)) < s.episodes:
+            scores += [episode.score for episode in runner.step()[2].values()]
+            yield from (frame.view for frame in games[game])
+            games[game].clear()
 
 
 def _rendering_env(environment: Environment, name: str) -> Any:

@@ -1,10 +1,8 @@
-"""`train`, `resume`, `load`, `evaluate` and `make_env`."""
+"""The calls of the package: `train`, `resume`, `load`, `evaluate` and `make_env`."""
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -13,22 +11,18 @@ from parl_agents._references import NOT_IMPORTABLE, name_of
 from parl_agents.config import edits, env_arguments, policy_mapping
 from parl_agents.config.config import Config, plan, replan
 from parl_agents.config.policy_mapping import Scripts
-from parl_agents.errors import InputError
-from parl_agents.settings.groups import RunSettings
-from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.run_folder import RunFolder, working_directory
-from parl_agents.training import evaluation, frozen, random_state
-from parl_agents.training.build import AgentFactory, choose_device, device_kept
+from parl_agents.training import random_state
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.signals import exit_as_error
-from parl_agents.training.space_check import check_spaces
-from parl_agents.training.start import Run, start_run
+from parl_agents.training.start import Given, Run, start_run
 from parl_agents.training.stats import RunStats
+from parl_agents.training.trained import Folder, evaluate, load
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    pass
 
-Folder = str | os.PathLike[str]
+__all__ = ["evaluate", "load", "make_env", "resume", "train"]
 
 
 def train(
@@ -53,10 +47,8 @@ def train(
     with exit_as_error():
         config, environment = plan(algorithm, env, model, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env, cwd)
-    scripts = settings.get("fixed_agents")
-    return start_run(
-        config, environment, folder, model=model, scripts=scripts, quiet=quiet, callback=callback
-    )
+    given = Given(env, model, settings.get("fixed_agents"), settings.get("eval_opponent"))
+    return start_run(config, environment, folder, given, quiet=quiet, callback=callback)
 
 
 def resume(
@@ -105,92 +97,10 @@ def resume(
                 f"{config.env}. For another task, begin a new run with init_from.",
                 stacklevel=2,
             )
+        given = Given(env, model, fixed_agents, settings.get("eval_opponent"))
         return start_run(
-            config,
-            environment,
-            folder,
-            model=model,
-            scripts=fixed_agents,
-            quiet=quiet,
-            callback=callback,
-            checkpoint=checkpoint,
+            config, environment, folder, given, quiet=quiet, callback=callback, checkpoint=checkpoint
         )
-
-
-def load(
-    run: Folder,
-    *,
-    best: bool = False,
-    device: str | None = None,
-    algorithm: type | None = None,
-    model: Any = None,
-    fixed_agents: Scripts = None,
-) -> LearningAgent:
-    """The agent of a run's latest checkpoint, or of its `best`. No environment is made.
-
-    `device`, by default the run's, becomes Paddle's current one. The roles in `fixed_agents` take the
-    place of those that the agents had, whether they learned or not.
-    """
-    folder = RunFolder(run)
-    config = Config.read(folder, algorithm)
-    checkpoint = folder.checkpoints.read(best)
-    edits.warn(config, checkpoint.state, resuming=False)
-    factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
-    weights = checkpoint.arrays["weights"]
-    if fixed_agents:
-        factory, weights = frozen.substituted(factory, weights, fixed_agents)
-    if device is not None:
-        choose_device(RunSettings.parse({"device": device}).device)
-    elif config.run.device != "auto":
-        try:
-            choose_device(config.run.device)
-        except InputError:
-            warnings.warn(
-                f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
-                stacklevel=2,
-            )
-    with random_state.preserved():  # New layers draw their first weights.
-        agent = factory()
-    agent.set_weights(weights)
-    agent.eval()
-    return agent
-
-
-def evaluate(
-    run: Folder,
-    episodes: int = 10,
-    *,
-    seed: int = 0,
-    best: bool = False,
-    stochastic: bool = False,
-    device: str | None = None,
-    algorithm: type | None = None,
-    env: Any = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    model: Any = None,
-    fixed_agents: Scripts = None,
-) -> evaluation.Evaluation:
-    """Play whole episodes with a run's agent: greedily, unless `stochastic`.
-
-    What `env` has set and what `env_kwargs` holds win over the run's own `env_kwargs`. The global random
-    streams and Paddle's current device stay as they were, so a callback may call this.
-    """
-    s, folder = EvaluationSettings.parse({"episodes": episodes, "seed": seed}), RunFolder(run)
-    config = Config.read(folder, algorithm)
-    with random_state.preserved():
-        environment = config.find_env(env, env_kwargs)
-    with device_kept():
-        agent = load(
-            folder.root, best=best, device=device, algorithm=algorithm, model=model, fixed_agents=fixed_agents
-        )
-        check_spaces(agent, environment)
-        unmasked = agent.policy_of.keys() - environment.masked_agents
-        if any(agent.policies[agent.policy_of[name]].expects_mask for name in unmasked):
-            warnings.warn(
-                f"{folder.path} was trained with action masks, and this environment gives none.", stacklevel=2
-            )
-        copies = config.actors.envs_per_process
-        return evaluation.play(agent, environment, s.episodes, s.seed, greedy=not stochastic, copies=copies)
 
 
 def make_env(

@@ -39,11 +39,13 @@ class AgentFactory:
     """Those that were given an action mask in `info` while they learned."""
     substitutes: Mapping[str, Any] = field(default_factory=dict)
     """Roles as in `fixed_agents`, which take the place of those that the agents had in training."""
+    takes_turns: bool = False
 
     def __call__(self) -> LearningAgent:
         agent = self._team() if self.config.team else self.policy()
         for name in agent.policy_of.keys() & self.masked_agents:
             agent.policies[agent.policy_of[name]].expects_mask = True
+        agent.config = self.config
         return agent
 
     def describe(self) -> dict[str, Any]:
@@ -51,11 +53,15 @@ class AgentFactory:
         described = {
             name: spaces.to_json(getattr(self, name)) for name in ("observation_space", "action_space")
         }
-        unused: dict[str, Any] = {"env_kwargs": {}, "wrappers": []}  # They need not be JSON values.
+        unused: dict[str, Any] = {"env_kwargs": {}, "eval_env_kwargs": {}, "wrappers": []}  # Perhaps no JSON.
         frozen = {
             name: one.describe() | {"config": one.config.flat() | unused} for name, one in self.frozen.items()
         }
-        trained = {"masked_agents": list(self.masked_agents), "critic_only": self.config.critic_only}
+        trained: dict[str, Any] = {
+            "masked_agents": list(self.masked_agents),
+            "critic_only": self.config.critic_only,
+        }
+        trained |= {"takes_turns": True} if self.takes_turns else {}
         return described | trained | ({"frozen": frozen} if frozen else {})
 
     @staticmethod
@@ -71,7 +77,10 @@ class AgentFactory:
         }
         both = (spaces.from_json(described[name]) for name in ("observation_space", "action_space"))
         masked = described.get("masked_agents", ())
-        return AgentFactory(config, config.find_model(model), next(both), next(both), frozen, scripts, masked)
+        factory = AgentFactory(
+            config, config.find_model(model), next(both), next(both), frozen, scripts, masked
+        )
+        return dataclasses.replace(factory, takes_turns="takes_turns" in described)
 
     def of_member(self, agent: str) -> AgentFactory:
         """What makes the policy of one agent of several."""
@@ -97,6 +106,7 @@ class AgentFactory:
 
     def _team(self) -> TeamAgent:
         from parl_agents.agents import TeamAgent
+        from parl_agents.agents.self_play import OpponentPool
 
         assert self.config.team is not None
         views = Views(self.observation_space, self.config.environment)
@@ -104,18 +114,26 @@ class AgentFactory:
         members = {policy: agent for agent, policy in policy_of.items()}
         policies = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
         roles = {**self.config.team.fixed_agents, **self.substitutes}
-        fixed = {agent: self._fixed(agent, role, views) for agent, role in roles.items()}
+        fixed = {agent: self.fixed(agent, role) for agent, role in roles.items()}
         policy_of = {agent: policy for agent, policy in policy_of.items() if agent not in fixed}
-        return TeamAgent(policies, policy_of, fixed, views, self.observation_space, self.action_space)
+        pool, s = None, self.config.team
+        if self.takes_turns and s.opponent_pool and s.pool_share and len(policy_of) > 1:
+            earlier = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
+            pool = OpponentPool(policies, earlier, s.opponent_pool, s.pool_share)
+        both = self.observation_space, self.action_space
+        return TeamAgent(policies, policy_of, fixed, views, *both, takes_turns=self.takes_turns, pool=pool)
 
-    def _fixed(self, agent: str, role: Any, views: Views) -> Fixed:
+    def fixed(self, agent: str, role: Any) -> Fixed:
+        """A frozen one still lacks its weights."""
         from parl_agents.agents import fixed
 
+        views = Views(self.observation_space, self.config.environment)
         if agent in self.frozen:
             earlier = self.frozen[agent]
             return fixed.Frozen(views.own, earlier.policy(), earlier.config.environment.central_critic)
-        if role == policy_mapping.INACTIVE:
-            return fixed.Inactive(self.action_space[agent], views.own)
+        if not policy_mapping.is_script(role):
+            kind = fixed.Random if role == policy_mapping.RANDOM else fixed.Inactive
+            return kind(self.action_space[agent], views.own)
         return fixed.Scripted(self.action_space[agent], views.own, _Script(agent, role, self.scripts))
 
     def _model(self) -> Any:
@@ -146,11 +164,17 @@ class _Script:
     given: policy_mapping.Scripts
 
     @functools.cached_property
-    def _function(self) -> Callable[[Any], Any]:
+    def _function(self) -> Callable[..., Any]:
         return policy_mapping.find_script(self.agent, self.reference, self.given)
 
-    def __call__(self, obs: Any) -> Any:
-        return self._function(obs)
+    @functools.cached_property
+    def _takes_mask(self) -> bool:
+        with contextlib.suppress(ValueError):  # A compiled function may have no signature.
+            return spaces.MASK_KEY in list(inspect.signature(self._function).parameters)[1:]
+        return False
+
+    def __call__(self, obs: Any, mask: Any) -> Any:
+        return self._function(obs, **{spaces.MASK_KEY: mask} if self._takes_mask else {})
 
 
 @contextlib.contextmanager

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,14 +14,16 @@ import numpy as np
 
 from parl_agents._runtime import cores, seed_everything
 from parl_agents.actors.runner import EnvRunner
+from parl_agents.actors.self_play import open_runner
 from parl_agents.data.rollout import Episode, Experience
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.vector import MultiAgentVectorEnv
+from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import TrainingError
 from parl_agents.training import random_state
 from parl_agents.training.stats import scored_for_learners
 
 if TYPE_CHECKING:
+    from parl_agents.agents.fixed import Fixed
     from parl_agents.agents.interface import LearningAgent
 
 _MOST_ENVS = 10
@@ -37,6 +41,25 @@ class Evaluation:
     """With several agents: each one's, in the episodes that it took part in. `returns` has their means."""
     learner_returns: list[float] = field(default_factory=list)
     """`returns` without the fixed agents, whose losses in a zero-sum game would cancel the others' wins."""
+    info: dict[str, list[float]] = field(default_factory=dict)
+    """By key of `log_info`, and `is_success`: its last value in each episode, or NaN if it had none."""
+    outcomes: list[int] = field(default_factory=list)
+    """Of turn-based games: 1 for a win, 0 for a draw, -1 for a loss. `returns` are of the agent's side."""
+
+    @property
+    def success_rate(self) -> float | None:
+        """None if the environment gives no `is_success`."""
+        return statistics.fmean(one > 0 for one in self.info[SUCCESS]) if SUCCESS in self.info else None
+
+    @property
+    def win_rate(self) -> float | None:
+        return self.outcomes.count(1) / len(self.outcomes) if self.outcomes else None
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        """Over the episodes that have the key."""
+        known = {key: [one for one in values if not math.isnan(one)] for key, values in self.info.items()}
+        return {key: statistics.fmean(values) for key, values in known.items() if values}
 
     @property
     def mean_return(self) -> float:
@@ -51,52 +74,65 @@ class Evaluation:
         return statistics.pstdev(self.returns)
 
 
-def play(
-    agent: LearningAgent,
-    environment: Environment,
-    episodes: int,
-    seed: int,
-    greedy: bool,
-    stream: Stream = Stream.EVALUATION,
-    copies: int = _MOST_ENVS,
-) -> Evaluation:
-    """Each episode has its own seed and is played to its end, so short ones are not favoured.
+@dataclass(frozen=True)
+class Match:
+    """An agent, and what it is evaluated on."""
 
-    At most `copies` environments are open at once. The global random streams are left as they were.
-    """
-    seeds, copies = env_seeds(seed, stream, episodes), min(copies, _MOST_ENVS)
-    played: list[Episode] = []
-    with random_state.preserved():
-        seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))
-        for batch in (seeds[start : start + copies] for start in range(0, episodes, copies)):
-            with contextlib.closing(_open(environment, batch, stream)) as envs:
-                played += _play_together(EnvRunner(agent, envs, len(batch), greedy=greedy), len(batch))
-    if cut := sum(episode.length >= MOST_STEPS for episode in played):
-        warnings.warn(
-            f"{cut} of {episodes} episodes were cut off after {MOST_STEPS:,} steps, and scored so far.",
-            stacklevel=2,
+    agent: LearningAgent
+    environment: Environment
+    copies: int
+    """At most so many environments are open at once."""
+    opponents: Mapping[str, Fixed] = field(default_factory=dict)
+    """In a turn-based game, for each player on whose side the agent is not."""
+
+    def play(self, episodes: int, seed: int, greedy: bool, stream: Stream = Stream.EVALUATION) -> Evaluation:
+        """Each episode has its own seed and is played to its end, so short ones are not favoured.
+
+        The global random streams are left as they were.
+        """
+        seeds, copies = env_seeds(seed, stream, episodes), min(self.copies, _MOST_ENVS)
+        played: list[Episode] = []
+        with random_state.preserved():
+            seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))
+            for start in range(0, episodes, copies):
+                batch = seeds[start : start + copies]
+                with contextlib.closing(self._open(batch, start, greedy, stream)) as runner:
+                    played += _play_together(runner, len(batch))
+        if cut := sum(episode.length >= MOST_STEPS for episode in played):
+            warnings.warn(
+                f"{cut} of {episodes} episodes were cut off after {MOST_STEPS:,} steps, and scored so far.",
+                stacklevel=2,
+            )
+        return self._summed(played)
+
+    def _open(self, seeds: list[int], start: int, greedy: bool, stream: Stream) -> EnvRunner:
+        try:
+            return open_runner(
+                self.agent, self.environment, seeds, cores(), None, self.opponents, start, greedy=greedy
+            )
+        except Exception as error:
+            if stream != Stream.VALIDATION:
+                raise
+            raise TrainingError(
+                "eval_every needs a copy of the environment beside training's, which did not open: "
+                f"{error!r}. If the simulator allows one copy in a process, set actors to num_envs, which "
+                "moves training's into workers. If it allows one in all, set eval_every=null and evaluate "
+                "after the run."
+            ) from error
+
+    def _summed(self, played: list[Episode]) -> Evaluation:
+        agent, environment = self.agent, self.environment
+        # Substitutes may play for all who learned.
+        own = scored_for_learners(Experience(0, played), agent.fixed).episodes if agent.policy_of else played
+        keys = dict.fromkeys([*environment.settings.log_info, *(key for one in played for key in one.info)])
+        return Evaluation(
+            [one.score for one in played],
+            [one.length for one in played],
+            {name: [one.scores[name] for one in played if name in one.scores] for name in environment.agents},
+            [one.score for one in own],
+            {key: [one.info.get(key, math.nan) for one in played] for key in keys},
+            [one.outcome for one in played if one.outcome is not None],
         )
-    by_agent = {
-        name: [scores[name] for episode in played if name in (scores := getattr(episode, "scores", {}))]
-        for name in environment.agents
-    }
-    # Substitutes may play for all who learned.
-    own = scored_for_learners(Experience(0, played), agent.fixed).episodes if agent.policy_of else played
-    returns, lengths = map(list, zip(*played, strict=True))
-    return Evaluation(returns, lengths, by_agent, [episode.score for episode in own])
-
-
-def _open(environment: Environment, seeds: list[int], stream: Stream) -> MultiAgentVectorEnv:
-    try:
-        return environment.make_vector(seeds, cores())
-    except Exception as error:
-        if stream != Stream.VALIDATION:
-            raise
-        raise TrainingError(
-            f"eval_every needs a copy of the environment beside training's, which did not open: {error!r}. "
-            "If the simulator allows one copy in a process, set actors to num_envs, which moves training's "
-            "into workers. If it allows one in all, set eval_every=null and evaluate after the run."
-        ) from error
 
 
 def _play_together(runner: EnvRunner, count: int) -> list[Episode]:

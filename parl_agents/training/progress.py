@@ -17,6 +17,15 @@ from parl_agents.config.config import Config
 from parl_agents.training.stats import RunStats
 
 _SECONDS_BETWEEN_LINES = 10.0
+_SHOWN = {
+    "steps": "{:,} steps",
+    "steps_per_second": "{:,.0f} steps/s",
+    "mean_return": "return {:.2f}",
+    "mean_length": "length {:,.0f}",
+    "success_rate": "success {:.0%}",
+    "win_rate": "wins {:.0%}",
+    "rating": "rating {:,.0f}",
+}
 
 
 class Display:
@@ -111,8 +120,9 @@ def resume_command(folder: Path) -> str:
 
 
 def _status(stats: RunStats) -> str:
-    mean = "-" if stats.mean_return is None else f"{stats.mean_return:.2f}"
-    return f"{stats.steps:,} steps  {stats.summary()['steps_per_second']:,.0f} steps/s  return {mean}"
+    known = {name: value for name, value in stats.summary().items() if value is not None}
+    shown = [form.format(known[name]) for name, form in _SHOWN.items() if name in known]
+    return "  ".join(shown if "mean_return" in known else [*shown, "return -"])
 
 
 def _clock(seconds: float) -> str:

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from parl_agents.actors import Actors
-from parl_agents.settings.groups import RunSettings
+from parl_agents.config import config_file
+from parl_agents.config.config import Config
 from parl_agents.storage import trees
 from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import random_state
+from parl_agents.training.callbacks import EnvCalls
 from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
@@ -25,13 +27,14 @@ class Saver:
     """The best weights wait in memory for the next checkpoint, so a rising return costs no writes."""
 
     checkpoints: Checkpoints
-    settings: RunSettings
+    config: Config
     agent: LearningAgent
     description: dict[str, Any]
     """What it takes to make the agent again."""
     actors: Actors
     stats: RunStats
     replay: ReplayFiles
+    calls: EnvCalls
     sync_logs: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -45,11 +48,10 @@ class Saver:
         if score is not None and (stats.best_return is None or score > stats.best_return):
             stats.best_return = score
             self._best = self._snapshot()
-            self._best.state["best_by"] = _criterion(self.settings)
-            self._best.state["eval_episodes"] = self.settings.eval_episodes
+            self._best.state.update(_criterion(self.config, stats))
 
     def save_if_due(self) -> None:
-        if self.stats.seconds - self._saved_seconds >= self.settings.checkpoint_seconds:
+        if self.stats.seconds - self._saved_seconds >= self.config.run.checkpoint_seconds:
             self.save()
 
     def save(self) -> None:
@@ -57,6 +59,7 @@ class Saver:
             return
         started, checkpoint = time.perf_counter(), self._snapshot()
         checkpoint.arrays["optimizer"] = self.agent.get_state()
+        checkpoint.state["env_calls"] = self.calls.stored()
         checkpoint.state["position"] = trees.split(
             self._position, checkpoint.arrays.setdefault("position", {})
         )
@@ -66,7 +69,7 @@ class Saver:
             self.checkpoints.write("best", self._best.state["tally"]["steps"], self._best, keep=1)
             self._best = None
         with self.replay.saving(self.stats.steps, checkpoint):
-            self.checkpoints.write("step", self.stats.steps, checkpoint, self.settings.keep_checkpoints)
+            self.checkpoints.write("step", self.stats.steps, checkpoint, self.config.run.keep_checkpoints)
             self._saved_steps, self._saved_seconds = self.stats.steps, self.stats.seconds
         self.stats.saving_seconds += time.perf_counter() - started
 
@@ -79,19 +82,33 @@ class Saver:
         return Checkpoint({"weights": self.agent.get_weights()}, state)
 
 
-def return_to_beat(folder: RunFolder, settings: RunSettings) -> float | None:
+def return_to_beat(folder: RunFolder, config: Config, stats: RunStats) -> float | None:
     """That of the best checkpoint, unless the next one will be chosen by another metric or other episodes."""
     if not (state := folder.checkpoints.best_state()):
         return None
-    if not (criterion := state.get("best_by")):  # Up to format 2, only the logs tell.
+    if "best_by" not in state:  # Up to format 2, only the logs tell.
         evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
-        criterion = "eval_return" if evaluated else "mean_return"
-    other_episodes = settings.eval_every and state.get("eval_episodes") not in (None, settings.eval_episodes)
-    return state["tally"]["best_return"] if criterion == _criterion(settings) and not other_episodes else None
+        state = state | {"best_by": "eval_return" if evaluated else "mean_return"}
+    now = _criterion(config, stats)
+    earlier = {"eval_episodes": config.run.eval_episodes, "eval_on": ""} | state
+    return state["tally"]["best_return"] if now.items() <= earlier.items() else None
 
 
-def _criterion(settings: RunSettings) -> str:
-    return "eval_return" if settings.eval_every else "mean_return"
+def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
+    """By what the best checkpoint is chosen."""
+    if not config.run.eval_every:
+        return {"best_by": "mean_return" if stats.rating is None else "rating"}
+    flat = config.flat()
+    held_out = {
+        key: flat[key]
+        for key in ("eval_env_kwargs", "eval_opponent")
+        if flat.get(key) not in (None, {}, "random")
+    }
+    return {
+        "best_by": "eval_return",
+        "eval_episodes": config.run.eval_episodes,
+        "eval_on": config_file.dumps(held_out) if held_out else "",
+    }
 
 
 def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:

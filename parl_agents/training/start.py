@@ -6,10 +6,11 @@ import contextlib
 import dataclasses
 import logging
 import threading
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +24,10 @@ from parl_agents.errors import InputError
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import frozen, saver, warm_start
+from parl_agents.training import frozen, random_state, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
-from parl_agents.training.callbacks import Callback
+from parl_agents.training.callbacks import Callback, EnvCalls
+from parl_agents.training.evaluation import Match
 from parl_agents.training.signals import exit_as_error
 from parl_agents.training.space_check import check_spaces
 from parl_agents.training.stats import RunStats
@@ -48,6 +50,15 @@ class Run:
     """As in `summary.json`."""
 
 
+class Given(NamedTuple):
+    """What the user passed that a config may not be able to name."""
+
+    env: Any = None
+    model: Any = None
+    scripts: policy_mapping.Scripts = None
+    eval_opponent: Any = None
+
+
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
     if not _training.acquire(blocking=False):
@@ -66,25 +77,25 @@ def start_run(
     config: Config,
     environment: Environment,
     folder: RunFolder,
+    given: Given,
     *,
-    model: Any,
-    scripts: policy_mapping.Scripts,
     quiet: bool,
     callback: Callback | None,
     checkpoint: Checkpoint | None = None,
 ) -> Run:
-    """`model` and `scripts` are as the user gave them."""
     if callback is not None and not callable(callback):
         raise InputError("callback must be a function of one argument.")
     if not checkpoint:
         folder.check_restart()
-    factory, weights = _checked_factory(config, environment, folder, model, scripts, checkpoint)
+    factory, weights = _checked_factory(config, environment, folder, given.model, given.scripts, checkpoint)
+    held_out = _held_out(config, environment, given.env)
 
     from parl_agents.training.trainer import Trainer  # Only now that the input is good: it loads slowly.
 
     choose_device(config.run.device)
     seed_everything(config.run.seed)
     agent = _agent(factory, weights, checkpoint)
+    validation = _validation(config, agent, held_out, given.eval_opponent, folder)
     stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
     # Episodes that have to begin anew must not be those that the run began with.
     seed = env_seeds([config.run.seed, stats.steps], Stream.RENEWAL, 1)[0] if stats.steps else config.run.seed
@@ -97,9 +108,11 @@ def start_run(
         buffers = [policy.buffer for policy in agent.policies.values() if config.replay]
         replay = ReplayFiles(folder.root, buffers, config.replay)
         replay.restore(stats.steps, checkpoint)
+        calls = EnvCalls(actors)
         if checkpoint:
-            stats.best_return = saver.return_to_beat(folder, config.run)
+            stats.best_return = saver.return_to_beat(folder, config, stats)
             with exit_as_error():
+                calls.repeat(checkpoint.state.get("env_calls", ""))
                 goes_on = saver.restore_position(actors, checkpoint)
             if not goes_on and stats.steps < config.run.steps:
                 _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
@@ -108,7 +121,18 @@ def start_run(
             "settings": edits.checksums(config),
         }
         trainer = Trainer(
-            config, environment, folder, agent, description, actors, stats, replay, quiet, callback
+            config,
+            environment,
+            folder,
+            agent,
+            description,
+            actors,
+            stats,
+            replay,
+            validation,
+            calls,
+            quiet,
+            callback,
         )
         summary = trainer.run()
     agent.eval()
@@ -131,8 +155,9 @@ def _checked_factory(
     fixed = config.team.fixed_agents if config.team else {}
     if config.team:
         policy_mapping.assign(config.team, *both)
+        policy_mapping.check_self_play(config.team, environment.is_turn_based)
     for name, role in fixed.items():
-        if isinstance(role, str) and role != policy_mapping.INACTIVE:
+        if isinstance(role, str) and policy_mapping.is_script(role):
             policy_mapping.find_script(name, role, scripts)
     if checkpoint:
         factory = AgentFactory.from_description(checkpoint.state, config, model, scripts)
@@ -148,10 +173,38 @@ def _checked_factory(
         }
         factory = dataclasses.replace(factory, frozen={name: pair[0] for name, pair in taken.items()})
         weights |= {key: array for pair in taken.values() for key, array in pair[1].items()}
-    factory = dataclasses.replace(factory, masked_agents=environment.masked_agents)
+    factory = dataclasses.replace(
+        factory, masked_agents=environment.masked_agents, takes_turns=environment.is_turn_based
+    )
     if config.actors.cluster:
         xparl.check_master(config.actors.cluster)
     return factory, weights
+
+
+def _held_out(config: Config, environment: Environment, env: Any) -> Environment:
+    """The environment of `eval_every`."""
+    if not (kwargs := config.environment.eval_env_kwargs):
+        return environment
+    if not config.run.eval_every:
+        warnings.warn(
+            "Without eval_every, eval_env_kwargs applies only after the run, to eval and video.", stacklevel=5
+        )
+    with random_state.preserved():
+        held_out = config.find_env(env, environment.settings.env_kwargs | kwargs)
+    check_spaces(environment, held_out)
+    return held_out
+
+
+def _validation(
+    config: Config, agent: LearningAgent, environment: Environment, opponent: Any, folder: RunFolder
+) -> Match:
+    opponents = {}
+    if config.team and environment.is_turn_based and (config.run.eval_every or opponent is not None):
+        role = config.team.eval_opponent
+        role = opponent if callable(opponent) else _located(role, folder) if isinstance(role, dict) else role
+        with random_state.preserved():
+            opponents = frozen.opponents(config, environment, agent.policy_of, role)
+    return Match(agent, environment, config.actors.envs_per_process, opponents)
 
 
 def _located(role: dict[Any, str], folder: RunFolder) -> dict[Any, str]:

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+import statistics
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from parl_agents.data.rollout import Episode, Experience, TeamEpisode
+from parl_agents.data.rollout import Episode, Experience
+from parl_agents.envs.figures import SUCCESS
 
 WINDOW = 20
-"""`mean_return` is over this many of the last episodes."""
+"""`mean_return`, and every other mean over episodes, is over this many of the last."""
 
 
 def scored_for_learners(experience: Experience, fixed: Collection[str]) -> Experience:
     """With `fixed` agents left out of each score. In a zero-sum game the mean over all is always 0."""
 
     def rescored(episode: Episode) -> Episode:
-        assert isinstance(episode, TeamEpisode)
         own = [score for agent, score in episode.scores.items() if agent not in fixed]
-        new = TeamEpisode(sum(own) / max(1, len(own)), episode.length)
-        new.scores = episode.scores
-        return new
+        return episode.having(score=sum(own) / max(1, len(own)))
 
     if not fixed:
         return experience
@@ -41,19 +40,34 @@ class RunStats:
     saving_seconds: float = 0.0
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
     """With several agents, the recent returns of each."""
+    recent_figures: dict[str, list[float]] = field(default_factory=dict)
+    """By the name of a metric that is a mean over episodes, such as `info/KEY`, its recent values."""
+    rating: float | None = None
+    """In self-play."""
 
     def add(self, experience: Experience, seconds: float) -> None:
         self.steps += experience.steps
         self.updates += 1
-        self.episodes += len(experience.episodes)
         self.seconds += seconds
         self.lag_sum += experience.lag
         self.recent_returns = [*self.recent_returns, *(episode.score for episode in experience.episodes)][
             -WINDOW:
         ]
         for episode in experience.episodes:
-            for agent, score in getattr(episode, "scores", {}).items():
-                self.agent_returns[agent] = [*self.agent_returns.get(agent, ()), score][-WINDOW:]
+            _append(self.agent_returns, episode.scores)
+            _append(self.recent_figures, self._figures(episode))
+            self.episodes += 1
+
+    def _figures(self, episode: Episode) -> dict[str, float]:
+        figures = {f"info/{key}": value for key, value in episode.info.items()}
+        figures["mean_length"] = episode.length
+        if SUCCESS in episode.info or "success_rate" in self.recent_figures:
+            # An environment may give the key only on success, so the episodes without it have failed.
+            self.recent_figures.setdefault("success_rate", [0.0] * min(self.episodes, WINDOW))
+            figures["success_rate"] = float(episode.info.get(SUCCESS, 0) > 0)
+        if episode.outcome is not None:
+            figures["win_rate"] = float(episode.outcome > 0)
+        return figures
 
     @property
     def mean_return(self) -> float | None:
@@ -64,11 +78,23 @@ class RunStats:
         """Only once the window is full."""
         return self.mean_return if self.episodes >= WINDOW else None
 
+    @property
+    def score(self) -> float | None:
+        """What the best checkpoint goes by, unless there are evaluations."""
+        return self.full_mean_return if self.rating is None else self.rating
+
+    def rate(self, rating: float | None, decides_best: bool) -> None:
+        if self.rating is None and rating is not None and decides_best:
+            self.best_return = None  # That was a return.
+        self.rating = rating
+
     def reaches(self, target: float) -> bool:
         """Whether a full window of episodes has at least this mean."""
         return self.full_mean_return is not None and self.full_mean_return >= target
 
     def summary(self) -> dict[str, Any]:
+        windows = {f"mean_return/{agent}": scores for agent, scores in self.agent_returns.items()}
+        means = {name: statistics.fmean(values) for name, values in (windows | self.recent_figures).items()}
         return {
             "steps": self.steps,
             "seconds": self.seconds,
@@ -78,6 +104,11 @@ class RunStats:
             "updates": self.updates,
             "policy_lag": self.lag_sum / max(1, self.updates),
             "saving_seconds": self.saving_seconds,
-        } | {
-            f"mean_return/{agent}": sum(scores) / len(scores) for agent, scores in self.agent_returns.items()
+            **means,
+            **({} if self.rating is None else {"rating": self.rating}),
         }
+
+
+def _append(windows: dict[str, list[float]], values: Mapping[str, float]) -> None:
+    for name, value in values.items():
+        windows[name] = [*windows.get(name, ()), value][-WINDOW:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,8 @@ from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.logs import Logs
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import evaluation
-from parl_agents.training.callbacks import Callback, Update
+from parl_agents.training.callbacks import Callback, EnvCalls, Update
+from parl_agents.training.evaluation import Match
 from parl_agents.training.progress import Display
 from parl_agents.training.saver import Saver
 from parl_agents.training.signals import Interrupts, exit_as_error
@@ -23,8 +24,6 @@ from parl_agents.training.stats import RunStats, scored_for_learners
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
-
-_SECONDS_BETWEEN_METRICS = 3.0
 
 
 class Trainer:
@@ -38,21 +37,23 @@ class Trainer:
         actors: Actors,
         stats: RunStats,
         replay: ReplayFiles,
+        validation: Match,
+        calls: EnvCalls,
         quiet: bool,
         callback: Callback | None,
     ) -> None:
-        self._settings, self._environment, self._folder = config.run, environment, folder
+        self._settings, self._validation, self._folder = config.run, validation, folder
         self._agent, self._actors, self._stats, self._buffers = agent, actors, stats, replay.buffers
-        self._logs = Logs(folder, environment.agents, stats.steps)
+        self._logs = Logs(folder, environment.agents, environment.settings.log_info, stats.steps)
         self._saver = Saver(
-            folder.checkpoints, config.run, agent, description, actors, stats, replay, self._logs.sync
+            folder.checkpoints, config, agent, description, actors, stats, replay, calls, self._logs.sync
         )
         self._display = Display(config, folder.path, stats, quiet, bool(environment.masked_agents))
-        self._copies = config.actors.envs_per_process
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
+        self._calls = calls
         self._metrics: dict[str, float] = {}
         self._clock: float | None = None
-        self._logged_seconds = -_SECONDS_BETWEEN_METRICS
+        self._logged_seconds = -math.inf
 
     def run(self) -> dict[str, Any]:
         """Train until a limit is reached, and save however it ends. Returns the summary."""
@@ -77,20 +78,13 @@ class Trainer:
         stats = self._stats
         with exit_as_error():
             experience = self._collect_and_learn()
-            score = self._evaluate(experience.steps) if self._settings.eval_every else stats.full_mean_return
+            score = self._evaluate(experience.steps) if self._settings.eval_every else stats.score
         with self._interrupts.held():
             self._saver.keep_if_best(score)  # Before a callback can change the weights that were scored.
-        if self._callback:
-            self._metrics = stats.summary() | self._metrics
-            self._is_stopped = bool(
-                self._callback(Update(stats.steps, self._metrics, experience.episodes, self._agent))
-            )
-            self._saver.mark_position()  # It may have drawn random numbers.
+        has_added = self._callback is not None and self._call_back(self._callback, experience)
         with self._interrupts.held():
-            if (
-                "eval_return" in self._metrics
-                or stats.seconds - self._logged_seconds >= _SECONDS_BETWEEN_METRICS
-            ):
+            is_due = stats.seconds - self._logged_seconds >= self._settings.log_seconds
+            if is_due or has_added or "eval_return" in self._metrics:
                 self._log_metrics()
             self._saver.save_if_due()
             self._display.show(stats)
@@ -99,7 +93,7 @@ class Trainer:
         """The weights, the replay buffers and the counters move together, or not at all."""
         agent, stats, started = self._agent, self._stats, time.perf_counter()
         agent.alg.set_progress(stats.steps / self._settings.steps)
-        self._actors.publish(agent.get_weights() if self._actors.takes_weights else {}, agent.alg.progress)
+        self._actors.publish(agent.actor_weights() if self._actors.takes_weights else {}, agent.alg.progress)
         experience = scored_for_learners(self._actors.next(), agent.fixed)
         with self._interrupts.held():
             collected = time.perf_counter()
@@ -109,6 +103,8 @@ class Trainer:
                 metrics = agent.update(experience)
             learned = time.perf_counter()
             stats.add(experience, learned - (self._clock or started))
+            if agent.pool:
+                stats.rate(agent.pool.rating, decides_best=not self._settings.eval_every)
             self._clock = learned
             self._metrics = metrics | {
                 "policy_lag": experience.lag,
@@ -119,16 +115,29 @@ class Trainer:
             self._saver.mark_position()
         return experience
 
+    def _call_back(self, callback: Callback, experience: Experience) -> bool:
+        """Returns whether it added to the metrics."""
+        shown = self._stats.summary() | self._metrics
+        self._metrics = dict(shown)
+        update = Update(self._stats.steps, self._metrics, experience.episodes, self._agent, self._calls)
+        self._is_stopped = bool(callback(update))
+        self._saver.mark_position()  # It may have drawn random numbers.
+        return any(name not in shown or value is not shown[name] for name, value in self._metrics.items())
+
     def _evaluate(self, new_steps: int) -> float | None:
         """If it is due, or the run is at its end. Always on the same episodes."""
         s, steps = self._settings, self._stats.steps
         assert s.eval_every
         if steps % s.eval_every >= new_steps and steps < s.steps:
             return None
-        result = evaluation.play(
-            self._agent, self._environment, s.eval_episodes, s.seed, True, Stream.VALIDATION, self._copies
-        )
-        self._metrics["eval_return"] = result.mean_learner_return
+        result = self._validation.play(s.eval_episodes, s.seed, True, Stream.VALIDATION)
+        figures = {
+            "return": result.mean_learner_return,
+            "success_rate": result.success_rate,
+            "win_rate": result.win_rate,
+            **{f"info/{key}": mean for key, mean in result.mean_info.items()},
+        }
+        self._metrics |= {f"eval_{name}": value for name, value in figures.items() if value is not None}
         return result.mean_learner_return
 
     def _limit_reached(self) -> str | None:

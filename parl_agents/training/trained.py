@@ -1,0 +1,167 @@
+"""A trained agent: loading it, and evaluating it on what the caller asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from parl_agents.config import edits
+from parl_agents.config.config import Config
+from parl_agents.config.policy_mapping import Scripts
+from parl_agents.envs.environment import Environment
+from parl_agents.errors import InputError, unknown
+from parl_agents.settings.groups import EnvSettings, RunSettings
+from parl_agents.settings.tools import EvaluationSettings
+from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training import frozen, random_state
+from parl_agents.training.build import AgentFactory, choose_device, device_kept
+from parl_agents.training.evaluation import Evaluation, Match
+from parl_agents.training.space_check import check_spaces
+from parl_agents.training.start import Run
+
+if TYPE_CHECKING:
+    from parl_agents.agents.interface import LearningAgent
+
+Folder = str | os.PathLike[str]
+_OF_LOADING = ("best", "device", "algorithm", "model", "fixed_agents")
+
+
+def load(
+    run: Folder,
+    *,
+    best: bool = False,
+    device: str | None = None,
+    algorithm: type | None = None,
+    model: Any = None,
+    fixed_agents: Scripts = None,
+) -> LearningAgent:
+    """The agent of a run's latest checkpoint, or of its `best`. No environment is made.
+
+    `device`, by default the run's, becomes Paddle's current one. The roles in `fixed_agents` take the
+    place of those that the agents had, whether they learned or not.
+    """
+    folder = RunFolder(run)
+    config = Config.read(folder, algorithm)
+    checkpoint = folder.checkpoints.read(best)
+    edits.warn(config, checkpoint.state, resuming=False)
+    factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
+    weights = checkpoint.arrays["weights"]
+    if fixed_agents:
+        factory, weights = frozen.substituted(factory, weights, fixed_agents)
+    if device is not None:
+        choose_device(RunSettings.parse({"device": device}).device)
+    elif config.run.device != "auto":
+        try:
+            choose_device(config.run.device)
+        except InputError:
+            warnings.warn(
+                f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
+                stacklevel=2,
+            )
+    with random_state.preserved():  # New layers draw their first weights.
+        agent = factory()
+    agent.set_weights(weights)
+    agent.eval()
+    return agent
+
+
+def evaluate(
+    run: Folder | Run | LearningAgent,
+    episodes: int = 10,
+    *,
+    seed: int = 0,
+    best: bool = False,
+    stochastic: bool = False,
+    device: str | None = None,
+    algorithm: type | None = None,
+    env: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    model: Any = None,
+    fixed_agents: Scripts = None,
+    opponent: Any = None,
+    **settings: Any,
+) -> Evaluation:
+    """Play whole episodes with a run's agent, or with one in memory: greedily, unless `stochastic`.
+
+    What `env` has set and what `env_kwargs` holds win over the run's own `eval_env_kwargs` and `env_kwargs`.
+    Other keywords are settings of the environment, such as `log_info`. In a turn-based game the agent takes
+    each side in turn against `opponent`: `random`, `self`, a script, or another run's folder.
+    The global random streams and Paddle's current device stay as they were, so a callback may call this.
+    """
+    s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
+    given = dict(zip(_OF_LOADING, (best, device, algorithm, model, fixed_agents), strict=True))
+    with matched(run, env=env, env_kwargs=env_kwargs, opponent=opponent, **given, **settings) as match:
+        return match.play(s.episodes, s.seed, greedy=not stochastic)
+
+
+@contextlib.contextmanager
+def matched(
+    run: Any, /, env: Any = None, env_kwargs: Any = None, opponent: Any = None, **settings: Any
+) -> Iterator[Match]:
+    """Keywords are those of `evaluate`. Within the block, the agent's device is Paddle's current one."""
+    loading = {name: value for name in _OF_LOADING if (value := settings.pop(name, None))}
+    if odd := sorted(settings.keys() - EnvSettings.model_fields.keys()):
+        raise unknown("setting of an evaluation:", odd[0], ["env", "opponent", *EnvSettings.model_fields])
+    run = run.dir if isinstance(run, Run) else run
+    config: Config | None
+    if is_stored := isinstance(run, (str, os.PathLike)):
+        config = Config.read(folder := RunFolder(run), loading.get("algorithm"))
+    else:
+        config = _config_of(run, loading)
+    with random_state.preserved():
+        environment = _environment(config, env, env_kwargs, settings)
+    if opponent is not None and not environment.is_turn_based:
+        raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")
+
+    with device_kept():
+        agent = load(folder.root, **loading) if is_stored else run
+        check_spaces(agent, environment)
+        unmasked = agent.policy_of.keys() - environment.masked_agents
+        if any(agent.policies[agent.policy_of[name]].expects_mask for name in unmasked):
+            warnings.warn(
+                "The agent was trained with action masks, and this environment gives none.", stacklevel=4
+            )
+        match = Match(agent, environment, config.actors.envs_per_process if config else 1)
+        if config and config.team and environment.is_turn_based:
+            if len(agent.policy_of) < (1 if opponent is None else 2):
+                raise InputError("fixed_agents leaves no side for the agent, or none for the opponent.")
+            role = config.team.eval_opponent if opponent is None else opponent
+            with random_state.preserved():
+                opponents = frozen.opponents(config, environment, agent.policy_of, role)
+            match = dataclasses.replace(match, opponents=opponents)
+        yield match
+
+
+def _config_of(agent: Any, loading: Mapping[str, Any]) -> Config | None:
+    from parl_agents.agents.interface import LearningAgent
+
+    if not isinstance(agent, LearningAgent):
+        raise InputError(
+            "evaluate takes a run's folder, or an agent such as a PolicyAgent or one from load, "
+            f"not a {type(agent).__name__}."
+        )
+    if loading:
+        raise InputError(f"{', '.join(loading)}: that is for a run's folder, and this agent is in memory.")
+    return agent.config
+
+
+def _environment(
+    config: Config | None, env: Any, env_kwargs: Any, settings: Mapping[str, Any]
+) -> Environment:
+    if config is None:
+        if env is None:
+            raise InputError("This agent comes from no run, so pass its environment as env=.")
+        return Environment(env, env_kwargs=env_kwargs or {}, **settings)
+    own = EnvSettings.parse(config.environment.model_dump() | dict(settings))
+    own = own.model_copy(update={"env_kwargs": own.env_kwargs | own.eval_env_kwargs})
+    environment = dataclasses.replace(config, environment=own).find_env(env, env_kwargs)
+    if lost := sorted(own.eval_env_kwargs.keys() - environment.settings.env_kwargs.keys()):
+        warnings.warn(
+            f"The env that was passed sets or lacks {lost}, so the run's eval_env_kwargs do not apply.",
+            stacklevel=5,
+        )
+    return environment
