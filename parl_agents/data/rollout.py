@@ -145,6 +145,22 @@ class Episode(_Totals):
         return new
 
 
+class Trial(NamedTuple):
+    """Two episodes of evolution strategies: with the noise of `seed` added to the weights, and subtracted."""
+
+    seed: int
+    plus: float
+    minus: float
+
+
+class Learned(NamedTuple):
+    """An algorithm after an update that the actors made among themselves."""
+
+    weights: dict[str, np.ndarray]
+    state: dict[str, np.ndarray]
+    metrics: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Experience:
     """What one round of acting gave."""
@@ -163,11 +179,15 @@ class Experience:
     """With several agents, the three lists above stand here, for each policy."""
     warnings: list[str] = field(default_factory=list)
     """About the environment, from an actor in another process."""
+    trials: list[Trial] = field(default_factory=list)
+    """In place of rollouts, in evolution strategies."""
+    learned: Learned | None = None
+    """In place of rollouts, where the actors have learned from them."""
 
     @staticmethod
     def join(parts: Sequence[Experience]) -> Experience:
         """The experience of several actors as one."""
-        lists = ("episodes", "rollouts", "gradients", "statistics")
+        lists = ("episodes", "rollouts", "gradients", "statistics", "trials")
         joined = {name: [item for part in parts for item in getattr(part, name)] for name in lists}
         lag = sum(part.lag for part in parts) / len(parts)
         by_policy = {
