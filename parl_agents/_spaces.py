@@ -40,6 +40,10 @@ def check_supported(space: Any, name: str) -> None:
             )
 
 
+def has_fixed_size(space: Any) -> bool:
+    return all(isinstance(part, _LEAVES) for part in nests.leaves(as_nest(space)))
+
+
 def has_goals(space: Any) -> bool:
     """Whether observations follow Gymnasium's convention for goals."""
     return isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= space.spaces.keys()

@@ -78,8 +78,8 @@ def test_one_environment_cannot_stand_for_many(train):
     env = Counter()
     with pytest.raises(pa.InputError, match="same environment"):
         train("a2c", lambda: env)
-    with pytest.raises(pa.InputError, match="callable that makes"):
-        train("a2c", env)
+    with pytest.raises(pa.InputError, match=r"one copy, not num_envs=2.*callable that makes"):
+        train("a2c", env, num_envs=2)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from parl_agents import _nests as nests
 from parl_agents._runtime import cores
-from parl_agents.actors.runner import EnvRunner
+from parl_agents.actors.self_play import open_runner
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ def fit_mean_frame(
         return
     # An untrained policy is close to uniform, and unlike a space's own samples it obeys masks.
     count = _MOST_ENVS if environment.is_stock_atari else min(copies, _MOST_ENVS)
-    envs = environment.make_vector(env_seeds(seed, Stream.RANDOM_PLAY, count), cores())
-    with contextlib.closing(EnvRunner(agent, envs, count)) as runner:
+    seeds = env_seeds(seed, Stream.RANDOM_PLAY, count)
+    with contextlib.closing(open_runner(agent, environment, seeds, cores())) as runner:
         for _ in range(_STEPS // _STEPS_AT_ONCE):
             steps = [runner.step()[1] for _ in range(_STEPS_AT_ONCE // count)]
-            for name, observations in needy.items():
-                observations.fit_frames(nests.concatenate([step[name].observed.obs for step in steps]))
+            for name in filter(steps[0].__contains__, needy):  # In a turn-based game, one for each policy.
+                needy[name].fit_frames(nests.concatenate([step[name].observed.obs for step in steps]))

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
-from parl_agents.config import config_file, env_arguments, policy_mapping, recipes
+from parl_agents.config import config_file, copy_counts, env_arguments, policy_mapping, recipes
 from parl_agents.config.recipes import Recipe
+from parl_agents.envs import lookup
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
@@ -113,6 +114,8 @@ class Config:
         elif given is not None and self.env == NOT_IMPORTABLE:
             kwargs = env_arguments.left_open(given, kwargs)
         settings = self.environment.model_dump() | {"env_kwargs": kwargs | passed}
+        if given is not None and not lookup.has_vector(lookup.find(given)):
+            settings["vectorize"] = False
         if is_other or "repeat_action_probability" in passed:
             settings["sticky_actions"] = None  # As this environment says.
         return Environment(self._stored("env", given), critic_only=self.critic_only, **settings)
@@ -158,16 +161,18 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     if NOT_IMPORTABLE in (env, model):
         raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
 
-    hidden = ModelSettings.parse({"critic_only": settings.get("critic_only", [])}).critic_only
-    probe = Environment(env, WarnOnce(silent=True), hidden, **_part(settings, EnvSettings))
+    probe = _probe(env, settings)
     if not probe.agents and (unused := _part(settings, TeamSettings)):
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
     _check_fit(recipe, probe)
     chosen = recipe.settings_for(recipes.layer_names(probe.kinds, settings.get("memory"), has_own_model))
     chosen = {key: chosen[key] for key in _names(recipe) if key in chosen}
     chosen |= TeamSettings().model_dump() if probe.agents else {}
+    keeps_rollout = recipe.settings_class.whole_episodes or "memory" in settings
+    chosen |= copy_counts.from_environment(probe, chosen, settings, keeps_rollout)
     flat = chosen | settings | {"algorithm": recipe.name, "env": name_of(env), "model": name_of(model)}
-    _fit_actors_and_envs(flat, settings)
+    copy_counts.fit(flat, {*settings, *(["num_envs"] if probe.own_copies else [])})
+    copy_counts.check(flat, probe)
     config = Config.parse(flat, recipe)
     config.learner.check_intent(settings)
     env_arguments.overridden(env, config.environment.env_kwargs)
@@ -182,6 +187,7 @@ def replan(
     _check_names(changes, config.recipe)
     flat, s = config.flat(), config.run
     changeable = {*RunSettings.model_fields, *ActorSettings.model_fields, "compile", "log_info"}
+    changeable |= {"eval_env_kwargs", "eval_opponent"}
     changeable -= {"seed", "init_from"}
     changeable |= {key for key, value in flat.items() if value == NOT_IMPORTABLE}
     if fixed := sorted(changes.keys() - changeable):
@@ -195,7 +201,7 @@ def replan(
     if changes.get("actors") in (0, "0"):
         flat["cluster"] = None
     flat |= changes
-    _fit_actors_and_envs(flat, changes)
+    copy_counts.fit(flat, changes)
     new = Config.parse(flat, config.recipe)
     if new.run.steps < min(s.steps, steps):
         raise InputError(f"steps is the new total, and the run has {steps:,} already.")
@@ -273,16 +279,19 @@ def _check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:
         raise unknown_setting(key, _names(recipe))
 
 
-def _fit_actors_and_envs(flat: dict[str, Any], given: Mapping[str, Any]) -> None:
-    """Where the user set one of `actors` and `num_envs`, the recipe's value for the other gives way."""
-    if flat.get("cluster") and "actors" not in given:
-        flat["actors"] = flat.get("actors") or 1
-    num_envs = ActorSettings.parse(_part(flat, ActorSettings) | {"actors": 0, "cluster": None}).num_envs
-    actors = ActorSettings.parse({"actors": flat.get("actors", 0), "num_envs": 10**9}).actors
-    if "num_envs" not in given:
-        flat["num_envs"] = max(num_envs, actors)
-    elif "actors" not in given:
-        flat["actors"] = min(num_envs, actors)
+def _probe(env: Any, settings: dict[str, Any]) -> Environment:
+    """Also puts `vectorize` into `settings`, where a user's id has a vector form that can serve them."""
+    hidden = ModelSettings.parse({"critic_only": settings.get("critic_only", [])}).critic_only
+    given = _part(settings, EnvSettings)
+    for_single_copies = given.get("wrappers") or given.get("stagger_episodes")
+    if "vectorize" not in given and not for_single_copies and lookup.offers_vector(lookup.find(env)):
+        try:
+            probe = Environment(env, WarnOnce(silent=True), hidden, **given, vectorize=True)
+            settings["vectorize"] = True
+            return probe
+        except InputError as error:
+            warnings.warn(f"The vector_entry_point of {env} is not used. {error}", stacklevel=4)
+    return Environment(env, WarnOnce(silent=True), hidden, **given)
 
 
 def _named_wrapper(wrapper: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.envs.selection import Selection
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import TrainingError
 
@@ -18,26 +20,30 @@ class Observations:
     """Reads the elements of one space. Messages name their parts by paths that begin with `name`."""
 
     def __init__(self, space: Any, name: str, warn: WarnOnce) -> None:
-        self._name, self._warn, self._is_first = name, warn, True
+        self._name, self._warn, self._may_have_more = name, warn, not isinstance(space, Selection)
         nest = spaces.as_nest(space)
         self._named = nests.named_leaves(nest, name)
         self._parts = nests.refill(nest, (_Part(path, part, warn) for path, part in self._named.items()))
 
-    def copy(self, obs: Nest) -> Nest:
-        """In the space's dtypes. An environment may write its next observation into the same array."""
+    def copy(self, obs: Nest, count: int | None = None) -> Nest:
+        """In the space's dtypes, as an environment may reuse its arrays. With a `count`, of a batch."""
+        copy = _Part.copy if count is None else functools.partial(_Part.copy, batch=(count,))
         try:
-            copied = nests.map_leaves(_Part.copy, self._parts, obs)
+            copied = nests.map_leaves(copy, self._parts, obs)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise TrainingError(
                 f"The environment gave an observation that is not like {self._named}: {error!r}"
             ) from None
-        if self._is_first:
-            self._is_first = False
+        if self._may_have_more:
+            self._may_have_more = False  # The first observation speaks for all.
             self._name_undeclared(self._parts, obs, self._name)
         return copied
 
     def batch(self, copies: Sequence[Nest]) -> Nest:
         return nests.map_leaves(_Part.batch, self._parts, *copies)
+
+    def check(self, batch: Nest) -> None:
+        nests.map_leaves(_Part.checked, self._parts, batch)
 
     def _name_undeclared(self, parts: Nest, obs: Nest, path: str) -> None:
         if isinstance(parts, tuple):
@@ -57,17 +63,19 @@ class _Part:
         self._shape, self._dtype, self._is_float = space.shape, space.dtype, space.dtype.kind == "f"
         self._is_choice = bool(spaces.choices(space))
 
-    def copy(self, value: Any) -> np.ndarray:
+    def copy(self, value: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         array = np.array(value, self._dtype if self._is_float else None)
-        if array.shape != self._shape:
+        if array.shape != batch + self._shape:
             raise TrainingError(
                 f"The environment gave an observation of shape {array.shape} for {self._path}, "
-                f"whose space is {self._space}."
+                f"whose space is {self._space}{f', in a batch of {batch[0]}' if batch else ''}."
             )
         return array if array.dtype == self._dtype else self._as_integers(array)
 
     def batch(self, *copies: np.ndarray) -> np.ndarray:
-        batch = np.array(copies)
+        return self.checked(np.array(copies))
+
+    def checked(self, batch: np.ndarray) -> np.ndarray:
         if self._is_float:
             self._check_finite(batch)
         elif self._is_choice and spaces.is_outside(self._space, batch):

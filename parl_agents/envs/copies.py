@@ -60,11 +60,13 @@ def attribute(env: Any, name: str, default: Any = None) -> Any:
     return getattr(env, name, default)
 
 
-def wrappers(env: Any) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
-    """From the outermost."""
-    while isinstance(env, gymnasium.Wrapper):
+def wrappers(env: Any) -> Iterator[Any]:
+    """From the outermost; in a `SyncVectorEnv`, on into its first copy."""
+    while isinstance(env, (gymnasium.Wrapper, gymnasium.vector.VectorWrapper)):
         yield env
         env = env.env
+    if isinstance(env, gymnasium.vector.SyncVectorEnv):
+        yield from wrappers(env.envs[0])
 
 
 def name_normalizers(env: Any, warn: WarnOnce) -> None:

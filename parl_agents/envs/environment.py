@@ -13,9 +13,23 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import atari, copies, lookup, masks, pixels, results, zoo
+from parl_agents.envs import (
+    agent_lists,
+    atari,
+    copies,
+    lookup,
+    masks,
+    native,
+    pixels,
+    results,
+    selection,
+    zoo,
+)
 from parl_agents.envs.figures import Figures
 from parl_agents.envs.gymnasium_vector import GymnasiumVector
+from parl_agents.envs.instances import Instance
+from parl_agents.envs.native_rows import FirstCopy, SomeRows
+from parl_agents.envs.native_vector import NativeVector
 from parl_agents.envs.parallel_vector import ParallelVector
 from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv
 from parl_agents.envs.views import Views, view_spaces
@@ -28,7 +42,7 @@ _CLASSIC = "gymnasium.envs.classic_control"
 
 
 class Environment:
-    """`env` is a Gymnasium or PettingZoo id, `module:Id`, or a callable. Keywords are settings."""
+    """`env` is a Gymnasium or PettingZoo id, `module:Id`, callable or instance. Keywords are settings."""
 
     def __init__(
         self, env: Any, warn: WarnOnce | None = None, /, critic_only: Sequence[str] = (), **settings: Any
@@ -40,10 +54,18 @@ class Environment:
         """The names of a PettingZoo environment's agents, by which its spaces are then Dicts."""
         self.kinds: list[str]
         """The names, from general to particular, under which recipes may know this environment."""
-        with contextlib.closing(self._make_bare()) as probe:
-            self.is_turn_based = zoo.is_turn_based(probe)
+        self.is_instance = isinstance(self._maker, Instance)
+        size = lookup.size_parameter(self._maker)
+        needs_size = size is not None and size.default is size.empty and not self._is_sized_by_kwargs
+        with contextlib.closing(self._make_bare(**{"num_envs": 2} if needs_size else {})) as made:
+            self.is_turn_based = zoo.is_turn_based(made)
             """Whether `make` gives a PettingZoo AEC environment, which has no parallel form."""
-            (self._examine_team if self.is_turn_based or zoo.is_parallel(probe) else self._examine)(probe)
+            self.is_vector = isinstance(made, gymnasium.vector.VectorEnv)
+            """Whether it is a `gymnasium.vector.VectorEnv`, which steps all its copies at once."""
+            self._is_listed = isinstance(made, gymnasium.Env) and agent_lists.is_team(made)
+            self._count_copies(made, size is not None, needs_size)
+            probe = self._as_one(made)
+            (self._examine if isinstance(probe, gymnasium.Env) else self._examine_team)(probe)
 
     @property
     def is_stock_atari(self) -> bool:
@@ -52,17 +74,29 @@ class Environment:
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """One copy of the environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
-        return self._with_frames(self._make_bare(**kwargs))
+        return self._with_frames(self._as_one(self._make_sized(1, **kwargs)))
 
     def method(self, name: str) -> Callable[..., Any] | None:
         """Of a copy that is closed again: for a function that needs no state, such as `compute_reward`."""
-        with contextlib.closing(self._make_bare()) as env:
-            return copies.attribute(env, name)
+        with contextlib.closing(self._make_sized(1)) as env:
+            return (native.method if self.is_vector else copies.attribute)(env, name)
+
+    def check_duplicate(self, user: str) -> None:
+        """Refuse an instance of which `user`, such as a setting, cannot have a copy."""
+        if isinstance(self._maker, Instance):
+            self._maker.duplicate(user)
 
     def make_vector(
         self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
     ) -> MultiAgentVectorEnv:
         """One copy for each seed. With a `step_limit`, episodes are cut there, and copies can pause."""
+        if self.most_copies and len(seeds) > self.most_copies:
+            raise InputError(f"The environment has num_envs={self.most_copies}, and {len(seeds)} are needed.")
+        if self.is_vector:
+            whole = self._native(self._make_sized(len(seeds)), seeds[0], step_limit)
+            # Copies may differ on purpose, so an evaluation must not always take the first.
+            rows = np.sort(np.random.default_rng(seeds).permutation(whole.env.num_envs)[: len(seeds)])
+            return whole if len(rows) == whole.env.num_envs else SomeRows(whole, rows)
         if self._is_atari and not step_limit and (game := atari.vector_arguments(self._maker, self.settings)):
             return atari.AtariVector(game, self.settings, self._fire, seeds, threads)
         return self.vector_of(self.make, seeds, step_limit)
@@ -71,8 +105,6 @@ class Environment:
         self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None = None
     ) -> MultiAgentVectorEnv:
         """Of the copies that `make` gives, stepped one after another."""
-        if self.is_turn_based:
-            raise InputError("The environment is turn-based, and cannot be made parallel.")
         if self.agents:
             views = Views(self.observation_space, self.settings)
             return ParallelVector(make, seeds, views, step_limit, self.warn, self.settings.log_info)
@@ -88,6 +120,26 @@ class Environment:
 
         return GymnasiumVector(make_copy, seeds, self.warn, self._asks_masks, self.settings.log_info)
 
+    @property
+    def _is_sized_by_kwargs(self) -> bool:
+        return "num_envs" in self.settings.env_kwargs
+
+    def _count_copies(self, made: Any, has_parameter: bool, was_told: bool) -> None:
+        if self.settings.vectorize and not self.is_vector:
+            raise InputError(
+                "vectorize is for an id with a vector_entry_point, and this environment has none."
+            )
+        if self.is_vector:
+            native.check_attributes(made)
+        count = int(made.num_envs) if self.is_vector else 1
+        self._takes_size = self.is_vector and (
+            has_parameter or self._is_sized_by_kwargs or lookup.has_vector(self._maker)
+        )
+        self.most_copies = count if (self.is_vector or self.is_instance) and not self._takes_size else None
+        """How many copies one vector has, if that cannot be chosen."""
+        self.own_copies = self.most_copies or (count if count > 1 and not was_told else None)
+        """The `num_envs` that the environment comes with, if any."""
+
     def _examine(self, probe: gymnasium.Env[Any, Any]) -> None:
         if self.settings.central_critic or self.settings.observe_others:
             raise InputError(
@@ -96,7 +148,7 @@ class Environment:
             )
         spaces.check_supported(getattr(probe, "observation_space", None), "observation")
         spaces.check_supported(getattr(probe, "action_space", None), "action")
-        copies.name_normalizers(probe, self.warn)
+        copies.name_normalizers(probe.vector if isinstance(probe, FirstCopy) else probe, self.warn)
         info = results.reset(probe.reset, 0)[1]
         Figures(self.settings.log_info).check(info)
         self._asks_masks = masks.can_ask(probe, self.warn)
@@ -109,6 +161,8 @@ class Environment:
         self.source_space: Any = probe.observation_space
         """Of the observations before frames are preprocessed."""
         self.settings = self._completed(probe)
+        if self.is_vector and self._changes_frames:
+            raise InputError("The frame settings are for single copies. Use gymnasium.wrappers.vector here.")
         self._fire = atari.Fire.of(probe, self.settings) if self._is_atari else atari.Fire()
         framed = self._with_frames(probe)
         if isinstance(framed, atari.AtariWrapper):
@@ -118,7 +172,8 @@ class Environment:
 
     def _examine_team(self, probe: Any) -> None:
         self._is_atari = False
-        if pixels.changes_images(self._completed(probe)) or (self.settings.frame_skip or 1) > 1:
+        self._completed(probe)
+        if self._changes_frames:
             raise InputError(
                 "The frame settings are for one agent. For several, use wrappers, such as SuperSuit's."
             )
@@ -127,7 +182,7 @@ class Environment:
                 "central_critic and observe_others are for agents that act at once, and this game is "
                 "turn-based. critic_only keeps parts of a Dict observation for the critic."
             )
-        observed, acted = zoo.agent_spaces(probe)
+        observed, acted = zoo.agent_spaces(probe, self.settings.observation_keys, self.warn)
         if hasattr(probe.unwrapped, masks.METHOD):
             self.warn(
                 f"{masks.METHOD}() is not called with several agents. Put each agent's mask in its info "
@@ -144,14 +199,45 @@ class Environment:
         self.kinds = self._kinds(probe, self.source_space, self.action_space)
 
     def _make_bare(self, **kwargs: Any) -> Any:
-        return lookup.make(self._maker, self.settings.env_kwargs | kwargs, self.settings.wrappers)
+        s = self.settings
+        return lookup.make(self._maker, s.env_kwargs | kwargs, s.wrappers, s.vectorize)
+
+    def _make_sized(self, count: int, /, **kwargs: Any) -> Any:
+        """With `count` copies, if it is a vector environment whose size can be chosen."""
+        if not self._takes_size:
+            return self._make_bare(**kwargs)
+        if (env := self._make_bare(**kwargs | {"num_envs": count})).num_envs != count:
+            env.close()
+            raise InputError(f"Given num_envs={count}, the vector environment has {env.num_envs} copies.")
+        return env
+
+    def _as_one(self, env: Any) -> Any:
+        """What was made, as one Gymnasium or PettingZoo environment."""
+        if self.is_vector:
+            return FirstCopy(self._native(env, None), self._selected(env.single_observation_space))
+        if self._is_listed:
+            return agent_lists.AgentLists(env)
+        if not isinstance(env, gymnasium.Env):
+            return env
+        space = self._selected(getattr(env, "observation_space", None))
+        return selection.Selected(env, space) if isinstance(space, selection.Selection) else env
+
+    def _native(self, env: Any, seed: int | None, step_limit: int | None = None) -> NativeVector:
+        space = self._selected(env.single_observation_space)
+        spaces.check_supported(space, "observation")
+        return NativeVector(env, space, seed and int(seed), self.warn, self.settings.log_info, step_limit)
+
+    def _selected(self, space: Any) -> Any:
+        return selection.select([space], self.settings.observation_keys, self.warn)[0]
 
     def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         if self._is_atari:
             return atari.AtariWrapper(env, self.settings, self._fire)
-        if pixels.changes_images(self.settings) or (self.settings.frame_skip or 1) > 1:
-            return pixels.FrameWrapper(env, self.settings)
-        return env
+        return pixels.FrameWrapper(env, self.settings) if self._changes_frames else env
+
+    @property
+    def _changes_frames(self) -> bool:
+        return pixels.changes_images(self.settings) or (self.settings.frame_skip or 1) > 1
 
     def _completed(self, probe: gymnasium.Env[Any, Any]) -> EnvSettings:
         s = self.settings
@@ -165,7 +251,7 @@ class Environment:
 
     def _kinds(self, probe: Any, *both_spaces: Any) -> list[str]:
         observed, acted = (nests.leaves(spaces.as_nest(space)) for space in both_spaces)
-        family = type(probe.unwrapped).__module__
+        family = type(probe.simulator if isinstance(probe, FirstCopy) else probe.unwrapped).__module__
         boxes = [part for part in acted if isinstance(part, gymnasium.spaces.Box)]
         holds = {
             "default": True,

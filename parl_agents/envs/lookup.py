@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env
 
 from parl_agents._references import import_module, resolve
 from parl_agents.envs import zoo
+from parl_agents.envs.instances import Instance, is_environment
 from parl_agents.envs.results import OLD_API
 from parl_agents.errors import InputError, unknown
 
@@ -20,12 +24,26 @@ gymnasium.register_envs(ale_py)
 
 Maker = EnvSpec | Callable[..., Any]
 
+_PACKAGES = {
+    ("MiniGrid-", "BabyAI-"): "minigrid",
+    ("MinAtar/",): "minatar.gym:register_envs",
+    ("Foraging-",): "lbforaging",
+    ("PointMaze_", "AntMaze_", "Fetch", "Hand", "Adroit"): "gymnasium_robotics",
+}
+"""By the beginnings of well-known ids, the module or the function that registers them."""
+
 
 def find(env: object) -> Maker:
     """The registry's entry for an id or `module:Id`, or the callable that is given or named."""
     if not isinstance(env, str):
+        if is_environment(env):
+            return Instance(env)
         if not callable(env):
-            raise InputError("Give the environment's id, or a callable that makes a new one each time.")
+            raise InputError(
+                OLD_API
+                if hasattr(env, "step")
+                else "Give an environment, its id, or a callable that makes a new one each time."
+            )
         return env
     module, _, name = env.rpartition(":")
     imported = import_module(module) if module else None
@@ -35,17 +53,42 @@ def find(env: object) -> Maker:
         return find(resolve(env))
     if name in (teams := zoo.registered()):
         return teams[name]
+    if _register_package(name) and (spec := _registered(name)):
+        return spec
     raise unknown("environment", name, [*gymnasium.registry, *teams, *(dir(imported) if imported else ())])
 
 
-def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
-    """One environment, with the user's wrappers around it."""
+def has_vector(maker: Maker) -> bool:
+    return isinstance(maker, EnvSpec) and maker.vector_entry_point is not None
+
+
+def offers_vector(maker: Maker) -> bool:
+    """Whether a user's id has both forms. The recipes for Gymnasium's own and ALE's are for single copies."""
+    entry = getattr(maker, "entry_point", None)
+    module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
+    return has_vector(maker) and entry is not None and not module.startswith(("gymnasium.", "ale_py."))
+
+
+def size_parameter(maker: Maker) -> inspect.Parameter | None:
+    """A callable's `num_envs`."""
+    try:
+        return inspect.signature(maker).parameters.get("num_envs") if callable(maker) else None
+    except ValueError:  # It has no signature, as with some compiled classes.
+        return None
+
+
+def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any], vectorize: bool = False) -> Any:
+    """One environment or vector environment, with the user's wrappers around it."""
+    if isinstance(maker, Instance) and kwargs.keys() - {"render_mode"}:
+        raise InputError(f"The environment is made already, so it cannot take env_kwargs={kwargs}.")
     try:
         with _quiet_mujoco(maker):
-            if isinstance(maker, EnvSpec):
-                env = gymnasium.make(maker, disable_env_checker=True, **kwargs)
-            else:
+            if not isinstance(maker, EnvSpec):
                 env = maker(**kwargs)
+            elif has_vector(maker) and (vectorize or maker.entry_point is None):
+                env = gymnasium.make_vec(dataclasses.replace(maker, kwargs=maker.kwargs | kwargs))
+            else:
+                env = gymnasium.make(maker, disable_env_checker=True, **kwargs)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise InputError(f"The environment needs a package that is missing: {error}") from error
     except TypeError as error:
@@ -55,12 +98,12 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
             raise
         raise InputError(f"The environment cannot be made with env_kwargs={kwargs}: {error}") from error
     env = zoo.as_parallel(env)
-    if not (isinstance(env, gymnasium.Env) or zoo.is_parallel(env) or zoo.is_turn_based(env)):
-        is_old = hasattr(env, "step") and not isinstance(env, gymnasium.vector.VectorEnv)
+    if not is_environment(env):
         raise InputError(
             OLD_API
-            if is_old
-            else f"The callable must return one gymnasium.Env or ParallelEnv, not a {type(env).__name__}."
+            if hasattr(env, "step")
+            else "The callable must return one gymnasium.Env, VectorEnv or PettingZoo environment, "
+            f"not a {type(env).__name__}."
         )
     with contextlib.ExitStack() as opened:
         opened.callback(env.close)
@@ -72,8 +115,15 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any]) -> Any:
 
 
 def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
+    wrapper = resolve(name)
+    is_for_one = isinstance(wrapper, type) and issubclass(wrapper, gymnasium.Wrapper)
+    if is_for_one and isinstance(env, gymnasium.vector.VectorEnv):
+        raise InputError(
+            f"The wrapper {name} is for one copy, and this is a vector environment. "
+            "Take one from gymnasium.wrappers.vector."
+        )
     try:
-        wrapped = resolve(name)(env, **arguments)
+        wrapped = wrapper(env, **arguments)
     except TypeError as error:
         raise InputError(f"The wrapper {name} cannot be applied with {arguments}: {error}") from error
     if not hasattr(wrapped, "step"):
@@ -96,6 +146,20 @@ def _quiet_mujoco(maker: Maker) -> Iterator[None]:
         yield
     finally:
         mujoco.set_mju_user_warning(earlier)
+
+
+def _register_package(name: str) -> bool:
+    """Whether the id begins as those of a well-known package do."""
+    for beginnings, reference in _PACKAGES.items():
+        if not name.startswith(beginnings):
+            continue
+        if not importlib.util.find_spec(package := reference.partition(".")[0]):
+            raise InputError(f"Unknown environment {name!r}. If it is one of {package}'s, install that.")
+        import_module(reference.partition(":")[0])
+        if ":" in reference and not any(known.startswith(beginnings) for known in gymnasium.registry):
+            resolve(reference)()
+        return True
+    return False
 
 
 def _registered(name: str) -> EnvSpec | None:

@@ -17,6 +17,10 @@ from parl_agents.preprocessors.actions import allowed, flat_mask
 
 METHOD = "action_masks"
 """As sb3-contrib's MaskablePPO names it."""
+ONLY_LATER = (
+    "The environment gives an action_mask in info only later on, so its first reset must give one too, "
+    "even if that allows everything."
+)
 _UNREAD = (
     "{} is not used as an action mask. A mask is read from action_mask, in info or at the top of a Dict "
     "observation as it leaves the wrappers."
@@ -50,15 +54,18 @@ class Masks:
             return mask.astype(bool)
         return flat_mask(self._space, mask)
 
+    def copy_batch(self, masks: np.ndarray) -> np.ndarray:
+        """`copy` of all rows at once."""
+        self.given = True
+        self._check_signs(masks)
+        return flat_mask(self._space, masks, masks.shape[:1])
+
     def batch(self, copies: Sequence[np.ndarray | None], expected: bool) -> np.ndarray | None:
         """[B, options], if masks are `expected`: a model's inputs keep one form throughout."""
         if expected:
             return np.array([np.ones(self._options, bool) if mask is None else mask for mask in copies])
         if self.given:
-            raise InputError(
-                "The environment gives an action_mask in info only later on, so its first reset must give "
-                "one too, even if that allows everything."
-            )
+            raise InputError(ONLY_LATER)
         return None
 
     def check(self, obs: Nest, mask: np.ndarray | None, present: np.ndarray | None = None) -> None:

@@ -57,7 +57,8 @@ def reward(value: Any) -> float:
     except (TypeError, ValueError):
         raise InputError(
             f"The environment's reward must be one number, not {reprlib.repr(value)}. Combine several "
-            "objectives in a wrapper. For several agents, write a PettingZoo ParallelEnv."
+            "objectives in a wrapper. For several agents, make both spaces Tuples with a part for each, or "
+            "write a PettingZoo ParallelEnv."
         ) from None
 
 

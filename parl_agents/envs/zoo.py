@@ -12,6 +12,8 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import results
+from parl_agents.envs.selection import select
+from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 
 
@@ -47,22 +49,31 @@ def as_parallel(env: Any) -> Any:
     return aec_to_parallel(env)
 
 
+def wrapper_class(env: Any) -> type:
+    """The base of the wrappers for its kind."""
+    from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
+
+    return BaseWrapper if is_turn_based(env) else BaseParallelWrapper
+
+
 def first_infos(env: Any) -> Any:
     """Reset an environment of either kind, and give its infos by agent."""
-    if is_parallel(env):
+    if not is_turn_based(env):
         return results.reset(env.reset, 0)[1]
     env.reset(seed=0)
     return results.mapping(env.infos, "infos")
 
 
-def agent_spaces(env: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def agent_spaces(env: Any, keys: list[str] | None, warn: WarnOnce) -> tuple[dict[str, Any], dict[str, Any]]:
     """The observation and action spaces, by the agents' names as text."""
     agents = getattr(env, "possible_agents", None)
     if not agents or len(set(map(str, agents))) < len(agents):
         raise InputError(
             "The environment needs possible_agents: a list of all its agents, with distinct names."
         )
-    observed = {str(agent): env.observation_space(agent) for agent in agents}
+    observed = dict(
+        zip(map(str, agents), select(list(map(env.observation_space, agents)), keys, warn), strict=True)
+    )
     acted = {str(agent): env.action_space(agent) for agent in agents}
     for name in observed:
         spaces.check_supported(observed[name], f"{name} observation")
