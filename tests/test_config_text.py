@@ -128,7 +128,7 @@ def test_the_algorithm_in_any_case_gives_the_same_run_and_none_is_named(train, c
         ("ppo", "normalize", "`normalize_observations` and `scale_rewards`"),
         ("dqn", "exploration_final_eps", "`final_epsilon`"),
         ("sac", "gradient_steps", "`updates_per_step`"),
-        ("sac", "her", "no hindsight"),
+        ("sac", "her", "`hindsight`"),
     ],
 )
 def test_a_name_of_stable_baselines3_leads_to_ours(algorithm, theirs, ours):

@@ -15,8 +15,10 @@ from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import to_tensor
+from parl_agents.data.goals import ACHIEVED, DESIRED, Goals
+from parl_agents.data.hindsight import HindsightBuffer
 from parl_agents.data.replay_buffer import ReplayBuffer
-from parl_agents.data.rollout import Experience
+from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
@@ -30,6 +32,8 @@ class ReplayAgent(ActingAgent):
     """
 
     alg: OffPolicy[Any]
+    goals: Goals | None = None
+    """What `hindsight` relabels by. Only the learner needs it."""
 
     def __init__(
         self,
@@ -50,6 +54,8 @@ class ReplayAgent(ActingAgent):
 
     def learn(self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any) -> dict[str, float]:
         """One update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
+        if self.alg.settings.hindsight:
+            raise InputError("hindsight needs whole episodes, not a flat batch. Use update, with actors.")
         obs, next_obs = (checked(self.observation_space, one) for one in (obs, next_obs))
         reward, terminal = (np.array(column, np.float32).ravel() for column in (reward, terminal))
         action, discount = action_forms.from_env(self.action_space, action), 1 - terminal
@@ -66,7 +72,21 @@ class ReplayAgent(ActingAgent):
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
-        return ReplayBuffer(self.observation_space, self.action_space, self.alg.settings, self._frame_stack)
+        both, settings = (self.observation_space, self.action_space), self.alg.settings
+        if not settings.hindsight:
+            return ReplayBuffer(*both, settings, self._frame_stack)
+        if self.goals is None:
+            raise InputError("hindsight needs the environment's goals: set agent.goals = Goals(environment).")
+        return HindsightBuffer(*both, settings, self.goals)
+
+    def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
+        experience = super().to_experience(rollout, episodes)
+        # Achieved goals are replayed as desired ones, which by themselves may not vary at all.
+        for moments in experience.statistics if self.alg.settings.hindsight else ():
+            for path in [path for path in moments if path.startswith(f"obs/{DESIRED}")]:
+                if achieved := moments.get(path.replace(DESIRED, ACHIEVED, 1)):
+                    moments[path] = moments[path].merge(achieved)
+        return experience
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
         buffer, before = self.buffer, self.buffer.steps // self.members

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import paddle
-import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
@@ -31,8 +30,8 @@ class DQN(OffPolicy[DQNSettings]):
         with self.inference():
             next_q = self.target(batch.next_obs)
             picking = self.model(batch.next_obs) if self.settings.double else next_q
-            y = batch.reward + batch.discount * _of(next_q, _among(picking, batch.next_mask).mode())
-        q = _of(self.model(batch.obs), batch.action)
+            y = batch.reward + batch.discount * losses.greedy_value(next_q, picking, batch.next_mask)
+        q = losses.action_value(self.model(batch.obs), batch.action)
         loss = batch.mean(losses.huber(q, y))
         return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, q - y)
 
@@ -65,7 +64,3 @@ class DQN(OffPolicy[DQNSettings]):
 
 def _among(values: Tensor, mask: Tensor | None) -> Distribution:
     return masked(Categorical(values), mask)
-
-
-def _of(values: Tensor, action: Tensor) -> Tensor:
-    return (values * F.one_hot(action, values.shape[1])).sum(1)

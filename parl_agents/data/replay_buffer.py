@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents.data.ring_storage import NONE, RingStorage
+from parl_agents.data import n_step, samplers
+from parl_agents.data.ring_storage import NONE, Forms, RingStorage
 from parl_agents.data.rollout import Rollout, final_rows
 from parl_agents.data.sum_tree import SumTree
 from parl_agents.data.transitions import TransitionBatch
@@ -32,27 +33,52 @@ class Cursor(NamedTuple):
     highest: float = 1.0
     open: np.ndarray = np.zeros((0, 3), np.int64)
     """[N, 3]: each open column's name, its steps so far, and the row that awaits its step."""
+    notes: np.ndarray = np.zeros(0)
+    """What a subclass has learned from all steps so far."""
+
+
+class NewStep(NamedTuple):
+    """One step of a rollout, and the rows of its two observations."""
+
+    rollout: Rollout
+    at: tuple[int, int]
+    column: int
+    row: int
+    leads_to: int
+    is_fresh: bool
+    """No earlier step led to `row`."""
 
 
 class ReplayBuffer:
-    """Holds raw observations. A column goes on where an earlier rollout of the same `origin` ended."""
+    """Holds raw observations. A column goes on where an earlier rollout of the same `origin` ended.
+
+    A subclass can `_put` some `more` fields into each row, and make its own `_transitions` of drawn rows.
+    """
+
+    steps: int
+    """Of all that ever came."""
+    _highest: float
+    _open: dict[int, tuple[int, int]]
+    """By a column's name: its steps so far, and the row of the observation that is yet to be acted on."""
 
     def __init__(
-        self, observation_space: Any, action_space: Any, settings: OffPolicySettings, frame_stack: int = 1
+        self,
+        observation_space: Any,
+        action_space: Any,
+        settings: OffPolicySettings,
+        frame_stack: int = 1,
+        more: Forms | None = None,
     ) -> None:
         self._settings = settings
-        self._rows = RingStorage(observation_space, action_space, settings.buffer_size, frame_stack)
+        self._rows = RingStorage(
+            observation_space, action_space, settings.buffer_size, frame_stack, more or {}
+        )
         self._undo: contextlib.ExitStack | None = None
         self.clear()
 
     def clear(self) -> None:
-        self._rows.floor = self._rows.count = 0
         self._tree = SumTree(self._settings.buffer_size) if self._settings.prioritized else None
-        self._highest = 1.0
-        self._open: dict[int, tuple[int, int]] = {}
-        """By a column's name: its steps so far, and the row of the observation that is yet to be acted on."""
-        self.steps = 0
-        """Of all that ever came."""
+        self.seek(Cursor())
 
     def add(self, rollout: Rollout) -> None:
         finals = final_rows(rollout.truncated)
@@ -72,29 +98,11 @@ class ReplayBuffer:
             self._prioritize(rows, self._highest)
 
     def sample(
-        self, progress: float = 0.0, scaled: Callable[[np.ndarray], np.ndarray] | None = None, count: int = 1
+        self, progress: float = 0.0, scaled: n_step.Scaler = None, count: int = 1
     ) -> tuple[np.ndarray, TransitionBatch]:
         """`count` minibatches as one, and its rows for `set_errors`. Each reward goes through `scaled`."""
-        s, store, rows = self._settings, self._rows, self._draw(count * self._settings.minibatch_size)
-        reward, discount = np.zeros(len(rows), np.float32), np.ones(len(rows), np.float32)
-        reached, goes_on = rows, np.ones(len(rows), bool)
-        for _ in range(s.n_step):
-            paid = store.get("reward", reached)
-            reward += goes_on * discount * (scaled(paid) if scaled else paid)
-            discount[goes_on] *= s.gamma * ~store.get("terminated", reached[goes_on])
-            reached = np.where(goes_on, store.get("next", reached), reached)
-            # A time limit, or the newest step, leads to a row that has no step of its own.
-            goes_on &= (discount > 0) & (store.get("next", reached) != NONE)
-        weight = None
-        if self._tree:
-            priorities = self._tree.priorities[rows % store.capacity]
-            exponent = s.importance_exponent + (1 - s.importance_exponent) * min(1.0, progress)
-            weight = ((priorities.min() / priorities) ** exponent).astype(np.float32)
-        mask = store.get("mask", reached)
-        obs, next_obs = store.observations(rows), store.observations(reached)
-        return rows, TransitionBatch(
-            obs, store.get("action", rows), reward, discount, next_obs, None if mask.all() else mask, weight
-        )
+        rows = self._draw(count * self._settings.minibatch_size)
+        return rows, self._transitions(rows, scaled)._replace(weight=self._weights(rows, progress))
 
     @property
     def storage(self) -> RingStorage:
@@ -127,11 +135,11 @@ class ReplayBuffer:
     @property
     def cursor(self) -> Cursor:
         columns = np.array([(name, *end) for name, end in self._open.items()], np.int64).reshape(-1, 3)
-        return Cursor(self._rows.oldest, self._rows.count, self.steps, self._highest, columns)
+        return Cursor(self._rows.oldest, self._rows.count, self.steps, self._highest, columns, self._notes)
 
     def seek(self, cursor: Cursor) -> None:
         """The rows stay as they are. If the cursor spans more than fit, the oldest are left out."""
-        self._rows.floor, self._rows.count, self.steps, self._highest, columns = cursor
+        self._rows.floor, self._rows.count, self.steps, self._highest, columns, self._notes = cursor
         self._open = {name: (steps, row) for name, steps, row in columns.tolist() if row >= self._rows.oldest}
 
     def changed_since(self, earlier: Cursor) -> np.ndarray:
@@ -150,6 +158,17 @@ class ReplayBuffer:
         if priorities is None:
             priorities = self._highest * (self._rows.get("next", rows) != NONE)
         self._prioritize(rows, priorities[len(priorities) - len(rows) :])
+
+    def _transitions(self, rows: np.ndarray, scaled: n_step.Scaler) -> TransitionBatch:
+        paths = n_step.follow(self._rows, rows, self._settings.n_step)
+        return n_step.transitions(self._rows, paths, self._settings.gamma, scaled)
+
+    def _weights(self, rows: np.ndarray, progress: float) -> np.ndarray | None:
+        if not self._tree:
+            return None
+        first = self._settings.importance_exponent
+        beta = first + (1 - first) * min(1.0, progress)
+        return samplers.importance_weights(self._tree.priorities[rows % self._rows.capacity], beta)
 
     def _held(self) -> np.ndarray:
         return np.arange(self._rows.oldest, self._rows.count)
@@ -173,32 +192,34 @@ class ReplayBuffer:
         row, before = row if reached == steps else NONE, None
         for t in np.flatnonzero(rollout.valid[:, b]).tolist():
             obs, mask = seen(rollout.obs, rollout.action_mask, (t, b))
-            if row == NONE:
+            if is_fresh := row == NONE:
                 row = store.append(obs, mask, before)
             before, after = (row, obs), NONE
-            if rollout.terminated[t, b]:
+            if rollout.terminated[t, b] and "reached" in rollout.extras:
+                leads_to = store.append(*seen(rollout.extras["reached"], None, (t, b)), before)
+            elif rollout.terminated[t, b]:
                 leads_to = row  # Any will do, as its value counts for nothing.
             elif rollout.truncated[t, b]:
                 leads_to = store.append(*seen(rollout.final_obs, rollout.final_mask, finals[t]), before)
             else:
                 leads_to = after = store.append(*seen(rollout.obs, rollout.action_mask, (t + 1, b)), before)
-            step = {field: getattr(rollout, field)[t, b] for field in ("action", "reward", "terminated")}
-            store.put(row, next=leads_to, **step)
+            self._put(NewStep(rollout, (t, b), name, row, leads_to, is_fresh))
             taken.append(row)
             row = after
         if row != NONE and name != NONE:
             self._open[name] = steps + len(rollout.valid), row
         return taken
 
+    def _put(self, step: NewStep) -> None:
+        fields = {name: getattr(step.rollout, name)[step.at] for name in ("action", "reward", "terminated")}
+        self._rows.put(step.row, next=step.leads_to, **fields)
+
     def _draw(self, size: int) -> np.ndarray:
         store, found = self._rows, np.zeros(0, np.int64)
         for _ in range(_MOST_DRAWS):
-            if self._tree:
-                places = self._tree.find(np.random.random(size))
-                places = places[self._tree.priorities[places] > 0]
-                rows = store.oldest + (places - store.oldest) % store.capacity
-            else:
-                rows = np.random.randint(store.oldest, store.count, size + size // 4)
+            rows = (
+                samplers.by_priority(store, self._tree, size) if self._tree else samplers.uniform(store, size)
+            )
             usable = store.hold_steps(rows)
             if self._tree and not usable.all():
                 self._prioritize(rows[~usable], 0.0)

@@ -13,11 +13,13 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 
 NONE = -1
+Forms = dict[str, tuple[Any, Any]]
+"""By name, the shape and the dtype of each field of a row."""
 
 
-def row_forms(observation_space: Any, action_space: Any, frame_stack: int) -> dict[str, tuple[Any, Any]]:
-    """The shape and the dtype of each thing in a row."""
-    forms: dict[str, tuple[Any, Any]] = {}
+def row_forms(observation_space: Any, action_space: Any, frame_stack: int) -> Forms:
+    """The fields that every buffer has. Stored buffers go by their order."""
+    forms: Forms = {}
     for path, part in nests.named_leaves(spaces.as_nest(observation_space), "obs").items():
         shape = (part.shape[0] // frame_stack, *part.shape[1:]) if frame_stack > 1 else part.shape
         forms[path] = shape, np.float32 if part.dtype == np.float64 else part.dtype
@@ -44,12 +46,14 @@ class RingStorage:
     frames a row has only the newest; `previous` numbers the row of the one before, unless that is blank.
     """
 
-    def __init__(self, observation_space: Any, action_space: Any, capacity: int, frame_stack: int) -> None:
+    def __init__(
+        self, observation_space: Any, action_space: Any, capacity: int, frame_stack: int, more: Forms
+    ) -> None:
         self.capacity, self._stack, self._nest = capacity, frame_stack, spaces.as_nest(observation_space)
-        forms = row_forms(observation_space, action_space, frame_stack)
+        forms = row_forms(observation_space, action_space, frame_stack) | more
         self.arrays = {name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in forms.items()}
         self._obs = [self.arrays[path] for path in nests.named_leaves(self._nest, "obs")]
-        self.row_bytes = row_bytes(observation_space, action_space, frame_stack)
+        self.row_bytes = sum(array[0].nbytes for array in self.arrays.values())
         self.count = 0
         """Of all that ever came."""
         self.floor = 0
@@ -100,6 +104,10 @@ class RingStorage:
         frames = self._obs[0][history % self.capacity]
         frames[history == NONE] = 0
         return frames.reshape(len(rows), -1, *frames.shape[3:])
+
+    def part(self, key: str, rows: np.ndarray) -> Nest:
+        """Of observations that are Dicts."""
+        return nests.index(nests.refill(self._nest, self._obs)[key], rows % self.capacity)
 
     def hold_steps(self, rows: np.ndarray) -> np.ndarray:
         """Whether each has a step, and all frames of its observation are still there."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 from gymnasium.spaces import Box, Discrete
@@ -37,6 +39,10 @@ class OffPolicySettings(AlgorithmSettings):
     """Its α: a transition is sampled in proportion to this power of its TD error."""
     importance_exponent: Fraction = 0.4
     """Its β, the exponent of the importance-sampling weights. It rises to 1 at `steps`."""
+    hindsight: bool = False
+    """[Hindsight experience replay](off-policy.md#goals) (Andrychowicz et al., 2017), for goals."""
+    hindsight_fraction: Fraction = 0.8
+    """Share of each minibatch that it relabels: k / (k + 1) for the paper's k."""
     tau: Fraction = Field(0.005, gt=0)
     """Polyak coefficient τ of the target networks."""
 
@@ -48,6 +54,11 @@ class OffPolicySettings(AlgorithmSettings):
                 f"The buffer must hold {least:,} steps or more: learning_starts, and at least 100"
             )
         return size
+
+    def check_intent(self, given: Collection[str]) -> None:
+        super().check_intent(given)
+        if "hindsight_fraction" in given and not self.hindsight:
+            warnings.warn("hindsight_fraction has no effect without hindsight=true.", stacklevel=4)
 
     @staticmethod
     def takes(action_space: Any) -> bool:

@@ -41,7 +41,11 @@ NAMES = {
     "target_policy_noise": "`target_noise`",
     "save_replay_buffer": "`save_buffer`",
     "optimize_memory_usage": "none: the replay buffer always stores each observation once",
-    "her replay_buffer_class replay_buffer_kwargs": "none: there is no hindsight experience replay",
+    "her replay_buffer_class replay_buffer_kwargs": "`hindsight`",
+    "n_sampled_goal": "`hindsight_fraction`, which is n_sampled_goal / (n_sampled_goal + 1)",
+    "goal_selection_strategy copy_info_dict": (
+        "none: `hindsight` takes future goals, and stores `info` if it is read"
+    ),
     "use_sde sde_sample_freq": "none: there is no gSDE",
     "env_wrapper": "`wrappers`",
     "vec_env_cls": "`actors`, the number of worker processes",

@@ -135,6 +135,9 @@ class _Increments:
                 self._damaged.append(path)
                 continue
             with np.load(path) as saved:
+                if not _fits(self._buffer, saved, "{}/0"):
+                    self._damaged.append(path)
+                    continue
                 cursor = self._apply(saved)
                 self._cursors[path], found = cursor, (int(path.stem), cursor, None)
         return found
@@ -158,7 +161,7 @@ class _Increments:
 
     def _apply(self, saved: Any) -> Cursor:
         oldest, end, steps, highest = (saved[name].item() for name in ("oldest", "end", "steps", "highest"))
-        cursor = Cursor(oldest, end, steps, highest, saved["open"])
+        cursor = Cursor(oldest, end, steps, highest, saved["open"], saved.get("notes", Cursor().notes))
         before, start = self._buffer.cursor, int(saved["start"])
         # If the file before this one is lost, no earlier row is of use.
         oldest = max(cursor.oldest, before.oldest if start == before.end else start)
@@ -174,6 +177,8 @@ def _read_format_1(path: Path, number: int, buffer: ReplayBuffer) -> _Found | No
     if not (path.exists() and _is_whole(path)):
         return None
     with np.load(path) as saved:
+        if not _fits(buffer, saved, f"{number}/{{}}/0"):
+            return None
         (end, steps), fields = saved[f"{number}/counts"].tolist(), len(buffer.storage.arrays)
         starts = sorted(int(name.rpartition("/")[2]) for name in saved if name.startswith(f"{number}/0/"))
         size = starts[-1] + len(saved[f"{number}/0/{starts[-1]}"]) if starts else 0
@@ -187,6 +192,16 @@ def _read_format_1(path: Path, number: int, buffer: ReplayBuffer) -> _Found | No
             by_place = np.concatenate([saved[f"{number}/{fields}/{start}"] for start in starts])
             priorities = np.roll(by_place, -cursor.oldest)
         return int(saved["steps"]), cursor, priorities
+
+
+def _fits(buffer: ReplayBuffer, saved: Any, name: str) -> bool:
+    """Not if settings were edited so that rows have other fields. `name` is as in `_fill`."""
+    shapes = {name.format(i): array.shape[1:] for i, array in enumerate(buffer.storage.arrays.values())}
+    is_empty = name.format(0) not in saved
+    if is_empty or all(key in saved and saved[key].shape[1:] == shape for key, shape in shapes.items()):
+        return True
+    _log.warning("The replay buffer was saved with other fields, as under another setting of hindsight.")
+    return False
 
 
 def _fill(buffer: ReplayBuffer, rows: np.ndarray, saved: Any, name: str) -> None:
