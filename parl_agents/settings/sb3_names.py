@@ -44,7 +44,7 @@ NAMES = {
     "her replay_buffer_class replay_buffer_kwargs": "`hindsight`",
     "n_sampled_goal": "`hindsight_fraction`, which is n_sampled_goal / (n_sampled_goal + 1)",
     "goal_selection_strategy copy_info_dict": (
-        "none: `hindsight` takes future goals, and stores `info` if it is read"
+        "none: `hindsight` takes future goals, and stores the info if it is read"
     ),
     "use_sde sde_sample_freq": "none: there is no gSDE",
     "env_wrapper": "`wrappers`",
