@@ -38,10 +38,10 @@ def train(
     """Train with the recipe that fits `env`; other keywords, such as `steps`, are settings.
 
     `algorithm` is a built-in one's name, or a subclass of `OnPolicy` or `OffPolicy`, or its `module:Class`.
-    `env` is a Gymnasium or PettingZoo id, `module:name`, or a callable that makes one. `model` is a
-    factory `(observation_space, action_space) -> Model`, or its `module:name`; it may also return
-    a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops the run by
-    returning True. Ctrl-C saves a checkpoint before it is raised.
+    `env` is a Gymnasium or PettingZoo id, `module:name`, an environment or vector environment, or a callable
+    that makes one. `model` is a factory `(observation_space, action_space) -> Model`, or its `module:name`;
+    it may also return a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops
+    the run by returning True. Ctrl-C saves a checkpoint before it is raised.
     """
     cwd = working_directory()  # Planning makes an environment, which may change it.
     with exit_as_error():

@@ -90,7 +90,8 @@ class Match:
 
         The global random streams are left as they were.
         """
-        seeds, copies = env_seeds(seed, stream, episodes), min(self.copies, _MOST_ENVS)
+        seeds = env_seeds(seed, stream, episodes)
+        copies = min(self.copies, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
         played: list[Episode] = []
         with random_state.preserved():
             seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))

@@ -17,7 +17,7 @@ import numpy as np
 from parl_agents._runtime import seed_everything
 from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
-from parl_agents.config import config_file, edits, memory_check, policy_mapping
+from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
@@ -148,6 +148,7 @@ def _checked_factory(
     checkpoint: Checkpoint | None,
 ) -> tuple[AgentFactory, dict[str, np.ndarray]]:
     """And the weights that come from other runs. Errors come at once, before Paddle is loaded."""
+    copy_counts.check(config.flat(), environment)
     memory_check.check(config, environment)
     both = environment.observation_space, environment.action_space
     factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
