@@ -4,40 +4,16 @@ python benchmarks/cluster.py pong speed scaling faults
 """
 
 import argparse
-import os
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from namespaces import CLI, Host, Network, Training, network, wait_for
+from namespaces import CLI, Cluster, Network, Training, network, wait_for
 
 PONG = ("impala", "PongNoFrameskip-v4")
 WAITING = ("waiting:Waiting", "--set", "rollout_steps=16")
-HERE = {"env": {"PYTHONPATH": os.pathsep.join([str(Path(__file__).absolute().parent), *sys.path[1:]])}}
-
-
-class Cluster:
-    """The master on the learner's host, and a worker on each other one."""
-
-    def __init__(self, net: Network, *cpus: int) -> None:
-        self.learner = net.add_host()
-        self.master = f"{self.learner.address}:8010"
-        self.learner.run(*CLI, "cluster", "start", "--cpus", 0)
-        self.workers = [self.join(net.add_host(), count) for count in cpus]
-
-    def join(self, host: Host, cpus: int) -> Host:
-        host.run(*CLI, "cluster", "join", self.master, "--cpus", cpus)
-        return host
-
-    def train(self, *arguments: Any, local: bool = False) -> Training:
-        out = Path(tempfile.mkdtemp(dir=self.learner.home))
-        return Training(self.learner, out, *arguments, *(() if local else ("--cluster", self.master)), **HERE)
-
-    def wait_until_free(self) -> float:
-        return wait_for(lambda: not any(worker.actors() for worker in self.workers))
 
 
 def finished(run: Training) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +17,11 @@ import psutil
 
 CLI = [sys.executable, "-m", "parl_agents"]
 XPARL = [Path(sys.executable).with_name("xparl")]
+_FOLDERS = [str(Path(__file__).absolute().parents[1] / name) for name in ("tests", "benchmarks")]
+OWN_MODULES = {
+    "env": {"PYTHONPATH": os.pathsep.join([*_FOLDERS, *filter(None, [os.environ.get("PYTHONPATH")])])}
+}
+"""For a command that imports the environments of the tests or the benchmarks."""
 
 
 def why_impossible() -> str | None:
@@ -27,13 +34,13 @@ def why_impossible() -> str | None:
     return result.stderr.decode().strip() if result.returncode else None
 
 
-def wait_for(condition: Callable[[], Any], seconds: float = 120) -> float:
+def wait_for(condition: Callable[[], Any], seconds: float = 300) -> float:
     """How long it took."""
     started = time.monotonic()
     while not condition():
         if time.monotonic() - started > seconds:
             raise TimeoutError(f"still waiting after {seconds} s")
-        time.sleep(0.05)
+        time.sleep(0.1)
     return time.monotonic() - started
 
 
@@ -68,23 +75,30 @@ class Host:
             raise RuntimeError(f"{command} ended with status {found}:\n{path.read_text()}")
         return path.read_text()
 
-    def processes(self) -> list[psutil.Process]:
-        """All that were started on this host, and their descendants."""
+    def processes(self, script: str = "") -> list[psutil.Process]:
+        """All that were started on this host, and their descendants; or those that run `script`."""
         ours, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
         for pid in set(psutil.pids()) - {self.pid}:
             with contextlib.suppress(OSError, psutil.Error):
                 if os.readlink(f"/proc/{pid}/ns/net") == ours:
-                    found.append(psutil.Process(pid))
+                    process = psutil.Process(pid)
+                    found += [process] if script in " ".join(process.cmdline()) else []
         return found
 
     def actors(self) -> list[psutil.Process]:
         """The jobs that are at work: each has moved into the folder of the files that it was sent."""
         found = []
-        for process in self.processes():
+        for process in self.processes("job.py"):
             with contextlib.suppress(psutil.Error):
-                if Path(process.cwd()).parent == self.home and "job.py" in " ".join(process.cmdline()):
+                if Path(process.cwd()).parent == self.home:
                     found.append(process)
         return found
+
+    def ports(self) -> list[int]:
+        """Those on which it listens."""
+        tables = (Path(f"/proc/{self.pid}/net/{name}") for name in ("tcp", "tcp6"))
+        rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()]
+        return [int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"]
 
     def crash(self) -> None:
         while processes := self.processes():
@@ -130,6 +144,31 @@ def network(folder: Path) -> Iterator[Network]:
         yield made
 
 
+class Cluster:
+    """The master on the learner's host, and a worker on each other one. With a key, unless it `is_open`."""
+
+    def __init__(self, net: Network, *cpus: int, is_open: bool = False) -> None:
+        self.learner = net.add_host()
+        self.master, self.key = f"{self.learner.address}:8010", self.learner.home / "key"
+        self.key.touch(0o600)
+        self.key.write_text(secrets.token_hex())
+        self._key_flag = () if is_open else ("--key", self.key)
+        self.flags = ("--cluster", self.master, *self._key_flag)
+        self.learner.run(*CLI, "cluster", "start", "--cpus", 0, *self._key_flag)
+        self.workers = [self.join(net.add_host(), count) for count in cpus]
+
+    def join(self, host: Host, cpus: int) -> Host:
+        host.run(*CLI, "cluster", "join", self.master, "--cpus", cpus, *self._key_flag)
+        return host
+
+    def train(self, *arguments: Any, local: bool = False) -> "Training":
+        out = Path(tempfile.mkdtemp(dir=self.learner.home))
+        return Training(self.learner, out, *arguments, *(() if local else self.flags), **OWN_MODULES)
+
+    def wait_until_free(self) -> float:
+        return wait_for(lambda: not any(worker.actors() for worker in self.workers))
+
+
 class Training:
     """`parl-agents train` in the background on a host."""
 
@@ -152,14 +191,17 @@ class Training:
         path = self.out / "metrics.jsonl"
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
-    def wait_until(self, seconds: float = 120, **wanted: int) -> float:
-        """Until a new line of metrics has these values, which comes up to 3 s after they were reached."""
+    def wait_until(self, actors: int | None = None, actor_restarts: int = 0, seconds: float = 300) -> float:
+        """Until a new line of metrics has so many actors, and at least so many restarts: 3 s late at most."""
         known = len(self.metrics())
 
         def is_reached() -> bool:
             if self.process.poll() is not None:
                 raise RuntimeError(f"The run ended:\n{self.errors}")
-            return any(wanted.items() <= line.items() for line in self.metrics()[known:])
+            return any(
+                actors in (None, line["actors"]) and line["actor_restarts"] >= actor_restarts
+                for line in self.metrics()[known:]
+            )
 
         return wait_for(is_reached, seconds)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -36,13 +37,16 @@ def start_actors(
     If `agent` centres frames and has no mean frame yet, it gets one here, from random play.
     """
     s = ActorSettings.parse(settings)
+    if s.cluster_key and not s.cluster:
+        warnings.warn("cluster_key has no effect without cluster.", stacklevel=2)
     fit_mean_frame(agent, environment, seed, s.num_envs // max(1, s.actors))
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
     threads = 1 if s.cluster else max(1, cores() // len(shares))
     specs = [ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares]
     if not s.actors:
         return InProcess(Collector(agent, specs[0]))
-    host = ClusterHost(s.cluster, environment.settings.frame_stack or 1) if s.cluster else ProcessHost()
+    frames = environment.settings.frame_stack or 1
+    host = ClusterHost(s.cluster, s.cluster_key, frames) if s.cluster else ProcessHost()
     return ActorPool(host, specs, 1 if agent.alg.asynchronous else s.actors, s)
 
 

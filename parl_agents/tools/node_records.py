@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parl_agents.actors.cluster.xparl import Master
 from parl_agents.tools import node
 
 _MARK = "PARL_AGENTS_NODE"
@@ -50,12 +51,12 @@ class Record:
         self.log.unlink(missing_ok=True)
 
 
-def launch(role: str, master: str, *arguments: object) -> Record:
+def launch(role: str, master: Master, *arguments: object) -> Record:
     _folder().mkdir(parents=True, exist_ok=True)
     path = _folder() / f"{uuid.uuid4().hex}.json"
     with path.with_suffix(".log").open("wb") as log:
         process = subprocess.Popen(
-            [*node.COMMAND, role, *map(str, arguments)],
+            node.command(master.key, role, *arguments),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -63,8 +64,8 @@ def launch(role: str, master: str, *arguments: object) -> Record:
             env=os.environ | {_MARK: path.stem},
             start_new_session=True,
         )
-    path.write_text(json.dumps({"role": role, "master": master, "pid": process.pid}))
-    return Record(path, role, master, process.pid)
+    path.write_text(json.dumps({"role": role, "master": master.address, "pid": process.pid}))
+    return Record(path, role, master.address, process.pid)
 
 
 def records() -> list[Record]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import parl_agents
 from parl_agents.actors.cluster import shipping, xparl
+from parl_agents.actors.cluster.sockets import Unreachable
 from parl_agents.actors.cluster.wire import Wire
 from parl_agents.actors.links import Deliver, Failure, Host, Link, Lost, Placed, Request, Traffic, Waiting
 
@@ -20,11 +21,12 @@ class ClusterHost(Host):
     is_elastic = True
     traffic: Traffic
 
-    def __init__(self, master: str, frame_stack: int) -> None:
+    def __init__(self, address: str, key_file: str | None, frame_stack: int = 1) -> None:
+        self.master = xparl.check_master(address, key_file)
+        xparl.warn_if_open(self.master)
         xparl.load()
-        xparl.check_master(master)
         self.frame_stack, self.traffic = frame_stack, Traffic()
-        self._client = xparl.Client(master, shipping.own_files())
+        self._client = xparl.Client(self.master, shipping.own_files())
         self._lock = threading.Lock()
         self._next_try, self._why_not = 0.0, ""
 
@@ -41,8 +43,8 @@ class ClusterHost(Host):
                 try:
                     if job := self._client.take_job():
                         return job
-                    self._why_not = f"the cluster at {self._client.master} has 0 free CPUs"
-                except xparl.Unreachable as error:
+                    self._why_not = f"the cluster at {self.master.address} has 0 free CPUs"
+                except Unreachable as error:
                     self._why_not = str(error)
                 self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
             return Waiting(self._why_not)

@@ -1,4 +1,4 @@
-"""All that is adapted in PARL, and all that depends on its insides. It is written for one version.
+"""The learner's side of xparl. Like `programs`, it depends on the insides of one version of PARL.
 
 PARL's client is left out. It starts its heartbeat server in a fork, where a current gRPC falls
 silent; it waits for minutes on a full cluster or a dead job; and it never finds a lost master again.
@@ -11,30 +11,27 @@ import contextlib
 import importlib.util
 import os
 import pickle
-import runpy
 import socket
 import sys
 import threading
+import time
 import uuid
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from parl_agents import _install
 from parl_agents._runtime import silent_logs
+from parl_agents.actors.cluster.sockets import Connection, HungUp, Key, Unreachable
 from parl_agents.errors import InputError
 
 PARL_VERSION = "2.2.1"
 _PARL = _install.pip("install", "--no-deps", f"parl=={PARL_VERSION}")
 _INSTALL = f"Run: {_install.command('cluster')} && {_PARL}"
-_SILENT_MS = 10_000
-"""A job that has answered no ping of ZeroMQ's for this long is frozen or cut off."""
+_SECONDS_TO_ANSWER = 20.0
+"""A CPU that is given while nobody waits for the answer is never free again."""
 _local = threading.local()
-
-
-class Unreachable(ConnectionError):
-    """The master or a job does not answer."""
 
 
 def load(with_paddle: bool = True) -> Any:
@@ -64,53 +61,74 @@ def own_address() -> str | None:
         return get_ip_address()
 
 
-def ask(address: str, *frames: bytes, seconds: float = 5.0) -> list[bytes]:
+def ask(
+    address: str, key: Key | None, *frames: bytes, seconds: float, must_listen: bool = True
+) -> list[bytes]:
     """One request on a socket of its own, so that a lost answer spoils no later one."""
-    import zmq
-
-    requests: Any = zmq.Context.instance().socket(zmq.REQ)
-    with requests:
-        requests.linger = 0
-        requests.connect(f"tcp://{address}")
-        requests.send_multipart(frames)
-        if not requests.poll(int(1000 * seconds)):
-            raise Unreachable(f"{address} does not answer")
-        return requests.recv_multipart()
+    deadline = time.monotonic() + seconds
+    with contextlib.closing(Connection(address, key, must_listen)) as connection:
+        connection.send(frames)
+        return connection.receive(lambda: time.monotonic() < deadline)
 
 
-def answers(master: str, seconds: float) -> bool:
-    try:
-        return ask(master, b"[NORMAL]", seconds=seconds) == [b"[NORMAL]"]
-    except Unreachable:
-        return False
+class Master(NamedTuple):
+    address: str
+    key: Key | None
+
+    def ask(self, *frames: bytes, seconds: float = _SECONDS_TO_ANSWER) -> list[bytes]:
+        return ask(self.address, self.key, *frames, seconds=seconds, must_listen=False)
+
+    def answers(self, seconds: float) -> bool:
+        try:
+            return self.ask(b"[NORMAL]", seconds=seconds) == [b"[NORMAL]"]
+        except Unreachable:
+            return False
+
+    def hosts(self) -> list[tuple[str, int, int]]:
+        """Each worker's address, and its free and used CPUs as of its last report."""
+        workers = pickle.loads(self.ask(b"[MONITOR]")[1])["workers"]
+        return sorted((address, one["vacant_cpus"], one["used_cpus"]) for address, one in workers.items())
 
 
-def check_master(master: str) -> None:
-    """Refuse an address with no master, or with one whose pickles we could not read."""
+def read_key(path: str | None) -> Key | None:
     if not (importlib.util.find_spec("parl") and importlib.util.find_spec("zmq")):
         load(with_paddle=False)  # It fails, and says what to install.
-    if not answers(master, seconds=8):
-        raise InputError(
-            f"No xparl master answers at {master}. Check the address and the firewall, or start one "
-            "with `parl-agents cluster start`."
+    return None if path is None else Key(path)
+
+
+def warn_if_open(master: Master) -> None:
+    if not master.key:
+        warnings.warn(
+            f"The cluster at {master.address} has no key, so whoever reaches its hosts can run code on them. "
+            "Start it with --key FILE, or keep it behind a firewall.",
+            stacklevel=1,
         )
-    theirs = [frame.decode() for frame in ask(master, b"[CHECK_VERSION]")[1:4]]
+
+
+def check_master(address: str, key_file: str | None = None) -> Master:
+    """Refuse an address with no master, with another key, or with one whose pickles we could not read."""
+    master = Master(address, key := read_key(key_file))
+    try:
+        theirs = [frame.decode() for frame in master.ask(b"[CHECK_VERSION]", seconds=7)[1:4]]
+    except HungUp:
+        cause = f"another key than that in {key.path}, or none" if key else "a key: give its file with --key"
+        raise InputError(f"The master at {address} hung up. Most likely its cluster has {cause}.") from None
+    except Unreachable:
+        raise InputError(
+            f"No xparl master answers at {address}. Check the address, the firewall and the key, or start "
+            "one with `parl-agents cluster start`."
+        ) from None
     ours = [PARL_VERSION, *map(str, sys.version_info[:2])]
     if theirs != ours:
         form = "PARL {} on Python {}.{}"
-        raise InputError(f"The master at {master} has {form.format(*theirs)}; we have {form.format(*ours)}.")
-
-
-def hosts(master: str) -> list[tuple[str, int, int]]:
-    """Each worker's address, and its free and used CPUs as of its last report."""
-    workers = pickle.loads(ask(master, b"[MONITOR]")[1])["workers"]
-    return sorted((address, one["vacant_cpus"], one["used_cpus"]) for address, one in workers.items())
+        raise InputError(f"The master at {address} has {form.format(*theirs)}; we have {form.format(*ours)}.")
+    return master
 
 
 class Client:
     """Takes CPUs from a master. A job ends by itself once this no longer answers its heartbeats."""
 
-    def __init__(self, master: str, files: Mapping[str, bytes]) -> None:
+    def __init__(self, master: Master, files: Mapping[str, bytes]) -> None:
         import grpc
         from parl.remote import remote_wrapper
         from parl.remote.grpc_heartbeat import heartbeat_pb2, heartbeat_pb2_grpc
@@ -135,11 +153,11 @@ class Client:
     def take_job(self) -> Job | None:
         """A job on a free CPU, or None if there is none."""
         # First, as a frozen master would give the CPU away later, to nobody.
-        if not answers(self.master, seconds=3):
-            raise Unreachable(f"the master at {self.master} does not answer")
-        tag, *rest = ask(self.master, b"[CLIENT_SUBMIT]", self._name, self._name, b"1", b"0")
+        if not self.master.answers(seconds=3):
+            raise Unreachable(f"the master at {self.master.address} does not answer")
+        tag, *rest = self.master.ask(b"[CLIENT_SUBMIT]", self._name, self._name, b"1", b"0")
         if tag == b"[REJECT_CPU_JOB]":
-            raise Unreachable(f"the master at {self.master} has GPUs only")
+            raise Unreachable(f"the master at {self.master.address} has GPUs only")
         return Job(self, pickle.loads(rest[0])) if tag == b"[NORMAL]" else None
 
     def close(self) -> None:
@@ -156,7 +174,8 @@ class Job:
         self._client, self._info, self._name = client, info, uuid.uuid4().hex
         self.host = info.job_address.rpartition(":")[0]
         self.pyfiles, self.ctx = client.files, self
-        self._sockets: list[Any] = []
+        self._key = client.master.key
+        self._connection: Connection | None = None
         client.jobs.add(self._name)
 
     def create(self, cls: type) -> Any:
@@ -165,7 +184,10 @@ class Job:
             probe.connect((self.host, 9))  # Sends nothing. It picks our address on the way to the job.
             heartbeats = f"{probe.getsockname()[0]}:{self._client.port}".encode()
         greeting = (b"[HEARTBEAT]", heartbeats, b"None", b"", self._name.encode())
-        ask(self._info.ping_heartbeat_address, *greeting)
+        with contextlib.suppress(
+            HungUp
+        ):  # The job closes that socket without waiting for its answer to leave.
+            ask(self._info.ping_heartbeat_address, self._key, *greeting, seconds=_SECONDS_TO_ANSWER)
         cls.__module__ = "<by value>"  # Otherwise the job would look for a file at our path.
         _local.job = self
         try:
@@ -180,13 +202,10 @@ class Job:
     def close(self) -> None:
         """Give the CPU back. A job that is still in a call ends after it, or at its next heartbeat."""
         self.abandon()
-        if self._sockets:
-            # An event for a closed monitor would block ZeroMQ's one I/O thread, and so every socket.
-            self._requests.disable_monitor()
-        for one in self._sockets:
-            one.close(0)
+        if self._connection:
+            self._connection.close()
         with contextlib.suppress(Unreachable):
-            ask(self._info.job_address, b"[KILLJOB]", seconds=0.5)
+            ask(self._info.job_address, self._key, b"[KILLJOB]", seconds=_SECONDS_TO_ANSWER)
 
     # What PARL's proxy calls.
 
@@ -194,63 +213,21 @@ class Job:
         return self._info
 
     def socket(self, kind: int) -> Job:
-        import zmq
-
-        context: Any = zmq.Context.instance()
-        self._requests: Any = context.socket(kind)
-        self._requests.heartbeat_ivl, self._requests.heartbeat_timeout = _SILENT_MS // 5, _SILENT_MS
-        self._ends = self._requests.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{self._name}")
-        self._sockets = [self._requests, self._ends]
         return self
 
     def connect(self, address: str) -> None:
-        self._requests.connect(address)
+        self._connection = Connection(address.removeprefix("tcp://"), self._key)
 
     def setsockopt(self, *_: Any) -> None:
         """PARL sets only its own deadlines."""
 
     def send_multipart(self, frames: Sequence[bytes]) -> None:
-        self._requests.send_multipart(frames, copy=False)
+        assert self._connection
+        self._connection.send(frames)
 
     def recv_multipart(self) -> list[bytes]:
-        while not self._requests.poll(200):
-            if self._ends.poll(0) or self._name not in self._client.jobs:
-                raise Unreachable("its job was killed, is frozen, or is cut off")
-        return self._requests.recv_multipart()
-
-
-def run_master(port: int) -> None:
-    """PARL's master, deaf to the workers that it has dropped: their late messages would end it."""
-    master = load(with_paddle=False).remote.Master(port)
-    requests = master.client_socket
-
-    def is_late(message: list[bytes]) -> bool:
-        if message[0] == b"[NEW_JOB]":
-            return pickle.loads(message[1]).worker_address not in master.worker_manager.worker_hostname
-        is_report = message[0] == b"[WORKER_STATUS_UPDATE_TAG]"
-        return is_report and message[1].decode() not in master.worker_manager.worker_hostname
-
-    class Filter:
-        send_multipart, setsockopt = requests.send_multipart, requests.setsockopt
-
-        def recv_multipart(self) -> list[bytes]:
-            while is_late(message := requests.recv_multipart()):
-                requests.send_multipart([b"[NORMAL]"])
-            return message
-
-    master.client_socket = Filter()
-    master.run()
-
-
-def run_worker(master: str, cpus: int, launcher: Sequence[str]) -> None:
-    """PARL's worker. `launcher` is a command that passes its arguments to `run_script`."""
-    worker = load(with_paddle=False).remote.worker
-    worker.XPARL_PYTHON = list(launcher)
-    worker.Worker(master, cpus).run()
-
-
-def run_script(arguments: Sequence[str]) -> None:
-    """One of PARL's programs, without the seconds in which PARL looks for Paddle."""
-    load(with_paddle=False)
-    sys.argv, sys.path[0] = list(arguments), str(Path(arguments[0]).parent)
-    runpy.run_path(arguments[0], run_name="__main__")
+        assert self._connection
+        try:
+            return self._connection.receive(lambda: self._name in self._client.jobs)
+        except Unreachable:
+            raise Unreachable("its job was killed, is frozen, or is cut off") from None
