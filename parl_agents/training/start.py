@@ -19,6 +19,7 @@ from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
 from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
 from parl_agents.config.config import Config
+from parl_agents.data.goals import Goals
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.storage.checkpoints import Checkpoint
@@ -89,12 +90,15 @@ def start_run(
         folder.check_restart()
     factory, weights = _checked_factory(config, environment, folder, given.model, given.scripts, checkpoint)
     held_out = _held_out(config, environment, given.env)
+    goals = Goals(environment) if config.replay and config.replay.hindsight else None
 
     from parl_agents.training.trainer import Trainer  # Only now that the input is good: it loads slowly.
 
     choose_device(config.run.device)
     seed_everything(config.run.seed)
     agent = _agent(factory, weights, checkpoint)
+    for policy in agent.policies.values() if goals else ():
+        policy.goals = goals
     validation = _validation(config, agent, held_out, given.eval_opponent, folder)
     stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
     # Episodes that have to begin anew must not be those that the run began with.
