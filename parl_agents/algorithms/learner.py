@@ -17,6 +17,7 @@ from parl_agents import schedules
 from parl_agents._nests import Nest
 from parl_agents.algorithms import learner_state
 from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.peers import Peers
 from parl_agents.algorithms.target import TargetNetwork
 from parl_agents.backend import modes
 from parl_agents.backend.engine import Engine
@@ -57,6 +58,10 @@ class Learner(Algorithm, Generic[_Settings]):
     """If it is compiled, so is `act`."""
     asynchronous: ClassVar[bool] = False
     """Actors compute the gradients, and the learner applies each as it comes."""
+    perturbs_weights: ClassVar[bool] = False
+    """Actors play episodes with `perturbed` weights, and give their `fitness` in place of rollouts."""
+    peers: Peers | None = None
+    """In data-parallel learning, those with which it averages its gradients."""
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model)
@@ -140,9 +145,10 @@ class Learner(Algorithm, Generic[_Settings]):
             self.engine.value_and_grad(loss, name, LossOutput.of, self.suits_a_graph(batch))
             for name, loss in losses.items()
         ]
-        return [
+        own = [
             (LossOutput(*output).checked(), flat) for output, flat in value_and_grad.each(functions, batch)
         ]
+        return [self.peers.average(*pair, batch) for pair in own] if self.peers else own
 
     def suits_a_graph(self, batch: Any) -> bool:
         """Whether batches like this one repay the recording."""
