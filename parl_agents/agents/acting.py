@@ -24,6 +24,7 @@ from parl_agents.data.steps import ActionOutput, PolicyInput, Step
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
+from parl_agents.models.distributions.noise import CorrelatedNoise
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked
@@ -60,6 +61,7 @@ class ActingAgent(LearningAgent):
         self.resize: FramePreprocessor | None = None
         noise_size = self.hooks.noise_size
         self.filter_inputs = None if noise_size is None else FilterInputs(action_space, noise_size)
+        self._noise = CorrelatedNoise(algorithm.settings.noise_steps, self._correlated_share)
         self._check_model()
 
     @property
@@ -111,12 +113,8 @@ class ActingAgent(LearningAgent):
         )
 
     def update(self, experience: Experience) -> dict[str, float]:
-        with self.alg.updating():
-            metrics = self._learn_from(experience)
-        # Only now, so that learning saw the observations as acting did.
-        for measured in experience.statistics:
-            self.preprocessing.absorb(measured)
-        return metrics
+        with self.preprocessing.absorbing(experience.statistics), self.alg.updating():
+            return self._learn_from(experience)
 
     def get_weights(self) -> Weights:
         """The model's weights, and the normalisers' statistics."""
@@ -155,10 +153,12 @@ class ActingAgent(LearningAgent):
             return action, state, {key: info[key] for key in _RECORDED if key in info} if collecting else info
 
         name = f"{type(self.alg).__name__}.act(greedy={greedy}, value={value})"
+        is_correlated = collecting and self.alg.settings.correlated_noise
+        noise = self._noise.step if is_correlated else contextlib.nullcontext
 
         def compute(*inputs: Nest) -> Nest:
             engine = self.alg.engine
-            with engine.running(training=collecting):
+            with engine.running(training=collecting), noise():
                 if collecting and self.alg.acts_compiled and (graph := engine.graph(act, name, *inputs)):
                     graph.run()
                     return graph.results()
@@ -186,11 +186,15 @@ class ActingAgent(LearningAgent):
 
     def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
         """What an actor sends for a rollout."""
+        self._noise.restart()
         statistics = [self.preprocessing.measure(rollout)]
         return Experience(int(rollout.valid.sum()), episodes, rollouts=[rollout], statistics=statistics)
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
         raise NotImplementedError
+
+    def _correlated_share(self) -> float:
+        return self.alg.settings.correlated_noise * (1 - self.alg.progress)
 
     def _mask(self, obs: Nest, mask: np.ndarray | None, batch_axes: int) -> np.ndarray | None:
         return action_forms.allowed(self.action_space, obs, mask, batch_axes) if self.mask_in_obs else mask

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,9 @@ class Preprocessing:
     def __init__(
         self, observation_space: Any, settings: AgentSettings, gamma: float, raw: Collection[str]
     ) -> None:
-        self._gamma = gamma
+        self._gamma, self._is_invariant = gamma, settings.unit_invariant
         self.observations = ObservationPreprocessor(observation_space, settings, raw)
-        self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
+        self.rewards = RewardScaler(gamma, settings.unit_invariant) if settings.scale_rewards else None
 
     def measure(self, rollout: Rollout) -> dict[str, Moments]:
         measured = self.observations.measure(rollout.obs, rollout.valid)
@@ -41,14 +42,29 @@ class Preprocessing:
         measured = self.observations.measure(nests.index(obs, None), np.ones((1, len(reward)), bool))
         if self.rewards:
             horizon = 1 / max(1 - self._gamma**2, 1e-4)
-            measured[_RETURN] = Moments.of(reward * np.sqrt(horizon))
+            measured[_RETURN] = self.rewards.moments_of(reward * np.sqrt(horizon))
         return measured
 
     def absorb(self, measured: Mapping[str, Moments]) -> None:
-        if measured:
-            self.observations.absorb(measured)
-        if self.rewards:
-            self.rewards.absorb(measured[_RETURN])
+        self._merge([measured], measured.keys())
+
+    @contextlib.contextmanager
+    def absorbing(self, statistics: Sequence[Mapping[str, Moments]]) -> Iterator[None]:
+        """Around the update on the steps that were measured. After an error nothing has been absorbed.
+
+        Learning should see observations as acting did, so they are absorbed afterwards. Without
+        constants to fall back on, the first observations and all rewards have to be absorbed before.
+        """
+        earlier = self._moments()
+        is_due = {path: path == _RETURN or not one.samples for path, one in earlier.items()}
+        first = {path for path in earlier if self._is_invariant and is_due[path]}
+        self._merge(statistics, first)
+        try:
+            yield
+        except BaseException:
+            self._set_moments(earlier)
+            raise
+        self._merge(statistics, earlier.keys() - first)
 
     def get_weights(self) -> dict[str, np.ndarray]:
         return {
@@ -62,9 +78,7 @@ class Preprocessing:
             path: Moments(*(np.array(weights[f"{PREFIX}{path}/{field}"]) for field in Moments._fields))
             for path in self._moments()
         }
-        if self.rewards:
-            self.rewards.moments = moments.pop(_RETURN)
-        self.observations.set_moments(moments)
+        self._set_moments(moments)
 
     def check(self, weights: Mapping[str, np.ndarray]) -> None:
         """Refuse weights that were learned with other preprocessing."""
@@ -77,6 +91,17 @@ class Preprocessing:
                 "The weights were learned with other preprocessing: "
                 f"they have {theirs}, and this agent has {ours}."
             )
+
+    def _merge(self, statistics: Sequence[Mapping[str, Moments]], paths: Collection[str]) -> None:
+        for measured in statistics:
+            own = self._moments()
+            self._set_moments({path: own[path].merge(measured[path]) for path in measured if path in paths})
+
+    def _set_moments(self, moments: Mapping[str, Moments]) -> None:
+        if self.rewards and _RETURN in moments:
+            self.rewards.moments = moments[_RETURN]
+        if observed := {path: one for path, one in moments.items() if path != _RETURN}:
+            self.observations.set_moments(observed)
 
     def _moments(self) -> dict[str, Moments]:
         return self.observations.moments | ({_RETURN: self.rewards.moments} if self.rewards else {})

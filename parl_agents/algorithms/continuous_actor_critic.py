@@ -18,6 +18,7 @@ from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
+from parl_agents.models.distributions import noise
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.continuous import ControlSettings
@@ -41,7 +42,7 @@ class ContinuousActorCritic(OffPolicy[_Settings]):
         if greedy:
             action = self.predict(obs)
         elif self.steps < self.settings.learning_starts:
-            action = paddle.uniform([len(nests.leaves(obs)[0]), self.action_size])
+            action = noise.uniform([len(nests.leaves(obs)[0]), self.action_size], -1.0, 1.0)
         else:
             action = self.explore(obs)
         return (

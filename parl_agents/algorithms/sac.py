@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from parl_agents._nests import Nest
+from parl_agents.algorithms import losses
 from parl_agents.algorithms.continuous_actor_critic import ContinuousActorCritic, min_q
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.data.transitions import TransitionBatch
@@ -53,7 +54,7 @@ class SAC(ContinuousActorCritic[SACSettings]):
         """J_Q, equations 3 and 5."""
         with self.inference():
             action, log_prob = self.sample_action(batch.next_obs)
-            soft_value = min_q(self.target, batch.next_obs, action) - self.alpha * log_prob
+            soft_value = losses.soft_value(min_q(self.target, batch.next_obs, action), log_prob, self.alpha)
             y = batch.reward + batch.discount * soft_value
         return self.bellman_error(batch, y)
 
@@ -61,18 +62,22 @@ class SAC(ContinuousActorCritic[SACSettings]):
         """J_π, equation 9. It shares its sample, and its optimiser, with J_α."""
         action, log_prob = self.sample_action(batch.obs)
         alpha, entropy = self.alpha, -log_prob.mean()
-        pi_loss = -min_q(self.model, batch.obs, action).mean() - alpha * entropy
+        pi_loss = -losses.soft_value(min_q(self.model, batch.obs, action), log_prob, alpha).mean()
         loss = pi_loss + self.temperature_loss(entropy.detach())
         return LossOutput(loss, {"pi_loss": pi_loss, "entropy": entropy, "temperature": alpha})
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
         """J_α, equation 18, in log α: the temperature rises while the entropy is below its target."""
         target = self.settings.target_entropy
-        return self.log_temperature * (entropy - (-self.action_size if target is None else target))
+        target = -self.action_size if target is None else target
+        return losses.temperature_loss(self.log_temperature, entropy, target)
 
     def train_step(self, batch: TransitionBatch) -> None:
         """Algorithm 1, but with all gradients at the same weights, so that each can have a core."""
-        self.minimize(batch, critic=self.critic_loss, actor=self.actor_loss)
+        if self.updates % self.settings.policy_delay == 0:
+            self.minimize(batch, critic=self.critic_loss, actor=self.actor_loss)
+        else:
+            self.minimize(batch, critic=self.critic_loss)
         self.target.soft_update(self.settings.tau)
 
     def predict(self, obs: Nest) -> Tensor:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import paddle
 from paddle import Tensor
 
 from parl_agents._nests import Nest
+from parl_agents.algorithms import losses
 from parl_agents.algorithms.continuous_actor_critic import ContinuousActorCritic, min_q, q_values
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.core.model import Hooks
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.action_values import TD3Model
+from parl_agents.models.distributions import noise
 from parl_agents.settings.continuous import TD3Settings
 
 
@@ -28,7 +29,7 @@ class TD3(ContinuousActorCritic[TD3Settings]):
         """Clipped double Q-learning (equation 10) with target policy smoothing (equation 14)."""
         s = self.settings
         with self.inference():
-            action = _noisy(self.target.policy(batch.next_obs), s.target_noise, s.target_noise_clip)
+            action = losses.noisy(self.target.policy(batch.next_obs), s.target_noise, s.target_noise_clip)
             y = batch.reward + batch.discount * min_q(self.target, batch.next_obs, action)
         return self.bellman_error(batch, y)
 
@@ -49,8 +50,5 @@ class TD3(ContinuousActorCritic[TD3Settings]):
         return self.model.policy(obs)
 
     def explore(self, obs: Nest) -> Tensor:
-        return _noisy(self.model.policy(obs), self.settings.exploration_noise, limit=2.0)
-
-
-def _noisy(action: Tensor, scale: float, limit: float) -> Tensor:
-    return (action + (scale * paddle.randn(action.shape)).clip(-limit, limit)).clip(-1.0, 1.0)
+        action = self.model.policy(obs)
+        return (action + self.settings.exploration_noise * noise.normal(action.shape)).clip(-1.0, 1.0)

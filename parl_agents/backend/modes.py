@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -107,7 +107,8 @@ def plain_values(roots: Iterable[nn.Layer]) -> list[Any]:
     own = [
         one for one in layers_in(roots) if not type(one).__module__.startswith(("paddle.", "parl_agents."))
     ]
-    return [pair for one in own for pair in vars(one).items() if isinstance(pair[1], (numbers.Number, str))]
+    plain = int, float, str, np.generic
+    return [pair for one in own for pair in vars(one).items() if isinstance(pair[1], plain)]
 
 
 def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:

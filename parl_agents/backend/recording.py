@@ -135,6 +135,13 @@ def randn(shape: Sequence[int]) -> Tensor:
     return paddle.randn(shape)
 
 
+def fed(source: Callable[[], np.ndarray], shape: Sequence[int]) -> Tensor:
+    """The float32 array that `source` gives. A graph asks it anew before each run."""
+    if recording := current():
+        return recording.input(shape, paddle.float32, source)
+    return to_tensor(source())
+
+
 def in_numpy(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
     """A function of arrays, whose result is shaped like the first, as an operation without a gradient."""
 

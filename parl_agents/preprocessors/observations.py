@@ -15,6 +15,7 @@ from parl_agents.preprocessors.moments import Moments
 from parl_agents.settings.groups import AgentSettings
 
 _CLIP = 10.0
+_FLOAT32 = np.finfo(np.float32)
 _FRAME_SPREADS = 4.0
 """Centred frames are divided by this many standard deviations, as what moves is rare and bright."""
 
@@ -34,6 +35,7 @@ class ObservationPreprocessor:
     def __init__(self, space: Any, settings: AgentSettings, raw: Collection[str] = ()) -> None:
         self._nest = spaces.as_nest(space)
         self._spaces = nests.named_leaves(self._nest, "obs")
+        self._is_invariant = settings.unit_invariant
         self._running: list[str] = []
         self._frames: list[str] = []
         self._scaled: list[str] = []
@@ -82,7 +84,7 @@ class ObservationPreprocessor:
     def _refresh(self) -> None:
         affine: dict[str, tuple[Any, Any]] = dict.fromkeys(self._scaled, (0.0, 1 / 255))
         for path in self._running:
-            affine[path] = self.moments[path].mean, 1 / np.sqrt(self.moments[path].variance + 1e-8)
+            affine[path] = self.moments[path].mean, self._standardizing(self.moments[path])
         for path in self._frames:
             samples, mean, variance = self.moments[path]
             # An image that never changed under random play gives no scale.
@@ -98,6 +100,13 @@ class ObservationPreprocessor:
             )
             for path, (shift, scale) in affine.items()
         }
+
+    def _standardizing(self, moments: Moments) -> np.ndarray:
+        """The factor. If it is to be invariant, 0 for a number that has not varied, as float32 sees it."""
+        if not self._is_invariant:
+            return 1 / np.sqrt(moments.variance + 1e-8)
+        spread = np.sqrt(moments.variance) * bool(moments.samples)
+        return 1 / np.where(spread > _FLOAT32.tiny + _FLOAT32.eps * np.abs(moments.mean), spread, np.inf)
 
     def _convert(self, path: str, space: Any, part: np.ndarray) -> np.ndarray:
         x: np.ndarray = part.astype(spaces.input_dtype(space), order="C")

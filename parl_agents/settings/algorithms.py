@@ -61,6 +61,10 @@ class AlgorithmSettings(Settings):
     """Decoupled in AdamW, else an L2 penalty. Unset: 0.01 in AdamW, else none."""
     max_grad_norm: Positive | None = 40.0
     """Clip the gradient's global norm to this."""
+    correlated_noise: Fraction = 0.0
+    """Share of the environments whose [noise is correlated in time](algorithms.md#exploration), at first."""
+    noise_steps: Count = 16
+    """Its correlation time τ."""
     compile: Literal["auto"] | bool = "auto"
     """`auto`, `true` or `false`, which is [stock eager Paddle](architecture.md#compile) throughout."""
 

@@ -35,6 +35,8 @@ class SACSettings(ControlSettings):
     """Tune α automatically toward `target_entropy`."""
     target_entropy: Number | None = None
     """In nats, of actions between -1 and 1. Unset: minus the action dimension."""
+    policy_delay: Count = 1
+    """Critic updates for each update of the actor and the temperature."""
 
 
 class TD3Settings(ControlSettings):

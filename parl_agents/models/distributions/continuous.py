@@ -12,7 +12,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
-from parl_agents.backend.recording import randn
+from parl_agents.models.distributions import noise
 from parl_agents.models.distributions.base import Distribution
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -32,7 +32,7 @@ class Gaussian(Distribution):
         return self.scale.log().sum(-1) + self.loc.shape[-1] * _HALF_LOG_TWO_PI
 
     def sample(self) -> Tensor:
-        return (self.loc + self.scale * paddle.randn(self.loc.shape)).detach()
+        return (self.loc + self.scale * noise.normal(self.loc.shape)).detach()
 
     def mode(self) -> Tensor:
         return self.loc
@@ -111,10 +111,10 @@ def squashed_sample(loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
 
     With the noise at hand, that takes a third of the operations of `log_prob`.
     """
-    noise = randn(loc.shape)
-    action = (loc + log_scale.exp() * noise).tanh()
+    epsilon = noise.normal(loc.shape)
+    action = (loc + log_scale.exp() * epsilon).tanh()
     log_slope = (1 + _EDGE - action.square()).log()
-    return action, (-0.5 * noise.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)
+    return action, (-0.5 * epsilon.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)
 
 
 class Beta(_Bounded):

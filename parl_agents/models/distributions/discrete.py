@@ -10,6 +10,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
+from parl_agents.models.distributions import noise
 from parl_agents.models.distributions.base import Distribution, Nested
 
 _MANY_OPTIONS = 32
@@ -34,7 +35,7 @@ class Categorical(Distribution):
 
     def sample(self) -> Tensor:
         # The Gumbel-max trick. The noise is kept finite, so that it never lifts a masked option.
-        uniform = paddle.uniform(self.logits.shape, min=1e-20, max=1 - 2e-7)
+        uniform = noise.uniform(self.logits.shape, 1e-20, 1 - 2e-7)
         return (self.logits.detach() - (-uniform.log()).log()).argmax(-1)
 
     def mode(self) -> Tensor:
@@ -93,7 +94,9 @@ class Bernoulli(Distribution):
         self.logits = logits
 
     def sample(self) -> Tensor:
-        return (paddle.rand(self.logits.shape) < F.sigmoid(self.logits.detach())).astype("float32")
+        return (noise.uniform(self.logits.shape, 0.0, 1.0) < F.sigmoid(self.logits.detach())).astype(
+            "float32"
+        )
 
     def mode(self) -> Tensor:
         return (self.logits > 0).astype("float32")
