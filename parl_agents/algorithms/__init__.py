@@ -6,6 +6,7 @@ from parl_agents.algorithms.a3c import A3C
 from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.impala import IMPALA
 from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.oac import OAC
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.algorithms.ppo import PPO
@@ -18,6 +19,7 @@ __all__ = [
     "A3C",
     "DQN",
     "IMPALA",
+    "OAC",
     "PPO",
     "REINFORCE",
     "SAC",

@@ -72,6 +72,14 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target: float) -> Tenso
     return log_alpha * (entropy - target)
 
 
+def conservative_gap(others: Tensor, q: Tensor) -> Tensor:
+    """CQL(H)'s penalty (Kumar et al., 2020, equation 4): the soft maximum of Q, less Q of the data's action.
+
+    `others` has along its last axis all actions' values, or sampled ones less their log densities.
+    """
+    return others.logsumexp(-1) - q
+
+
 def noisy(action: Tensor, scale: float, limit: float) -> Tensor:
     """With Gaussian noise that is clipped to ± `limit`, and kept between -1 and 1 (Fujimoto et al., 2018)."""
     return (action + (scale * randn(action.shape)).clip(-limit, limit)).clip(-1.0, 1.0)

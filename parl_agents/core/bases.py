@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from parl_agents._runtime import forking, silent_logs
+from parl_agents._runtime import forking, silent_logs, without_scipy_signal
 
 
 class _Plain:
@@ -27,7 +27,7 @@ class _Plain:
 
 def _choose() -> tuple[Any, Any, Any]:
     try:
-        with silent_logs(), forking():
+        with silent_logs(), forking(), without_scipy_signal():
             from parl.core.paddle import Agent, Algorithm, Model
     except Exception:  # A missing PARL, and every way in which its old dependencies fail.
         return paddle.nn.Layer, _Plain, _Plain

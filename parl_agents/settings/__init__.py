@@ -12,6 +12,7 @@ from parl_agents.settings.algorithms import (
     REINFORCESettings,
 )
 from parl_agents.settings.continuous import SACSettings, TD3Settings
+from parl_agents.settings.oac import OACSettings
 from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "A3CSettings",
     "DQNSettings",
     "IMPALASettings",
+    "OACSettings",
     "OffPolicySettings",
     "OnPolicySettings",
     "PPOSettings",

@@ -1,0 +1,49 @@
+"""Optimistic actor-critic (Ciosek et al., 2019): SAC, which explores toward an upper bound on Q."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from parl_agents._nests import Nest
+from parl_agents.algorithms.continuous_actor_critic import q_values
+from parl_agents.algorithms.sac import SAC
+from parl_agents.backend.gradients import value_and_grad
+from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.settings.oac import OACSettings
+
+
+class OAC(SAC):
+    """It learns as SAC does. Only the exploring policy differs."""
+
+    settings_class: type[Any] = OACSettings
+    settings: OACSettings
+    compilable = True
+
+    def explore(self, obs: Nest) -> Tensor:
+        s, (loc, log_scale) = self.settings, self.model.policy(obs)
+        gradient = upper_bound_gradient(self.model, obs, loc, s.beta)
+        return squashed_sample(loc + optimistic_shift(gradient, log_scale.exp(), s.delta), log_scale)[0]
+
+
+def upper_bound_gradient(model: nn.Layer, obs: Nest, loc: Tensor, beta: float) -> Tensor:
+    """Of Q_UB = μ_Q + β σ_Q at the action tanh(`loc`), by `loc`."""
+    loc = loc.detach()
+    loc.stop_gradient = False
+
+    def upper_bound(obs: Nest) -> Tensor:
+        q = paddle.stack(q_values(model, obs, loc.tanh()))
+        return (q.mean(0) + beta * (q.max(0) - q.min(0)) / 2).sum()
+
+    with paddle.enable_grad():
+        weights = [one for one in model.parameters() if not one.stop_gradient]
+        return value_and_grad(upper_bound, [loc], weights)(obs)[1].reshape(loc.shape)
+
+
+def optimistic_shift(gradient: Tensor, scale: Tensor, delta: float) -> Tensor:
+    """Proposition 1: the move of a Gaussian's mean, by a KL of `delta`, that most follows `gradient`."""
+    natural = scale.square() * gradient
+    return math.sqrt(2 * delta) * natural / ((natural * gradient).sum(-1, keepdim=True).sqrt() + 1e-5)

@@ -1,0 +1,43 @@
+"""`parl.utils.logger`: lines on standard output, and once it has a folder, in `log.log` there."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+_FORMAT = logging.Formatter("[%(asctime)s %(filename)s:%(lineno)d] %(message)s", "%m-%d %H:%M:%S")
+_log = logging.Logger(__name__, logging.DEBUG)
+_folder: str | None = None
+
+debug, info, warning, warn, error = _log.debug, _log.info, _log.warning, _log.warning, _log.error
+exception, critical, set_level = _log.exception, _log.critical, _log.setLevel
+
+
+def set_dir(dirname: str | os.PathLike[str]) -> None:
+    """What the folder holds stays."""
+    global _folder
+    os.makedirs(_folder := os.fspath(dirname), exist_ok=True)
+    for earlier in _log.handlers[1:]:
+        _log.removeHandler(earlier)
+        earlier.close()
+    _add(logging.FileHandler(Path(_folder, "log.log"), encoding="utf-8"))
+
+
+def auto_set_dir(action: str | None = None) -> str:
+    """`train_log/SCRIPT`, as with PARL's `action` of keeping, whichever is given."""
+    set_dir(folder := os.path.join("train_log", Path(sys.argv[0]).stem))
+    return folder
+
+
+def get_dir() -> str | None:
+    return _folder
+
+
+def _add(handler: logging.Handler) -> None:
+    handler.setFormatter(_FORMAT)
+    _log.addHandler(handler)
+
+
+_add(logging.StreamHandler(sys.stdout))
