@@ -15,6 +15,8 @@ from collections.abc import Iterator
 
 from parl_agents import _cgroups
 
+_most_cores = math.inf
+
 
 def prepare_imports() -> None:
     """Set what Paddle and PARL read once, as they load."""
@@ -62,7 +64,13 @@ def without_scipy_signal() -> Iterator[None]:
 def cores() -> int:
     """How many cores this process may use, by its affinity and by its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(allowed, _cgroups.cpu_quota()))
+    return math.ceil(min(allowed, _cgroups.cpu_quota(), _most_cores))
+
+
+def limit_cores(count: int) -> None:
+    """For a process that shares its host with others like it."""
+    global _most_cores
+    _most_cores = count
 
 
 def seed_everything(*keys: int) -> None:

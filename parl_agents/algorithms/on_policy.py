@@ -170,6 +170,8 @@ class OnPolicy(Learner[_Settings]):
         """Standardised over the valid steps, if the settings say so."""
         if not self.settings.normalize_advantages:
             return advantages
+        if self.peers:
+            return self.peers.standardize(advantages, valid)
         return losses.standardize(advantages, losses.mean_weights(valid))
 
     def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
