@@ -288,3 +288,7 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     join.add_argument("master", metavar="HOST:PORT")
     join.add_argument("--cpus", metavar="N", help="for actors (default: all)")
     status.add_argument("master", metavar="HOST:PORT", nargs="?", help="default: this host's")
+    for action in (start, join, status):
+        action.add_argument(
+            "--key", metavar="FILE", help="the cluster's secret; without one, its ports run any code"
+        )

@@ -182,7 +182,7 @@ def _checked_factory(
         factory, masked_agents=environment.masked_agents, takes_turns=environment.is_turn_based
     )
     if config.actors.cluster:
-        xparl.check_master(config.actors.cluster)
+        xparl.check_master(config.actors.cluster, config.actors.cluster_key)
     return factory, weights
 
 
