@@ -202,6 +202,7 @@ def locked():
         (Walk(), {"env_kwargs": {"size": 2}}, "made already"),
         (locked(), {"eval_every": 10}, "eval_every, needs an environment of its own"),
         (locked(), {"actors": 1}, "actors=1 needs an environment of its own"),
+        (lambda env=Batch(): env, {}, "closed.*same environment"),  # noqa: B008
         (Batch, {"stagger_episodes": True}, "stagger_episodes"),
         (Batch, {"frame_skip": 2}, "frame settings"),
         (Batch, {"wrappers": ["gymnasium.wrappers:FlattenObservation"]}, "gymnasium.wrappers.vector"),
@@ -255,6 +256,12 @@ def test_evaluation_in_training_leaves_the_instance_alone(train):
 
     with pytest.warns(UserWarning, match="pickled copy"):
         assert played(eval_every=16, eval_episodes=3) == played()
+
+
+def test_a_callable_that_shares_one_environment_with_evaluation_is_named():
+    env = Walk()
+    with pytest.warns(UserWarning, match="eval_every.*same environment"):
+        plan("a2c", lambda: env, None, {"num_envs": 1, "eval_every": 10})
 
 
 def test_workers_share_a_vector_id_and_the_run_resumes(train):

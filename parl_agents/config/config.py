@@ -177,6 +177,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     config.learner.check_intent(settings)
     env_arguments.overridden(env, config.environment.env_kwargs)
     environment = Environment(env, critic_only=config.critic_only, **config.environment.model_dump())
+    copy_counts.check_sharing(environment, config.actors.actors, config.run.eval_every)
     return dataclasses.replace(config, environment=environment.settings), environment
 
 

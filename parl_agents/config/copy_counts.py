@@ -63,14 +63,20 @@ def check(flat: Mapping[str, Any], environment: Environment) -> None:
             raise InputError(f"The instance is {what}, and cannot be split over actors={actors}. {remedy}")
         if num_envs != size:
             raise InputError(f"The instance is {what}, not num_envs={num_envs}. {remedy}")
-        if actors or flat.get("eval_every"):
-            environment.check_duplicate(f"actors={actors}" if actors else EVALUATION)
     elif size and num_envs != size * max(1, actors):
         raise InputError(
             f"The callable makes vector environments of {size} copies, which cannot be split or joined into "
             f"num_envs={num_envs} over actors={actors}. Each actor makes one, so set num_envs="
             f"{size * max(1, actors)}. Or give the callable a parameter num_envs."
         )
+
+
+def check_sharing(environment: Environment, actors: int, eval_every: int | None) -> None:
+    """Before the run starts: a worker, and evaluation beside training, need copies of their own."""
+    if actors and environment.is_instance:
+        environment.check_duplicate(f"actors={actors}")
+    elif eval_every and not actors:
+        environment.check_duplicate(EVALUATION)
 
 
 def _count(flat: Mapping[str, Any], name: str) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ import gymnasium
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError, unknown
 
+SAME = "The callable returns the same environment each time. Let it make a new one, or pass the instance."
 _MISSING = object()
+_seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _STATISTICS = {
     "obs_rms": "each copy scales observations in its own way, and evaluation and resume start again from "
     "none. Use the setting normalize_observations in its place.",
@@ -37,9 +40,15 @@ def make_all(make: Callable[[], Any], count: int) -> list[Any]:
                 ) from error
             opened.callback(envs[-1].close)
         if len({id(env.unwrapped) for env in envs}) < count:
-            raise InputError("The callable returns the same environment each time. It must make a new one.")
+            raise InputError(SAME)
         opened.pop_all()
     return envs
+
+
+def was_seen(env: Any) -> bool:
+    """Whether this has been asked of the same environment before."""
+    known, _seen[id(env.unwrapped)] = id(env.unwrapped) in _seen, env.unwrapped
+    return known
 
 
 def call(envs: Sequence[Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

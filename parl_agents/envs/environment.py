@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import (
     agent_lists,
     atari,
     copies,
+    kinds,
     lookup,
     masks,
     native,
@@ -36,9 +35,6 @@ from parl_agents.envs.views import Views, view_spaces
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
-
-_MUJOCO = "gymnasium.envs.mujoco"
-_CLASSIC = "gymnasium.envs.classic_control"
 
 
 class Environment:
@@ -63,6 +59,7 @@ class Environment:
             self.is_vector = isinstance(made, gymnasium.vector.VectorEnv)
             """Whether it is a `gymnasium.vector.VectorEnv`, which steps all its copies at once."""
             self._is_listed = isinstance(made, gymnasium.Env) and agent_lists.is_team(made)
+            self._is_reused = copies.was_seen(made)
             self._count_copies(made, size is not None, needs_size)
             probe = self._as_one(made)
             (self._examine if isinstance(probe, gymnasium.Env) else self._examine_team)(probe)
@@ -82,9 +79,11 @@ class Environment:
             return (native.method if self.is_vector else copies.attribute)(env, name)
 
     def check_duplicate(self, user: str) -> None:
-        """Refuse an instance of which `user`, such as a setting, cannot have a copy."""
+        """Name an environment of which `user`, such as a setting, cannot have a copy of its own."""
         if isinstance(self._maker, Instance):
             self._maker.duplicate(user)
+        elif self._is_reused:
+            self.warn(f"{user} resets the environment in which training plays. {copies.SAME}")
 
     def make_vector(
         self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
@@ -157,7 +156,7 @@ class Environment:
         if not (self.masked_agents or spaces.MASK_KEY in getattr(probe.observation_space, "spaces", ())):
             masks.name_unread(probe, info, self.warn)
         self._is_atari = atari.shows_screen(probe)
-        self.kinds = self._kinds(probe, probe.observation_space, probe.action_space)
+        self.kinds = kinds.of(probe, probe.observation_space, probe.action_space, self._critic_only)
         self.source_space: Any = probe.observation_space
         """Of the observations before frames are preprocessed."""
         self.settings = self._completed(probe)
@@ -196,7 +195,7 @@ class Environment:
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
         self.observation_space = view_spaces(observed, state_space, self.settings, self._critic_only)
         self.action_space = gymnasium.spaces.Dict(list(acted.items()))
-        self.kinds = self._kinds(probe, self.source_space, self.action_space)
+        self.kinds = kinds.of(probe, self.source_space, self.action_space, self._critic_only)
 
     def _make_bare(self, **kwargs: Any) -> Any:
         s = self.settings
@@ -248,38 +247,6 @@ class Environment:
         if s.noop_max not in (0, EnvSettings().noop_max):
             self.warn("noop_max is for Atari games with raw screens, so it has no effect here.")
         return s
-
-    def _kinds(self, probe: Any, *both_spaces: Any) -> list[str]:
-        observed, acted = (nests.leaves(spaces.as_nest(space)) for space in both_spaces)
-        family = type(probe.simulator if isinstance(probe, FirstCopy) else probe.unwrapped).__module__
-        boxes = [part for part in acted if isinstance(part, gymnasium.spaces.Box)]
-        holds = {
-            "default": True,
-            "continuous": bool(boxes),
-            "many-actions": sum(map(spaces.size, boxes)) > 2,
-            "tabular": all(map(spaces.choices, observed)),
-            "mujoco": family.startswith(_MUJOCO),
-            "classic": family.startswith(_CLASSIC),
-            "goals": spaces.has_goals(both_spaces[0]),
-            "pixels": any(spaces.image_shape(part) for part in observed),
-            "grid": all(map(self._has_grid, both_spaces[0].values() if self.agents else both_spaces[:1])),
-            "atari": self._is_atari,
-            "multi-agent": bool(self.agents),
-            "turn-based": self.is_turn_based,
-        }
-        kinds = [kind for kind, held in holds.items() if held]
-        if self._is_atari:
-            return [*kinds, vars(probe.unwrapped)["_game"]]
-        if self.agents:
-            return [*kinds, re.sub(r"[-_]v\d+$", "", str(getattr(probe, "metadata", {}).get("name")))]
-        return [*kinds, spec.name] if (spec := probe.unwrapped.spec) else kinds
-
-    def _has_grid(self, space: Any) -> bool:
-        """Whether the actor sees one."""
-        nest = spaces.as_nest(space)
-        if isinstance(nest, dict):
-            nest = {key: nest[key] for key in nest if key not in (*self._critic_only, spaces.MASK_KEY)}
-        return any(map(spaces.is_grid, nests.leaves(nest)))
 
 
 def _has_mask(info: Any) -> bool:

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env
 
 from parl_agents._references import import_module, resolve
 from parl_agents.envs import zoo
+from parl_agents.envs.copies import SAME
 from parl_agents.envs.instances import Instance, is_environment
 from parl_agents.envs.results import OLD_API
 from parl_agents.errors import InputError, unknown
@@ -105,6 +106,8 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any], vectorize: b
             else "The callable must return one gymnasium.Env, VectorEnv or PettingZoo environment, "
             f"not a {type(env).__name__}."
         )
+    if isinstance(env, gymnasium.vector.VectorEnv) and env.closed:
+        raise InputError(f"The vector environment is closed. {SAME}")
     with contextlib.ExitStack() as opened:
         opened.callback(env.close)
         for wrapper in wrappers:
