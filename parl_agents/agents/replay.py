@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,15 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.algorithms.metrics import LossOutput, means
+from parl_agents.agents.replay_loop import ReplayLoop, train_on
+from parl_agents.algorithms.metrics import means
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.goals import ACHIEVED, DESIRED, Goals
 from parl_agents.data.hindsight import HindsightBuffer
 from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.data.rollout import Episode, Experience, Rollout
-from parl_agents.data.transitions import TransitionBatch
+from parl_agents.data.sequences import SequenceBuffer
+from parl_agents.data.transitions import SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.observations import checked
@@ -54,8 +53,10 @@ class ReplayAgent(ActingAgent):
 
     def learn(self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any) -> dict[str, float]:
         """One update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
-        if self.alg.settings.hindsight:
-            raise InputError("hindsight needs whole episodes, not a flat batch. Use update, with actors.")
+        if self.alg.settings.hindsight or nests.leaves(self.state_form):
+            raise InputError(
+                "Hindsight and a memory cannot learn from a flat batch. Use update, with actors."
+            )
         obs, next_obs = (checked(self.observation_space, one) for one in (obs, next_obs))
         reward, terminal = (np.array(column, np.float32).ravel() for column in (reward, terminal))
         action, discount = action_forms.from_env(self.action_space, action), 1 - terminal
@@ -66,13 +67,14 @@ class ReplayAgent(ActingAgent):
         reward = self.preprocessing.rewards(reward) if self.preprocessing.rewards else reward
         with self.alg.updating():
             self.alg.steps += 1
-            return means(
-                self._update(self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs)))
-            )
+            batch = self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs))
+            return means(train_on(self.alg, batch))
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
         both, settings = (self.observation_space, self.action_space), self.alg.settings
+        if nests.leaves(self.state_form):
+            return SequenceBuffer(*both, settings, self.state_form, self._frame_stack)
         if not settings.hindsight:
             return ReplayBuffer(*both, settings, self._frame_stack)
         if self.goals is None:
@@ -89,51 +91,18 @@ class ReplayAgent(ActingAgent):
         return experience
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
-        buffer, before = self.buffer, self.buffer.steps // self.members
-        for rollout in experience.rollouts:
-            buffer.add(rollout)
-        self.alg.steps += (now := buffer.steps // self.members) - before
-        outputs: list[LossOutput] = []
-        for rows, batch in self._minibatches(self._updates_due(now) - self._updates_due(before)):
-            outputs += (new := self._update(batch))
-            if self.alg.settings.prioritized:
-                buffer.set_errors(rows, self._td_error(new))
-        return means(outputs) | {"gradient_updates": self.alg.updates}
+        loop = ReplayLoop(self.alg, self.buffer, self._preprocessed, self.preprocessing.rewards, self.members)
+        return loop.learn_from(experience.rollouts)
 
-    def _updates_due(self, steps: int) -> int:
-        """It goes by steps alone, so the actors' speed cannot move it."""
-        s = self.alg.settings
-        return math.floor(s.updates_per_step * max(0, steps - s.learning_starts) + 1e-6)
-
-    def _td_error(self, outputs: Sequence[LossOutput]) -> np.ndarray:
-        errors = next((one.td_error for one in outputs if one.td_error is not None), None)
-        if errors is None or errors.size != self.alg.settings.minibatch_size:
-            raise InputError(
-                "prioritized=true needs a loss whose LossOutput has a td_error for each transition."
-            )
-        return errors.ravel()
-
-    def _minibatches(self, count: int) -> Iterator[tuple[np.ndarray, TransitionBatch]]:
-        size, most = self.alg.settings.minibatch_size, self.buffer.most_at_once
-        for done in range(0, count, most):
-            rows, drawn = self.buffer.sample(
-                self.alg.progress, self.preprocessing.rewards, min(most, count - done)
-            )
-            drawn = self._preprocessed(drawn)
-            for start in range(0, len(rows), size):
-                yield (
-                    rows[start : start + size],
-                    TransitionBatch(*nests.index(drawn, slice(start, start + size))),
-                )
-
-    def _preprocessed(self, batch: TransitionBatch) -> TransitionBatch:
+    def _preprocessed(self, batch: Any) -> Any:
         observations = self.preprocessing.observations
+        if isinstance(batch, SequenceBatch):
+            steps = batch.transitions
+            next_obs = nests.index(batch.obs, np.unravel_index(steps.next_obs, batch.first.shape))
+            steps = steps._replace(next_mask=self._mask(next_obs, steps.next_mask, 1))
+            return batch._replace(obs=observations(batch.obs), transitions=steps)
         return batch._replace(
             obs=observations(batch.obs),
             next_obs=observations(batch.next_obs),
             next_mask=self._mask(batch.next_obs, batch.next_mask, 1),
         )
-
-    def _update(self, batch: TransitionBatch) -> Sequence[LossOutput]:
-        self.alg.engine.snapshot()
-        return self.alg.update(TransitionBatch(*nests.map_leaves(to_tensor, batch)))

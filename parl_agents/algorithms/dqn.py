@@ -1,4 +1,4 @@
-"""Deep Q-learning (Mnih et al., 2015)."""
+"""Deep Q-learning (Mnih et al., 2015), also with quantile regression (Dabney et al., 2018)."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from parl_agents.settings.off_policy import DQNSettings
 
 
 class DQN(OffPolicy[DQNSettings]):
-    """`model(obs)` gives each action's value. No masked action is taken, or bootstrapped from."""
+    """`model(obs)` gives each action's value, or its quantiles. No masked action is taken, or bootstrapped from."""
 
     settings_class = DQNSettings
     model_class = QModel
@@ -29,10 +29,17 @@ class DQN(OffPolicy[DQNSettings]):
         """In double Q-learning (van Hasselt et al., 2016), the online network picks the next action."""
         with self.inference():
             next_q = self.target(batch.next_obs)
-            picking = self.model(batch.next_obs) if self.settings.double else next_q
-            y = batch.reward + batch.discount * losses.greedy_value(next_q, picking, batch.next_mask)
-        q = losses.action_value(self.model(batch.obs), batch.action)
-        loss = batch.mean(losses.huber(q, y))
+            picking = _mean(self.model(batch.next_obs) if self.settings.double else next_q)
+            # Quantiles, if there are any, lead: then the same lines serve each of them.
+            y = batch.reward + batch.discount * losses.greedy_value(
+                _leading(next_q), picking, batch.next_mask
+            )
+        q = losses.action_value(_leading(self.model(batch.obs)), batch.action)
+        if q.ndim == 1:
+            errors = losses.huber(q, y)
+        else:
+            errors, q, y = quantile_huber(q, y), q.mean(0), y.mean(0)
+        loss = batch.mean(errors)
         return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, q - y)
 
     def train_step(self, batch: TransitionBatch) -> None:
@@ -42,7 +49,7 @@ class DQN(OffPolicy[DQNSettings]):
 
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
         """ε-greedy."""
-        q = self.model(obs)
+        q = _mean(self.model(obs))
         best = _among(q, action_mask).mode()
         if greedy:
             return best
@@ -59,7 +66,26 @@ class DQN(OffPolicy[DQNSettings]):
         return super().scheduled() | {"epsilon": self.epsilon}
 
     def check_model(self, obs: Nest, batch: int) -> None:
-        check_shape("action values", self.model(obs), [batch, int(self.action_space.n)])
+        q = self.model(obs)
+        quantiles = q.shape[2:3] if paddle.is_tensor(q) else []
+        check_shape("action values", q, [batch, int(self.action_space.n), *quantiles])
+
+
+def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """QR-DQN's loss (Dabney et al., 2018, equation 10), with κ = 1. Both are [K, N]."""
+    count = quantiles.shape[0]
+    tau = ((paddle.arange(count, dtype="float32") + 0.5) / count).reshape([count, 1, 1])
+    u = targets.unsqueeze(0) - quantiles.unsqueeze(1)
+    weight = (tau - (u < 0).astype("float32")).abs()
+    return (weight * losses.huber(u, paddle.zeros_like(u))).mean(1).sum(0)
+
+
+def _mean(q: Tensor) -> Tensor:
+    return q if q.ndim == 2 else q.mean(2)
+
+
+def _leading(q: Tensor) -> Tensor:
+    return q if q.ndim == 2 else q.transpose([2, 0, 1])
 
 
 def _among(values: Tensor, mask: Tensor | None) -> Distribution:

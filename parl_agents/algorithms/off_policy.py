@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,8 +19,8 @@ from parl_agents._nests import Nest
 from parl_agents.algorithms.learner import Learner, Loss
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.target import TargetNetwork
-from parl_agents.core.model import ATTRIBUTES, Hooks, Weights
-from parl_agents.data.transitions import TransitionBatch
+from parl_agents.core.model import ATTRIBUTES, Weights
+from parl_agents.data.transitions import SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models.layers import merge_time
 from parl_agents.settings.off_policy import OffPolicySettings
@@ -37,12 +39,8 @@ class OffPolicy(Learner[_Settings]):
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
-        name, initial_state = type(self).__name__, Hooks(model).initial_state
-        if initial_state and nests.leaves(initial_state(1)):
-            raise InputError(
-                f"{name} replays single steps, so its model cannot have a memory. "
-                "These algorithms can: a2c, a3c, impala, ppo, reinforce."
-            )
+        name = type(self).__name__
+        self._check_memory(bool(nests.leaves(self.initial_state(1))))
         for method in self.model_methods:
             found = getattr(type(model), method.partition("(")[0], None)
             if found is None or found is paddle.nn.Layer.forward:
@@ -81,19 +79,37 @@ class OffPolicy(Learner[_Settings]):
             for name, loss in losses.items()
             if name not in optimizers or optimizers[name].parameters
         }
+        if isinstance(batch, SequenceBatch):
+            losses = {name: _on_sequences(self, loss) for name, loss in losses.items()}
         for name, (output, gradient) in zip(losses, self.gradients(batch, **losses), strict=True):
             output.metrics[f"{name}/grad_norm"] = self.apply(gradient, name)
             self._outputs += (output,)
 
+    def recalled(self, batch: SequenceBatch) -> TransitionBatch:
+        """Its transitions, with `obs` as the model's memory gives it and `next_obs` as the target's does."""
+
+        def recall(model: Any, places: Tensor) -> Nest:
+            features = merge_time(model.recall(*batch[:3])[0])
+            return nests.map_leaves(lambda leaf: paddle.index_select(leaf, places), features)
+
+        with self.inference():
+            next_obs = recall(self.target, batch.transitions.next_obs)
+        return batch.transitions._replace(obs=recall(self.model, batch.transitions.obs), next_obs=next_obs)
+
     # What the agent calls.
+
+    def initial_state(self, batch: int) -> Nest:
+        initial_state = getattr(self.model, "initial_state", None)
+        return initial_state(batch) if initial_state else ()
 
     def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
         if not self.settings.takes(action_space):
             raise InputError(f"{type(self).__name__} needs {self.settings.action_kind}, not {action_space}.")
         self.action_space = action_space
         with self.inference():
-            self.check_model(merge_time(obs), batch := first.shape[1])
-            action = self.select_action(merge_time(obs), None, True)
+            obs = self._recall(obs, first, state)[0]
+            self.check_model(obs, batch := first.shape[1])
+            action = self.select_action(obs, None, True)
         shape = [batch] if spaces.options(action_space) else [batch, spaces.size(action_space)]
         if (
             found := list(action.shape) if paddle.is_tensor(action) else f"a {type(action).__name__}"
@@ -113,13 +129,10 @@ class OffPolicy(Learner[_Settings]):
         value: bool = False,
     ) -> tuple[Nest, Nest, dict[str, Nest]]:
         with self.inference():
-            return (
-                self.select_action(merge_time(obs), merge_time(action_mask), greedy).unsqueeze(0),
-                state,
-                {},
-            )
+            obs, state = self._recall(obs, first, state)
+            return self.select_action(obs, merge_time(action_mask), greedy).unsqueeze(0), state, {}
 
-    def update(self, batch: TransitionBatch) -> tuple[LossOutput, ...]:
+    def update(self, batch: Any) -> tuple[LossOutput, ...]:
         """One `train_step`. Returns what its losses gave."""
         self.updates, self._outputs = self.updates + 1, ()
         self.train_step(batch)
@@ -143,3 +156,34 @@ class OffPolicy(Learner[_Settings]):
             _ = self.target
         super().set_weights({name: array for name, array in params.items() if name != _STEPS})
         self.steps = int(params.get(_STEPS, self.steps))
+
+    def _recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
+        """A flat batch for the model's other methods, and the next state."""
+        if nests.leaves(state):
+            obs, state = self.model.recall(obs, first, state)
+        return merge_time(obs), state
+
+    def _check_memory(self, has_memory: bool) -> None:
+        s, fields = self.settings, self.settings_class.model_fields
+        if has_memory and not hasattr(self.model, "recall"):
+            raise InputError(
+                f"{type(self).__name__} needs a model with memory to have recall(obs, first, state), which "
+                "gives features and the next state. unroll is for a2c, a3c, impala, ppo and reinforce."
+            )
+        if has_memory and s.hindsight:
+            raise InputError("hindsight cannot go with a memory, whose stored state holds the true goal.")
+        for name in () if has_memory else ("sequence_length", "burn_in"):
+            if getattr(s, name) != fields[name].default:
+                warnings.warn(f"{name} has no effect, as the model has no memory.", stacklevel=3)
+
+
+def _on_sequences(algorithm: OffPolicy[Any], loss: Loss) -> Loss:
+    """`loss` of the recalled transitions. A method stays one, and the same, so that it can be compiled."""
+    if getattr(loss, "__self__", None) is algorithm:
+        return types.MethodType(_recalling(loss.__func__), algorithm)  # type: ignore[attr-defined]
+    return (lambda batch: loss(algorithm.recalled(batch))) if callable(loss) else loss
+
+
+@functools.cache
+def _recalling(method: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(method)(lambda self, batch: method(self, self.recalled(batch)))

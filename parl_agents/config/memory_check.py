@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import os
+from typing import Any
 
 from parl_agents import _cgroups
 from parl_agents import _nests as nests
@@ -41,7 +42,7 @@ def check(config: Config, environment: Environment) -> None:
         "the network (hidden_sizes, memory_size)": weights * _BYTES_FOR_A_WEIGHT,
     }
     if config.replay:
-        size = _buffer_bytes(config, environment) * config.replay.buffer_size
+        size = (_buffer_bytes(config, environment) + _state_bytes(config)) * config.replay.buffer_size
         needs[f"the replay buffer (buffer_size={config.replay.buffer_size:,}: {size / 1e9:,.1f} GB)"] = size
     if (total := sum(needs.values())) > (memory := available()):
         raise InputError(
@@ -57,6 +58,14 @@ def _buffer_bytes(config: Config, environment: Environment) -> int:
         return row_bytes(*both, environment.settings.frame_stack or 1)
     members = {policy: agent for agent, policy in policy_mapping.assign(config.team, *both).items()}
     return sum(row_bytes(both[0][agent], both[1][agent], 1) for agent in members.values())
+
+
+def _state_bytes(config: Config) -> int:
+    """Of the memory that is stored with each step."""
+    s: Any = config.network
+    if (memory := getattr(s, "memory", "none")) == "transformer":
+        return 4 * s.hidden_sizes[0] * (s.memory_window - 1)
+    return 0 if memory == "none" else 4 * s.memory_size * (2 if memory == "lstm" else 1)
 
 
 def available() -> float:

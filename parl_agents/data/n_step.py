@@ -38,11 +38,11 @@ def sum_up(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Σ γ^k r_k up to a path's end or its termination; the discount after that; and the row it reaches."""
     size = paths.rows.shape[1]
-    total, discount, last = np.zeros(size, np.float32), np.ones(size, np.float32), paths.rows[0]
     rewards = scaled(paths.reward) if scaled else paths.reward
+    total, discount, last = np.zeros(rewards.shape[1:], np.float32), np.ones(size, np.float32), paths.rows[0]
     for rows, taken, reward, terminated in zip(*paths._replace(reward=rewards), strict=True):
         counts = taken & (discount > 0)
-        total += counts * discount * reward
+        total += (counts * discount * reward.T).T  # A team has a reward for each agent.
         discount[counts] *= gamma * ~terminated[counts]
         last = np.where(counts, rows, last)
     return total, discount, storage.get("next", last)

@@ -99,7 +99,7 @@ class ReplayBuffer:
 
     def sample(
         self, progress: float = 0.0, scaled: n_step.Scaler = None, count: int = 1
-    ) -> tuple[np.ndarray, TransitionBatch]:
+    ) -> tuple[np.ndarray, Any]:
         """`count` minibatches as one, and its rows for `set_errors`. Each reward goes through `scaled`."""
         rows = self._draw(count * self._settings.minibatch_size)
         return rows, self._transitions(rows, scaled)._replace(weight=self._weights(rows, progress))

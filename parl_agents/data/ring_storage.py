@@ -54,6 +54,7 @@ class RingStorage:
         self.arrays = {name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in forms.items()}
         self._obs = [self.arrays[path] for path in nests.named_leaves(self._nest, "obs")]
         self.row_bytes = sum(array[0].nbytes for array in self.arrays.values())
+        self._blank = dict.fromkeys(more, 0)
         self.count = 0
         """Of all that ever came."""
         self.floor = 0
@@ -125,5 +126,5 @@ class RingStorage:
         row, self.count = self.count, self.count + 1
         for array, part in zip(self._obs, obs, strict=True):
             array[row % self.capacity] = part
-        self.put(row, mask=mask, previous=previous, next=NONE)
+        self.put(row, mask=mask, previous=previous, next=NONE, **self._blank)
         return row

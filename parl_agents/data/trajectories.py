@@ -42,11 +42,11 @@ class TrajectoryBuffer(ReplayBuffer):
 
     def _put(self, step: NewStep) -> None:
         super()._put(step)
-        store = self._rows
+        store, column = self._rows, step.column + 2  # Zero is left for the older frames of a stack.
         if step.is_fresh:
-            store.put(step.row, column=step.column, opens=self._opens(step))
+            store.put(step.row, column=column, opens=self._opens(step))
         if step.leads_to != step.row:
-            store.put(step.leads_to, column=step.column, opens=False)
+            store.put(step.leads_to, column=column)
 
     def _around(self, rows: np.ndarray) -> Iterator[tuple[Any, int]]:
         """Each row's trajectory, as row numbers of which the first may be gone, and its place there."""

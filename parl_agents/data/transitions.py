@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.errors import InputError
 
@@ -26,8 +28,25 @@ class TransitionBatch(NamedTuple):
 
     def mean(self, losses: Any) -> Any:
         """Under the importance-sampling weights."""
-        if list(losses.shape) != list(self.reward.shape):
+        if list(losses.shape) != list(self.discount.shape):
             raise InputError(
-                f"mean takes a loss for each transition, {list(self.reward.shape)}, not {list(losses.shape)}."
+                f"mean takes a loss for each transition, {list(self.discount.shape)}, not {list(losses.shape)}."
             )
         return (losses if self.weight is None else self.weight * losses).mean()
+
+    def map(self, function: Callable[[Any], Any]) -> TransitionBatch:
+        return TransitionBatch(*nests.map_leaves(function, self))
+
+
+class SequenceBatch(NamedTuple):
+    """B sequences of T observations, and transitions within them."""
+
+    obs: Nest
+    first: Any
+    state: Nest
+    """[B, ...]: the memory before the first observation, as it was in acting."""
+    transitions: TransitionBatch
+    """Its `obs` and `next_obs` are places among the T × B observations."""
+
+    def map(self, function: Callable[[Any], Any]) -> SequenceBatch:
+        return SequenceBatch(*nests.map_leaves(function, self[:3]), self.transitions.map(function))

@@ -14,9 +14,11 @@ from parl_agents.models.attention import AttentionEncoder
 from parl_agents.models.built_in import BuiltIn
 from parl_agents.models.encoders import Encoder, divided, public_part
 from parl_agents.models.layers import MLP, linear, side_by_side
+from parl_agents.models.replay_memory import Recall
 from parl_agents.settings.models import ControlModelSettings, NetworkSettings, QModelSettings
 
 _DEFAULTS = {"hidden_sizes": [256, 256], "activation": "relu"}
+_PLAIN = {"encoder": "auto"}
 
 
 class _Network(nn.Layer):
@@ -41,8 +43,26 @@ class _Network(nn.Layer):
         return side_by_side([features[0] if self._attends else features, *extra])
 
 
-class QModel(BuiltIn):
-    """Gives each action's value. Keywords are model settings."""
+class _Recalling(BuiltIn):
+    """If it has a memory, its other methods take what `recall` gives in the place of observations."""
+
+    memory: Recall | None
+
+    def _add_memory(self, space: Any, s: Any, critic_only: tuple[str, ...] = ()) -> tuple[Any, Any]:
+        """Gives the space and the settings of the networks that come after it."""
+        self.memory = None if s.memory == "none" else Recall(space, s, critic_only)
+        return (space, s) if self.memory is None else (self.memory.space, s.model_copy(update=_PLAIN))
+
+    def initial_state(self, batch: int) -> Nest:
+        return () if self.memory is None else self.memory.core.initial_state(batch)
+
+    def recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
+        assert self.memory is not None
+        return self.memory(obs, first, state)
+
+
+class QModel(_Recalling):
+    """Gives each action's value, or its quantiles along a last axis. Keywords are model settings."""
 
     settings_class = QModelSettings
     compilable = True
@@ -50,20 +70,25 @@ class QModel(BuiltIn):
     def __init__(self, observation_space: Any, action_space: Any, **settings: Any) -> None:
         super().__init__()
         s = self.settings_class.parse(_DEFAULTS | settings)
-        self._dueling = s.dueling
-        self.network = _Network(observation_space, 0, spaces.options(action_space) + s.dueling, 0.1, s)
+        space, s = self._add_memory(observation_space, s)
+        self._dueling, self._quantiles = s.dueling, s.quantiles
+        self._outputs = spaces.options(action_space) + s.dueling
+        self.network = _Network(space, 0, self._outputs * s.quantiles, 0.1, s)
         self._complete(s)
 
     @paddle.jit.not_to_static
     def forward(self, obs: Nest) -> Tensor:
+        q = self.network(obs)
+        if self._quantiles > 1:
+            q = q.reshape([-1, self._outputs, self._quantiles])
         if not self._dueling:
-            return self.network(obs)
-        value, advantages = self.network(obs).split([1, -1], 1)
+            return q
+        value, advantages = q.split([1, -1], 1)
         return value + advantages - advantages.mean(1, keepdim=True)
 
 
-class _ControlModel(BuiltIn):
-    """An actor and its critics, which share no layer. Actions are between -1 and 1."""
+class _ControlModel(_Recalling):
+    """An actor and its critics, which share no layer but a memory. Actions are between -1 and 1."""
 
     settings_class = ControlModelSettings
     _outputs_per_action: ClassVar[int]
@@ -72,6 +97,7 @@ class _ControlModel(BuiltIn):
         super().__init__()
         s, size = self.settings_class.parse(_DEFAULTS | settings), spaces.size(action_space)
         self.critic_only = tuple(s.critic_only)
+        observation_space, s = self._add_memory(observation_space, s, self.critic_only)
         public = divided(observation_space, self.critic_only)[0]
         self.actor = _Network(public, 0, self._outputs_per_action * size, 0.01, s)
         self.critics = nn.LayerList([_Network(observation_space, size, 1, 1.0, s) for _ in range(s.critics)])
@@ -86,7 +112,7 @@ class _ControlModel(BuiltIn):
         return self.actor.parameters()
 
     def get_critic_params(self) -> list[Tensor]:
-        return self.critics.parameters()
+        return self.critics.parameters() + ([] if self.memory is None else self.memory.parameters())
 
 
 class SACModel(_ControlModel):

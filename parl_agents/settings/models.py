@@ -73,15 +73,26 @@ class ModelSettings(_TwoPartSettings):
         return role
 
 
-class ControlModelSettings(_TwoPartSettings):
+class _ReplayModelSettings(NetworkSettings):
+    memory: Literal["none", "lstm", "gru", "transformer"] = "none"
+    """The agent's memory, for partially observable tasks. The buffer then replays sequences."""
+    memory_size: Count = 64
+    """Width of the memory."""
+    memory_window: Annotated[Integer, Field(ge=2)] = 16
+    """Steps that the transformer sees, the present one included."""
+
+
+class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """The built-in model of SAC, TD3 and DDPG"""
 
     critics: Count = 2
     """Number of Q-networks. Targets take their minimum."""
 
 
-class QModelSettings(NetworkSettings):
+class QModelSettings(_ReplayModelSettings):
     """The built-in model of DQN"""
 
     dueling: bool = False
     """The dueling architecture (Wang et al., 2016)."""
+    quantiles: Count = 1
+    """Quantiles of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, the head gives the mean."""

@@ -43,6 +43,10 @@ class OffPolicySettings(AlgorithmSettings):
     """[Hindsight experience replay](off-policy.md#goals) (Andrychowicz et al., 2017), for goals."""
     hindsight_fraction: Fraction = 0.8
     """Share of each minibatch that it relabels: k / (k + 1) for the paper's k."""
+    sequence_length: Count = 16
+    """With a [memory](memory.md#from-a-replay-buffer): steps of each sequence that are learned from."""
+    burn_in: Natural = 4
+    """Steps before those, which only bring the stored memory up to date."""
     tau: Fraction = Field(0.005, gt=0)
     """Polyak coefficient τ of the target networks."""
 
