@@ -258,6 +258,40 @@ def test_evaluation_in_training_leaves_the_instance_alone(train):
         assert played(eval_every=16, eval_episodes=3) == played()
 
 
+class Homing(gymnasium.Env):
+    """Arrives at its goal in a random number of steps."""
+
+    observation_space = spaces.Dict(achieved_goal=spaces.Box(0, 9, (1,)), desired_goal=spaces.Box(0, 9, (1,)))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.goal = 0, self.np_random.integers(1, 5)
+        return {"achieved_goal": [0], "desired_goal": [self.goal]}, {}
+
+    def step(self, action):
+        self.at += 1
+        obs = {"achieved_goal": [self.at], "desired_goal": [self.goal]}
+        return obs, 0.0, self.at == self.goal, False, {"at": self.at}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("count", [2, 3])
+def test_goals_come_with_terminal_observations_and_each_step_s_info(mode, count):
+    envs, arrivals = Environment(walks(mode, Homing)).make_vector(range(count)), 0
+    seen = envs.reset()
+    for _ in range(12):
+        step = envs.step(np.zeros(count, int))
+        for i in np.flatnonzero(np.ones(count) if seen.present is None else seen.present):
+            assert step.infos[i]["at"] == seen.obs["achieved_goal"][i] + 1
+            if step.terminated[i]:
+                last = nests.index(step.terminal_obs, step.terminated[:i].sum())
+                assert last["achieved_goal"] == last["desired_goal"] == step.infos[i]["at"]
+                arrivals += 1
+        seen = step.observed
+    assert arrivals > count
+
+
 def test_a_callable_that_shares_one_environment_with_evaluation_is_named():
     env = Walk()
     with pytest.warns(UserWarning, match="eval_every.*same environment"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
-from parl_agents.config import config_file, copy_counts, env_arguments, policy_mapping, recipes
+from parl_agents.config import config_file, copy_counts, data_parallel, env_arguments, policy_mapping, recipes
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs import lookup
 from parl_agents.envs.environment import Environment
@@ -169,6 +169,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     chosen = {key: chosen[key] for key in _names(recipe) if key in chosen}
     chosen |= TeamSettings().model_dump() if probe.agents else {}
     keeps_rollout = recipe.settings_class.whole_episodes or "memory" in settings
+    chosen |= data_parallel.adapted(chosen, settings, grows=not (probe.is_vector or probe.is_instance))
     chosen |= copy_counts.from_environment(probe, chosen, settings, keeps_rollout)
     flat = chosen | settings | {"algorithm": recipe.name, "env": name_of(env), "model": name_of(model)}
     copy_counts.fit(flat, {*settings, *(["num_envs"] if probe.own_copies else [])})

@@ -34,9 +34,16 @@ class SomeRows(VectorEnv):
         counted[self._rows] = True if active is None else active
         step = self._whole.step(padded, counted)
         info = {k: step.info[i] for k, i in enumerate(self._rows.tolist()) if step.info and i in step.info}
-        flags = nests.index(step[1:5], self._rows)
-        return EnvStep(self._of_rows(step.observed), *flags)._replace(
-            final_obs=step.final_obs, final_mask=step.final_mask, info=info
+        is_ours = np.isin(np.flatnonzero(step.terminated), self._rows)
+        return step._replace(
+            observed=self._of_rows(step.observed),
+            **{
+                name: getattr(step, name)[self._rows]
+                for name in ("reward", "terminated", "truncated", "over")
+            },
+            info=info,
+            terminal_obs=nests.index(step.terminal_obs, is_ours) if is_ours.any() else None,
+            infos=[step.infos[i] for i in self._rows] if step.infos else (),
         )
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
