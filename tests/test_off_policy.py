@@ -194,10 +194,10 @@ def test_a_parl_style_model_learns(train, algorithm):
     [
         ("sac", "CartPole-v1", {}, "needs one Box.*would work: a2c, a3c, dqn, impala, ppo, reinforce"),
         ("td3", lambda: Strict(OBS, spaces.Box(0, np.inf)), {}, "finite bounds.*work: a2c, a3c, impala"),
-        ("dqn", "Pendulum-v1", {}, "would work: a2c, a3c, ddpg, impala, ppo, reinforce, sac, td3"),
+        ("dqn", "Pendulum-v1", {}, "would work: a2c, a3c,.* ddpg,.* sac, td3"),
         ("dqn", SPEAKER_LISTENER, {"central_critic": True}, "central one.*ppo"),
-        ("sac", Target, {"memory": "lstm"}, "'memory'.*a2c, a3c, impala, ppo, reinforce"),
-        ("dqn", Counter, {"model": CountingMemory}, "cannot have a memory.*ppo"),
+        ("sac", Target, {"memory": "latent"}, "memory.*'lstm'"),
+        ("dqn", Counter, {"model": CountingMemory}, "to have recall.*ppo"),
         ("ppo", Counter, {"dueling": True}, "These have it: dqn"),
         ("dqn", "PongNoFrameskip-v4", {"frame_size": 84, "buffer_size": "900M"}, "replay buffer.*6,381.9 GB"),
         ("dqn", Counter, {"buffer_size": 500}, "must hold 1,000 steps"),

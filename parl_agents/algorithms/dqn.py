@@ -18,7 +18,7 @@ from parl_agents.settings.off_policy import DQNSettings
 
 
 class DQN(OffPolicy[DQNSettings]):
-    """`model(obs)` gives each action's value, or its quantiles. No masked action is taken, or bootstrapped from."""
+    """`model(obs)` gives each action's value, or its quantiles. Masks hold in acting and in targets."""
 
     settings_class = DQNSettings
     model_class = QModel

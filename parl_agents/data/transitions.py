@@ -28,10 +28,8 @@ class TransitionBatch(NamedTuple):
 
     def mean(self, losses: Any) -> Any:
         """Under the importance-sampling weights."""
-        if list(losses.shape) != list(self.discount.shape):
-            raise InputError(
-                f"mean takes a loss for each transition, {list(self.discount.shape)}, not {list(losses.shape)}."
-            )
+        if list(losses.shape) != (wanted := list(self.discount.shape)):
+            raise InputError(f"mean takes a loss for each transition, {wanted}, not {list(losses.shape)}.")
         return (losses if self.weight is None else self.weight * losses).mean()
 
     def map(self, function: Callable[[Any], Any]) -> TransitionBatch:

@@ -95,4 +95,4 @@ class QModelSettings(_ReplayModelSettings):
     dueling: bool = False
     """The dueling architecture (Wang et al., 2016)."""
     quantiles: Count = 1
-    """Quantiles of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, the head gives the mean."""
+    """Quantiles of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, only the mean."""
