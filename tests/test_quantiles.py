@@ -32,6 +32,7 @@ def test_the_quantiles_are_those_of_the_discounted_return(train, settings):
     settings |= {"steps": 1600, "updates_per_step": 0.25, "gamma": 0.5, "exploration_steps": 1500}
     agent = train("dqn", lambda: Gamble(2), quantiles=6, **settings).agent
     first, second = agent.alg.model(paddle.to_tensor([[0.0], [1.0]])).numpy()
-    np.testing.assert_allclose(second[:, [0, -1]], [[4, 4], [0, 12]], atol=1.5)
+    np.testing.assert_allclose(second[0, 2:4], 4, atol=1)
+    np.testing.assert_allclose(second[1, [0, -1]], [0, 12], atol=1.5)
     np.testing.assert_allclose(first[:, [0, -1]], [[0, 6], [0, 6]], atol=1.5)
     assert agent.predict([[1.0]]) == [1]

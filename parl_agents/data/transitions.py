@@ -47,4 +47,5 @@ class SequenceBatch(NamedTuple):
     """Its `obs` and `next_obs` are places among the T × B observations."""
 
     def map(self, function: Callable[[Any], Any]) -> SequenceBatch:
-        return SequenceBatch(*nests.map_leaves(function, self[:3]), self.transitions.map(function))
+        obs, first, state = nests.map_leaves(function, self[:3])
+        return SequenceBatch(obs, first, state, self.transitions.map(function))
