@@ -29,7 +29,7 @@ class DQN(OffPolicy[DQNSettings]):
         """In double Q-learning (van Hasselt et al., 2016), the online network picks the next action."""
         with self.inference():
             next_q = self.target(batch.next_obs)
-            picking = _mean(self.model(batch.next_obs) if self.settings.double else next_q)
+            picking = self.action_values(batch.next_obs) if self.settings.double else _mean(next_q)
             # Quantiles, if there are any, lead: then the same lines serve each of them.
             y = batch.reward + batch.discount * losses.greedy_value(
                 _leading(next_q), picking, batch.next_mask
@@ -49,12 +49,16 @@ class DQN(OffPolicy[DQNSettings]):
 
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
         """ε-greedy."""
-        q = _mean(self.model(obs))
+        q = self.action_values(obs)
         best = _among(q, action_mask).mode()
         if greedy:
             return best
         random = _among(paddle.zeros_like(q), action_mask).sample()
         return paddle.where(paddle.rand(best.shape) < self.epsilon, random, best)
+
+    def action_values(self, obs: Nest) -> Tensor:
+        """[N, actions], also of a model that gives quantiles."""
+        return _mean(self.model(obs))
 
     @property
     def epsilon(self) -> float:
