@@ -3,8 +3,11 @@
 from parl_agents.algorithms import losses, returns
 from parl_agents.algorithms.a2c import A2C
 from parl_agents.algorithms.a3c import A3C
+from parl_agents.algorithms.bc import BC
+from parl_agents.algorithms.cql import CQL
 from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.impala import IMPALA
+from parl_agents.algorithms.iql import IQL
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.oac import OAC
 from parl_agents.algorithms.off_policy import OffPolicy
@@ -17,8 +20,11 @@ from parl_agents.algorithms.td3 import TD3
 __all__ = [
     "A2C",
     "A3C",
+    "BC",
+    "CQL",
     "DQN",
     "IMPALA",
+    "IQL",
     "OAC",
     "PPO",
     "REINFORCE",

@@ -72,6 +72,12 @@ def temperature_loss(log_alpha: Tensor, entropy: Tensor, target: float) -> Tenso
     return log_alpha * (entropy - target)
 
 
+def expectile_error(values: Tensor, targets: Tensor, expectile: float) -> Tensor:
+    """The asymmetric squared error whose minimum is at that expectile of the targets."""
+    error = targets - values
+    return (expectile - (error < 0).astype("float32")).abs() * error.square()
+
+
 def conservative_gap(others: Tensor, q: Tensor) -> Tensor:
     """CQL(H)'s penalty (Kumar et al., 2020, equation 4): the soft maximum of Q, less Q of the data's action.
 

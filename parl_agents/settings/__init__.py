@@ -14,12 +14,16 @@ from parl_agents.settings.algorithms import (
 from parl_agents.settings.continuous import SACSettings, TD3Settings
 from parl_agents.settings.oac import OACSettings
 from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings
+from parl_agents.settings.offline import BCSettings, CQLSettings, IQLSettings
 
 __all__ = [
     "A2CSettings",
     "A3CSettings",
+    "BCSettings",
+    "CQLSettings",
     "DQNSettings",
     "IMPALASettings",
+    "IQLSettings",
     "OACSettings",
     "OffPolicySettings",
     "OnPolicySettings",

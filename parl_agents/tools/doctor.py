@@ -11,7 +11,7 @@ import platform
 import time
 import timeit
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from parl_agents import _nests as nests
 from parl_agents._runtime import cores
 from parl_agents.actors.cluster import xparl
 from parl_agents.envs.environment import Environment
-from parl_agents.envs.vector import SOLO
+from parl_agents.envs.turn_based import TurnBasedVector
+from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv, Observed
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.preprocessors import actions
 from parl_agents.tools import extras, rendering
@@ -146,6 +147,30 @@ def _extra(extra: str) -> str:
     return "installed"
 
 
+class _RandomOpponents(NamedTuple):
+    spaces: Any
+    random: np.random.Generator
+
+    def begin(self, game: int) -> None:
+        pass
+
+    def act(self, player: str, games: np.ndarray, observed: Observed, first: np.ndarray) -> nests.Nest:
+        space = self.spaces[player]
+        return actions.at_random(
+            space, actions.allowed(space, observed.obs, observed.action_mask), self.random
+        )
+
+
+def _vector(environment: Environment, random: np.random.Generator) -> MultiAgentVectorEnv:
+    if not environment.is_turn_based:
+        return environment.make_vector([0])
+    sides, opponents = (
+        {name: name for name in environment.agents},
+        _RandomOpponents(environment.action_space, random),
+    )
+    return TurnBasedVector(environment, environment.make, [0], sides, opponents)
+
+
 def _environment(environment: Environment) -> str:
     """Random steps, twice from one seed, through the checks that training makes."""
     spaces = environment.action_space.spaces if environment.agents else {SOLO: environment.action_space}
@@ -154,7 +179,7 @@ def _environment(environment: Environment) -> str:
         random = np.random.default_rng(0)
         for space in spaces.values():
             space.seed(0)
-        with contextlib.closing(environment.make_vector([0])) as envs:
+        with contextlib.closing(_vector(environment, random)) as envs:
             observed, total, episodes = envs.reset_all(), 0.0, 0
             for _ in range(_STEPS):
                 masks = {

@@ -20,6 +20,9 @@ from parl_agents.backend.tensors import Parameter
 from parl_agents.core.model import ATTRIBUTES
 from parl_agents.envs import views
 from parl_agents.models import DefaultModel, SACModel, TD3Model
+from parl_agents.models.offline import IQLModel
+
+_BUILT_IN = (DefaultModel, IQLModel, SACModel, TD3Model)
 
 
 class PolicyGraph(nn.Layer):
@@ -38,7 +41,7 @@ class PolicyGraph(nn.Layer):
                 setattr(self, f"algorithm_{name}", part)
         self._takes_mask = takes_mask and spaces.options(agent.action_space) > 0
         nest = spaces.as_nest(agent.observation_space)
-        hidden = self.model.critic_only if type(self.model) in (DefaultModel, SACModel, TD3Model) else ()
+        hidden = self.model.critic_only if type(self.model) in _BUILT_IN else ()
         self._nest = {key: nest[key] for key in nest if key not in hidden} if hidden else nest
         self._parts = nests.named_leaves(self._nest, "obs")
         own = f"obs/{views.OWN}"

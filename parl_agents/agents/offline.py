@@ -1,0 +1,47 @@
+"""The agent of the algorithms that learn from a dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents.agents.acting import ActingAgent
+from parl_agents.algorithms.metrics import LossOutput, means
+from parl_agents.backend.tensors import to_tensor
+from parl_agents.data.dataset import Dataset, Minibatches
+from parl_agents.data.rollout import Experience
+from parl_agents.data.transitions import TransitionBatch
+from parl_agents.errors import InputError
+
+
+class OfflineAgent(ActingAgent):
+    """Keywords are preprocessing settings."""
+
+    alg: Any
+
+    def _learn_from(self, experience: Experience) -> dict[str, float]:
+        if not isinstance(experience, Minibatches):
+            raise InputError(f"{type(self.alg).__name__} learns from a dataset, not from actors.")
+        dataset, outputs = experience.dataset, list[LossOutput]()
+        self.alg.engine.snapshot()
+        for rows in experience.rows:
+            outputs += self.alg.update(self._batch(dataset, rows))
+        metrics = means(outputs)
+        if len(dataset.held_out_rows):
+            metrics |= self.alg.validate(self._batch(dataset, dataset.held_out_rows))
+        return metrics
+
+    def _batch(self, dataset: Dataset, rows: np.ndarray) -> TransitionBatch:
+        batch, given = dataset.transitions(rows, self.alg.settings.gamma), self.preprocessing
+        batch = batch._replace(obs=given.observations(batch.obs))
+        if self.alg.settings.needs_rewards:
+            batch = batch._replace(
+                reward=given.rewards(batch.reward) if given.rewards else batch.reward,
+                next_obs=given.observations(batch.next_obs),
+                next_mask=self._mask(batch.next_obs, None, 1),
+            )
+        else:
+            batch = batch._replace(next_obs=None)
+        return TransitionBatch(*nests.map_leaves(to_tensor, batch))

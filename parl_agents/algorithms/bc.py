@@ -1,0 +1,23 @@
+"""Behaviour cloning (Pomerleau, 1989): maximum likelihood of the data's actions."""
+
+from __future__ import annotations
+
+from parl_agents.algorithms.learner import Loss
+from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.offline import Imitation
+from parl_agents.data.transitions import TransitionBatch
+from parl_agents.settings.offline import BCSettings
+
+
+class BC(Imitation):
+    """The model needs only `policy(obs)`. Its weights fit PPO's."""
+
+    settings_class = BCSettings
+    compilable = True
+
+    def loss(self, batch: TransitionBatch) -> LossOutput:
+        loss = -self.log_prob(batch).mean()
+        return LossOutput(loss, {"pi_loss": loss})
+
+    def objectives(self) -> dict[str, Loss]:
+        return {"model": self.loss}

@@ -1,0 +1,149 @@
+"""Stored steps in checked form: transitions to draw, or rollouts for a replay buffer."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+from parl_agents.data.columns import Columns, chunks
+from parl_agents.data.rollout import Experience, Rollout
+from parl_agents.data.transitions import TransitionBatch
+from parl_agents.preprocessors import actions as action_forms
+
+_MOST_HELD_OUT = 1024
+_GOLDEN_RATIO = 1.618033988749895
+
+
+class Dataset:
+    """The arrays are neither copied nor converted. A share of the episodes is `held_out`.
+
+    Where it `needs_next` observations and has none stored, each is the next row's. A step that ends at a
+    time limit then has none, and is left out.
+    """
+
+    def __init__(
+        self,
+        columns: Columns,
+        observation_space: Any,
+        action_space: Any,
+        needs_next: bool,
+        held_out: float = 0.0,
+        clip_rewards: bool = False,
+    ) -> None:
+        self._action_space, has_next = action_space, "next_observations" in columns.arrays
+        self._obs = columns.fitted("observations", observation_space)
+        self._next = columns.fitted("next_observations", observation_space) if has_next else None
+        self._action = columns.fitted("actions", action_space)
+        self._terminal, timeout = columns.flags("terminals"), columns.flags("timeouts")
+        self._size, self._limit = len(timeout), np.float32(1.0 if clip_rewards else np.inf)
+        self._reward = (
+            columns.column("rewards") if "rewards" in columns.arrays else np.zeros(self._size, bool)
+        )
+        self._ends = self._episode_ends(timeout if columns.filler is not None else timeout | self._terminal)
+
+        self._usable = np.ones(self._size, bool) if columns.filler is None else ~columns.filler
+        if needs_next and not has_next:
+            self._usable &= self._terminal | ~self._ends
+            if "timeouts" not in columns.arrays:
+                warnings.warn(
+                    f"{columns.name} has no timeouts and no next_observations, so each step but a terminal "
+                    f"one is taken to lead to the next row. It has: {', '.join(columns.keys)}.",
+                    stacklevel=2,
+                )
+        self.episodes = int(self._ends.sum())
+        self.held_out_rows = self._hold_out(held_out)
+        """At most 1024 of them, which are never drawn."""
+        self.steps = int(self._usable.sum())
+        """Those that are learned from."""
+        if not self.steps:
+            raise columns.error(
+                "no step is left to learn from. It needs longer episodes, or next_observations"
+            )
+        self.checksum = self._checksum()
+
+    def draw(self, random: np.random.Generator, count: int) -> np.ndarray:
+        """Rows, uniformly and with replacement."""
+        found = np.zeros(0, np.int64)
+        while len(found) < count:
+            rows = random.integers(self._size, size=min(2 * count * self._size // self.steps, 1_000_000))
+            found = np.concatenate([found, rows[self._usable[rows]]])
+        return found[:count]
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """All rows that are learned from, in order."""
+        found = (
+            rows.start + np.flatnonzero(self._usable[rows]) for rows in chunks((self._obs, self._action))
+        )
+        return filter(len, found)
+
+    def transitions(self, rows: np.ndarray, gamma: float) -> TransitionBatch:
+        """With raw observations, and actions in a policy's form."""
+        terminal = self._terminal[rows]
+        if self._next is None:
+            next_obs = nests.index(self._obs, rows + ~(terminal | self._ends[rows]))
+        else:
+            next_obs = nests.index(self._next, rows)
+        action = action_forms.from_env(self._action_space, nests.index(self._action, rows))
+        reward = self._reward[rows].astype(np.float32).clip(-self._limit, self._limit)
+        discount = np.float32(gamma) * ~terminal
+        return TransitionBatch(nests.index(self._obs, rows), action, reward, discount, next_obs)
+
+    def rollout(self, rows: np.ndarray) -> Rollout:
+        """One column. Where a step does not lead to the next of these rows, it counts as truncated."""
+        batch, terminated = self.transitions(rows, 1.0), self._terminal[rows]
+        truncated = ~terminated & (self._ends[rows] | (np.diff(rows, append=-1) != 1))
+        obs = nests.concatenate([batch.obs, nests.index(batch.next_obs, slice(-1, None))])
+        first, valid = np.append(True, terminated | truncated), np.ones(len(rows), bool)
+        steps = obs, first, batch.action, batch.reward, terminated, truncated, valid
+        final_obs = nests.index(batch.next_obs, truncated)
+        return Rollout(*nests.index(steps, np.s_[:, None]), extras={}, final_obs=final_obs)  # type: ignore[misc]
+
+    def _episode_ends(self, flagged: np.ndarray) -> np.ndarray:
+        """Also the last row, and each whose stored next observation is not the next row's."""
+        ends = flagged.copy()
+        ends[-1] = True
+        for stored, obs in zip(nests.leaves(self._next), nests.leaves(self._obs), strict=False):
+            for rows in chunks(stored[:-1]):
+                differs = stored[rows] != obs[1:][rows]
+                ends[rows] |= differs.reshape(len(differs), -1).any(1)
+        return ends
+
+    def _hold_out(self, share: float) -> np.ndarray:
+        """Episodes from all over the dataset, the last among them. Of a single episode, its last rows."""
+        found, later = [np.zeros(0, np.int64)], self.episodes - 1
+        is_single, every = not later, max(1, int(share * self._size) // _MOST_HELD_OUT)
+        for rows in chunks((self._obs, self._action)) if share else ():
+            ends, numbers = self._ends[rows], np.arange(rows.start, rows.stop)
+            before_the_last, later = later - (ends.cumsum() - ends), later - int(ends.sum())
+            place = 1 - (numbers + 1) / self._size if is_single else before_the_last * _GOLDEN_RATIO % 1
+            held = numbers[(place < share) & self._usable[rows]]
+            self._usable[held] = False
+            found.append(held[::every].copy())
+        rows_found = np.concatenate(found)
+        return rows_found[np.random.default_rng(0).permutation(len(rows_found))[:_MOST_HELD_OUT]]
+
+    def _checksum(self) -> int:
+        """Of the values, whichever dtype and file they came in."""
+        total = 0
+        parts: Nest = self._obs, self._next, self._action, self._reward, self._terminal, self._ends
+        for leaf in nests.leaves(parts):
+            dtype = np.uint8 if leaf.dtype == np.uint8 and leaf.ndim > 2 else np.float32
+            for rows in chunks(leaf):
+                total = zlib.crc32(np.ascontiguousarray(leaf[rows], dtype).data, total)
+        return total
+
+
+@dataclass(frozen=True, kw_only=True)
+class Minibatches(Experience):
+    """What a dataset gives in place of rollouts."""
+
+    dataset: Dataset
+    rows: np.ndarray
+    """[updates, minibatch size]."""

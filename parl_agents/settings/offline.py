@@ -1,0 +1,73 @@
+"""The settings of the algorithms that learn from a dataset."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from gymnasium.spaces import Discrete
+from pydantic import Field
+
+from parl_agents.settings.algorithms import AlgorithmSettings
+from parl_agents.settings.base import Count, Fraction, NonNegative, Number, Positive
+from parl_agents.settings.continuous import ControlSettings
+from parl_agents.settings.models import ModelSettings
+
+
+class OfflineSettings(AlgorithmSettings):
+    """BC, IQL and CQL"""
+
+    needs_rewards: ClassVar[bool] = True
+
+    max_grad_norm: Positive | None = None
+    """Clip the gradient's global norm to this."""
+    minibatch_size: Count = 256
+    """Transitions in a minibatch."""
+    held_out: Fraction = Field(0.0, lt=1)
+    """Share of the episodes that are not learned from, and give `held_out_loss`. Without an env: 0.1."""
+
+
+class _LikelihoodSettings(OfflineSettings):
+    model_settings = ModelSettings
+
+    min_log_scale: Number = -2.0
+    """Floor of a Gaussian's free log scale, which a deterministic controller's data would drive to -∞."""
+
+
+class BCSettings(_LikelihoodSettings):
+    """BC"""
+
+    needs_rewards = False
+
+
+class IQLSettings(_LikelihoodSettings):
+    """IQL"""
+
+    tau: Fraction = Field(0.005, gt=0)
+    """Polyak coefficient of the target network."""
+    expectile: Fraction = Field(0.7, gt=0, lt=1)
+    """The paper's τ: V is this expectile of Q over the data's actions. 0.5 is SARSA."""
+    beta: NonNegative = 3.0
+    """Inverse temperature β of the advantage weights. 0 is behaviour cloning."""
+    max_weight: Positive = 100.0
+    """The weights exp(β A) are clipped to this."""
+    normalize_advantages: bool = False
+    """Divide A by its root mean square in each minibatch, so that β fits any scale of rewards."""
+
+
+class CQLSettings(OfflineSettings):
+    """CQL"""
+
+    action_kind = "one Discrete action, or one Box of continuous actions with finite bounds"
+
+    tau: Fraction = Field(0.005, gt=0)
+    """Polyak coefficient τ of the target networks."""
+    conservative_coeff: NonNegative = 5.0
+    """The paper's α: the weight of the penalty beside half the squared TD error."""
+    action_samples: Count = 10
+    """Continuous: how many uniform actions, and how many of the policy's, estimate the soft maximum."""
+    entropy_coeff: Positive = 1.0
+    """Continuous: the initial temperature, which is tuned as in SAC."""
+
+    @staticmethod
+    def takes(action_space: Any) -> bool:
+        return isinstance(action_space, Discrete) or ControlSettings.takes(action_space)
