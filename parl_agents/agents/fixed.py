@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from gymnasium.vector.utils import batch_space
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -69,11 +68,8 @@ class Random(Fixed):
 
     def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         mask = actions.allowed(self._action_space, given.obs, given.action_mask)
-        drawn = spaces.blank(self._action_space, len(mask))
-        if not all(map(spaces.choices, nests.leaves(spaces.as_nest(self._action_space)))):
-            (batch := batch_space(self._action_space, len(mask))).seed(np.random.randint(2**31))
-            drawn = batch.sample()
-        return actions.with_choices(self._action_space, drawn, mask + np.random.random(mask.shape)), ()
+        self._action_space.seed(seed := np.random.randint(2**31))
+        return actions.at_random(self._action_space, mask, np.random.default_rng([seed, 1])), ()
 
 
 class Scripted(Fixed):
