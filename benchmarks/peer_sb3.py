@@ -51,21 +51,21 @@ def make_env(s: dict) -> VecEnv:
     return VecNormalize(env) if s["normalize_observations"] else env
 
 
-def make_model(s: dict, env: VecEnv) -> BaseAlgorithm:
+def make_model(s: dict, env: VecEnv, kind: type) -> BaseAlgorithm:
     policy = "CnnPolicy" if "encoder" in s else "MlpPolicy"
     options = {"learning_rate": s["learning_rate"], "gamma": s["gamma"], "device": "cpu"}
     if s["algorithm"] == "sac":
         updates = round(s["updates_per_step"] * s["num_envs"] * s["rollout_steps"])
         options |= {"train_freq": s["rollout_steps"], "gradient_steps": updates, "tau": s["tau"]}
-        return SAC(
+        return kind(
             policy, env, batch_size=s["minibatch_size"], learning_starts=s["learning_starts"], **options
         )
     options |= {"n_steps": s["rollout_steps"], "ent_coef": s["entropy_coeff"], "gae_lambda": s["gae_lambda"]}
     if s["algorithm"] == "a2c":
-        return A2C(policy, env, **options)
+        return kind(policy, env, **options)
     options |= {"n_epochs": s["epochs"], "batch_size": s["minibatch_size"], "clip_range": s["clip_range"]}
     if "memory" not in s:
-        return PPO(policy, env, **options)
+        return kind(policy, env, **options)
     network = {"features_extractor_class": Encoder, "share_features_extractor": False}
     network |= {"lstm_hidden_size": 64, "net_arch": [64]}
     return RecurrentPPO("MlpLstmPolicy", env, policy_kwargs=network, **options)
@@ -75,5 +75,6 @@ if __name__ == "__main__":
     settings = given()
     torch.set_num_threads(settings["threads"])
     env = make_env(settings)
-    make_model(settings, env).learn(10**9, callback=Watch(Clock(settings.get("learning_starts", 0))))
+    kind = {"a2c": A2C, "ppo": PPO, "sac": SAC}[settings["algorithm"]]
+    make_model(settings, env, kind).learn(10**9, callback=Watch(Clock(settings.get("learning_starts", 0))))
     env.close()

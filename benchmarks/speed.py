@@ -19,7 +19,7 @@ from measure import peak_memory
 
 HERE = Path(__file__).absolute().parent
 PEER_PACKAGES = [
-    *("torch==2.13.0", "stable-baselines3==2.9.2", "sb3-contrib==2.9.2"),
+    *("torch==2.13.0", "stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "sbx-rl==0.28.0"),
     *("ale-py", "gymnasium[mujoco]", "opencv-python-headless", "numpy<2.3"),
     *("signal-slot-mp", "colorlog", "filelock", "psutil", "tensorboardX", "threadpoolctl", "huggingface-hub"),
 ]
@@ -51,7 +51,7 @@ def own(name: str, *ways: dict[str, Any]) -> Side:
 # The package is not asked: importing it sets variables that the peers would inherit.
 HAS_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 PRECISIONS = {"": "mixed", ", float32": "float32"} if HAS_BFLOAT16 else {"": "float32"}
-SHARED = {"num_envs": 8, "gamma": 0.99, "learning_rate_schedule": "constant"}
+SHARED = {"num_envs": 8, "gamma": 0.99, "learning_rate_schedule": "constant", "correlated_noise": 0.0}
 ON_POLICY = SHARED | {"gae_lambda": 0.95, "vf_loss_coeff": 1.0, "entropy_schedule": "constant"}
 PONG = {"env": "PongNoFrameskip-v4", "frame_normalization": "scale", "entropy_coeff": 0.01}
 NATURE = ON_POLICY | PONG | {"encoder": "nature", "frame_size": 84}
@@ -63,6 +63,7 @@ BY_LAG = [
     own("", {}, {"actors": 2}, {"actors": 2, "actor_values": False}),
     own(", one update of lag", {"actors": 1, "overlap": True}),
 ]
+SBX = Side("SBX", "peer_sbx.py", [{"processes": processes} for processes in (False, True)])
 EMULATOR = Side("the bare emulator", "emulator.py", [{}])
 SOLVED = "pong-solved"
 CASES = {
@@ -84,7 +85,7 @@ CASES = {
         SMALL_PPO | {
             "env": "HalfCheetah-v5", "rollout_steps": 256, "minibatch_size": 64, "learning_rate": 3e-4,
         },
-        [sb3(), *BY_LAG],
+        [sb3(), SBX, *BY_LAG],
     ),
     "ppo-lstm": Case(
         SMALL_PPO | {
@@ -97,9 +98,10 @@ CASES = {
         SHARED | {
             "algorithm": "sac", "env": "HalfCheetah-v5", "num_envs": 4, "rollout_steps": 16,
             "minibatch_size": 256, "updates_per_step": 1.0, "learning_starts": 256, "learning_rate": 3e-4,
-            "tau": 0.005, "normalize_observations": False,
+            "tau": 0.005, "normalize_observations": False, "scale_rewards": False, "n_step": 1,
+            "policy_delay": 1, "hidden_sizes": [256, 256],
         },
-        BY_PRECISION,
+        [BY_PRECISION[0], SBX, *BY_PRECISION[1:]],
     ),
     "impala-pong": Case(
         PONG | {
