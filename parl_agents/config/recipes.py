@@ -46,7 +46,9 @@ def layer_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> li
     """The layers of a run on an environment of these kinds, in the order in which they apply."""
     pairs = [f"{kind}+{name}" for kind in kinds for name in ("memory", memory)]
     with_memory = ["memory", *pairs] if memory else []
-    return [*kinds, *with_memory, *(["own-model"] if has_own_model else [])]
+    if has_own_model:
+        return [*kinds, *with_memory, "own-model"]
+    return [kinds[0], "built-in-model", *kinds[1:], *with_memory]
 
 
 def algorithms() -> list[str]:

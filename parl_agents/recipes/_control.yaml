@@ -6,16 +6,21 @@ layers:
     minibatch_size: 128
     updates_per_step: 0.5
     tau: 0.01
+    n_step: 3
+    scale_rewards: true
+    unit_invariant: true
+    correlated_noise: 0.75
+  built-in-model:
+    normalize_observations: true
+    hidden_sizes: [128, 128]
+  many-actions:
+    learning_starts: 5_000
+    hidden_sizes: [256, 256]
   mujoco:
     steps: 1_000_000
-    learning_starts: 5_000
-  HalfCheetah:
-    gamma: 0.98
+  pixels:
+    hidden_sizes: [256, 256]
   classic:
     steps: 20_000
-    hidden_sizes: [128, 128]
-    gamma: 0.98
-    learning_rate: 2.0e-3
-    tau: 0.02
 search:
   tau: [0.005, 0.01, 0.02]

@@ -5,40 +5,35 @@ layers:
     steps: 200_000
     num_envs: 16
     rollout_steps: 64
-    epochs: 8
+    epochs: 10
     minibatch_size: 256
     learning_rate: 1.0e-3
     learning_rate_schedule: linear
+    gamma: 0.995
+    entropy_coeff: 0.005
     optimizer_epsilon: 1.0e-5
     max_grad_norm: 0.5
     scale_rewards: true
+    unit_invariant: true
+  built-in-model:
+    normalize_observations: true
   continuous:
     steps: 1_000_000
     num_envs: 32
-    rollout_steps: 64
-    epochs: 10
+    gae_lambda: 0.97
+    correlated_noise: 0.25
+  # Noise that persists tips a walker over.
+  many-actions:
+    num_envs: 16
+    rollout_steps: 128
+    correlated_noise: 0.0
     learning_rate: 6.0e-4
+    gamma: 0.99
+    gae_lambda: 0.95
   mujoco:
     actors: 2
-  # With a shorter horizon it settles on a gait that ends in a fall, and with a longer one on standing.
-  Hopper:
-    num_envs: 16
-    rollout_steps: 256
-    gamma: 0.993
-    gae_lambda: 0.97
-    entropy_coeff: 0.003
-  Ant:
-    learning_rate: 2.0e-4
-    epochs: 6
-    gamma: 0.98
-    gae_lambda: 0.9
-    initial_log_scale: -1.0
   classic:
     steps: 100_000
-    num_envs: 16
-    rollout_steps: 32
-    learning_rate: 2.0e-3
-    gamma: 0.98
   multi-agent:
     steps: 200_000
     num_envs: 32
@@ -46,6 +41,9 @@ layers:
     epochs: 6
     minibatch_size: 400
     learning_rate: 2.0e-3
+    gamma: 0.99
+    gae_lambda: 0.95
+    entropy_coeff: 0.01
     normalize_observations: true
     hidden_sizes: [128, 128]
   simple_spread: &particles
@@ -58,6 +56,8 @@ layers:
     rollout_steps: 64
     epochs: 3
     learning_rate: 5.0e-4
+    gamma: 0.99
+    entropy_coeff: 0.01
   atari:
     actors: 1
     overlap: true
@@ -69,6 +69,7 @@ layers:
     gae_lambda: 0.9
     vf_loss_coeff: 2.0
     scale_rewards: false
+    unit_invariant: false
   pong:
     steps: 800_000
     epochs: 3
@@ -82,6 +83,13 @@ layers:
     rollout_steps: 16
   classic+memory:
     steps: 150_000
+    epochs: 8
+    learning_rate: 2.0e-3
+    gamma: 0.98
+    entropy_coeff: 0.01
+    correlated_noise: 0.0
+    normalize_observations: false
+    unit_invariant: false
   # Without these it balances the pole, and then drifts off the track again.
   classic+gru:
     epochs: 6

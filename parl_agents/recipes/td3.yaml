@@ -2,8 +2,10 @@ extends: _control
 algorithm: parl_agents.algorithms.td3:TD3
 settings: parl_agents.settings.continuous:TD3Settings
 layers:
+  default:
+    exploration_noise: 0.4
   # A faster actor settles on its first find, such as a cheetah that runs on its back.
-  mujoco:
+  many-actions:
     learning_starts: 10_000
     learning_rate: 3.0e-4
     critic_learning_rate: 1.0e-3

@@ -1,0 +1,82 @@
+"""The units of observations and rewards do not matter."""
+
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import parl_agents as pa
+from parl_agents.agents.preprocessing import Preprocessing
+from parl_agents.preprocessors.moments import Moments
+from parl_agents.preprocessors.rewards import RewardScaler
+from parl_agents.settings.groups import AgentSettings
+
+SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden_sizes": [16], "minibatch_size": 32, "compile": False}
+REPLAY = {"learning_starts": 64, "updates_per_step": 0.1}
+
+
+class Cue(gymnasium.Env):
+    """One step, which pays more if the action matches the first number. The second never changes."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, continuous=False, factor=1.0, shift=0.0, pay=1.0, base_pay=0.0):
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+        self.factor, self.shift, self.pay, self.base_pay = factor, shift, pay, base_pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.np_random.integers(2)
+        return self.showing(self.cue), {}
+
+    def step(self, action):
+        return self.showing(0), self.base_pay - self.pay * abs(np.sum(action) - self.cue), True, False, {}
+
+    def showing(self, cue):
+        return np.float32([cue, 0.3]) * self.factor + self.shift
+
+
+def model_weights(run):
+    weights = run.agent.alg.model.get_weights()
+    return np.concatenate([weights[name].ravel() for name in sorted(weights)])
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3"])
+def test_a_recipe_learns_the_same_weights_in_other_units(train, algorithm):
+    def weights(settings, **units):
+        env = functools.partial(Cue, algorithm in ("sac", "td3"), **units)
+        settings = SMALL | ({"epochs": 1} if algorithm == "ppo" else REPLAY) | settings
+        return model_weights(train(algorithm, env, steps=192, **settings))
+
+    usual = weights({})
+    np.testing.assert_allclose(weights({}, factor=100, shift=1000, pay=1000), usual, atol=1e-4)
+    np.testing.assert_allclose(weights({}, factor=1e-9, pay=1e-9), usual, atol=1e-4)
+    plain = {"unit_invariant": False}
+    assert np.abs(weights(plain, factor=1e-9, pay=1e-9) - weights(plain)).max() > 1e-3
+
+
+@pytest.mark.parametrize(("normalizes", "learns"), [(True, True), (False, False)])
+def test_ppo_tells_1000_from_1001(train, normalizes, learns):
+    env = functools.partial(Cue, shift=1000.0)
+    run = train("ppo", env, steps=640, normalize_observations=normalizes, **SMALL | {"epochs": 4})
+    assert (pa.evaluate(run.dir, 20, env=env).mean_return == 0) == learns
+
+
+@pytest.mark.parametrize("returns", [[0.0] * 9999 + [50.0], [-50.0] * 100], ids=["rare", "all alike"])
+def test_returns_get_one_size_however_they_are_spread(returns):
+    scaler = RewardScaler(0.99, invariant=True)
+    scaler.moments = scaler.moments_of(np.array(returns))
+    np.testing.assert_allclose(scaler(np.array([50.0, 5000.0])), [3, 300])
+
+
+def test_a_failed_update_leaves_the_statistics():
+    settings = AgentSettings(normalize_observations=True, scale_rewards=True, unit_invariant=True)
+    preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
+    measured = {"obs": Moments.of(np.random.randn(8, 2)), "return": Moments.of(np.ones(8))}
+    with pytest.raises(KeyError), preprocessing.absorbing([measured]):
+        assert preprocessing.rewards.moments.samples == 8
+        raise KeyError
+    assert not preprocessing.rewards.moments.samples
+    assert not preprocessing.observations(np.ones((1, 2))).any()
