@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from parl_agents.core.algorithm import Algorithm
     from parl_agents.core.model import Model
     from parl_agents.tools.attention import draw_attention
+    from parl_agents.tools.record import record
     from parl_agents.training.api import evaluate, load, make_env, resume, train
 
 __version__ = "0.4.0"
@@ -30,12 +31,14 @@ __all__ = [
     "evaluate",
     "load",
     "make_env",
+    "record",
     "resume",
     "train",
 ]
 
 _HOMES = {
     "draw_attention": "tools.attention",
+    "record": "tools.record",
     "Agent": "core.agent",
     "Algorithm": "core.algorithm",
     "Model": "core.model",

@@ -77,7 +77,9 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from parl_agents.config import config_file
 
     from_file = config_file.read(arguments.config) if arguments.config else {}
-    settings = _settings(arguments, from_file, "algorithm", "env", "model", "init_from")
+    settings = _settings(arguments, from_file, "algorithm", "env", "model", "init_from", "dataset")
+    if settings.get("dataset"):
+        settings["env"] = settings.get("env") or "none"
     if not (settings.get("algorithm") and settings.get("env")):
         lacking = "environment" if settings.get("algorithm") else "algorithm"
         raise InputError(
@@ -93,7 +95,7 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def _resume(arguments: argparse.Namespace) -> None:
-    settings = _settings(arguments, {})
+    settings = _settings(arguments, {}, "dataset")
     if fixed := sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
         raise InputError(f"{fixed[0]} cannot change within a run.")
     from parl_agents.tools import seed_group
@@ -164,6 +166,7 @@ def _parser() -> argparse.ArgumentParser:
 
     resume = command("resume", _resume, "go on with a run; --steps is a new total")
     resume.add_argument("dir", metavar="DIR", help="the run folder, or that of a --seeds group")
+    resume.add_argument("--dataset", metavar="PATH", help="where the run's dataset has moved to")
     _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
 
     tune = command("tune", _tune, "search for good settings, and write them as a config")
@@ -194,6 +197,7 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
 def _add_new_run(parser: argparse.ArgumentParser, *flags: str) -> None:
     _add_task(parser)
     _add_settings(parser, *flags)
+    parser.add_argument("--dataset", metavar="PATH", help="stored steps: Minari, .npz or HDF5")
     parser.add_argument(
         "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
     )
@@ -233,6 +237,19 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
     _add_checkpoint(export)
     export.add_argument("--out", metavar="FILE", required=True, help=".onnx, or .json for Paddle")
     export.add_argument("--policy", metavar="NAME", help="of several, only this one")
+
+    record = tool("record", "write a Minari dataset from a run, a function or random play")
+    record.set_defaults(action="command")
+    record.add_argument("policy", metavar="POLICY", help="a run's DIR, module:function, or random")
+    record.add_argument("env", metavar="ENV", nargs="?", help="default: the run's")
+    record.add_argument("--steps", metavar="N", required=True)
+    record.add_argument("--out", metavar="DIR", required=True)
+    record.add_argument("--seed", metavar="S", default=0, help="default: 0")
+    record.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
+    record.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
+    record.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="a setting of the environment"
+    )
 
     plot = tool("plot", "draw learning curves, with seeds grouped")
     plot.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of them")

@@ -49,6 +49,8 @@ class RunSettings(Settings):
     """Steps between greedy evaluations, on separate environments. They then decide the best checkpoint."""
     eval_episodes: Count = 10
     """Episodes in each."""
+    dataset: str | None = None
+    """[Stored steps](datasets.md): what BC, IQL and CQL learn from, or the first in a replay buffer."""
     init_from: str | None = None
     """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
 

@@ -9,6 +9,7 @@ from parl_agents import _install
 from parl_agents.errors import InputError
 
 MODULES = {
+    "datasets": ("minari", "h5py"),
     "video": ("av", "PIL", "pygame"),
     "plot": ("matplotlib", "scipy"),
     "export": ("paddle2onnx", "onnx", "onnxruntime"),

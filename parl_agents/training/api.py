@@ -9,10 +9,10 @@ import gymnasium
 
 from parl_agents._references import NOT_IMPORTABLE, name_of
 from parl_agents.config import edits, env_arguments, policy_mapping
-from parl_agents.config.config import Config, plan, replan
+from parl_agents.config.config import Config, replan
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.storage.run_folder import RunFolder, working_directory
-from parl_agents.training import random_state
+from parl_agents.training import cloned, from_data, random_state
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.signals import exit_as_error
 from parl_agents.training.start import Given, Run, start_run
@@ -27,7 +27,7 @@ __all__ = ["evaluate", "load", "make_env", "resume", "train"]
 
 def train(
     algorithm: str | type,
-    env: Any,
+    env: Any = None,
     *,
     out: Folder | None = None,
     model: Any = None,
@@ -42,12 +42,15 @@ def train(
     that makes one. `model` is a factory `(observation_space, action_space) -> Model`, or its `module:name`;
     it may also return a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops
     the run by returning True. Ctrl-C saves a checkpoint before it is raised.
+
+    `bc`, `iql` and `cql` learn from `dataset`, a path or a mapping of arrays, and need no `env`.
     """
     cwd = working_directory()  # Planning makes an environment, which may change it.
     with exit_as_error():
-        config, environment = plan(algorithm, env, model, settings)
+        settings = cloned.settings(algorithm, model, settings)
+        config, environment, dataset = from_data.planned(algorithm, env, model, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env, cwd)
-    given = Given(env, model, settings.get("fixed_agents"), settings.get("eval_opponent"))
+    given = Given(env, model, settings.get("fixed_agents"), settings.get("eval_opponent"), dataset)
     return start_run(config, environment, folder, given, quiet=quiet, callback=callback)
 
 
@@ -73,13 +76,14 @@ def resume(
     with folder.claimed():
         checkpoint = folder.checkpoints.read() if folder.checkpoints.exist() else None
         stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
-        changes = settings | ({} if steps is None else {"steps": steps})
+        changes = from_data.named(settings) | ({} if steps is None else {"steps": steps})
         config = replan(
             Config.read(folder, algorithm), changes, stats.steps, stats.seconds, stats.full_mean_return
         )
         policy_mapping.check_unchanged(config.team, fixed_agents)
         if checkpoint:
             edits.warn(config, checkpoint.state, resuming=True)
+        env = from_data.stand_in(config, settings.get("dataset"), checkpoint) if env is None else env
         stored = config.environment.env_kwargs
         environment = config.find_env(env, env_arguments.overridden(env, stored))  # As in `train`.
         if lost := stored.keys() - environment.settings.env_kwargs.keys():
@@ -97,7 +101,8 @@ def resume(
                 f"{config.env}. For another task, begin a new run with init_from.",
                 stacklevel=2,
             )
-        given = Given(env, model, fixed_agents, settings.get("eval_opponent"))
+        dataset = from_data.opened(settings.get("dataset"), config, environment, checkpoint)
+        given = Given(env, model, fixed_agents, settings.get("eval_opponent"), dataset)
         return start_run(
             config, environment, folder, given, quiet=quiet, callback=callback, checkpoint=checkpoint
         )

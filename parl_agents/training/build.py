@@ -16,6 +16,7 @@ from parl_agents.config.config import Config
 from parl_agents.envs import pixels
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
+from parl_agents.settings.offline import OfflineSettings
 
 if TYPE_CHECKING:
     from parl_agents.agents import TeamAgent
@@ -94,10 +95,12 @@ class AgentFactory:
 
     def policy(self) -> ActingAgent:
         from parl_agents.agents import PolicyAgent, ReplayAgent
+        from parl_agents.agents.offline import OfflineAgent
 
         config = self.config
         algorithm = config.recipe.algorithm(self._model(), **dict(config.learner))
-        kind = algorithm.agent_class or (ReplayAgent if config.replay else PolicyAgent)
+        without_buffer = OfflineAgent if isinstance(config.learner, OfflineSettings) else PolicyAgent
+        kind = algorithm.agent_class or (ReplayAgent if config.replay else without_buffer)
         stack = {"frame_stack": config.environment.frame_stack or 1} if config.replay else {}
         agent = kind(algorithm, self.observation_space, self.action_space, **stack, **dict(config.agent))
         if pixels.changes_images(config.environment) and (config.environment.frame_stack or 1) == 1:

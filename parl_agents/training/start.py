@@ -19,13 +19,14 @@ from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
 from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
 from parl_agents.config.config import Config
+from parl_agents.data.dataset import Dataset
 from parl_agents.data.goals import Goals
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import frozen, random_state, saver, warm_start
+from parl_agents.training import from_data, frozen, random_state, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback, EnvCalls
 from parl_agents.training.evaluation import Match
@@ -58,6 +59,7 @@ class Given(NamedTuple):
     model: Any = None
     scripts: policy_mapping.Scripts = None
     eval_opponent: Any = None
+    dataset: Dataset | None = None
 
 
 @contextlib.contextmanager
@@ -105,13 +107,17 @@ def start_run(
     seed = env_seeds([config.run.seed, stats.steps], Stream.RENEWAL, 1)[0] if stats.steps else config.run.seed
     with contextlib.ExitStack() as stack:
         with exit_as_error():
-            actors = start_actors(agent, factory, environment, seed=seed, **config.actors.model_dump())
+            actors = from_data.as_actors(given.dataset, config, stats.steps) or start_actors(
+                agent, factory, environment, seed=seed, **config.actors.model_dump()
+            )
         stack.callback(exit_as_error()(actors.close))
         stack.enter_context(folder.claimed())
         folder.begin(config_file.dumps(config.flat()), stats.steps)
         buffers = [policy.buffer for policy in agent.policies.values() if config.replay]
         replay = ReplayFiles(folder.root, buffers, config.replay)
         replay.restore(stats.steps, checkpoint)
+        if given.dataset:
+            from_data.prepare(agent, given.dataset, config)
         calls = EnvCalls(actors)
         if checkpoint:
             stats.best_return = saver.return_to_beat(folder, config, stats)
@@ -123,6 +129,7 @@ def start_run(
         description = factory.describe() | {
             "masked_agents": environment.masked_agents,
             "settings": edits.checksums(config),
+            "dataset": given.dataset and given.dataset.checksum,
         }
         trainer = Trainer(
             config,

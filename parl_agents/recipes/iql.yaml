@@ -1,0 +1,14 @@
+extends: _offline
+algorithm: parl_agents.algorithms.iql:IQL
+settings: parl_agents.settings.offline:IQLSettings
+layers:
+  # Values spread by about τ of a step in each update, so the paper's 0.005 needs its million updates.
+  default:
+    tau: 0.05
+    scale_rewards: true
+    normalize_advantages: true
+    beta: 2.0
+    max_weight: 20.0
+search:
+  expectile: [0.7, 0.8, 0.9]
+  beta: [0.5, 1.0, 2.0, 4.0]

@@ -1,0 +1,192 @@
+"""BC, IQL and CQL: their equations, what they learn, and the way from data to a simulator."""
+
+import json
+
+import gymnasium
+import numpy as np
+import paddle
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from scipy.special import logsumexp
+
+import parl_agents as pa
+from parl_agents.agents.offline import OfflineAgent
+from parl_agents.algorithms import CQL, IQL
+from parl_agents.data.transitions import TransitionBatch
+from parl_agents.models.offline import CQLModel, IQLModel
+
+SMALL = {"hidden_sizes": [32], "minibatch_size": 64}
+SEEN = Box(-9, 9, (2,))
+
+
+def prepared(kind, model, actions, **settings):
+    """An algorithm whose target differs from its model, and a batch."""
+    alg = OfflineAgent(kind(model(SEEN, actions, hidden_sizes=[8]), **settings), SEEN, actions).alg
+    _ = alg.target
+    for parameter in alg.model.parameters():
+        parameter.set_value(parameter + 0.3 * paddle.randn(parameter.shape))
+    action = paddle.to_tensor(np.array([actions.sample() for _ in range(6)]))
+    discount = paddle.to_tensor([0.9, 0.0] * 3)
+    return alg, TransitionBatch(
+        paddle.randn([6, 2]), action, paddle.randn([6]), discount, paddle.randn([6, 2])
+    )
+
+
+def flat(tensors):
+    return np.array([one.numpy().ravel() for one in tensors])
+
+
+def test_iql_is_the_papers():
+    alg, b = prepared(IQL, IQLModel, Discrete(3), expectile=0.8, beta=2.0, max_weight=3.0)
+    v, next_v = flat([alg.model.value(b.obs), alg.model.value(b.next_obs)])
+    y = b.reward.numpy() + b.discount.numpy() * next_v
+    q_loss = ((flat(alg.model.q(b.obs, b.action)) - y) ** 2).mean(1).sum() / 2
+    u = flat(alg.target.q(b.obs, b.action)).min(0) - v
+    vf_loss = np.mean([(0.8 if x > 0 else 0.2) * x**2 for x in u])
+    pi_loss = -(np.minimum(np.exp(2 * u), 3) * alg.model.policy(b.obs).log_prob(b.action).numpy()).mean()
+    found = alg.critic_loss(b).loss, *alg.actor_loss(b).metrics.values()
+    np.testing.assert_allclose(found, [q_loss, vf_loss, pi_loss], rtol=1e-4)
+
+
+def test_discrete_cql_is_the_papers():
+    alg, b = prepared(CQL, CQLModel, Discrete(3), conservative_coeff=2.0)
+    q, rows = alg.model(b.obs).numpy(), np.arange(6)
+    best = alg.target(b.next_obs).numpy()[rows, alg.model(b.next_obs).numpy().argmax(1)]
+    taken, y = q[rows, b.action.numpy()], b.reward.numpy() + b.discount.numpy() * best
+    expected = (2 * (logsumexp(q, 1) - taken) + (taken - y) ** 2 / 2).mean()
+    np.testing.assert_allclose(alg.discrete_loss(b).loss, expected, rtol=1e-4)
+
+
+def test_continuous_cql_estimates_the_integral_of_exp_q():
+    alg, b = prepared(CQL, CQLModel, Box(0, 4, (1,)), action_samples=4000)
+    grid = [flat(alg.model.value(b.obs, paddle.full([6, 1], a))) for a in np.linspace(-0.99, 0.99, 100)]
+    gaps = logsumexp(grid, 0) + np.log(0.02) - flat(alg.model.value(b.obs, b.action / 2 - 1))
+    np.testing.assert_allclose(alg.critic_loss(b).metrics["conservative_gap"], gaps.mean(1).sum(), atol=0.05)
+
+
+class Fork(gymnasium.Env):
+    """Two steps. Going high at the first costs 0.2, and makes going high at the second pay 1."""
+
+    observation_space = Box(0, 1, (2,))
+
+    def __init__(self, continuous=False):
+        self.action_space = Box(0, 4, (1,)) if continuous else Discrete(2, start=2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = np.zeros(2, np.float32)
+        return self.obs, {}
+
+    def step(self, action):
+        (is_second, is_open), high = self.obs, float(np.sum(action) > 2)
+        self.obs = np.float32([1, high])
+        return self.obs, is_open * high if is_second else -0.2 * high, bool(is_second), False, {}
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["discrete", "continuous"])
+def mostly_low(request):
+    env, random, steps = Fork(request.param), np.random.default_rng(0), []
+    for _ in range(500):
+        obs = env.reset()[0]
+        for _ in range(2):
+            high = random.random() < 0.35
+            action = [1 + 2 * high + random.normal(0, 0.2)] if request.param else 2 + high
+            following, reward, terminal, *_ = env.step(action)
+            steps.append((obs, action, reward, terminal, False))
+            obs = following
+    keys = "observations", "actions", "rewards", "terminals", "timeouts"
+    data = dict(zip(keys, map(np.array, zip(*steps, strict=True)), strict=True))
+    return {"dataset": data, "env_kwargs": {"continuous": request.param}}
+
+
+@pytest.mark.parametrize(("algorithm", "expected"), [("bc", 0.0), ("iql", 0.8), ("cql", 0.8)])
+def test_values_improve_on_the_data_and_cloning_does_not(train, mostly_low, algorithm, expected):
+    own = {"conservative_coeff": 0.1, "entropy_coeff": 0.05} if algorithm == "cql" else {}
+    run = train(algorithm, Fork, steps=400, learning_rate=0.01, eval_every=300, **SMALL, **mostly_low, **own)
+    lines = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
+    returns = {line["steps"]: line["eval_return"] for line in lines if "eval_return" in line}
+    assert list(returns) == [300, 400] and returns[400] == pytest.approx(expected)
+
+
+def pendulum(size=200):
+    random = np.random.default_rng(0)
+    obs = random.normal(size=(size, 3)).astype(np.float32)
+    flags = {"terminals": np.arange(size) % 40 == 9, "timeouts": np.arange(size) % 40 == 39}
+    return {"observations": obs, "actions": np.tanh(obs[:, :1]), "rewards": obs[:, 1], **flags}
+
+
+@pytest.mark.parametrize("algorithm", ["iql", "cql"])
+def test_a_resume_is_exact_and_notices_other_data(train, algorithm):
+    data, settings = pendulum(), SMALL | {"learning_rate_schedule": "constant", "held_out": 0.0}
+    whole, part = (train(algorithm, None, dataset=data, steps=steps, **settings) for steps in (70, 30))
+    with pytest.raises(pa.InputError, match="pass it again as dataset="):
+        pa.resume(part.dir, 70)
+    with pytest.raises(pa.InputError, match="not the data that the run has learned from"):
+        pa.resume(part.dir, 70, dataset=data | {"rewards": -data["rewards"]})
+    resumed = pa.resume(part.dir, 70, dataset=data, quiet=True)
+    np.testing.assert_equal(resumed.agent.get_weights(), whole.agent.get_weights())
+
+
+def test_any_spaces_can_be_cloned(train):
+    cell = np.arange(60) % 3
+    obs = {"camera": (cell[:, None, None] * np.full((12, 12), 100)).astype(np.uint8), "cell": cell}
+    actions = (cell - 1, cell[:, None] == [0, 2])
+    data = {
+        "observations": obs,
+        "actions": actions,
+        "rewards": cell,
+        "terminals": cell < 3,
+        "timeouts": cell < 0,
+    }
+    for algorithm in ("bc", "iql"):
+        own = {"beta": 0.0} if algorithm == "iql" else {}
+        agent = train(algorithm, None, dataset=data, steps=50, learning_rate=0.01, **SMALL, **own).agent
+        assert agent.action_space == Tuple([Discrete(3, start=-1), MultiBinary(2)])
+        assert isinstance(agent.observation_space, Dict)
+        np.testing.assert_equal(agent.predict(obs), actions)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings", "message"),
+    [
+        ("bc", "Pendulum-v1", {"dataset": None}, "Give it dataset="),
+        ("ppo", "Pendulum-v1", {}, "ppo cannot learn from a dataset. These can: bc, cql, iql"),
+        ("sac", None, {}, "No env was given"),
+        ("bc", None, {"eval_every": 5}, "eval_every needs an environment"),
+        ("bc", "Pendulum-v1", {"actors": 2}, "actors is for actors"),
+        ("bc", "Pendulum-v1", {"memory": "gru"}, "cannot have a memory"),
+        ("sac", "Pendulum-v1", {"buffer_size": 100, "learning_starts": 0}, "buffer_size of 205"),
+    ],
+)
+def test_what_cannot_be_is_refused(train, algorithm, env, settings, message):
+    with pytest.raises(pa.InputError, match=message):
+        train(algorithm, env, **{"dataset": pendulum()} | settings)
+
+
+def test_a_dataset_fills_a_replay_buffer_once(train):
+    data, settings = pendulum(), {"learning_starts": 100, "n_step": 1, "updates_per_step": 0.25}
+    run = train(
+        "sac", "Pendulum-v1", dataset=data, steps=64, num_envs=4, rollout_steps=16, **settings, **SMALL
+    )
+    assert run.agent.alg.updates == 16
+    buffer = pa.resume(run.dir, 128, dataset=data, quiet=True).agent.buffer
+    assert buffer.steps == 195 + 128
+    row_of = {obs.tobytes(): i for i, obs in enumerate(data["observations"])}
+    batch = buffer.sample(count=20)[1]
+    stored = [(i, row_of[obs.tobytes()]) for i, obs in enumerate(batch.obs) if obs.tobytes() in row_of]
+    assert len(stored) > 500
+    for i, row in stored:
+        assert row % 40 != 39 and (batch.discount[i] == 0) == (row % 40 == 9)
+        assert not batch.discount[i] or (batch.next_obs[i] == data["observations"][row + 1]).all()
+        assert batch.action[i] == data["actions"][row]
+
+
+def test_ppo_keeps_a_cloned_policy(train, tmp_path):
+    def balance(obs):
+        return int(obs @ [0.1, 0.5, 10, 2] > 0)
+
+    short = {"env_kwargs": {"max_episode_steps": 100}}
+    data = pa.record(balance, "CartPole-v1", steps=2000, out=tmp_path / "data", **short)
+    cloned = train("bc", "CartPole-v1", dataset=data, steps=300, learning_rate=0.01, **SMALL, **short)
+    run = train("ppo", "CartPole-v1", init_from=cloned.dir, steps=8000, **short)
+    assert run.summary["mean_return"] > 95 and pa.evaluate(run.dir, 3).mean_return == 100
