@@ -8,7 +8,7 @@ setup: .venv/.ready
 # PARL goes in without its own pins: requirements.txt says why.
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -e ".[cluster,dev,export,plot,tune,video]"
+	$(BIN)/python -m pip install --quiet -e ".[cluster,datasets,dev,export,plot,tune,video]"
 	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1
 	touch $@
 
@@ -29,7 +29,7 @@ lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
-		--resolution lowest-direct -r pyproject.toml --extra export --extra plot --extra tune --extra video
+		--resolution lowest-direct -r pyproject.toml --extra datasets --extra export --extra plot --extra tune --extra video
 	$(LOWEST)/bin/python -m pip install --quiet -e . hypothesis mpe2 psutil pytest pytest-timeout tensorboard
 	$(LOWEST)/bin/pytest $(or $(TESTS),--ignore tests/test_cluster.py --ignore tests/test_parl_parity.py)
 

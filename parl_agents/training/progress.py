@@ -25,6 +25,8 @@ _SHOWN = {
     "success_rate": "success {:.0%}",
     "win_rate": "wins {:.0%}",
     "rating": "rating {:,.0f}",
+    "eval_return": "evaluated {:.2f}",
+    "held_out_loss": "held-out loss {:.3g}",
 }
 
 
@@ -120,9 +122,8 @@ def resume_command(folder: Path) -> str:
 
 
 def _status(stats: RunStats) -> str:
-    known = {name: value for name, value in stats.summary().items() if value is not None}
-    shown = [form.format(known[name]) for name, form in _SHOWN.items() if name in known]
-    return "  ".join(shown if "mean_return" in known else [*shown, "return -"])
+    known = {name: value for name, value in (stats.summary() | stats.held_out).items() if value is not None}
+    return "  ".join(form.format(known[name]) for name, form in _SHOWN.items() if name in known)
 
 
 def _clock(seconds: float) -> str:

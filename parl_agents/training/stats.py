@@ -44,6 +44,8 @@ class RunStats:
     """By the name of a metric that is a mean over episodes, such as `info/KEY`, its recent values."""
     rating: float | None = None
     """In self-play."""
+    held_out: dict[str, float] = field(default_factory=dict)
+    """The latest metrics of evaluation, and of held-out data."""
 
     def add(self, experience: Experience, seconds: float) -> None:
         self.steps += experience.steps

@@ -79,6 +79,11 @@ class Trainer:
         with exit_as_error():
             experience = self._collect_and_learn()
             score = self._evaluate(experience.steps) if self._settings.eval_every else stats.score
+        stats.held_out |= {
+            name: value
+            for name, value in self._metrics.items()
+            if name.startswith(("eval_", "held_out_")) and math.isfinite(value)
+        }
         with self._interrupts.held():
             self._saver.keep_if_best(score)  # Before a callback can change the weights that were scored.
         has_added = self._callback is not None and self._call_back(self._callback, experience)
@@ -162,7 +167,9 @@ class Trainer:
             finally:
                 if self._stats.updates or status != "failed":
                     self._saver.save()
-            self._folder.write_summary(summary := self._stats.summary() | {"status": status})
+            self._folder.write_summary(
+                summary := self._stats.summary() | self._stats.held_out | {"status": status}
+            )
         finally:
             self._display.close(self._stats, status)
         return summary
