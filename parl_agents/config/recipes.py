@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from parl_agents._references import resolve
 from parl_agents.config import config_file
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.algorithms import AlgorithmSettings
+from parl_agents.settings.base import Count, Settings
 from parl_agents.settings.models import NetworkSettings
 
 _FOLDER = Path(__file__).parent.parent / "recipes"
@@ -49,6 +50,20 @@ def layer_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> li
     if has_own_model:
         return [*kinds, *with_memory, "own-model"]
     return [kinds[0], "built-in-model", *kinds[1:], *with_memory]
+
+
+class _Room(Settings):
+    steps: Count = 1_000_000
+    buffer_size: Count = 1_000_000
+
+
+def fitted(chosen: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's `learning_starts` gives way to a short run or a small buffer, down to 1,000 steps."""
+    if "learning_starts" not in chosen:
+        return chosen
+    room = _Room.parse({key: one for key, one in {**chosen, **given}.items() if key in _Room.model_fields})
+    most = max(1000, min(room.steps // 5, room.buffer_size))
+    return chosen | {"learning_starts": min(chosen["learning_starts"], most)}
 
 
 def algorithms() -> list[str]:

@@ -30,10 +30,19 @@ layers:
     learning_rate: 6.0e-4
     gamma: 0.99
     gae_lambda: 0.95
+    recompute_advantages: true
+    initial_log_scale: -0.7
+  # Before it can tell the states apart, it would give up every action that is penalised in most of them.
+  tabular:
+    rollout_steps: 128
+    entropy_coeff: 0.05
+    entropy_schedule: linear
   mujoco:
     actors: 2
+    stagger_episodes: true
   classic:
     steps: 100_000
+    stagger_episodes: true
   multi-agent:
     steps: 200_000
     num_envs: 32
