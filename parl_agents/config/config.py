@@ -166,7 +166,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
     _check_fit(recipe, probe)
     chosen = recipe.settings_for(recipes.layer_names(probe.kinds, settings.get("memory"), has_own_model))
-    chosen = {key: chosen[key] for key in _names(recipe) if key in chosen}
+    chosen = recipes.fitted({key: chosen[key] for key in _names(recipe) if key in chosen}, settings)
     chosen |= TeamSettings().model_dump() if probe.agents else {}
     keeps_rollout = recipe.settings_class.whole_episodes or "memory" in settings
     chosen |= data_parallel.adapted(chosen, settings, grows=not (probe.is_vector or probe.is_instance))
