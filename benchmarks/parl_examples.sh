@@ -18,7 +18,7 @@ for name in ${@:-QuickStart DQN DQN_variant DDPG TD3 SAC OAC PPO}; do
         echo "== $name"
         case $name in
         QuickStart | DQN) $python train.py ;;
-        DQN_variant) $python train.py --algo DDQN --warmup_size 900 --train_total_steps 10 ;;
+        DQN_variant) $python train.py --env BreakoutNoFrameskip-v4 --algo DDQN --warmup_size 100 --train_total_steps 10 ;;
         PPO)
             $python train.py --env HalfCheetah-v4 --continuous_action --train_total_steps 4096
             $python train.py --env_num 2 --train_total_steps 256

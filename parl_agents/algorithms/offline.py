@@ -9,9 +9,10 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.algorithms.learner import Loss
+from parl_agents.algorithms.learner import Learner, Loss
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.off_policy import OffPolicy
+from parl_agents.core.model import Weights
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
@@ -40,6 +41,10 @@ class Offline(OffPolicy[Any]):
         found = [LossOutput(*one) if isinstance(one, tuple) else LossOutput(one) for one in given]
         metrics = {f"held_out/{name}": float(x.mean()) for one in found for name, x in one.metrics.items()}
         return metrics | {"held_out_loss": sum(float(one.loss) for one in found)}
+
+    def get_weights(self) -> Weights:
+        """Without the count of steps that exploration goes by."""
+        return Learner.get_weights(self)
 
     def _check_memory(self, has_memory: bool) -> None:
         if has_memory:

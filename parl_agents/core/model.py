@@ -33,6 +33,8 @@ class Hooks:
     unroll: Callable[..., Any] | None = None
     unroll_policy: Callable[..., Any] | None = None
     """`unroll` without the critic."""
+    recall: Callable[..., Any] | None = None
+    """Off-policy: `recall(obs, first, state)` gives a memory's features and its next state."""
     skip_unroll: bool = False
     """Call `policy` and `value` although there is an `unroll`."""
     auxiliary_losses: Callable[..., Any] | None = None

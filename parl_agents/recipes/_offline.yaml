@@ -9,6 +9,7 @@ layers:
     precision: mixed
     learning_rate: 1.0e-3
     learning_rate_schedule: cosine
+    unit_invariant: true
   built-in-model:
     normalize_observations: true
   pixels:

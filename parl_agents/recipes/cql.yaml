@@ -4,6 +4,7 @@ settings: parl_agents.settings.offline:CQLSettings
 layers:
   default:
     tau: 0.05
+    scale_rewards: true
     conservative_coeff: 0.5
   continuous:
     minibatch_size: 128

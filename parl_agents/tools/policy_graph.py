@@ -17,12 +17,9 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.backend.tensors import Parameter
-from parl_agents.core.model import ATTRIBUTES
+from parl_agents.core.model import ATTRIBUTES, Hooks
 from parl_agents.envs import views
-from parl_agents.models import DefaultModel, SACModel, TD3Model
-from parl_agents.models.offline import IQLModel
-
-_BUILT_IN = (DefaultModel, IQLModel, SACModel, TD3Model)
+from parl_agents.models import DefaultModel
 
 
 class PolicyGraph(nn.Layer):
@@ -41,7 +38,8 @@ class PolicyGraph(nn.Layer):
                 setattr(self, f"algorithm_{name}", part)
         self._takes_mask = takes_mask and spaces.options(agent.action_space) > 0
         nest = spaces.as_nest(agent.observation_space)
-        hidden = self.model.critic_only if type(self.model) in _BUILT_IN else ()
+        is_ours = type(self.model).__module__.startswith("parl_agents.models.")  # A subclass may read them.
+        hidden = Hooks(self.model).critic_only if is_ours else ()
         self._nest = {key: nest[key] for key in nest if key not in hidden} if hidden else nest
         self._parts = nests.named_leaves(self._nest, "obs")
         own = f"obs/{views.OWN}"

@@ -9,7 +9,7 @@ from typing import Any
 from parl_agents.config import config_file, recipes
 from parl_agents.settings.algorithms import OnPolicySettings
 
-_OF_THE_INPUTS = ("normalize_observations", "frame_normalization")
+_OF_THE_INPUTS = ("normalize_observations", "unit_invariant", "frame_normalization")
 
 
 def settings(algorithm: Any, model: Any, given: Mapping[str, Any]) -> dict[str, Any]:

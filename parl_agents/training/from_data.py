@@ -105,10 +105,10 @@ def prepare(agent: LearningAgent, dataset: Dataset, config: Config) -> None:
     }
     fits_frames, fills = given.observations.needs_frames, config.replay and not policy.buffer.steps
     for rows in dataset.pieces() if unfitted or fills else ():
-        if fills:
-            policy.buffer.add(dataset.rollout(rows))
         batch = dataset.transitions(rows, config.learner.gamma)
-        measured = given.measure_transitions(batch.obs, batch.reward)
+        if fills:
+            policy.buffer.add(rollout := dataset.rollout(rows))
+        measured = given.measure(rollout) if fills else given.measure_transitions(batch.obs, batch.reward)
         given.absorb({path: one for path, one in measured.items() if f"{PREFIX}{path}/samples" in unfitted})
         if fits_frames:
             given.observations.fit_frames(batch.obs)
