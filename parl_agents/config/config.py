@@ -13,6 +13,7 @@ from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resol
 from parl_agents.config import config_file, copy_counts, data_parallel, env_arguments, policy_mapping, recipes
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs import lookup
+from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
@@ -27,6 +28,7 @@ from parl_agents.settings.groups import (
 )
 from parl_agents.settings.models import ModelSettings, NetworkSettings
 from parl_agents.settings.off_policy import OffPolicySettings
+from parl_agents.settings.offline import OfflineSettings
 from parl_agents.settings.sb3_names import unknown_setting
 from parl_agents.storage.run_folder import RunFolder
 
@@ -134,6 +136,8 @@ class Config:
         return factory
 
     def _stored(self, name: str, given: Any) -> Any:
+        if given is None and name == "env" and self.env == NO_ENV:
+            raise InputError("This run had a dataset and no environment. Name one: env=, or --set env=ID.")
         if given is None and getattr(self, name) == NOT_IMPORTABLE:
             raise InputError(
                 f"This run's {name} cannot be imported by name, as with a lambda. "
@@ -266,7 +270,12 @@ def _check_fit(recipe: Recipe, environment: Environment) -> None:
         raise InputError("stagger_episodes is for on-policy algorithms, and not for Atari games.")
     if reason := objection(recipe):
         able = [name for name in recipes.algorithms() if not objection(recipes.of(name))]
+        able = [name for name in able if _is_offline(recipes.of(name)) == _is_offline(recipe)]
         raise InputError(f"{reason}. These would work: {', '.join(able)}.")
+
+
+def _is_offline(recipe: Recipe) -> bool:
+    return issubclass(recipe.settings_class, OfflineSettings)
 
 
 def _check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:

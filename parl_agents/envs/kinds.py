@@ -35,6 +35,7 @@ def of(env: Any, observation_space: Any, action_space: Any, critic_only: Collect
         "multi-agent": is_team,
         "turn-based": zoo.is_turn_based(env),
     }
+    holds["board"] = holds["grid"] and holds["turn-based"]
     kinds = [kind for kind, held in holds.items() if held]
     if holds["atari"]:
         return [*kinds, vars(env.unwrapped)["_game"]]

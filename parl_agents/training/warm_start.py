@@ -41,12 +41,14 @@ def merged(new: _Weights, given: _Weights, source: str) -> _Weights:
     # A normaliser's count, mean and variance are of use only together.
     spoilt = tuple(name.rpartition("/")[0] + "/" for name in misfits if _is_normalizer(name))
     taken = [name for name in new if name in given and name not in misfits and not name.startswith(spoilt)]
-    lists = {
+    lists = {  # A missing scale of rewards is no loss: it is measured anew.
         "Not loaded": [
             f"{name} has shape {list(given[name].shape)} and needs {list(new[name].shape)}"
             for name in misfits
         ],
-        "Not found there, so newly initialised": [name for name in new if name not in given],
+        "Not found there, so newly initialised": [
+            name for name in new if name not in given and "preprocessing/return/" not in name
+        ],
         "Not used by this model": [name for name in given if name not in new],
     }
     rest = " ".join(f"{title}: {', '.join(names)}." for title, names in lists.items() if names)
