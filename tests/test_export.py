@@ -179,3 +179,25 @@ def test_an_export_that_disagrees_is_not_written(train, monkeypatch, capfd):
     monkeypatch.setattr(policy_graph, "_to_env", lambda space, x: x + 0.1)
     assert main(["export", str(run.dir), "--out", str(run.dir / "p.json")]) == 1
     assert "differs from the agent's" in capfd.readouterr().err and not list(run.dir.glob("p.*"))
+
+
+OFF_POLICY = TINY | {"learning_starts": 8, "hidden_sizes": [8], "minibatch_size": 4}
+STORED = {"steps": 2, "hidden_sizes": [8], "eval_every": None}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("dqn", "CartPole-v1", OFF_POLICY | {"memory": "lstm", "quantiles": 3}),
+        ("oac", "Pendulum-v1", OFF_POLICY | {"memory": "gru"}),
+        ("a2c", "classic/tictactoe_v3", TINY | {"encoder": "grid"}),
+        ("iql", "Pendulum-v1", STORED),
+        ("cql", "Pendulum-v1", STORED),
+    ],
+)
+def test_memories_boards_and_offline_policies_export(train, tmp_path, algorithm, env, settings):
+    if settings is STORED:
+        settings = settings | {"dataset": pa.record("random", env, steps=20, out=tmp_path / "data")}
+    path = export(train(algorithm, env, **settings), "policy.json")
+    about = json.loads(path.with_name("policy.json.about.json").read_text())
+    assert ("first" in about["inputs"]) == ("memory" in settings) and "action" in about["outputs"]
