@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parl_agents._runtime import cores
+from parl_agents.actors import data_parallel, evolution
 from parl_agents.actors.base import Actors
 from parl_agents.actors.cluster.host import ClusterHost
 from parl_agents.actors.collector import ActorSpec, Collector
@@ -39,14 +40,22 @@ def start_actors(
     s = ActorSettings.parse(settings)
     if s.cluster_key and not s.cluster:
         warnings.warn("cluster_key has no effect without cluster.", stacklevel=2)
+    if s.data_parallel:
+        data_parallel.check(agent, s)
+    if agent.alg.perturbs_weights:
+        evolution.check(agent, s)
     fit_mean_frame(agent, environment, seed, s.num_envs // max(1, s.actors))
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
     threads = 1 if s.cluster else max(1, cores() // len(shares))
     specs = [ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares]
     if not s.actors:
-        return InProcess(Collector(agent, specs[0]))
+        return (PopulationInProcess if agent.alg.perturbs_weights else InProcess)(Collector(agent, specs[0]))
     frames = environment.settings.frame_stack or 1
     host = ClusterHost(s.cluster, s.cluster_key, frames) if s.cluster else ProcessHost()
+    if agent.alg.perturbs_weights:
+        return evolution.Population(agent, host, specs, s)
+    if s.data_parallel:
+        return data_parallel.DataParallel(agent, host, specs, s)
     return ActorPool(host, specs, 1 if agent.alg.asynchronous else s.actors, s)
 
 
@@ -73,3 +82,8 @@ class InProcess(Actors):
 
     def close(self) -> None:
         self._collector.close()
+
+
+class PopulationInProcess(InProcess):
+    def next(self) -> Experience:
+        return evolution.try_pairs(self._collector, evolution.draw_seeds(self._collector.agent))

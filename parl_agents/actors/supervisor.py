@@ -60,7 +60,10 @@ class ActorSupervisor:
         self._slot_of: dict[Link, ActorSlot] = {}
         self._now, self._last_look = 0.0, time.monotonic()
         self._manned_at = self._next_round = 0.0
-        self._slowest: dict[str, float] = {}
+        self.slowest: dict[str, float] = {}
+        """By method, the seconds of the slowest answer so far."""
+        self.grace: dict[str, float] = {}
+        """By method, the least seconds beyond those that an actor gets, whatever the settings say."""
         self._losses, self._patience, self._has_begun = 0, 1.0, False
         self._why_waiting = self._last_said = ""
         try:
@@ -94,7 +97,7 @@ class ActorSupervisor:
         self._unread.remove(link)
         slot = self._slot_of.get(link)  # None for an actor that was given up.
         if slot and not isinstance(message, (Waiting, Placed, Ready, Lost, Failure)):
-            self._slowest[slot.method] = max(self._slowest.get(slot.method, 0.0), self._now - slot.since)
+            self.slowest[slot.method] = max(self.slowest.get(slot.method, 0.0), self._now - slot.since)
             self._manned_at = self._now
             if self._host.is_elastic and isinstance(message, Experience):
                 self._losses = 0
@@ -161,9 +164,13 @@ class ActorSupervisor:
         chosen = self._settings.actor_timeout
         if slot.state == "starting":
             return max(chosen or 0.0, _SECONDS_TO_START)
-        if slot.method not in self._slowest:
-            return chosen or self._patience * _SECONDS_FOR_FIRST
-        return chosen or self._patience * max(_LEAST_SECONDS, _TIMES_SLOWEST * self._slowest[slot.method])
+        if (slowest := self.slowest.get(slot.method)) is None:
+            limit = chosen or self._patience * _SECONDS_FOR_FIRST
+        else:
+            limit = chosen or self._patience * max(_LEAST_SECONDS, _TIMES_SLOWEST * slowest)
+        return (
+            max(limit, (slowest or limit) + self.grace[slot.method]) if slot.method in self.grace else limit
+        )
 
     def _start(self, slot: ActorSlot) -> None:
         try:

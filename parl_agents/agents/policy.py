@@ -73,6 +73,12 @@ class PolicyAgent(ActingAgent):
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
         metrics = {}
+        if learned := experience.learned:
+            self.alg.set_weights(learned.weights)
+            self.alg.set_state(learned.state)
+            metrics = dict(learned.metrics)
+        if experience.trials:
+            metrics = self.alg.update(experience.trials)
         if experience.rollouts:
             rollout = dataclasses.replace(Rollout.join(experience.rollouts), is_current=not experience.lag)
             metrics = self.alg.update(self.as_tensors(rollout)) | _mean_scale(rollout)

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from parl_agents import _nests as nests
 from parl_agents import schedules
 from parl_agents.backend.optimizer import Rule, State, unflattened
 from parl_agents.backend.recording import is_constant
@@ -129,6 +130,8 @@ def restore(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
         optimizer, rest = key.split(":", 1)
         name, kind = rest.rsplit(":", 1)
         states.setdefault(optimizer, {}).setdefault(name, {})[kind] = array
+    if _are_equal(states, algorithm.engine.get_state(make=False)):
+        return  # The graphs that have been recorded stay.
     algorithm.engine.set_state({})
     stored, needed = (_kinds(one) for one in (states, algorithm.engine.get_state()))
     if stored and stored != needed:
@@ -162,6 +165,11 @@ def _from_flat(algorithm: Any, state: Mapping[str, np.ndarray]) -> dict[str, Sta
                 stacklevel=1,
             )
     return states
+
+
+def _are_equal(states: Mapping[str, State], others: Mapping[str, State]) -> bool:
+    one, other = (nests.named_leaves(each, "") for each in (states, others))
+    return one.keys() == other.keys() and all(np.array_equal(one[key], other[key]) for key in one)
 
 
 def _kinds(states: Mapping[str, State]) -> set[str]:

@@ -1,0 +1,178 @@
+"""Data-parallel learning, as in DD-PPO (Wijmans et al., 2020): actors learn, and average their gradients.
+
+The run's own process is no member of their group, so no member can block it. It keeps the last whole update.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from parl_agents._runtime import limit_cores
+from parl_agents.actors.collector import ActorSpec
+from parl_agents.actors.links import Host, Link
+from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, by_policy, for_each_policy
+from parl_agents.actors.supervisor import ActorSlot
+from parl_agents.data.rollout import Experience, Learned, Rollout
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.settings.algorithms import OnPolicySettings
+from parl_agents.settings.groups import ActorSettings
+
+if TYPE_CHECKING:
+    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.backend.gloo import Place
+
+_log = logging.getLogger(__name__)
+_SECONDS_OF_GRACE = 45.0
+"""The others wait 30 s for a member that is frozen or cut off, and must not be taken for lost themselves."""
+
+
+class Outcome(NamedTuple):
+    """Of an update. Only the first member sends what was learned."""
+
+    broken_by: str = ""
+    learned: dict[str, Learned] | None = None
+    checksum: int | None = None
+
+
+def check(agent: LearningAgent, settings: ActorSettings) -> None:
+    if not isinstance(agent.alg.settings, OnPolicySettings) or agent.alg.asynchronous:
+        raise InputError("data_parallel is for synchronous on-policy gradients, as in PPO, IMPALA and A2C.")
+    if settings.overlap:
+        raise InputError(
+            "With data_parallel the actors do the learning, so nothing overlaps. Set overlap=false."
+        )
+
+
+class DataParallel(Replicas):
+    def __init__(
+        self, agent: LearningAgent, host: Host, specs: Sequence[ActorSpec], settings: ActorSettings
+    ) -> None:
+        share = settings.envs_per_process / settings.num_envs
+        super().__init__(agent, host, functools.partial(Member, share=share), specs, settings)
+        self._supervisor.grace["learn"] = _SECONDS_OF_GRACE
+        self._max_restarts = settings.max_restarts
+        self._group: list[Link | None] = []
+        self._groups, self._learning_share = 0, 0.0
+
+    def next(self) -> Experience:
+        """Collect and learn. What it gives holds the result, which `agent.update` takes over."""
+        for _ in range(self._max_restarts + 1):
+            started = time.perf_counter()
+            collected, halfway = self._collect(lambda *_: {}), time.perf_counter()
+            experience, members = Experience.join(list(collected.values())), list(collected)
+            slowest, outcome = dict(self._supervisor.slowest), self._learn(members, experience)
+            if outcome.learned is not None:
+                self._learning_share = 1 - (halfway - started) / (time.perf_counter() - started)
+                return _with_learned(experience, outcome.learned)
+            self._supervisor.slowest = slowest  # Waiting in vain says nothing of how long an update takes.
+            self._dropped += len(members)
+            _log.warning("An update is lost. The actors that are left go on from the one before.")
+        raise TrainingError(
+            f"The actors failed to average their gradients {self._max_restarts + 1} times in a row: "
+            f"{outcome.broken_by}. They must reach each other, and take equally many gradient steps."
+        )
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"learning_share": self._learning_share}
+
+    def _learn(self, members: list[ActorSlot], experience: Experience) -> Outcome:
+        lost, links = Outcome("one of them was lost"), [slot.link for slot in members]
+        places = [None] * len(members) if links == self._group else self._places(members)
+        if not places or links != [slot.link for slot in members]:
+            return lost
+        statistics = {name: part.statistics for name, part in by_policy(experience).items() if part.steps}
+        answers: dict[ActorSlot, Outcome] = self._ask_each(
+            "learn",
+            {
+                slot: {"place": place, "statistics": statistics, "reports": slot is members[0]}
+                for slot, place in zip(members, places, strict=True)
+            },
+        )
+        first, whole = (
+            answers.get(members[0], lost),
+            [slot for slot in answers if not answers[slot].broken_by],
+        )
+        for slot in members:
+            slot.version = first.checksum if slot in whole else None
+        self._group = links if whole == list(answers) else []
+        return first
+
+    def _places(self, members: list[ActorSlot]) -> list[Any]:
+        """In a new group, which meets at its first member. Empty if that one is lost."""
+        from parl_agents.backend.gloo import Place
+
+        if not (ports := self._ask_each("open_store", {members[0]: {}})):
+            return []
+        self._groups += 1
+        addresses = [slot.host or "127.0.0.1" for slot in members]
+        store = addresses[0], ports[members[0]]
+        return [Place(store, self._groups, rank, len(members), own) for rank, own in enumerate(addresses)]
+
+
+def _with_learned(experience: Experience, learned: dict[str, Learned]) -> Experience:
+    return for_each_policy(experience, lambda name, _: {"learned": learned.get(name)})
+
+
+class Member(Replica):
+    """Keeps its rollouts. It has at most `share` of the environments, and takes that share of a minibatch."""
+
+    def __init__(self, spec: ActorSpec, share: float) -> None:
+        from parl_agents.algorithms.peers import Peers
+
+        limit_cores(spec.threads)
+        super().__init__(spec)
+        self._peers = Peers()
+        for policy in self.agent.policies.values():
+            policy.alg.peers = self._peers
+            if size := getattr(policy.alg.settings, "minibatch_size", None):
+                own = {"minibatch_size": math.ceil(round(size * share, 6))}
+                policy.alg.settings = policy.alg.settings.model_copy(update=own)
+
+    def collect(self, learner: LearnerCopy | None, progress: float) -> Experience:  # type: ignore[override]
+        self.follow(learner, progress)
+        self._experience = self.collector.collect(0)
+        return for_each_policy(self._experience, lambda *_: {"rollouts": []})
+
+    def open_store(self) -> int:
+        from parl_agents.backend import gloo
+
+        return gloo.open_store()
+
+    def learn(self, place: Place | None, statistics: dict[str, list[Any]], reports: bool) -> Outcome:
+        """`place` is in a new group. `statistics` are all members', for each policy that has steps."""
+        from parl_agents.backend import gloo
+
+        metrics = {}
+        try:
+            if place:
+                self._peers.group = gloo.Group(place) if place.size > 1 else None
+            for name, measured in statistics.items():
+                own = by_policy(self._experience)[name]
+                rollout = self._as_large_as_any(Rollout.join(own.rollouts))
+                own = dataclasses.replace(own, rollouts=[rollout], statistics=measured)
+                metrics[name] = self.agent.policies[name].update(own)
+        except gloo.GroupBroken as error:
+            return Outcome(str(error))
+        if not reports:
+            return Outcome()
+        copy, policies = LearnerCopy.of(self.agent), self.agent.policies
+        learned = {
+            name: Learned(policies[name].alg.get_weights(), copy.states[name], metrics[name])
+            for name in metrics
+        }
+        return Outcome("", learned, copy.checksum())
+
+    def _as_large_as_any(self, rollout: Rollout) -> Rollout:
+        """Padded with steps that are not valid, so that all members cut equally many minibatches."""
+        steps, columns = self._peers.all_reduce(np.array(rollout.valid.shape, np.int64), "MAX").tolist()
+        one = rollout.select(lambda x: x[:, :1], lambda x: x[:1], None)
+        one = dataclasses.replace(one, valid=np.zeros_like(one.valid), truncated=np.zeros_like(one.valid))
+        return Rollout.join([rollout, *[one] * (columns - rollout.valid.shape[1])]).padded(steps)

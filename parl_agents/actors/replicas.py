@@ -1,0 +1,112 @@
+"""Actors that each hold a copy of the learner and repeat its updates, so that weights need not travel."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from parl_agents.actors.collector import ActorSpec
+from parl_agents.actors.links import Host
+from parl_agents.actors.pool import RemoteActors
+from parl_agents.actors.remote import Actor
+from parl_agents.actors.supervisor import ActorSlot
+from parl_agents.data.rollout import Experience
+from parl_agents.envs.vector import SOLO
+from parl_agents.settings.groups import ActorSettings
+
+if TYPE_CHECKING:
+    from parl_agents.agents.interface import LearningAgent
+
+
+class LearnerCopy(NamedTuple):
+    weights: dict[str, np.ndarray]
+    states: dict[str, dict[str, np.ndarray]]
+    """By policy, that of its algorithm."""
+
+    @staticmethod
+    def of(agent: LearningAgent) -> LearnerCopy:
+        states = {name: policy.alg.get_state() for name, policy in agent.policies.items()}
+        return LearnerCopy(agent.actor_weights(), states)
+
+    def checksum(self) -> int:
+        digest = hashlib.sha256()
+        for arrays in (self.weights, *self.states.values()):
+            for name in sorted(arrays):
+                digest.update(name.encode())
+                digest.update(np.ascontiguousarray(arrays[name]).data)
+        return int.from_bytes(digest.digest(), "big")
+
+
+def by_policy(experience: Experience) -> dict[str, Experience]:
+    return experience.by_policy or {SOLO: experience}
+
+
+def for_each_policy(
+    experience: Experience, fields: Callable[[str, Experience], dict[str, Any]]
+) -> Experience:
+    """With the `fields` of each policy's part changed."""
+    parts = {
+        name: dataclasses.replace(one, **fields(name, one)) for name, one in by_policy(experience).items()
+    }
+    return dataclasses.replace(experience, by_policy=parts) if experience.by_policy else parts[SOLO]
+
+
+class Replica(Actor):
+    def follow(self, learner: LearnerCopy | None, progress: float) -> None:
+        """`learner` is None if this copy is still equal to it."""
+        if learner:
+            self.agent.set_weights(learner.weights)
+            for name, policy in self.agent.policies.items():
+                for scheduled in policy.alg.scheduled():  # A value that a callback set may have been lifted.
+                    vars(policy.alg).pop(scheduled, None)
+                policy.alg.set_state(learner.states[name])
+        self.agent.alg.set_progress(progress)
+
+
+class Replicas(RemoteActors):
+    """An actor's `version` is the checksum of its copy. It gets the learner's anew whenever they differ."""
+
+    takes_weights = False
+
+    def __init__(
+        self,
+        agent: LearningAgent,
+        host: Host,
+        make_actor: Callable[..., Replica],
+        specs: Sequence[ActorSpec],
+        settings: ActorSettings,
+    ) -> None:
+        super().__init__(host, make_actor, specs, settings)
+        self._agent = agent
+
+    def _collect(self, arguments: Callable[[int, int], dict[str, Any]]) -> dict[ActorSlot, Experience]:
+        """From the actors that are there, in their order. The i-th of n is given `arguments(i, n)`."""
+        learner = LearnerCopy.of(self._agent)
+        version, supervisor = learner.checksum(), self._supervisor
+        while not self._unused:
+            while not (slots := supervisor.having("idle")):
+                self._poll()
+            for place, slot in enumerate(slots):
+                sent, slot.version = None if slot.version == version else learner, version
+                own = arguments(place, len(slots))
+                self._ask(slot, "collect", learner=sent, progress=self._agent.alg.progress, **own)
+            while supervisor.having("busy"):
+                self._poll()
+            # One that was lost after its answer cannot learn from it.
+            self._unused = {slot: one for slot, one in self._unused.items() if slot.version == version}
+        answers, self._unused = self._unused, {}
+        return {slot: answers[slot][1] for slot in supervisor.slots if slot in answers}
+
+    def _ask_each(self, method: str, arguments: Mapping[ActorSlot, dict[str, Any]]) -> dict[ActorSlot, Any]:
+        """The answers of those that are not lost meanwhile."""
+        for slot, own in arguments.items():
+            self._ask(slot, method, **own)
+        answers = {}
+        while self._supervisor.having("busy"):
+            if delivery := self._poll():
+                answers[delivery[0]] = delivery[1]
+        return {slot: answer for slot, answer in answers.items() if slot.method == method}

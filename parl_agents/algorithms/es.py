@@ -1,0 +1,78 @@
+"""Evolution strategies (Salimans et al., 2017): a gradient from the returns of perturbed weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+
+from parl_agents._nests import Nest
+from parl_agents.algorithms.learner import Learner
+from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.backend.tensors import to_tensor
+from parl_agents.data.rollout import Rollout, Trial
+from parl_agents.settings.evolution import ESSettings
+
+
+def centered_ranks(returns: np.ndarray) -> np.ndarray:
+    """From -1/2 for the lowest to 1/2 for the highest. Equal returns share their mean rank."""
+    _, level, counts = np.unique(returns, return_inverse=True, return_counts=True)
+    ranks = np.cumsum(counts) - (counts + 1) / 2
+    return ranks[level].reshape(returns.shape) / (returns.size - 1) - 0.5
+
+
+class ES(OnPolicy[Any]):
+    """Algorithm 2, with mirrored sampling and ranks. It acts greedily: all noise is in the weights."""
+
+    settings_class = ESSettings
+    compilable = True
+    perturbs_weights = True
+    needs_critic = False
+    scheduled = Learner.scheduled
+
+    def act(
+        self, *inputs: Any, greedy: bool = False, value: bool = False
+    ) -> tuple[Nest, Nest, dict[str, Nest]]:
+        return super().act(*inputs, greedy=True)
+
+    def noise(self, seed: int) -> np.ndarray:
+        """ε ~ N(0, I), which every process can draw again from its seed."""
+        size = sum(int(one.size) for one in self._parameters())
+        return np.random.default_rng(seed).standard_normal(size, np.float32)
+
+    @contextlib.contextmanager
+    def perturbed(self, seed: int, sign: int) -> Iterator[None]:
+        """With the weights θ ± σε."""
+        theta = np.concatenate([one.numpy() for one in self._parameters()], axis=None)
+        try:
+            self._set_parameters(theta + sign * self.settings.noise_scale * self.noise(seed))
+            yield
+        finally:
+            self._set_parameters(theta)
+
+    def fitness(self, rollout: Rollout) -> float:
+        """The mean return of whole episodes, from a rollout of arrays."""
+        discounts = self.settings.gamma ** np.arange(len(rollout.reward))
+        return float((discounts @ (rollout.reward * rollout.valid)).mean())
+
+    def update(self, trials: Sequence[Trial]) -> dict[str, float]:
+        """Ascend g = 1/(nσ) Σ Fᵢ εᵢ, where Fᵢ is the rank of the i-th of n returns."""
+        returns = np.array([[one.plus, one.minus] for one in trials])
+        plus, minus = centered_ranks(returns).T
+        total = sum(
+            float(weight) * self.noise(one.seed) for weight, one in zip(plus - minus, trials, strict=True)
+        )
+        gradient = np.asarray(total / (returns.size * self.settings.noise_scale), np.float32)
+        with self.updating():
+            return {"grad_norm": self.apply(to_tensor(-gradient)), "return_spread": float(returns.std())}
+
+    def _parameters(self) -> list[Tensor]:
+        return self.engine.optimizers["model"].parameters
+
+    def _set_parameters(self, flat: np.ndarray) -> None:
+        ends = np.cumsum([int(one.size) for one in self._parameters()])
+        for parameter, part in zip(self._parameters(), np.split(flat, ends[:-1]), strict=True):
+            parameter.set_value(part.reshape(parameter.shape))

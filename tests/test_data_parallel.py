@@ -1,0 +1,69 @@
+"""Actors that learn and average their gradients. Gloo opens ports, so they run in a network namespace."""
+
+import json
+import os
+import sys
+
+import pytest
+from namespaces import OWN_MODULES, network, why_impossible
+from toys import ROOT
+
+import parl_agents as pa
+from parl_agents.config.config import plan
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    if reason := why_impossible():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No network namespaces: {reason}")
+    with network(tmp_path_factory.mktemp("net")) as net:
+        (host := net.add_host()).run(sys.executable, ROOT / "tests" / "members.py", **OWN_MODULES)
+    results = json.loads((host.home / "results.json").read_text())
+
+    def result(name):
+        assert isinstance(results[name], dict), results[name]
+        return results[name]
+
+    return result
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala", "a2c"])
+def test_members_with_unequal_shares_learn_what_one_learner_does_on_the_joined_batch(result, algorithm):
+    found = result(algorithm)
+    assert found["differs"] < 2e-6 and found["moved"] > 1e-3
+    for alone, together in (found["losses"], found["statistics"]):
+        assert alone and together == pytest.approx(alone, rel=1e-4, abs=1e-5)
+
+
+def test_weights_go_to_the_members_only_when_a_callback_has_changed_the_learner(result):
+    assert result("callback")["moved"] == [True, False, True, True]
+    assert result("callback")["sent"] == [True, False, True, True, False]
+
+
+def test_a_run_resumes_with_another_number_of_members(result):
+    assert result("callback")["updates"] == [6, 7]
+
+
+def test_a_member_that_is_killed_within_an_update_costs_that_update_and_is_replaced(result):
+    expected = {"status": "stopped", "actors": 2, "actor_restarts": 1, "dropped_rollouts": 2}
+    assert expected.items() <= result("loss").items()
+
+
+def test_the_recipe_grows_with_the_members_unless_the_user_has_set_the_batch():
+    def planned(**settings):
+        config = plan("ppo", "CartPole-v1", None, settings)[0]
+        return config.actors.num_envs, config.learner.minibatch_size, config.learner.learning_rate
+
+    envs, minibatch, rate = planned()
+    assert planned(data_parallel=True, actors=8) == (4 * envs, 4 * minibatch, 2 * rate)
+    assert planned(data_parallel="true", actors="8", minibatch_size=32) == (4 * envs, 32, rate)
+    assert planned(data_parallel=True, actors=8, num_envs=24) == (24, minibatch, rate)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [("dqn", {}, "on-policy"), ("a3c", {}, "synchronous"), ("ppo", {"overlap": True}, "overlap=false")],
+)
+def test_what_cannot_be_data_parallel_is_refused(train, algorithm, settings, message):
+    with pytest.raises(pa.InputError, match=message):
+        train(algorithm, "CartPole-v1", data_parallel=True, actors=2, **settings)
