@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 
 import pytest
-from namespaces import CLI, XPARL, Training, network, wait_for, why_impossible
+from namespaces import CLI, OWN_MODULES, XPARL, Cluster, Training, network, wait_for, why_impossible
 from toys import ROOT, same_weights
 
 import parl_agents as pa
 
-TOYS = {"env": {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "benchmarks")])}}
+pytestmark = pytest.mark.timeout(1200)
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +32,29 @@ def stock(net):
     learner, master, worker = (net.add_host() for _ in range(3))
     address = f"{master.address}:8010"
     master.run(*XPARL, "start", "--port", 8010, "--cpu_num", 0)
-    wait_for(lambda: f":{8010:04X} " in Path(f"/proc/{master.pid}/net/tcp").read_text())
-    worker.run("env", "-u", "PARL_BACKEND", *XPARL, "connect", "--address", address, "--cpu_num", 2)
-    wait_for(lambda: "2 CPUs free" in learner.run(*CLI, "cluster", "status", address))
-    return learner, address, worker
+    wait_for(lambda: 8010 in master.ports())
+
+    def has_joined():
+        """xparl's worker gives up if the master takes half a second to answer."""
+        if not worker.processes("start.py"):
+            worker.crash()
+            worker.run("env", "-u", "PARL_BACKEND", *XPARL, "connect", "--address", address, "--cpu_num", 2)
+        return "2 CPUs free" in learner.run(*CLI, "cluster", "status", address)
+
+    wait_for(has_joined)
+    yield learner, address, worker
+    master.crash()
+    worker.crash()
+
+
+@pytest.fixture(scope="module")
+def keyed(net):
+    """A cluster with a key, and two workers with a CPU each."""
+    return Cluster(net, 1, 1)
+
+
+def last_metrics(run):
+    return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
 
 
 PROGRAM = """
@@ -90,11 +109,11 @@ def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_
         (tmp_path / "mine" / name).write_text(text)
     (tmp_path / "program.py").write_text(PROGRAM)
     learner.run(sys.executable, "program.py", address, cwd=tmp_path)
-    wait_for(lambda: not worker.actors(), seconds=15)
+    wait_for(lambda: not worker.actors())
     assert same_weights(*(pa.load(tmp_path / name).get_weights() for name in ("local", "remote")))
     assert (tmp_path / "remote" / "episodes.csv").read_text().splitlines()[-1].endswith(",7.0,7")
     # The user's own algorithm, with a `parl.Model`, which a stock job's PARL lacks as it starts.
-    last = json.loads((tmp_path / "own" / "metrics.jsonl").read_text().splitlines()[-1])
+    last = last_metrics(tmp_path / "own")
     assert (last["steps"], last["mine"]) == (256, 7) and last["bytes_received"] > 0
 
 
@@ -108,7 +127,7 @@ def test_a_script_trains_on_the_cluster(stock, script):
 def test_an_environments_exception_arrives_with_its_traceback(stock):
     learner, address, worker = stock
     arguments = ["a2c", "toys:Faulty", "--set", "env_kwargs.fault=exception", "--cluster", address]
-    output = learner.run(*CLI, "train", *arguments, status=1, **TOYS)
+    output = learner.run(*CLI, "train", *arguments, status=1, **OWN_MODULES)
     assert re.search(rf"(?s)Actor 0 on {worker.address} failed.*toys.py.*the gearbox broke", output)
 
 
@@ -125,11 +144,11 @@ def test_a_module_that_is_installed_only_here_is_named_with_the_host(stock, tmp_
 
 def test_a_killed_learner_frees_its_cpus(stock, tmp_path):
     learner, address, worker = stock
-    run = Training(learner, tmp_path, "impala", "waiting:Waiting", "--cluster", address, **TOYS)
+    run = Training(learner, tmp_path, "impala", "waiting:Waiting", "--cluster", address, **OWN_MODULES)
     run.wait_until(actors=1)
     assert len(worker.actors()) == 1
     run.process.kill()
-    wait_for(lambda: not worker.actors(), seconds=45)
+    wait_for(lambda: not worker.actors())
 
 
 def test_bad_addresses_are_named(net):
@@ -152,17 +171,18 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     init = stale.home / "old" / "parl_agents" / "__init__.py"
     init.write_text(init.read_text().replace(pa.__version__, "0.0.7"))
     stale.run(*CLI, "cluster", "join", address, "--cpus", 1, env={"PYTHONPATH": str(stale.home / "old")})
-    output = learner.run(*CLI, "train", *arguments, status=2, **TOYS)
+    output = learner.run(*CLI, "train", *arguments, status=2, **OWN_MODULES)
     assert f"On {stale.address}: parl-agents has version 0.0.7 there" in output
     bystander = stale.start("sleep", 600)
     stale.run(*CLI, "cluster", "stop")
     assert [process.pid for process in stale.processes()] == [bystander.pid]
 
     first.run(*CLI, "cluster", "join", address, "--cpus", 1)
-    run = Training(learner, tmp_path, *arguments, "--set", "cluster_timeout=20", **TOYS)
+    run = Training(learner, tmp_path, *arguments, "--set", "cluster_timeout=25", **OWN_MODULES)
     run.wait_until(actors=1)
     began = time.monotonic()
-    assert "1 of 2 actors are missing" in run.errors and "0 free CPUs" in run.errors
+    wait_for(lambda: re.search("1 of 2 actors are missing.*0 free CPUs", run.errors))
+    assert "has no key" in run.errors
     second.run(*CLI, "cluster", "join", address, "--cpus", 1)
     run.wait_until(actors=2)
 
@@ -176,10 +196,131 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     # With PARL's own client, an actor falls silent within the first minute.
     time.sleep(max(0.0, 65 - (time.monotonic() - began)))
     run.wait_until(actors=2)
+    run.wait_until(actors=2)  # The first such line may be from before the newcomer's first rollout.
     last = run.metrics()[-1]
     assert first.actors() == [steady]
     assert min(last[name] for name in ("bytes_sent", "bytes_received", "actor_1/steps_per_second")) > 0
 
     learner.run(*CLI, "cluster", "stop")
-    assert run.end(120) == 1 and f"the master at {address} does not answer" in run.errors
+    assert run.end() == 1 and f"the master at {address} does not answer" in run.errors
     assert (tmp_path / "checkpoints" / f"step-{run.summary()['steps']:012d}").is_dir()
+
+
+def test_a_missing_or_wrong_key_is_named(keyed, tmp_path):
+    (wrong := tmp_path / "wrong").touch(0o600)
+    wrong.write_text("another secret, of a good length")
+    for command, cause in [
+        (["cluster", "status", keyed.master], "has a key: give its file with --key"),
+        (["cluster", "join", keyed.master, "--key", wrong], f"another key than that in {wrong}"),
+        (["train", "a2c", "CartPole-v1", "--cluster", keyed.master, "--key", wrong], "another key"),
+    ]:
+        assert cause in keyed.learner.run(*CLI, *command, status=2)
+    output = keyed.learner.run(*CLI, "cluster", "status", "--key", keyed.key)
+    assert "2 workers" in output and "warning" not in output
+
+
+GREETINGS = """
+import socket, sys
+
+for port in sys.argv[1:]:
+    with socket.create_connection(("127.0.0.1", int(port)), 60) as one:
+        first = one.recv(10, socket.MSG_WAITALL)
+        if first[0] == 0xFF:  # ZeroMQ names its mechanism once it knows our version.
+            one.sendall(first + bytes([3, 1]))
+            print(one.recv(22, socket.MSG_WAITALL)[2:].strip(bytes(1)).decode())
+        else:
+            print("gRPC" if first[3] == 4 else first)  # HTTP/2 opens with a frame of settings.
+"""
+
+
+def test_with_a_key_each_port_is_encrypted_or_takes_only_heartbeats(keyed):
+    [worker, _] = keyed.workers
+    wait_for(
+        lambda: len(worker.ports()) == 9
+    )  # Three for the worker, and for each of its job and a spare one.
+    assert keyed.learner.run(sys.executable, "-c", GREETINGS, *keyed.learner.ports()).split() == ["CURVE"]
+    found = worker.run(sys.executable, "-c", GREETINGS, *worker.ports()).split()
+    assert sorted(found) == ["CURVE"] * 6 + ["gRPC"] * 3
+
+
+EVERYTHING = """
+import sys
+import parl_agents as pa
+from parl_agents.algorithms import DQN
+from teams import Shifts, Signs
+from toys import Target
+
+class Mine(DQN):
+    def scheduled(self):
+        return super().scheduled() | {"mine": 7.0}
+
+def levels(update):
+    update.metrics["copies"] = len(update.call("state"))
+
+common = dict(cluster=sys.argv[1], cluster_key=sys.argv[2], actors=1, num_envs=2, steps=200, quiet=True)
+off_policy = dict(learning_starts=50, minibatch_size=16, hidden_sizes=[8], compile=False)
+members = dict(data_parallel=True, actors=2, compile=False, rollout_steps=25)
+pa.train("ppo", "CartPole-v1", out="members", **common | members)
+pa.train("ppo", Signs, memory="gru", rollout_steps=4, compile=False, out="ppo", **common)
+pa.train("es", Target, population=50, out="es", **common)
+pa.train("td3", Target, out="td3", **common, **off_policy)
+pa.train(Mine, Shifts, out="dqn", callback=levels, **common, **off_policy)
+"""
+
+
+def test_data_parallel_learning_es_memory_teams_td3_and_a_users_dqn_run_there(keyed, tmp_path):
+    (tmp_path / "program.py").write_text(EVERYTHING)
+    keyed.learner.run(sys.executable, "program.py", keyed.master, keyed.key, cwd=tmp_path, **OWN_MODULES)
+    ppo, td3, dqn = (last_metrics(tmp_path / name) for name in ("ppo", "td3", "dqn"))
+    assert min(one["steps"] for one in (ppo, td3, dqn)) >= 200 and td3["gradient_updates"] > 0
+    assert "mean_return/mover" in ppo and (dqn["mine"], dqn["copies"]) == (7, 2)
+    members = last_metrics(tmp_path / "members")
+    assert (members["actors"], members["updates"], members["dropped_rollouts"]) == (2, 4, 0)
+    assert last_metrics(tmp_path / "es")["updates"] == 2
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "td3").rglob("*") if path.is_file())
+    assert bytes(keyed.key) in stored and keyed.key.read_bytes() not in stored
+
+
+def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed):
+    settings = ["num_envs=1", "rollout_steps=4", "checkpoint_seconds=0", "compile=false", "steps=1M"]
+    run = keyed.train("a2c", "waiting:Waiting", "--seeds", "0,1", *(f"--set={one}" for one in settings))
+
+    def saved():
+        """The steps of each seed's newest checkpoint."""
+        found = (run.out.glob(f"seed-{seed}/checkpoints/step-*/weights.safetensors") for seed in (0, 1))
+        return [max((int(path.parent.name[5:]) for path in paths), default=0) for paths in found]
+
+    wait_for(lambda: all(saved()) or run.process.poll() is not None)
+    keyed.workers[0].actors()[0].kill()
+    wait_for(lambda: "It goes on from its last checkpoint" in run.errors)
+    before = saved()
+    wait_for(lambda: all(now > then for now, then in zip(saved(), before, strict=True)))
+    run.process.terminate()
+    assert run.end() == 130 and "new ones begin" not in run.errors
+    for seed, steps in enumerate(saved()):
+        folder = run.out / f"seed-{seed}"
+        assert json.loads((folder / "summary.json").read_text())["status"] == "interrupted"
+        assert len(list(folder.glob("checkpoints/step-*"))) == 3 and last_metrics(folder)["steps"] == steps
+    assert sorted(path.name for path in run.out.iterdir()) == ["seed-0", "seed-1"]
+    assert pa.resume(folder, steps + 4, quiet=True).summary["updates"] == steps // 4 + 1
+
+
+def test_trials_run_there_and_their_folders_arrive(keyed, tmp_path):
+    arguments = [
+        "ppo",
+        "toys:Target",
+        "--steps",
+        64,
+        "--trials",
+        2,
+        "--set",
+        "compile=false",
+        "--out",
+        tmp_path,
+    ]
+    output = keyed.learner.run(*CLI, "tune", *arguments, *keyed.flags, **OWN_MODULES)
+    assert (
+        re.search(r"Best: trial [01], return -", output)
+        and "cluster" not in (tmp_path / "best.yaml").read_text()
+    )
+    assert all(pa.load(tmp_path / f"trial-{n}" / f"seed-{1000 + n}") for n in range(2))

@@ -1,5 +1,6 @@
 """`train --seeds`: one run for each seed, in `GROUP/seed-S`, and `resume` of them all.
 
+With a cluster they run side by side, and otherwise one after the other.
 Until its run has begun, a seed waits as `GROUP/seed-S.yaml`, a config file.
 """
 
@@ -7,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import re
+import shlex
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,28 +19,31 @@ from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import GroupSettings
 from parl_agents.storage.files import write_atomic
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.tools import cluster_runs
 from parl_agents.training import api, progress
 
 _ENDED = ("finished", "reached_return", "out_of_time")
+_SECONDS_BETWEEN_LINES = 10.0
 _LIMITS = {"steps", "minutes", "until_return"}
 
 
 def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None) -> None:
     names = str(settings["algorithm"]), str(settings["env"])
     numbers, group = GroupSettings.parse({"seeds": seeds}).seeds, RunFolder.for_new_run(out, *names)
+    own = cluster_runs.own_settings(settings) if settings.get("cluster") else settings
     new_folders = [path for path in group.root.parents if not path.exists()]
     is_new = out is None or not group.root.exists()
     group.make()
     runs = [RunFolder.for_new_run(group.path / f"seed-{seed}", *names) for seed in numbers]
     for seed, run in zip(numbers, runs, strict=True):
         try:
-            write_atomic(_waiting(run), config_file.dumps({**settings, "seed": seed}))
+            write_atomic(_waiting(run), config_file.dumps({**own, "seed": seed}))
         except OSError as error:
             raise InputError(f"Cannot write in {group.path}: {error.strerror}.") from error
     try:
-        _finish(group, runs, {})
+        _finish(group, runs, {key: settings[key] for key in settings.keys() - own.keys()})
     except InputError:
-        if not runs[0].config.exists():  # Bad input leaves nothing behind.
+        if not any(run.config.exists() for run in runs):  # Bad input leaves nothing behind.
             for run in runs:
                 _waiting(run).unlink()
             with contextlib.suppress(OSError):
@@ -64,18 +70,60 @@ def resume(path: str, changes: Mapping[str, Any]) -> None:
 
 def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, Any]) -> None:
     try:
+        if changes.get("cluster") and runs:
+            _side_by_side(runs, changes)
+            return
         for run in runs:
-            try:
-                if run.config.exists():
-                    api.resume(run.root, **changes)
-                else:
-                    api.train(**{**config_file.read(_waiting(run)), **changes}, out=run.root)
-            finally:
-                if run.config.exists():
-                    _waiting(run).unlink(missing_ok=True)
+            if run.config.exists():
+                api.resume(run.root, **changes)
+            else:
+                api.train(**{**config_file.read(_waiting(run)), **changes}, out=run.root)
     except (KeyboardInterrupt, TrainingError):
-        progress.say(f"To go on with every seed: {progress.resume_command(group.path)}")
+        flags = {"--cluster": changes.get("cluster"), "--key": changes.get("cluster_key")}
+        where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags.items() if value)
+        progress.say(f"To go on with every seed: {progress.resume_command(group.path)}{where}")
         raise
+    finally:
+        for run in runs:
+            if run.config.exists():
+                _waiting(run).unlink(missing_ok=True)
+
+
+def _side_by_side(folders: Sequence[RunFolder], changes: Mapping[str, Any]) -> None:
+    """A run that fails does not end the others."""
+    runs = [
+        cluster_runs.RemoteRun(
+            one,
+            cluster_runs.own_settings(
+                {**({} if one.config.exists() else config_file.read(_waiting(one))), **changes}
+            ),
+        )
+        for one in folders
+    ]
+    shown = dict.fromkeys(runs, 0.0)
+    with cluster_runs.ClusterRuns({**runs[0].settings, **changes}, runs[0]) as cluster:
+        for run in runs:
+            cluster.start(run)
+        for run in cluster.news():
+            if isinstance(run.error, InputError):
+                raise run.error
+            if run.report.curve and time.monotonic() - shown[run] >= _SECONDS_BETWEEN_LINES:
+                shown[run] = time.monotonic()
+                _show(run, "under way", *run.report.curve[-1])
+            if run.report.has_ended:
+                summary = run.folder.read_summary()
+                _show(
+                    run, summary.get("status", "failed"), summary.get("steps", 0), summary.get("mean_return")
+                )
+    if errors := [str(run.error) for run in runs if run.error]:
+        raise TrainingError("\n".join(errors))
+
+
+def _show(run: cluster_runs.RemoteRun, status: str, steps: int, mean_return: float | None) -> None:
+    score = "-" if mean_return is None else f"{mean_return:.2f}"
+    progress.say(
+        f"{run.folder.path} on {run.host}: {status.replace('_', ' ')}, {steps:,} steps, return {score}"
+    )
 
 
 def _runs(group: RunFolder) -> list[RunFolder]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,15 @@ from parl_agents.config.config import Config, plan
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import Range, TuneSettings
 from parl_agents.storage.files import locked, write_atomic
-from parl_agents.tools import extras
+from parl_agents.storage.run_folder import RunFolder
+from parl_agents.tools import cluster_runs, extras
 from parl_agents.training import api
 from parl_agents.training.callbacks import Update
 
-_REPORTS, _EPISODES = 10, 10
+_REPORTS = 10
 _FIRST_SEED = 1000
 """Far from those that people try, so that the result can be judged on seeds that it was not tuned on."""
+_EVALUATION: dict[str, Any] = {"episodes": 10, "seed": _FIRST_SEED}
 
 
 def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: Any) -> None:
@@ -28,6 +30,8 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
     s = TuneSettings.parse(given)
     extras.require("tune")
     folder = Path(out).expanduser().absolute()  # Before the environment can change the working directory.
+    where = settings if settings.get("cluster") else None
+    settings = cluster_runs.own_settings(settings) if where else settings
     config, _ = plan(settings["algorithm"], settings["env"], settings.get("model"), settings)
     settings = {key: value for key, value in config.flat().items() if key in settings}  # As parsed.
     space = _space(config, settings, space_file)
@@ -36,7 +40,7 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
     except OSError as error:
         raise InputError(f"Cannot make {folder}: {error.strerror}.") from error
     with locked(folder):
-        study = _open_study(folder, {"settings": settings, "space": space, "seeds": s.seeds})
+        study = _open_study(folder, {"settings": settings, "space": space, "seeds": s.seeds}, bool(where))
 
         def choose(trial: Any) -> dict[str, Any]:
             """A finished trial gives its own choices again."""
@@ -46,13 +50,23 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
             if any(trial.value is not None and trial.state.name == "COMPLETE" for trial in study.trials):
                 write_atomic(folder / "best.yaml", config_file.dumps(settings | choose(study.best_trial)))
 
-        def objective(trial: Any) -> float:
+        def begin(trial: Any) -> list[dict[str, Any]]:
+            """The settings of each of its runs."""
             print(f"Trial {trial.number}: {json.dumps(chosen := choose(trial))}", flush=True)
-            print(f"  return {(score := _score(trial, settings | chosen, config.run.steps, s.seeds)):.2f}")
+            first = _FIRST_SEED + trial.number * s.seeds
+            return [settings | chosen | {"seed": first + number} for number in range(s.seeds)]
+
+        def objective(trial: Any) -> float:
+            print(f"  return {(score := _score(trial, begin(trial), config.run.steps)):.2f}")
             return score
 
-        done = sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials)
-        study.optimize(objective, max(0, s.trials - done), callbacks=[record])
+        left = max(0, s.trials - sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials))
+        if where and left:
+            example = cluster_runs.RemoteRun(RunFolder(folder / "trial"), settings)
+            with cluster_runs.ClusterRuns(where, example) as cluster:
+                _side_by_side(cluster, study, left, begin, record, folder, config.run.steps)
+        else:
+            study.optimize(objective, left, callbacks=[record])
         record()
     if not (folder / "best.yaml").exists():
         raise TrainingError("No trial ran to its end.")
@@ -77,7 +91,7 @@ def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[s
     return space
 
 
-def _open_study(folder: Path, question: dict[str, Any]) -> Any:
+def _open_study(folder: Path, question: dict[str, Any], is_parallel: bool) -> Any:
     import sqlite3  # Some builds of Python lack it, and need it only for this.
 
     import optuna
@@ -94,12 +108,20 @@ def _open_study(folder: Path, question: dict[str, Any]) -> Any:
         load_if_exists=True,
     )
     question = json.loads(json.dumps(question), parse_constant=str)  # As the database gives it back.
-    if study.user_attrs.get("question", question) != question:
+    earlier, now = (
+        one | {"settings": cluster_runs.own_settings(one["settings"])}
+        for one in (study.user_attrs.get("question", question), question)
+    )
+    if earlier != now:
         raise InputError(
             f"{folder} holds a search with other settings, seeds or space. Choose another folder."
         )
     study.set_user_attr("question", question)
-    study.sampler = optuna.samplers.TPESampler(n_startup_trials=8, seed=len(study.trials))
+    for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):  # An interruption left them.
+        study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
+    study.sampler = optuna.samplers.TPESampler(
+        n_startup_trials=8, seed=len(study.trials), constant_liar=is_parallel
+    )
     return study
 
 
@@ -112,33 +134,86 @@ def _suggest(trial: Any, key: str, one: Any) -> Any:
     return (trial.suggest_int if is_whole else trial.suggest_float)(key, low, high, log=span.log)
 
 
-def _score(trial: Any, settings: dict[str, Any], steps: int, seeds: int) -> float:
-    """The mean return of the final policies. The first seed's learning curve decides on pruning."""
-    import optuna
-
+def _pruner(trial: Any, total: int) -> Callable[[int, float | None], bool]:
+    """Takes the steps and the mean return after each update, and says whether to give the trial up."""
     reported = 0
 
-    def watch(update: Update) -> bool:
+    def is_poor(steps: int, mean_return: float | None) -> bool:
         nonlocal reported
-        if (
-            reported < (mark := _REPORTS * update.steps // steps) < _REPORTS
-            and update.metrics["mean_return"] is not None
-        ):
-            trial.report(update.metrics["mean_return"], reported := mark)
+        if reported < (mark := _REPORTS * steps // total) < _REPORTS and mean_return is not None:
+            trial.report(mean_return, reported := mark)
             return trial.should_prune()
         return False
 
-    scores = []
-    for number in range(seeds):
+    return is_poor
+
+
+def _score(trial: Any, runs: list[dict[str, Any]], steps: int) -> float:
+    """The mean return of the final policies. The first seed's learning curve decides on pruning."""
+    import optuna
+
+    is_poor, scores = _pruner(trial, steps), list[float]()
+
+    def watch(update: Update) -> bool:
+        return not scores and is_poor(update.steps, update.metrics["mean_return"])
+
+    for settings in runs:
         with tempfile.TemporaryDirectory() as scratch:
-            own = {"seed": _FIRST_SEED + trial.number * seeds + number, "out": scratch, "quiet": True}
             try:
-                run = api.train(**settings | own, callback=None if number else watch)
+                run = api.train(**settings, out=scratch, quiet=True, callback=watch)
             except TrainingError as error:
                 print(f"  failed: {error}")
                 raise optuna.TrialPruned from error
             if run.summary["status"] == "stopped":
                 print("  pruned")
                 raise optuna.TrialPruned
-            scores.append(api.evaluate(scratch, _EPISODES, seed=_FIRST_SEED).mean_learner_return)
+            scores.append(api.evaluate(scratch, **_EVALUATION).mean_learner_return)
     return statistics.fmean(scores)
+
+
+def _side_by_side(
+    cluster: cluster_runs.ClusterRuns,
+    study: Any,
+    count: int,
+    begin: Callable[[Any], list[dict[str, Any]]],
+    record: Callable[[], None],
+    folder: Path,
+    steps: int,
+) -> None:
+    """As `_score`, for `count` trials. A new one begins whenever no run waits for a CPU."""
+    from optuna.trial import TrialState
+
+    trials: dict[cluster_runs.RemoteRun, tuple[Any, list[cluster_runs.RemoteRun], Callable[..., bool]]] = {}
+
+    def add() -> None:
+        trial = study.ask()
+        runs = []
+        for one in begin(trial):
+            out = folder / f"trial-{trial.number}" / f"seed-{one['seed']}"
+            own = RunFolder.for_new_run(out, one["algorithm"], one["env"])
+            runs.append(cluster_runs.RemoteRun(own, one, _EVALUATION))
+        trials.update(dict.fromkeys(runs, (trial, runs, _pruner(trial, steps))))
+        for run in runs:
+            cluster.start(run)
+
+    add()
+    count -= 1
+    for run in cluster.news():
+        trial, runs, is_poor = trials[run]
+        if isinstance(run.error, InputError):
+            raise run.error
+        if run.error or (run is runs[0] and any(is_poor(*point) for point in run.report.curve)):
+            for one in runs:
+                one.order = "stop"
+        if all(one.report.has_ended for one in runs):
+            if run.order == "go":
+                study.tell(trial, score := statistics.fmean(one.report.score or 0.0 for one in runs))
+                print(f"Trial {trial.number}: return {score:.2f}", flush=True)
+            else:
+                study.tell(trial, state=TrialState.PRUNED)
+                why = next((f"failed: {one.error}" for one in runs if one.error), "pruned")
+                print(f"Trial {trial.number}: {why}", flush=True)
+            record()
+        if count and not cluster.is_full:
+            add()
+            count -= 1
