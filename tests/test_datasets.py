@@ -49,7 +49,7 @@ def test_no_transition_crosses_an_end_and_a_time_limit_is_no_terminal():
     following = episodes()["observations"] + np.array([1, 1, 1, 1, 1, 50, 1, 70])[:, None]
     batch = everything(dataset := opened(episodes() | {"next_observations": following}))
     assert batch.next_obs[[5, 7], 0].tolist() == [55, 77] and batch.discount[[5, 7]].all()
-    rollout = dataset.rollout(np.arange(8))
+    [rollout] = dataset.rollouts()
     assert rollout.truncated.nonzero()[0].tolist() == [5, 7] and rollout.final_obs[:, 0].tolist() == [55, 77]
     assert opened(episodes(), needs_next=False).steps == 8
 

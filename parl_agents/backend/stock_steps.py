@@ -45,7 +45,12 @@ class StockSteps:
 
     def take(self, optimizer: Any, loss: Callable[..., Any], batch: Sequence[Any]) -> Any:
         """What `loss(*batch)` gives, of which the first is minimised."""
-        if self._may_compile() and (outputs := self._compiled(optimizer, loss, batch)) is not None:
+        is_detached = all(getattr(one, "stop_gradient", True) for one in nests.leaves(batch))
+        if (
+            is_detached
+            and self._may_compile()
+            and (outputs := self._compiled(optimizer, loss, batch)) is not None
+        ):
             return outputs
         outputs = loss(*batch)
         optimizer.clear_grad()

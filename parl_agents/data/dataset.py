@@ -18,6 +18,8 @@ from parl_agents.data.transitions import TransitionBatch
 from parl_agents.preprocessors import actions as action_forms
 
 _MOST_HELD_OUT = 1024
+_COLUMN = -2
+"""A name that no actor's column has."""
 _GOLDEN_RATIO = 1.618033988749895
 
 
@@ -95,15 +97,21 @@ class Dataset:
         discount = np.float32(gamma) * ~terminal
         return TransitionBatch(nests.index(self._obs, rows), action, reward, discount, next_obs)
 
-    def rollout(self, rows: np.ndarray) -> Rollout:
-        """One column. Where a step does not lead to the next of these rows, it counts as truncated."""
-        batch, terminated = self.transitions(rows, 1.0), self._terminal[rows]
-        truncated = ~terminated & (self._ends[rows] | (np.diff(rows, append=-1) != 1))
-        obs = nests.concatenate([batch.obs, nests.index(batch.next_obs, slice(-1, None))])
-        first, valid = np.append(True, terminated | truncated), np.ones(len(rows), bool)
-        steps = obs, first, batch.action, batch.reward, terminated, truncated, valid
-        final_obs = nests.index(batch.next_obs, truncated)
-        return Rollout(*nests.index(steps, np.s_[:, None]), extras={}, final_obs=final_obs)  # type: ignore[misc]
+    def rollouts(self) -> Iterator[Rollout]:
+        """Of one column, each going on from the last. Where a step leads to no other, it is truncated."""
+        done = 0
+        for rows in self.pieces():
+            batch, terminated = self.transitions(rows, 1.0), self._terminal[rows]
+            truncated = ~terminated & (self._ends[rows] | ~self._usable[(rows + 1) % self._size])
+            obs = nests.concatenate([batch.obs, nests.index(batch.next_obs, slice(-1, None))])
+            first, valid = np.append(not done, terminated | truncated), np.ones(len(rows), bool)
+            steps = obs, first, batch.action, batch.reward, terminated, truncated, valid
+            rest = {
+                "final_obs": nests.index(batch.next_obs, truncated),
+                "origin": np.array([[_COLUMN, done]]),
+            }
+            yield Rollout(*nests.index(steps, np.s_[:, None]), **rest, extras={})  # type: ignore[misc]
+            done += len(rows)
 
     def _episode_ends(self, flagged: np.ndarray) -> np.ndarray:
         """Also the last row, and each whose stored next observation is not the next row's."""

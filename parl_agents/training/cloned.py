@@ -1,4 +1,4 @@
-"""An on-policy run whose `init_from` is a policy that was learned from a dataset."""
+"""A run whose `init_from` is a policy that was learned from a dataset."""
 
 from __future__ import annotations
 
@@ -6,25 +6,96 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
 from parl_agents.config import config_file, recipes
-from parl_agents.settings.algorithms import OnPolicySettings
+from parl_agents.envs.environment import Environment
+from parl_agents.errors import InputError
+from parl_agents.storage.run_folder import RunFolder
 
 _OF_THE_INPUTS = ("normalize_observations", "unit_invariant", "frame_normalization")
+_OF_THE_FRAMES = ("frame_size", "frame_stack", "grayscale")
+_UNSEEN = 5.0
+"""By how much the logit of an option that the data lacked begins below the others."""
 
 
 def settings(algorithm: Any, model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the `given` ones: that run's network and normalisers, and the recipe's layer `cloned`."""
-    recipe, source = recipes.of(algorithm), given.get("init_from")
-    stored = _config_at(Path(str(source)).expanduser()) if source else {}
-    if not (stored.get("dataset") and issubclass(recipe.settings_class, OnPolicySettings)):
+    """Under the `given` ones: that run's network and preprocessing, and the recipe's layer `cloned`."""
+    if not (folder := _offline_run(given.get("init_from"))):
         return dict(given)
+    recipe, stored = recipes.of(algorithm), config_file.read(folder.config, stored=True)
     network = recipe.model_settings.model_fields if recipe.model_settings and model is None else ()
     inherited = {key: stored[key] for key in (*network, *_OF_THE_INPUTS) if key in stored}
+    inherited |= {key: stored[key] for key in _OF_THE_FRAMES if stored.get(key)}
     return inherited | recipe.layers.get("cloned", {}) | dict(given)
 
 
-def _config_at(path: Path) -> dict[str, Any]:
-    """Of a run's folder, or of the run that a checkpoint's folder or file lies in."""
-    folders = [path, *(one.parent for one in list(path.parents)[:2] if one.name == "checkpoints")]
-    found = [config for one in folders if (config := one / "config.yaml").is_file()]
-    return config_file.read(found[0], stored=True) if found else {}
+def fitted(
+    weights: Mapping[str, np.ndarray], source: Path, environment: Environment
+) -> dict[str, np.ndarray]:
+    """The same policy in the environment's spaces, which may be wider than those that came from data."""
+    weights, folder = dict(weights), _offline_run(source)
+    if not folder or environment.agents:
+        return weights
+    state = folder.checkpoints.read().state
+    observed, acted = (spaces.from_json(state[name]) for name in ("observation_space", "action_space"))
+    for old, new in ((observed, environment.observation_space), (acted, environment.action_space)):
+        paths, found = list(spaces.layout(old)), list(spaces.layout(new))
+        if paths != found and sorted(paths) == sorted(found):
+            raise _misfit(source, old, new)
+    parts = (nests.leaves(spaces.as_nest(space)) for space in (acted, environment.action_space))
+    for i, (old, new) in enumerate(zip(*parts, strict=False)):
+        prefix = f"actor.head.parts.{i}."
+        head = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
+        if old == new or old.shape != new.shape:
+            continue
+        if isinstance(new, Discrete) and "logits.bias" in head and old.start == new.start and old.n < new.n:
+            head = _with_more_options(head, int(new.n - old.n))
+        elif isinstance(new, Box) and isinstance(old, Box):
+            if config_file.read(folder.config, stored=True).get("distribution") != "gaussian":
+                raise _misfit(source, old, new)
+            head = _in_other_units(head, old, new) if head else {}
+        weights |= {prefix + name: array.astype(np.float32) for name, array in head.items()}
+    return weights
+
+
+def _with_more_options(head: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """A new option's logit is the mean of the others, less a margin."""
+    weight, bias = (
+        np.concatenate([one, np.repeat(one.mean(-1, keepdims=True) - margin, count, -1)], -1)
+        for one, margin in ((head["logits.weight"], 0.0), (head["logits.bias"], _UNSEEN))
+    )
+    return {"logits.weight": weight, "logits.bias": bias}
+
+
+def _in_other_units(head: dict[str, np.ndarray], old: Box, new: Box) -> dict[str, np.ndarray]:
+    """A Gaussian's head works in halves of its action range."""
+    from parl_agents.models.heads import middle_and_radius  # It loads Paddle.
+
+    (middle, radius), (new_middle, new_radius) = middle_and_radius(old), middle_and_radius(new)
+    return {
+        "loc.weight": head["loc.weight"] * radius / new_radius,
+        "loc.bias": (middle + radius * head["loc.bias"] - new_middle) / new_radius,
+        "log_scale": head["log_scale"] + np.log(np.maximum(radius / new_radius, 0.01)),
+    }
+
+
+def _misfit(source: Path, old: Any, new: Any) -> InputError:
+    return InputError(
+        f"Cannot start from {source} (init_from): it has {old}, and this environment {new}. "
+        "Learn from the dataset again, with this environment."
+    )
+
+
+def _offline_run(source: Any) -> RunFolder | None:
+    """`source` is a run's folder, or a checkpoint's folder or file within it."""
+    if not source:
+        return None
+    path = Path(str(source)).expanduser()
+    for root in (path, *(one.parent for one in list(path.parents)[:2] if one.name == "checkpoints")):
+        if (folder := RunFolder(root)).config.is_file():
+            return folder if "held_out" in config_file.read(folder.config, stored=True) else None
+    return None

@@ -103,13 +103,19 @@ def prepare(agent: LearningAgent, dataset: Dataset, config: Config) -> None:
     unfitted = {
         name for name, array in given.get_weights().items() if name.endswith("/samples") and not array
     }
-    fits_frames, fills = given.observations.needs_frames, config.replay and not policy.buffer.steps
-    for rows in dataset.pieces() if unfitted or fills else ():
-        batch = dataset.transitions(rows, config.learner.gamma)
-        if fills:
-            policy.buffer.add(rollout := dataset.rollout(rows))
-        measured = given.measure(rollout) if fills else given.measure_transitions(batch.obs, batch.reward)
+
+    def absorb(measured: Mapping[str, Any]) -> None:
         given.absorb({path: one for path, one in measured.items() if f"{PREFIX}{path}/samples" in unfitted})
+
+    if config.replay:
+        for rollout in () if policy.buffer.steps else dataset.rollouts():
+            policy.buffer.add(rollout)
+            absorb(given.measure(rollout))
+        return
+    fits_frames = given.observations.needs_frames
+    for rows in dataset.pieces() if unfitted else ():
+        batch = dataset.transitions(rows, config.learner.gamma)
+        absorb(given.measure_transitions(batch.obs, batch.reward))
         if fits_frames:
             given.observations.fit_frames(batch.obs)
 
