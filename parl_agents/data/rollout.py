@@ -188,7 +188,9 @@ class Experience:
     def join(parts: Sequence[Experience]) -> Experience:
         """The experience of several actors as one."""
         lists = ("episodes", "rollouts", "gradients", "statistics", "trials")
-        joined = {name: [item for part in parts for item in getattr(part, name)] for name in lists}
+        joined: dict[str, Any] = {
+            name: [item for part in parts for item in getattr(part, name)] for name in lists
+        }
         lag = sum(part.lag for part in parts) / len(parts)
         by_policy = {
             name: Experience.join([part.by_policy[name] for part in parts]) for name in parts[0].by_policy
