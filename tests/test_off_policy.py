@@ -20,6 +20,7 @@ from parl_agents.models.distributions.continuous import SquashedGaussian, squash
 
 SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
 SMALL = {"learning_starts": 100, "hidden_sizes": [32, 32], "minibatch_size": 32, "learning_rate": 3e-3}
+RAW = {"scale_rewards": False, "normalize_observations": False}
 OBS, ACTIONS = spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2,))
 
 
@@ -49,7 +50,7 @@ class Steady(Counter):
 def test_values_bootstrap_at_a_time_limit_and_only_there(
     train, algorithm, actions, settings, terminated, value
 ):
-    settings = SMALL | settings | {"steps": 500, "gamma": 0.5, "tau": 0.2, "updates_per_step": 0.5}
+    settings = SMALL | RAW | settings | {"steps": 500, "gamma": 0.5, "tau": 0.2, "updates_per_step": 0.5}
     model = train(algorithm, lambda: Steady(actions, terminated), **settings).agent.alg.model
     values = (
         model(paddle.ones([1, 1]))
@@ -73,6 +74,7 @@ def test_dqn_learns_cartpole(train, settings):
 
 def test_sac_brings_its_entropy_to_the_target(train):
     settings = SMALL | {"steps": 1500, "learning_rate": 1e-2, "minibatch_size": 256, "target_entropy": -1.0}
+    settings |= RAW | {"entropy_coeff": 0.2, "policy_delay": 1}
     assert last_metrics(train("sac", Target, **settings))["entropy"] == pytest.approx(-1, abs=0.3)
 
 

@@ -17,14 +17,11 @@ layers:
     exploration_steps: 15_000
     final_epsilon: 0.03
     precision: float32
-  # Unscaled, values reach the hundreds, and Huber's loss then ignores the rare steps that end an episode.
-  classic:
+    # Unscaled, values reach the hundreds, and Huber's loss then ignores the rare steps that end an episode.
     scale_rewards: true
+    unit_invariant: true
+  built-in-model:
     normalize_observations: true
-  # The cart drifts off the track over hundreds of steps.
-  CartPole:
-    gamma: 0.995
-    n_step: 10
   pixels:
     steps: 1_000_000
     learning_starts: 10_000
@@ -33,6 +30,8 @@ layers:
     updates_per_step: 0.0625
     target_update_every: 200
   atari:
+    scale_rewards: false
+    unit_invariant: false
     buffer_size: 1_000_000
     num_envs: 16
     actors: 1
