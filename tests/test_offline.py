@@ -163,7 +163,8 @@ def test_what_cannot_be_is_refused(train, algorithm, env, settings, message):
         train(algorithm, env, **{"dataset": pendulum()} | settings)
 
 
-def test_a_dataset_fills_a_replay_buffer_once(train):
+def test_a_dataset_fills_a_replay_buffer_once(train, monkeypatch):
+    monkeypatch.setattr("parl_agents.data.columns._BYTES_IN_A_CHUNK", 500)
     data, settings = pendulum(), {"learning_starts": 100, "n_step": 1, "updates_per_step": 0.25}
     run = train(
         "sac", "Pendulum-v1", dataset=data, steps=64, num_envs=4, rollout_steps=16, **settings, **SMALL
@@ -179,6 +180,17 @@ def test_a_dataset_fills_a_replay_buffer_once(train):
         assert row % 40 != 39 and (batch.discount[i] == 0) == (row % 40 == 9)
         assert not batch.discount[i] or (batch.next_obs[i] == data["observations"][row + 1]).all()
         assert batch.action[i] == data["actions"][row]
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "MountainCar-v0"])
+def test_a_policy_cloned_in_narrower_spaces_stays_the_same(train, env):
+    obs = pendulum()["observations"][:, : 3 if env == "Pendulum-v1" else 2]
+    actions = 1 + 0.5 * np.tanh(obs[:, :1]) if env == "Pendulum-v1" else obs[:, 0] > 0
+    data = {"observations": obs, "actions": actions}
+    cloned = train("bc", None, dataset=data, steps=30, learning_rate=0.01, **SMALL)
+    run = train("a2c", env, init_from=cloned.dir, steps=1, num_envs=1, rollout_steps=1, learning_rate=1e-9)
+    clear = obs[(np.abs(obs[:, 0]) > 0.3) & (np.abs(obs[:, 0]) < 1)]
+    np.testing.assert_allclose(run.agent.predict(clear), cloned.agent.predict(clear), atol=0.05)
 
 
 def test_ppo_keeps_a_cloned_policy(train, tmp_path):

@@ -26,7 +26,7 @@ from parl_agents.errors import InputError
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import from_data, frozen, random_state, saver, warm_start
+from parl_agents.training import cloned, from_data, frozen, random_state, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback, EnvCalls
 from parl_agents.training.evaluation import Match
@@ -176,7 +176,8 @@ def _checked_factory(
         check_spaces(factory, environment)
     else:
         if config.run.init_from:
-            weights = warm_start.read(folder.locate(config.run.init_from))
+            source = folder.locate(config.run.init_from)
+            weights = cloned.fitted(warm_start.read(source), source, environment)
             weights = {key: array for key, array in weights.items() if not key.startswith("fixed/")}
         taken = {
             name: frozen.read(name, _located(role, folder), environment)
