@@ -27,8 +27,9 @@ def settings(algorithm: Any, model: Any, given: Mapping[str, Any]) -> dict[str, 
     if not (folder := _offline_run(given.get("init_from"))):
         return dict(given)
     recipe, stored = recipes.of(algorithm), config_file.read(folder.config, stored=True)
-    network = recipe.model_settings.model_fields if recipe.model_settings and model is None else ()
-    inherited = {key: stored[key] for key in (*network, *_OF_THE_INPUTS) if key in stored}
+    kind = recipe.model_settings if model is None else None
+    network = kind().model_dump() if kind and "hidden_sizes" in stored else {}
+    inherited = network | {key: stored[key] for key in (*network, *_OF_THE_INPUTS) if key in stored}
     inherited |= {key: stored[key] for key in _OF_THE_FRAMES if stored.get(key)}
     return inherited | recipe.layers.get("cloned", {}) | dict(given)
 
