@@ -7,6 +7,7 @@ layers:
     updates_per_step: 0.5
     tau: 0.01
     n_step: 3
+    learning_starts: 5_000
     scale_rewards: true
     unit_invariant: true
     correlated_noise: 0.75
@@ -14,7 +15,6 @@ layers:
     normalize_observations: true
     hidden_sizes: [128, 128]
   many-actions:
-    learning_starts: 5_000
     hidden_sizes: [256, 256]
   mujoco:
     steps: 1_000_000

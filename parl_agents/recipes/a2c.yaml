@@ -16,25 +16,14 @@ layers:
     steps: 1_000_000
     num_envs: 16
     gae_lambda: 0.95
-  mujoco:
-    actors: 2
+  many-actions:
     rollout_steps: 16
-    gamma: 0.996
-    gae_lambda: 0.96
-  # These two do not have to keep their balance, so a short horizon serves.
-  HalfCheetah: &short
     learning_rate: 1.5e-3
     normalize_advantages: true
-    gamma: 0.98
-    gae_lambda: 0.9
-    initial_log_scale: -1.0
-  Ant: *short
-  Walker2d:
-    learning_rate: 2.0e-3
-    normalize_advantages: true
-    entropy_coeff: 0.01
-    gamma: 0.998
-    gae_lambda: 0.98
+    gae_lambda: 0.92
+    initial_log_scale: -0.7
+  mujoco:
+    actors: 2
   classic:
     steps: 100_000
     entropy_coeff: 0.0

@@ -18,10 +18,8 @@ layers:
     num_envs: 32
     entropy_coeff: 0.005
     gae_lambda: 0.95
-  HalfCheetah:
+  many-actions:
     entropy_coeff: 0.0005
-    gamma: 0.98
-    gae_lambda: 0.9
   classic:
     steps: 100_000
     entropy_coeff: 0.0

@@ -53,12 +53,28 @@ layers:
     gamma: 0.99
     gae_lambda: 0.95
     entropy_coeff: 0.01
+    entropy_schedule: constant
     normalize_observations: true
     hidden_sizes: [128, 128]
   simple_spread: &particles
     gamma: 0.9
     gae_lambda: 0.8
   simple_speaker_listener: *particles
+  # Without much entropy, self-play forgets the positions that its own best lines avoid.
+  turn-based:
+    steps: 700_000
+    num_envs: 128
+    rollout_steps: 16
+    epochs: 4
+    minibatch_size: 256
+    gamma: 0.97
+    gae_lambda: 0.7
+    entropy_coeff: 0.15
+    activation: relu
+    stagger_episodes: false
+  board:
+    encoder: grid
+    normalize_observations: false
   pixels:
     steps: 1_000_000
     num_envs: 16
@@ -116,6 +132,11 @@ layers:
     entropy_coeff: 0.003
     normalize_advantages: true
     normalize_observations: true
+  # With init_from a policy that was learned from a dataset. Large steps on a new critic's advantages would undo it.
+  cloned:
+    learning_rate: 2.0e-4
+    learning_rate_warmup: 0.01
+    target_kl: 0.03
 search:
   entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
   gae_lambda: [0.8, 0.9, 0.95, 1.0]

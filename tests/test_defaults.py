@@ -1,4 +1,4 @@
-"""The units of observations and rewards do not matter."""
+"""The recipes need no tuning: units do not matter, and a short run still learns."""
 
 import functools
 
@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 import parl_agents as pa
 from parl_agents.agents.preprocessing import Preprocessing
+from parl_agents.config.config import plan
 from parl_agents.preprocessors.moments import Moments
 from parl_agents.preprocessors.rewards import RewardScaler
 from parl_agents.settings.groups import AgentSettings
@@ -43,7 +44,7 @@ def model_weights(run):
     return np.concatenate([weights[name].ravel() for name in sorted(weights)])
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3"])
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "dqn"])
 def test_a_recipe_learns_the_same_weights_in_other_units(train, algorithm):
     def weights(settings, **units):
         env = functools.partial(Cue, algorithm in ("sac", "td3"), **units)
@@ -80,3 +81,11 @@ def test_a_failed_update_leaves_the_statistics():
         raise KeyError
     assert not preprocessing.rewards.moments.samples
     assert not preprocessing.observations(np.ones((1, 2))).any()
+
+
+@pytest.mark.parametrize(
+    ("settings", "starts"),
+    [({}, 5000), ({"steps": "10k"}, 2000), ({"steps": 500}, 1000), ({"buffer_size": 3000}, 3000)],
+)
+def test_a_recipes_random_start_gives_way(settings, starts):
+    assert plan("sac", functools.partial(Cue, True), None, settings)[0].learner.learning_starts == starts
