@@ -137,6 +137,8 @@ def _tune(arguments: argparse.Namespace) -> None:
     from parl_agents.tools.tune import tune
 
     with _new_settings(arguments) as settings:
+        if settings["env"] == "none":
+            raise InputError("tune scores a policy by playing it, so it needs ENV.")
         settings.pop("seed", None)
         tune(settings, arguments.out, arguments.space, trials=arguments.trials, seeds=arguments.runs)
 

@@ -57,8 +57,12 @@ def find_runs(paths: Sequence[str]) -> list[RunFolder]:
 
 def figures_of(folder: RunFolder) -> list[str]:
     """Those that are drawn unless others are asked for. Self-play's return says nothing of its strength."""
-    further = [name for name in _columns(_whole_lines(folder.episodes)) if name.startswith("info/")]
-    first = "rating" if b'"rating"' in _whole_lines(folder.metrics) else "return"
+    episodes, metrics = _whole_lines(folder.episodes), _whole_lines(folder.metrics)
+    further = [name for name in _columns(episodes) if name.startswith("info/")]
+    instead = (
+        ["rating"] if episodes.count(b"\n") > 1 else ["eval_return", "held_out_loss"]
+    )  # As with a dataset.
+    first = next((name for name in instead if f'"{name}"'.encode() in metrics), "return")
     return [first, *("success_rate" if name == _SUCCESS else name for name in further)]
 
 
