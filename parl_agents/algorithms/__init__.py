@@ -6,6 +6,7 @@ from parl_agents.algorithms.a3c import A3C
 from parl_agents.algorithms.bc import BC
 from parl_agents.algorithms.cql import CQL
 from parl_agents.algorithms.dqn import DQN
+from parl_agents.algorithms.es import ES
 from parl_agents.algorithms.impala import IMPALA
 from parl_agents.algorithms.iql import IQL
 from parl_agents.algorithms.metrics import LossOutput
@@ -23,6 +24,7 @@ __all__ = [
     "BC",
     "CQL",
     "DQN",
+    "ES",
     "IMPALA",
     "IQL",
     "OAC",

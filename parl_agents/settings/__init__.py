@@ -12,6 +12,7 @@ from parl_agents.settings.algorithms import (
     REINFORCESettings,
 )
 from parl_agents.settings.continuous import SACSettings, TD3Settings
+from parl_agents.settings.evolution import ESSettings
 from parl_agents.settings.oac import OACSettings
 from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings
 from parl_agents.settings.offline import BCSettings, CQLSettings, IQLSettings
@@ -22,6 +23,7 @@ __all__ = [
     "BCSettings",
     "CQLSettings",
     "DQNSettings",
+    "ESSettings",
     "IMPALASettings",
     "IQLSettings",
     "OACSettings",
