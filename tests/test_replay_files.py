@@ -23,10 +23,10 @@ STORED = Path(__file__).parent / "data" / "format-2" / "full-buffer"
 
 def contents(buffer):
     cursor = buffer.cursor
-    fields = buffer.storage.read(np.arange(cursor.oldest, cursor.end))
-    with_step = fields[-2] != -1  # In other rows, a step's fields are left over.
-    fields[-5:-2] = [field[with_step] for field in fields[-5:-2]]
-    return [np.asarray(part).tolist() for part in (*cursor, *fields, buffer.get_priorities())]
+    fields = {name: buffer.storage.get(name, np.arange(*cursor[:2])) for name in buffer.storage.arrays}
+    with_step = fields["next"] != -1  # In other rows, a step's fields are left over.
+    fields |= {name: fields[name][with_step] for name in ("action", "reward", "terminated")}
+    return [np.asarray(part).tolist() for part in (*cursor, *fields.values(), buffer.get_priorities())]
 
 
 def reopened(folder, **given):

@@ -18,6 +18,8 @@ def for_replay(settings: Any, state: Nest, step: Any) -> dict[str, Nest]:
     if not isinstance(settings, OffPolicySettings):
         return {}
     extras = {"state": state} if nests.leaves(state) else {}
+    if step.observed.present is not None:  # For the joint view of a team.
+        extras |= {"present": step.observed.present, "over": step.over}
     return extras | outcome(step) if getattr(settings, "hindsight", False) else extras
 
 

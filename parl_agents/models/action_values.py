@@ -21,7 +21,7 @@ _DEFAULTS = {"hidden_sizes": [256, 256], "activation": "relu"}
 _PLAIN = {"encoder": "auto"}
 
 
-class _Network(nn.Layer):
+class EncodedMLP(nn.Layer):
     """From observations, and vectors of `extra` numbers, through an MLP to `outputs` numbers."""
 
     def __init__(self, space: Any, extra: int, outputs: int, gain: float, s: NetworkSettings) -> None:
@@ -43,7 +43,7 @@ class _Network(nn.Layer):
         return side_by_side([features[0] if self._attends else features, *extra])
 
 
-class _Recalling(BuiltIn):
+class ReplayModel(BuiltIn):
     """If it has a memory, its other methods take what `recall` gives in the place of observations."""
 
     memory: Recall | None
@@ -61,7 +61,7 @@ class _Recalling(BuiltIn):
         return self.memory(obs, first, state)
 
 
-class QModel(_Recalling):
+class QModel(ReplayModel):
     """Gives each action's value, or its quantiles along a last axis. Keywords are model settings."""
 
     settings_class = QModelSettings
@@ -73,7 +73,7 @@ class QModel(_Recalling):
         space, s = self._add_memory(observation_space, s)
         self._dueling, self._quantiles = s.dueling, s.quantiles
         self._outputs = spaces.options(action_space) + s.dueling
-        self.network = _Network(space, 0, self._outputs * s.quantiles, 0.1, s)
+        self.network = EncodedMLP(space, 0, self._outputs * s.quantiles, 0.1, s)
         self._complete(s)
 
     @paddle.jit.not_to_static
@@ -87,7 +87,7 @@ class QModel(_Recalling):
         return value + advantages - advantages.mean(1, keepdim=True)
 
 
-class _ControlModel(_Recalling):
+class _ControlModel(ReplayModel):
     """An actor and its critics, which share no layer but a memory. Actions are between -1 and 1."""
 
     settings_class = ControlModelSettings
@@ -99,12 +99,14 @@ class _ControlModel(_Recalling):
         self.critic_only = tuple(s.critic_only)
         observation_space, s = self._add_memory(observation_space, s, self.critic_only)
         public = divided(observation_space, self.critic_only)[0]
-        self.actor = _Network(public, 0, self._outputs_per_action * size, 0.01, s)
-        self.critics = nn.LayerList([_Network(observation_space, size, 1, 1.0, s) for _ in range(s.critics)])
+        self.actor = EncodedMLP(public, 0, self._outputs_per_action * size, 0.01, s)
+        self.critics = nn.LayerList(
+            [EncodedMLP(observation_space, size, 1, 1.0, s) for _ in range(s.critics)]
+        )
         self._complete(s)
 
     def value(self, obs: Nest, action: Tensor) -> list[Tensor]:
-        if any(type(one) is not _Network or has_hooks(one) for one in self.critics):
+        if any(type(one) is not EncodedMLP or has_hooks(one) for one in self.critics):
             return [critic(obs, action) for critic in self.critics]
         return MLP.each([one.head for one in self.critics], [one.inputs(obs, action) for one in self.critics])
 

@@ -89,6 +89,10 @@ class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """Number of Q-networks. Targets take their minimum."""
 
 
+class MemberModelSettings(_TwoPartSettings, _ReplayModelSettings):
+    """The built-in model of each policy under QMIX and MADDPG"""
+
+
 class QModelSettings(_ReplayModelSettings):
     """The built-in model of DQN"""
 

@@ -1,0 +1,132 @@
+"""A team whose policies act apart, and learn together."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Dict, Tuple
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
+from parl_agents.agents.replay_loop import ReplayLoop
+from parl_agents.agents.team import TeamAgent
+from parl_agents.algorithms.joint import Joint
+from parl_agents.core.model import Weights
+from parl_agents.data.joint import JointView, by_member
+from parl_agents.data.replay_buffer import ReplayBuffer
+from parl_agents.data.rollout import Experience, Rollout
+from parl_agents.data.sequences import SequenceBuffer
+from parl_agents.data.transitions import SequenceBatch
+from parl_agents.models.heads import middle_and_radius
+from parl_agents.models.joint import JointModel
+from parl_agents.preprocessors.moments import Moments
+from parl_agents.preprocessors.rewards import RewardScaler
+
+
+class JointAgent(TeamAgent):
+    """Its `learner`, of the class `kind`, moves the weights of all policies, from one buffer.
+
+    `trained` gives the policy of each agent that the learner knows. The other arguments are `TeamAgent`'s.
+    """
+
+    def __init__(
+        self, kind: type[Joint[Any]], settings: Mapping[str, Any], trained: Mapping[str, str], *team: Any
+    ) -> None:
+        super().__init__(*team)
+        self._trained, names = dict(trained), list(self.policies)
+        self._each = [self.policies[policy] for policy in trained.values()]
+        views, actions = (
+            Tuple([space[name] for name in trained]) for space in (self.observation_space, self.action_space)
+        )
+        self._view = JointView(views, actions)
+        central = Dict(
+            [("state", self._view.state(views)), ("present", self._view.observation_space["present"])]
+        )
+        model = JointModel(
+            [one.alg.model for one in self.policies.values()], list(map(names.index, trained.values()))
+        )
+        self.learner = kind(model, central, actions, **settings)
+        self.alg.include(self.learner)
+
+    @functools.cached_property
+    def buffer(self) -> ReplayBuffer:
+        given = self._view.observation_space, self._view.action_space, self.learner.settings
+        rewards = {"reward": ((len(self._each),), np.float32)}
+        if nests.leaves(state := tuple(one.state_form for one in self._each)):
+            return SequenceBuffer(*given, state, more=rewards)
+        return ReplayBuffer(*given, more=rewards)
+
+    @property
+    def buffers(self) -> list[ReplayBuffer]:
+        return [self.buffer]
+
+    def update(self, experience: Experience) -> dict[str, float]:
+        learner = self.learner
+        with learner.updating():
+            learner.steps = self._each[0].alg.steps
+            loop = ReplayLoop(learner, self.buffer, self._preprocessed, self._reward_scaler())
+            metrics = loop.learn_from([self._view.join(one) for one in self._by_agent(experience)])
+        for name, policy in self.policies.items():
+            policy.alg.steps = learner.steps
+            for measured in experience.by_policy[name].statistics:
+                policy.preprocessing.absorb(measured)
+        return metrics
+
+    def get_state(self) -> Weights:
+        return self.learner.get_state()
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.learner.set_state(state)
+
+    def _parts(self) -> Iterator[tuple[str, Any]]:
+        yield from super()._parts()
+        yield "central/", self.learner.model.central
+
+    def _by_agent(self, experience: Experience) -> Iterator[Sequence[Rollout]]:
+        """For each actor, the rollout of each agent."""
+        policies = list(self._trained.values())
+        for joined in zip(*(experience.by_policy[name].rollouts for name in self.policies), strict=True):
+            pairs = zip(self.policies, joined, strict=True)
+            members = {name: iter(by_member(one, policies.count(name))) for name, one in pairs}
+            yield [next(members[name]) for name in policies]
+
+    def _reward_scaler(self) -> RewardScaler | None:
+        """One for all, so that the agents' rewards keep their proportions."""
+        if not (
+            each := [one.preprocessing.rewards for one in self.policies.values() if one.preprocessing.rewards]
+        ):
+            return None
+        scaler = copy.copy(each[0])
+        scaler.moments = functools.reduce(Moments.merge, [one.moments for one in each])
+        return scaler
+
+    def _preprocessed(self, batch: Any) -> Any:
+        if isinstance(batch, SequenceBatch):
+            steps = batch.transitions._replace(action=self._actions(batch.transitions.action))
+            return batch._replace(obs=self._inputs(batch.obs), transitions=steps)
+        obs, next_obs = self._inputs(batch.obs), self._inputs(batch.next_obs)
+        return batch._replace(obs=obs, action=self._actions(batch.action), next_obs=next_obs)
+
+    def _inputs(self, obs: Nest) -> Nest:
+        views = tuple(
+            one.preprocessing.observations(view) for one, view in zip(self._each, obs["views"], strict=True)
+        )
+        return {
+            "views": views,
+            "masks": tuple(mask != 0 for mask in obs["masks"]),
+            "first": tuple(obs["first"][..., k] != 0 for k in range(len(views))),
+            "central": {"state": self._view.state(views), "present": obs["present"].astype(np.float32)},
+        }
+
+    def _actions(self, joint: np.ndarray) -> tuple[np.ndarray, ...]:
+        actions = self._view.split(joint)
+        for k, space in enumerate(self.learner.action_space):
+            if not spaces.options(space):
+                middle, radius = middle_and_radius(space)
+                actions[k] = (actions[k] - middle) / radius
+        return tuple(actions)

@@ -1,0 +1,57 @@
+"""QMIX (Rashid et al., 2018), and VDN (Sunehag et al., 2018)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from parl_agents._nests import Nest
+from parl_agents.algorithms import losses
+from parl_agents.algorithms.dqn import DQN
+from parl_agents.algorithms.joint import Joint
+from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.data.transitions import TransitionBatch
+from parl_agents.models.joint import Mixer, Sum
+from parl_agents.models.outputs import check_shape
+from parl_agents.settings.joint import QMIXSettings
+
+
+class _Member(DQN):
+    def check_model(self, obs: Nest, batch: int) -> None:
+        check_shape("action values", self.model(obs), [batch, int(self.action_space.n)])
+
+
+class QMIX(Joint[QMIXSettings]):
+    """Q_tot rises with each agent's Q_a, so the team is greedy where each is. Its reward is their mean."""
+
+    settings_class = QMIXSettings
+    member_class = _Member
+    compilable = True
+
+    def central_network(self, space: Any) -> nn.Layer:
+        s = self.settings
+        return Mixer(space, len(self.action_space), s.mixer_size) if s.mixer == "qmix" else Sum()
+
+    def loss(self, batch: TransitionBatch) -> LossOutput:
+        """Equation 6, with double Q-learning."""
+        with self.inference():
+            next_q = self.target(batch.next_obs)
+            picking = self.model(batch.next_obs) if self.settings.double else next_q
+            greedy = list(map(losses.greedy_value, next_q, picking, batch.next_obs["masks"]))
+            y = batch.reward.mean(1) + batch.discount * _q_tot(self.target, greedy, batch.next_obs)
+        taken = list(map(losses.action_value, self.model(batch.obs), batch.action))
+        q_tot = _q_tot(self.model, taken, batch.obs)
+        loss = batch.mean(losses.value_error(q_tot, y))
+        return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, q_tot - y)
+
+    def train_step(self, batch: TransitionBatch) -> None:
+        self.minimize(batch, model=self.loss)
+        if self.updates % self.settings.target_update_every == 0:
+            self.target.soft_update(self.settings.tau)
+
+
+def _q_tot(model: Any, q: list[Tensor], obs: Nest) -> Tensor:
+    """An absent agent adds nothing."""
+    return model.central(paddle.stack(q, 1) * obs["central"]["present"], obs["central"])

@@ -1,0 +1,113 @@
+"""Several agents' rollouts as one, in which a step is the whole team's."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
+
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
+from parl_agents.data.rollout import Rollout
+from parl_agents.envs.views import ALL_OBSERVATIONS, STATE
+from parl_agents.preprocessors import actions
+
+
+class JointView:
+    """Of N agents with these spaces. Rewards are [T, B, N], and the actions stand side by side.
+
+    An observation has, by agent, its `views` and `masks`, and the flags `present` and `first`.
+    """
+
+    def __init__(self, views: Sequence[Any], action_spaces: Sequence[Any]) -> None:
+        self._views, self._actions = views, action_spaces
+        masks = Tuple([MultiBinary(spaces.options(space) or 1) for space in action_spaces])
+        flags = [(name, MultiBinary(len(views))) for name in ("present", "first")]
+        self.observation_space = Dict([("views", Tuple(views)), ("masks", masks), *flags])
+        self.action_space = Box(-np.inf, np.inf, (sum(map(spaces.size, action_spaces)),))
+        keys = views[0].spaces if isinstance(views[0], Dict) else ()
+        self._shared = next((key for key in (STATE, ALL_OBSERVATIONS) if key in keys), None)
+
+    def state(self, views: Any) -> Any:
+        """What centralised training sees of the agents' views, or of their spaces: the state, or all."""
+        return views if self._shared is None else views[0][self._shared]
+
+    def split(self, action: np.ndarray) -> list[np.ndarray]:
+        """A batch of joint actions by agent."""
+        parts = np.split(action, np.cumsum([spaces.size(space) for space in self._actions[:-1]]), 1)
+        pairs = zip(self._actions, parts, strict=True)
+        return [part[:, 0].astype(np.int64) if spaces.options(space) else part for space, part in pairs]
+
+    def join(self, rollouts: Sequence[Rollout]) -> Rollout:
+        """The team's episode ends with the environment's, or when none of it is left."""
+
+        def stacked(name: str) -> np.ndarray:
+            return np.stack(
+                [one.extras[name] if name in one.extras else getattr(one, name) for one in rollouts], -1
+            )
+
+        acted, remains, is_cut, first = map(stacked, ("valid", "present", "truncated", "first"))
+        ends = acted.any(-1) & (rollouts[0].extras["over"] | ~remains.any(-1))
+        truncated, present = ends & is_cut.any(-1), np.concatenate([acted, remains[-1:]])
+        obs = self._observed([(one.obs, one.action_mask) for one in rollouts], present, first)
+        action = np.concatenate(
+            [one.action.reshape(*ends.shape, -1) for one in rollouts], -1, dtype=np.float32
+        )
+        return Rollout(
+            obs,
+            first.all(-1),
+            action,
+            stacked("reward"),
+            ends & ~truncated,
+            truncated,
+            acted.any(-1),
+            {"state": tuple(one.extras.get("state", ()) for one in rollouts)},
+            final_obs=self._final(rollouts, truncated, is_cut[truncated]) if truncated.any() else None,
+            origin=rollouts[0].origin,
+        )
+
+    def _final(self, rollouts: Sequence[Rollout], truncated: np.ndarray, present: np.ndarray) -> Nest:
+        """At a time limit, those are present whom it cut off."""
+        seen = []
+        for one, space, is_there in zip(rollouts, self._views, present.T, strict=True):
+            mask = None if one.action_mask is None else np.ones_like(one.action_mask[:-1][truncated])
+            seen.append((spaces.blank(space, len(present)), mask))
+            finals = nests.leaves((one.final_obs, one.final_mask))
+            for leaf, final in zip(nests.leaves(seen[-1]), finals, strict=False):
+                leaf[is_there] = final[truncated[one.truncated]]
+            if self._shared:
+                for leaf, own in zip(
+                    *(nests.leaves(obs[self._shared]) for obs, _ in (seen[0], seen[-1])), strict=True
+                ):
+                    leaf[is_there] = own[is_there]
+        return self._observed(seen, present, np.zeros_like(present))
+
+    def _observed(self, seen: Sequence[tuple[Nest, Any]], present: np.ndarray, first: np.ndarray) -> Nest:
+        masks = []
+        for k, (space, (obs, mask)) in enumerate(zip(self._actions, seen, strict=True)):
+            is_absent = ~present[..., k, None]
+            allowed = actions.allowed(space, obs, mask, present.ndim - 1) if spaces.options(space) else True
+            masks.append(allowed | is_absent)
+        return {
+            "views": tuple(obs for obs, _ in seen),
+            "masks": tuple(masks),
+            "present": present,
+            "first": first,
+        }
+
+
+def by_member(rollout: Rollout, members: int) -> list[Rollout]:
+    """Takes apart what `Rollout.join` made of the rollouts of so many agents."""
+    width, columns = rollout.valid.shape[1] // members, rollout.truncated.nonzero()[1]
+    return [
+        rollout.select(
+            operator.itemgetter(np.s_[:, k * width : (k + 1) * width]),
+            operator.itemgetter(np.s_[k * width : (k + 1) * width]),
+            operator.itemgetter(columns // width == k),
+        )
+        for k in range(members)
+    ]
