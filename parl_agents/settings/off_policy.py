@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 from gymnasium.spaces import Box, Discrete
 from pydantic import Field, ValidationInfo, field_validator
 
 from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Count, Fraction, Natural, Positive
-from parl_agents.settings.models import QModelSettings
+from parl_agents.settings.models import NetworkSettings, QModelSettings
 
 
 class OffPolicySettings(AlgorithmSettings):
@@ -72,7 +72,7 @@ class OffPolicySettings(AlgorithmSettings):
 class DQNSettings(OffPolicySettings):
     """DQN"""
 
-    model_settings = QModelSettings
+    model_settings: ClassVar[type[NetworkSettings]] = QModelSettings
     action_kind = "one Discrete action"
 
     tau: Fraction = Field(1.0, gt=0)
