@@ -9,11 +9,13 @@ from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.es import ES
 from parl_agents.algorithms.impala import IMPALA
 from parl_agents.algorithms.iql import IQL
+from parl_agents.algorithms.maddpg import MADDPG
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.oac import OAC
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.algorithms.ppo import PPO
+from parl_agents.algorithms.qmix import QMIX
 from parl_agents.algorithms.reinforce import REINFORCE
 from parl_agents.algorithms.sac import SAC
 from parl_agents.algorithms.td3 import TD3
@@ -27,8 +29,10 @@ __all__ = [
     "ES",
     "IMPALA",
     "IQL",
+    "MADDPG",
     "OAC",
     "PPO",
+    "QMIX",
     "REINFORCE",
     "SAC",
     "TD3",

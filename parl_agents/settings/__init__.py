@@ -13,6 +13,7 @@ from parl_agents.settings.algorithms import (
 )
 from parl_agents.settings.continuous import SACSettings, TD3Settings
 from parl_agents.settings.evolution import ESSettings
+from parl_agents.settings.joint import MADDPGSettings, QMIXSettings
 from parl_agents.settings.oac import OACSettings
 from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings
 from parl_agents.settings.offline import BCSettings, CQLSettings, IQLSettings
@@ -26,10 +27,12 @@ __all__ = [
     "ESSettings",
     "IMPALASettings",
     "IQLSettings",
+    "MADDPGSettings",
     "OACSettings",
     "OffPolicySettings",
     "OnPolicySettings",
     "PPOSettings",
+    "QMIXSettings",
     "REINFORCESettings",
     "SACSettings",
     "TD3Settings",
