@@ -3,7 +3,7 @@
 import json
 
 from parl_agents.config import recipes
-from parl_agents.settings import algorithms, groups, models, off_policy
+from parl_agents.settings import algorithms, groups, models, off_policy, offline
 from parl_agents.settings.base import Settings
 
 print("""# Settings
@@ -32,12 +32,14 @@ for group in (
     models.NetworkSettings,
 ):
     table(str(group.__doc__), group)
-for group in (models.ModelSettings, models.ControlModelSettings, models.QModelSettings):
+every = dict.fromkeys(recipes.of(name).settings_class for name in recipes.algorithms())
+for group in dict.fromkeys(one.model_settings for one in (algorithms.PPOSettings, *every)):
     table(str(group.__doc__), group, models.NetworkSettings)
 table("Every algorithm", algorithms.AlgorithmSettings)
-every = dict.fromkeys(recipes.of(name).settings_class for name in recipes.algorithms())
-for family in (algorithms.OnPolicySettings, off_policy.OffPolicySettings):
-    table(str(family.__doc__), family, algorithms.AlgorithmSettings)
-    for group in every:
-        if issubclass(group, family):
-            table(str(group.__doc__), group, family)
+families = (algorithms.OnPolicySettings, off_policy.OffPolicySettings, offline.OfflineSettings)
+for family in (*families, algorithms.AlgorithmSettings):
+    if family in families:
+        table(str(family.__doc__), family, algorithms.AlgorithmSettings)
+    for group in [one for one in every if issubclass(one, family)]:
+        table(str(group.__doc__), group, family)
+        del every[group]

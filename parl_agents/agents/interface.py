@@ -38,6 +38,11 @@ class LearningAgent(Agent):
         """By agent, the `Fixed` policy of each that does not learn."""
         return {}
 
+    @property
+    def buffers(self) -> list[Any]:
+        """Its replay buffers, if it is off-policy."""
+        return [policy.buffer for policy in self.policies.values()]
+
     def act(
         self,
         obs: Nest,

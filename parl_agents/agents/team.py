@@ -191,6 +191,10 @@ class _Algorithms:
     def __init__(self, policies: Mapping[str, ActingAgent]) -> None:
         vars(self)["_each"] = [policy.alg for policy in policies.values()]
 
+    def include(self, algorithm: Any) -> None:
+        """One that learns for the policies."""
+        self._each.append(algorithm)
+
     def set_progress(self, progress: float) -> None:
         for algorithm in self._each:
             algorithm.set_progress(progress)

@@ -26,6 +26,7 @@ from parl_agents.settings.groups import (
     RunSettings,
     TeamSettings,
 )
+from parl_agents.settings.joint import JointSettings
 from parl_agents.settings.models import ModelSettings, NetworkSettings
 from parl_agents.settings.off_policy import OffPolicySettings
 from parl_agents.settings.offline import OfflineSettings
@@ -259,6 +260,9 @@ def _check_fit(recipe: Recipe, environment: Environment) -> None:
     each = list(space.values()) if environment.agents else [space]
 
     def objection(one: Recipe) -> str | None:
+        is_team = environment.agents and not environment.is_turn_based
+        if issubclass(one.settings_class, JointSettings) and not is_team:
+            return f"{one.name} needs several agents that act at the same time"
         if odd := [part for part in each if not one.settings_class.takes(part)]:
             return f"{one.name} needs {one.settings_class.action_kind}, not {odd[0]}"
         if environment.settings.central_critic and one.model_settings and "critic_only" not in _names(one):

@@ -16,6 +16,7 @@ from parl_agents.config.config import Config
 from parl_agents.envs import pixels
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
+from parl_agents.settings.joint import JointSettings
 from parl_agents.settings.offline import OfflineSettings
 
 if TYPE_CHECKING:
@@ -98,7 +99,9 @@ class AgentFactory:
         from parl_agents.agents.offline import OfflineAgent
 
         config = self.config
-        algorithm = config.recipe.algorithm(self._model(), **dict(config.learner))
+        kind = config.recipe.algorithm
+        make = kind.member if isinstance(config.learner, JointSettings) else kind
+        algorithm = make(self._model(), **dict(config.learner))
         without_buffer = OfflineAgent if isinstance(config.learner, OfflineSettings) else PolicyAgent
         kind = algorithm.agent_class or (ReplayAgent if config.replay else without_buffer)
         stack = {"frame_stack": config.environment.frame_stack or 1} if config.replay else {}
@@ -109,6 +112,7 @@ class AgentFactory:
 
     def _team(self) -> TeamAgent:
         from parl_agents.agents import TeamAgent
+        from parl_agents.agents.joint import JointAgent
         from parl_agents.agents.self_play import OpponentPool
 
         assert self.config.team is not None
@@ -118,12 +122,15 @@ class AgentFactory:
         policies = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
         roles = {**self.config.team.fixed_agents, **self.substitutes}
         fixed = {agent: self.fixed(agent, role) for agent, role in roles.items()}
-        policy_of = {agent: policy for agent, policy in policy_of.items() if agent not in fixed}
+        trained, policy_of = policy_of, {agent: one for agent, one in policy_of.items() if agent not in fixed}
         pool, s = None, self.config.team
         if self.takes_turns and s.opponent_pool and s.pool_share and len(policy_of) > 1:
             earlier = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
             pool = OpponentPool(policies, earlier, s.opponent_pool, s.pool_share)
         both = self.observation_space, self.action_space
+        if isinstance(self.config.learner, JointSettings):
+            learner = self.config.recipe.algorithm, dict(self.config.learner), trained
+            return JointAgent(*learner, policies, policy_of, fixed, views, *both)
         return TeamAgent(policies, policy_of, fixed, views, *both, takes_turns=self.takes_turns, pool=pool)
 
     def fixed(self, agent: str, role: Any) -> Fixed:

@@ -113,7 +113,7 @@ def start_run(
         stack.callback(exit_as_error()(actors.close))
         stack.enter_context(folder.claimed())
         folder.begin(config_file.dumps(config.flat()), stats.steps)
-        buffers = [policy.buffer for policy in agent.policies.values() if config.replay]
+        buffers = agent.buffers if config.replay else []
         replay = ReplayFiles(folder.root, buffers, config.replay)
         replay.restore(stats.steps, checkpoint)
         if given.dataset:

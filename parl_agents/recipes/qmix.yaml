@@ -1,0 +1,10 @@
+extends: _joint
+algorithm: parl_agents.algorithms.qmix:QMIX
+settings: parl_agents.settings.joint:QMIXSettings
+layers:
+  default:
+    target_update_every: 100
+    exploration_steps: 50_000
+    final_epsilon: 0.05
+search:
+  target_update_every: [50, 100, 250]
