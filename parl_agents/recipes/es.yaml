@@ -8,8 +8,8 @@ layers:
     num_envs: 1
     rollout_steps: 1000
     population: 32
-    noise_scale: 0.1
-    learning_rate: 0.03
+    noise_scale: 0.2
+    learning_rate: 0.1
     learning_rate_schedule: linear
     max_grad_norm: null
     hidden_sizes: [16]
@@ -18,12 +18,14 @@ layers:
     steps: 5_000_000
     actors: 2
     num_envs: 2
-  pixels: &images
+  # These are for larger networks.
+  pixels: &large
     noise_scale: 0.02
     learning_rate: 0.01
-  atari: *images
+  atari: *large
+  own-model: *large
 search:
   gamma: [0.99, 1.0]
-  learning_rate: {low: 3.0e-3, high: 1.0e-1, log: true}
+  learning_rate: {low: 3.0e-3, high: 0.3, log: true}
   noise_scale: {low: 0.01, high: 0.3, log: true}
   population: [16, 32, 64, 128]
