@@ -48,7 +48,7 @@ def steps(net: Network, options: argparse.Namespace) -> None:
 
 
 def projection(net: Network, options: argparse.Namespace) -> None:
-    """From one learner's CPU time for a step, and the bytes of a ring all-reduce. No delay, and no straggler."""
+    """From one learner's CPU time and the bytes of a ring all-reduce, with no delay and no straggler."""
     marks = []
     with tempfile.TemporaryDirectory() as out:
         note = lambda update: marks.append((time.process_time(), update.steps))  # noqa: E731
