@@ -21,6 +21,7 @@ parser.add_argument("--env", default="HalfCheetah-v5")
 parser.add_argument("--steps", type=int, default=100_000)
 parser.add_argument("--actors", type=int, default=0)
 parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
+parser.add_argument("--key", help="the file that holds the cluster's key")
 parser.add_argument("--save", help="where to write the weights at the end")
 args = parser.parse_args()
 
@@ -66,7 +67,14 @@ def make_agent() -> ReplayAgent:
 agent = make_agent()
 steps, scores = 0, collections.deque(maxlen=4)
 with start_actors(
-    agent, make_agent, env, actors=args.actors, cluster=args.cluster, num_envs=4, rollout_steps=16
+    agent,
+    make_agent,
+    env,
+    actors=args.actors,
+    cluster=args.cluster,
+    cluster_key=args.key,
+    num_envs=4,
+    rollout_steps=16,
 ) as actors:
     while steps < args.steps:
         actors.publish(agent.get_weights())
