@@ -2,13 +2,14 @@ extends: _offline
 algorithm: parl_agents.algorithms.cql:CQL
 settings: parl_agents.settings.offline:CQLSettings
 layers:
+  # Scaled rewards are a tenth of those that the paper chose its α and its temperature for.
   default:
     tau: 0.05
     scale_rewards: true
-    conservative_coeff: 0.5
+    conservative_coeff: 0.3
   continuous:
     minibatch_size: 128
     action_samples: 2
-    conservative_coeff: 2.0
+    entropy_coeff: 0.05
 search:
   conservative_coeff: {low: 0.05, high: 10.0, log: true}
