@@ -158,6 +158,25 @@ def test_what_breaks_the_convention_is_named(train, tmp_path, warned):
     train("dqn", lambda: gymnasium.wrappers.TransformReward(Track(), lambda r: 2 * r), steps=12, **COLLECT)
     assert "differ from compute_reward" in warned()
 
+    class Deaf(Track):
+        goal = 3
+
+        def compute_reward(self, achieved, desired, info):
+            return super().compute_reward(achieved, self.goal, info)
+
+    train("dqn", Deaf, steps=120, **COLLECT)
+    assert "the same for any desired_goal" in warned()
+
+
+@pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))
+def test_a_vector_environment_has_its_goals_replaced_too(train, mode):
+    envs = gymnasium.vector.SyncVectorEnv([OneAtATime] * 2, autoreset_mode=mode)
+    batch = train("dqn", envs, steps=90, n_step=1, **COLLECT).agent.buffer.sample()[1]
+    reached, goals = batch.next_obs["achieved_goal"][:, 0], batch.obs["desired_goal"][:, 0]
+    np.testing.assert_array_equal(reached, batch.obs["achieved_goal"][:, 0] + 1)
+    np.testing.assert_allclose(batch.reward, (reached == goals) - 1 - 0.25 * (reached % 10))
+    np.testing.assert_array_equal(batch.discount == 0, reached == goals)
+
 
 class Bits(gymnasium.Env):
     observation_space = spaces.Dict(achieved_goal=spaces.MultiBinary(10), desired_goal=spaces.MultiBinary(10))

@@ -21,7 +21,7 @@ from parl_agents.preprocessors import actions
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
-_TRIAL_STEPS = 7
+_TRIAL_STEPS, _STEPS_TO_DOUBT = 7, 100
 
 
 class Goals:
@@ -32,7 +32,7 @@ class Goals:
 
     def __init__(self, environment: Environment) -> None:
         _check_space(environment)
-        self._warn = environment.warn
+        self._warn, self._follows_goal, self._steps_checked = environment.warn, False, 0
         methods = {name: one for name in (_REWARD, _TERMINATED) if (one := environment.method(name))}
         if _REWARD not in methods:
             raise InputError(
@@ -69,7 +69,16 @@ class Goals:
 
     def check(self, paid: np.ndarray, reached: Nest, goal: Nest, info: np.ndarray) -> None:
         """Of real steps. Where the goal moved, either may have been paid for."""
-        agree = np.isclose(paid, self.reward(reached[ACHIEVED], goal, info), 1e-3, 1e-4)
+        computed = self.reward(reached[ACHIEVED], goal, info)
+        if not self._follows_goal:
+            self._follows_goal = (computed != self.reward(reached[ACHIEVED], reached[ACHIEVED], info)).any()
+            self._steps_checked += len(paid)
+            if not self._follows_goal and self._steps_checked >= _STEPS_TO_DOUBT:
+                self._warn(
+                    "So far compute_reward gives the same for any desired_goal, so hindsight is useless. "
+                    "It must go by its arguments, not by the environment's own goal or by is_success in info."
+                )
+        agree = np.isclose(paid, computed, 1e-3, 1e-4)
         if not agree.all():
             agree |= np.isclose(paid, self.reward(reached[ACHIEVED], reached[DESIRED], info), 1e-3, 1e-4)
         if not agree.all():

@@ -10,6 +10,9 @@ layers:
     buffer_size: 100_000
     minibatch_size: 64
     learning_rate: 3.0e-4
+  # Each step is stored with the features of a whole window.
+  default+transformer:
+    buffer_size: 100_000
 search:
   learning_rate: {low: 5.0e-5, high: 3.0e-3, log: true}
   minibatch_size: [64, 128, 256]
