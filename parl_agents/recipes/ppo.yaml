@@ -24,14 +24,10 @@ layers:
     correlated_noise: 0.25
   # Noise that persists tips a walker over.
   many-actions:
-    num_envs: 16
-    rollout_steps: 128
     correlated_noise: 0.0
     learning_rate: 6.0e-4
     gamma: 0.99
     gae_lambda: 0.95
-    recompute_advantages: true
-    initial_log_scale: -0.7
   # Before it can tell the states apart, it would give up every action that is penalised in most of them.
   tabular:
     rollout_steps: 128
