@@ -261,7 +261,7 @@ def test_an_optimizer_may_be_replaced_and_an_algorithm_copied(theirs):
 def test_layers_that_are_fused_give_the_same(theirs, fast_paths):
     model = Flat()
     model.net = nn.Sequential(
-        nn.Linear(OBS, 320), nn.ReLU(), nn.Linear(320, 320), nn.ReLU(), nn.Linear(320, ACT)
+        nn.Linear(OBS, 600), nn.ReLU(), nn.Linear(600, 600), nn.ReLU(), nn.Linear(600, ACT)
     )
     agree(theirs, "DDQN", [model], [0.9, 1e-3], discrete, tolerance=5e-4)
     assert fast_paths["oneDNN"] >= 6

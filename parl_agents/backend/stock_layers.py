@@ -15,6 +15,9 @@ from parl_agents.backend.layers import Linear
 from parl_agents.backend.onednn.sequential import FusedSequential
 from parl_agents.backend.python_ops import Value
 
+_LEAST = 4e6
+"""Multiplications in a hidden layer, below which the graph's own operations are faster."""
+
 
 @contextlib.contextmanager
 def fusing(roots: Iterable[nn.Layer]) -> Iterator[None]:
@@ -39,7 +42,7 @@ def fusing(roots: Iterable[nn.Layer]) -> Iterator[None]:
                 else None
             )
             start, steps = chains.get(key, (x, []))
-            if steps and 2 * self.weight.shape[1] < x.shape[1]:
+            if steps and 2 * self.weight.shape[1] < x.shape[1] and x.shape[0] * x.shape[1] ** 2 > _LEAST:
                 if key not in trunks:
                     trunks[key] = FusedSequential(*steps)(start)
                 return super().stock(trunks[key])
