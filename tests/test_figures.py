@@ -123,6 +123,17 @@ def test_a_curriculum_reaches_the_environments_and_survives_a_resume(train, acto
     assert [float(row["return"]) for row in episodes(run)] == [2] * 4 + [10] * 8
 
 
+def test_a_resume_repeats_the_call_for_each_attribute(train):
+    def change(update):
+        update.call("set_wrapper_attr", "price", 5.0)
+        return update.call("set_wrapper_attr", "number", 100)
+
+    run = train("a2c", Shop, steps=8, callback=change, log_info=["cost"], **TINY)
+    assert run.summary["status"] == "finished"
+    pa.resume(run.dir, 12, quiet=True)
+    assert float(episodes(run)[-1]["return"]) == 10 and float(episodes(run)[-1]["info/cost"]) > 100
+
+
 def test_a_call_that_cannot_be_stored_is_named_on_resume(train):
     run = train(
         "a2c", Shop, steps=4, callback=lambda update: not update.call("set_price", np.ones(1)), **TINY
@@ -137,6 +148,7 @@ def test_evaluation_during_training_is_on_the_held_out_data(train, env):
     last = metrics(run)[-1]
     assert (last["mean_return"], last["info/price"]) == (2, 1)
     assert (last["eval_return"], last["eval_info/price"]) == (6, 3)
+    assert pa.evaluate(run.agent, 1).returns == [6]
 
 
 def test_evaluate_and_eval_take_the_held_out_data_unless_told_otherwise(train, capsys):

@@ -147,8 +147,28 @@ def test_against_a_fixed_player_the_learner_keeps_its_side(train):
     assert "rating" not in run.summary and "mean_return/a" not in run.summary
     assert run.summary["win_rate"] < 0.4
     assert len(pa.evaluate(run.dir, 4).agent_returns["b"]) == 4
-    with pytest.raises(pa.InputError, match="none for the opponent"):
-        pa.evaluate(run.dir, opponent="random")
+    asked = []
+    pa.evaluate(run.dir, 4, opponent=lambda heap: asked.append(heap) or 0)
+    assert len(asked) >= 4
+    by_kind = [pa.evaluate(run.dir, 8, opponent=one).outcomes for one in ("self", run.dir, run.agent)]
+    assert by_kind[0] == by_kind[1] == by_kind[2]
+    with pytest.raises(pa.InputError, match="no side for the opponent"):
+        pa.evaluate(run.dir, opponent="random", fixed_agents={"a": "inactive"})
+
+
+def test_a_game_that_pays_twice_and_a_script_that_cheats_are_named(train):
+    class PaysTwice(Scheduled):
+        def step(self, action):
+            kept = dict(self._cumulative_rewards)
+            super().step(action)
+            if action is not None:
+                self._cumulative_rewards = {name: kept[name] + self.rewards[name] for name in kept}
+
+    with pytest.warns(UserWarning, match="does not add up"):
+        train("a2c", PaysTwice, steps=4, num_envs=1, rollout_steps=4)
+    agent = train("a2c", "classic/tictactoe_v3", steps=4, num_envs=1, rollout_steps=4).agent
+    with pytest.warns(UserWarning, match="its mask forbids"):
+        pa.evaluate(agent, 2, opponent=lambda obs: 0)
 
 
 def test_eval_and_video_pit_a_run_against_another(train, tmp_path, capsys):
@@ -174,17 +194,17 @@ def test_eval_and_video_pit_a_run_against_another(train, tmp_path, capsys):
     assert heaps[-1] == 0 and set(np.diff(np.array(heaps, int))) <= {-1, -2, -3}
 
 
-def test_a_classic_game_trains_by_its_id(train):
+def test_a_classic_game_trains_by_its_id(train, warned):
     run = train("ppo", "classic/tictactoe_v3", steps=64, num_envs=8, rollout_steps=8)
     # A forbidden move would lose at once, and leave the other player unpaid.
     result = pa.evaluate(run.dir, 10)
-    assert min(result.lengths) >= 2 and result.returns == result.outcomes
+    assert min(result.lengths) >= 2 and result.returns == result.outcomes and not warned()
 
 
 def test_bad_input_is_named(train):
     with pytest.raises(pa.TrainingError, match="_was_dead_step"):
         train("a2c", NeverLeaves, steps=100, **SMALL)
-    with pytest.raises(pa.InputError, match="nowhere is not a run folder"):
+    with pytest.raises(pa.InputError, match="nowhere is no run's folder, nor random"):
         train("a2c", Nim, eval_opponent="nowhere")
     with pytest.raises(pa.InputError, match="opponent is for turn-based games"):
         pa.evaluate(train("a2c", "CartPole-v1", steps=1).agent, opponent="random")

@@ -60,7 +60,7 @@ class GameRunner(EnvRunner):
     ) -> None:
         leaders = {policy: name for name, policy in reversed(list(agent.policy_of.items()))}
         columns = {name: leaders[policy] for name, policy in agent.policy_of.items()}
-        self._opponents = _Opponents(agent, {**(opponents or {}), **agent.fixed}, len(seeds), mode)
+        self._opponents = _Opponents(agent, {**agent.fixed, **(opponents or {})}, len(seeds), mode)
         self._games = TurnBasedVector(
             environment, make, seeds, columns, self._opponents, step_limit, first_side
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -94,7 +95,19 @@ class Scripted(Fixed):
                 fits = False
             if not fits or action is None:
                 raise InputError(f"A scripted agent chose {action!r}, which is not in {space}.")
+        asked = slice(None) if given.present is None else given.present
+        if not _are_allowed(space, chosen, mask)[asked].all():
+            warnings.warn("A scripted agent chose an action that its mask forbids.", stacklevel=2)
         return chosen, ()
+
+
+def _are_allowed(space: Any, action: Nest, mask: np.ndarray) -> np.ndarray:
+    start, found = 0, np.ones(len(mask), bool)
+    for part, x in zip(nests.leaves(spaces.as_nest(space)), nests.leaves(action), strict=True):
+        for k, size in enumerate(spaces.choices(part)):
+            found &= mask[np.arange(len(mask)), start + (x - part.start).reshape(len(mask), -1)[:, k]]
+            start += size
+    return found
 
 
 class Frozen(Fixed):
@@ -103,7 +116,6 @@ class Frozen(Fixed):
     def __init__(self, own: Callable[[Nest], Nest], policy: ActingAgent, is_wrapped: bool) -> None:
         super().__init__(policy.action_space, own)
         self._policy, self._is_wrapped = policy, is_wrapped
-        policy.eval()
 
     def initial_state(self, batch: int) -> Nest:
         return self._policy.initial_state(batch)

@@ -15,6 +15,7 @@ from parl_agents.envs import results
 from parl_agents.errors import InputError
 
 _LISTS = (gymnasium.spaces.Tuple, list, tuple)
+_TRIALS = 100
 
 
 def is_team(env: Any) -> bool:
@@ -22,12 +23,16 @@ def is_team(env: Any) -> bool:
     both: list[Any] = [getattr(env, name, None) for name in ("observation_space", "action_space")]
     if not all(isinstance(space, _LISTS) for space in both) or not 1 < len(env.action_space) == len(both[0]):
         return False
-    results.reset(env.reset, 0)
-    try:
-        reward = env.step(tuple(map(_idle, env.action_space)))[1]
-    except Exception:  # The action may be forbidden. Any other fault shows in training.
-        return False
-    return _is_list(reward, len(env.action_space))
+    parts, action = copy.deepcopy(list(env.action_space)), tuple(map(_idle, env.action_space))
+    for k, part in enumerate(parts):
+        part.seed(k)
+    for _ in range(_TRIALS):
+        results.reset(env.reset, 0)
+        try:
+            return _is_list(env.step(action)[1], len(parts))
+        except Exception:  # The action may be forbidden. Any other fault shows in training.
+            action = tuple(part.sample() for part in parts)
+    return False
 
 
 class AgentLists:

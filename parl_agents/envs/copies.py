@@ -51,12 +51,22 @@ def was_seen(env: Any) -> bool:
     return known
 
 
+def call_key(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    """A later call with the same key takes the place of this one: it names the same things to set."""
+    return name, *(one for one in args[:1] if isinstance(one, str)), *sorted(kwargs)
+
+
 def call(envs: Sequence[Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Call a method of each. As in Gymnasium, the name of a plain attribute gives its value."""
     found = [attribute(env, name, _MISSING) for env in envs]
+    public = (one for one in dir(envs[0].unwrapped) if not one.startswith("_"))
     if any(one is _MISSING for one in found):
-        public = [one for one in dir(envs[0].unwrapped) if not one.startswith("_")]
         raise unknown("method of the environment:", name, public)
+    is_setter = name == "set_wrapper_attr" and args and kwargs.get("force") is None
+    if (
+        is_setter and attribute(envs[0], args[0], _MISSING) is _MISSING
+    ):  # Gymnasium would add it, to no effect.
+        raise unknown("attribute of the environment:", args[0], public)
     if (args or kwargs) and not all(map(callable, found)):
         raise InputError(f"The environment's {name} is no method, so it takes no arguments.")
     return [one(*args, **kwargs) if callable(one) else one for one in found]

@@ -54,10 +54,8 @@ def _kept(space: Any, prefix: str, keys: Collection[str] | None, warn: WarnOnce)
                 f"obs/{path} is a {type(part).__name__}, which has no fixed size, so the agent does not see "
                 "it. Encode it in a wrapper if the task needs it, or name the others in observation_keys."
             )
-        elif keys is None or path == spaces.MASK_KEY:
+        elif keys is None or path == spaces.MASK_KEY or path in keys:
             kept[key] = _kept(part, f"{path}/", None, warn)
-        elif path in keys:
-            kept[key] = part
         elif any(one.startswith(f"{path}/") for one in keys):
             kept[key] = _kept(part, f"{path}/", keys, warn)
     is_whole = all(kept.get(key) is part for key, part in space.spaces.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +15,11 @@ from parl_agents.envs import batching, copies, masks, results
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.figures import Figures
 from parl_agents.envs.vector import EnvStep, MultiAgentVectorEnv, Observed
+from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import TrainingError
+
+_CHECKED_GAMES = 3
+"""In so many games of each copy, the two ways in which the AEC API tells rewards are compared."""
 
 
 class Opponents(Protocol):
@@ -57,7 +62,9 @@ class TurnBasedVector(MultiAgentVectorEnv):
         self._figures = Figures(environment.settings.log_info, environment.warn)
         self._columns, self._opponents = columns, opponents
         self._players = {name: _Player(environment, name) for name in environment.agents}
-        self._games = [_Game(env, self._players) for env in copies.make_all(make, len(seeds))]
+        self._games = [
+            _Game(env, self._players, environment.warn) for env in copies.make_all(make, len(seeds))
+        ]
         self._sides = first_side + np.arange(len(seeds))
         self.ended: dict[int, Result] = {}
         """By copy, the games that ended in the last step."""
@@ -171,8 +178,9 @@ class _Game:
     info: Mapping[str, Any]
     """The side's last."""
 
-    def __init__(self, env: Any, players: Mapping[str, _Player]) -> None:
-        self.env, self._players = env, players
+    def __init__(self, env: Any, players: Mapping[str, _Player], warn: WarnOnce) -> None:
+        self.env, self._players, self._warn = env, players, warn
+        self._games = 0
 
     def begin(self, seed: int | None, side: str) -> None:
         self.env.reset(seed=seed)
@@ -180,6 +188,10 @@ class _Game:
         self.returns: dict[str, float] = {side: 0.0}
         self.moves: dict[str, int] = {}
         self._left: set[str] = set()
+        self._games += 1
+        self._announced: dict[str, float] | None = (
+            collections.defaultdict(float) if self._games <= _CHECKED_GAMES else None
+        )
         self._advance(None)
 
     def move(self, action: Nest, limit: int | None) -> None:
@@ -189,6 +201,9 @@ class _Game:
         if self.turn == self.side:
             self.reward = 0.0
         self.env.step(action)
+        if self._announced is not None:
+            for agent, reward in self.env.rewards.items():
+                self._announced[str(agent)] += results.reward(reward)
         self._advance(limit)
 
     def _advance(self, limit: int | None) -> None:
@@ -223,6 +238,11 @@ class _Game:
         for agent, reward in env._cumulative_rewards.items():  # noqa: SLF001 (part of the AEC API)
             if str(agent) not in self._left:  # It was dropped without a last turn.
                 self._pay(str(agent), reward)
+        if not all(np.isclose(self.returns.get(name, 0), x) for name, x in (self._announced or {}).items()):
+            self._warn(
+                "What the game's last() pays does not add up to its rewards, and last() is what counts. In "
+                "step, set the mover's _cumulative_rewards to 0 first, and call _accumulate_rewards() last."
+            )
 
     def _pay(self, name: str, reward: Any) -> None:
         paid = results.reward(reward)

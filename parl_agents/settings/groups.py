@@ -164,8 +164,8 @@ class TeamSettings(Settings):
     """Turn-based games: how many earlier policies self-play keeps as opponents."""
     pool_share: Fraction = 0.5
     """The share of games against one of those. The others are against the present policy."""
-    eval_opponent: str | dict[Literal["run", "agent"], str] = "random"
-    """In evaluations of a turn-based game: `random`, `self`, a script as `module:function`, or a run."""
+    eval_opponent: str | dict[Literal["run", "agent"], str] | None = None
+    """In evaluations: `random`, `self`, `module:function` or a run. Unset: `fixed_agents`, else random."""
 
     @field_validator("eval_opponent", mode="before")
     @classmethod

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from parl_agents.config import config_file
-from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.training.evaluation import Evaluation, Match
@@ -59,4 +58,4 @@ def _lines(result: Evaluation) -> list[str]:
             )
     if result.success_rate is not None:
         lines.append(f"  success rate: {result.success_rate:.1%}")
-    return lines + [f"  info/{key}: {mean:.6g}" for key, mean in result.mean_info.items() if key != SUCCESS]
+    return lines + [f"  info/{key}: {mean:.6g}" for key, mean in result.mean_info.items()]

@@ -140,7 +140,8 @@ class AgentFactory:
         views = Views(self.observation_space, self.config.environment)
         if agent in self.frozen:
             earlier = self.frozen[agent]
-            return fixed.Frozen(views.own, earlier.policy(), earlier.config.environment.central_critic)
+            (policy := earlier.policy()).eval()
+            return fixed.Frozen(views.own, policy, earlier.config.environment.central_critic)
         if not policy_mapping.is_script(role):
             kind = fixed.Random if role == policy_mapping.RANDOM else fixed.Inactive
             return kind(self.action_space[agent], views.own)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from parl_agents.actors import Actors
 from parl_agents.config import yaml_text
 from parl_agents.data.rollout import Episode
+from parl_agents.envs.copies import call_key
 from parl_agents.settings.base import plain_argument
 
 if TYPE_CHECKING:
@@ -33,32 +34,35 @@ Callback = Callable[[Update], Any]
 
 
 class EnvCalls:
-    """Passes a callback's calls to the environments. A resumed run repeats the latest of each method."""
+    """Passes a callback's calls to the environments. A resumed run repeats the latest of each kind."""
 
     def __init__(self, actors: Actors) -> None:
         self._actors = actors
-        self._latest: dict[str, Any] = {}
+        self._latest: dict[tuple[str, ...], list[Any]] = {}
+        self.results: list[Any] = []
+        """Of the last call."""
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        results = self._actors.call(name, *args, **kwargs)
-        self._latest.pop(name, None)  # They are repeated in their order.
+        self.results = self._actors.call(name, *args, **kwargs)
+        self._latest.pop(key := call_key(name, args, kwargs), None)  # They are repeated in their order.
         try:
-            self._latest[name] = plain_argument([list(args), kwargs])
+            self._latest[key] = plain_argument([name, list(args), kwargs])
         except ValueError:
-            self._latest[name] = None
-        return results
+            self._latest[key] = [name, None, None]
+        return self.results
 
     def stored(self) -> str:
-        return yaml_text.dumps(self._latest) if self._latest else ""
+        return yaml_text.dumps({"calls": list(self._latest.values())}) if self._latest else ""
 
     def repeat(self, stored: str) -> None:
-        for name, arguments in (yaml_text.parse(stored, len(stored), len(stored))[0] or {}).items():
-            if arguments:
-                self(name, *arguments[0], **arguments[1])
-            else:
-                self._latest[name] = None
-                warnings.warn(
-                    f"A callback called the environments' {name} with more than numbers, text, lists and "
-                    "dicts, so that call is not repeated for the new ones.",
-                    stacklevel=2,
-                )
+        for name, args, kwargs in (
+            yaml_text.parse(stored, len(stored), len(stored))[0]["calls"] if stored else ()
+        ):
+            if args is not None:
+                self(name, *args, **kwargs)
+                continue
+            warnings.warn(
+                f"A callback called the environments' {name} with more than numbers, text, lists and "
+                "dicts, so that call is not repeated for the new ones.",
+                stacklevel=2,
+            )

@@ -57,8 +57,9 @@ class Evaluation:
 
     @property
     def mean_info(self) -> dict[str, float]:
-        """Over the episodes that have the key."""
+        """Over the episodes that have the key. For `is_success`, see `success_rate`."""
         known = {key: [one for one in values if not math.isnan(one)] for key, values in self.info.items()}
+        known.pop(SUCCESS, None)
         return {key: statistics.fmean(values) for key, values in known.items() if values}
 
     @property

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment
@@ -18,9 +17,6 @@ from parl_agents.settings.groups import TeamSettings
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import space_check
 from parl_agents.training.build import AgentFactory
-
-if TYPE_CHECKING:
-    from parl_agents.agents.fixed import Fixed
 
 Weights = dict[str, np.ndarray]
 
@@ -46,28 +42,6 @@ def substituted(
     return dataclasses.replace(factory, frozen=frozen, substitutes=roles), weights
 
 
-def opponents(
-    config: Config, environment: Environment, players: Iterable[str], given: Any
-) -> dict[str, Fixed]:
-    """One for each of these players of a turn-based game. `given` is as for `eval_opponent`."""
-    role = TeamSettings.parse({"eval_opponent": given}).eval_opponent
-    if role == NOT_IMPORTABLE and not callable(given):
-        raise InputError(
-            "This run's eval_opponent cannot be imported by name. Pass it again: as opponent= to evaluate, "
-            "and as eval_opponent= to resume."
-        )
-    found = {}
-    for name in players if role != policy_mapping.SELF else ():
-        earlier, weights = read(name, role, environment) if isinstance(role, dict) else (None, {})
-        if isinstance(role, str) and policy_mapping.is_script(role):
-            policy_mapping.find_script(name, role, {name: given})
-        both = environment.observation_space, environment.action_space
-        factory = AgentFactory(config, None, *both, {name: earlier} if earlier else {}, {name: given})
-        found[name] = factory.fixed(name, role)
-        found[name].set_weights({key.removeprefix(f"fixed/{name}/"): weights[key] for key in weights})
-    return found
-
-
 def read(agent: str, role: Mapping[Any, str], environment: Environment) -> tuple[AgentFactory, Weights]:
     """What makes the policy, and its weights under the names that they have in the new run."""
     return _read(agent, role, environment.source_space[agent], environment.action_space[agent])
@@ -88,7 +62,8 @@ def _read(
                 f"{folder.path} was trained with observe_others, so its agents cannot be frozen."
             )
         policy_of = policy_mapping.assign(config.team, factory.observation_space, factory.action_space)
-        if (source := role.get("agent", agent)) not in policy_of:
+        takes_any = factory.takes_turns and agent not in policy_of  # It learned only the other side.
+        if (source := role.get("agent", next(iter(policy_of)) if takes_any else agent)) not in policy_of:
             raise unknown(f"learning agent of {folder.path}:", source, policy_of)
         seen = Views(factory.observation_space, config.environment).own_spaces[source]
         factory, prefix = factory.of_member(source), f"policy/{policy_of[source]}/"

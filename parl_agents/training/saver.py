@@ -99,11 +99,7 @@ def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
     if not config.run.eval_every:
         return {"best_by": "mean_return" if stats.rating is None else "rating"}
     flat = config.flat()
-    held_out = {
-        key: flat[key]
-        for key in ("eval_env_kwargs", "eval_opponent")
-        if flat.get(key) not in (None, {}, "random")
-    }
+    held_out = {key: flat[key] for key in ("eval_env_kwargs", "eval_opponent") if flat.get(key)}
     return {
         "best_by": "eval_return",
         "eval_episodes": config.run.eval_episodes,

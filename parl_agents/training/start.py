@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from parl_agents.errors import InputError
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import cloned, from_data, frozen, random_state, saver, warm_start
+from parl_agents.training import cloned, from_data, frozen, opponents, random_state, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback, EnvCalls
 from parl_agents.training.evaluation import Match
@@ -60,6 +61,10 @@ class Given(NamedTuple):
     scripts: policy_mapping.Scripts = None
     eval_opponent: Any = None
     dataset: Dataset | None = None
+
+
+TRAINED_WITH: weakref.WeakKeyDictionary[Any, Given] = weakref.WeakKeyDictionary()
+"""By agent. Not in it, as that could then no longer be pickled."""
 
 
 @contextlib.contextmanager
@@ -101,6 +106,7 @@ def start_run(
     agent = _agent(factory, weights, checkpoint)
     for policy in agent.policies.values() if goals else ():
         policy.goals = goals
+    TRAINED_WITH[agent] = Given(env=given.env, eval_opponent=given.eval_opponent)
     validation = _validation(config, agent, held_out, given.eval_opponent, folder)
     stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
     # Episodes that have to begin anew must not be those that the run began with.
@@ -211,13 +217,12 @@ def _held_out(config: Config, environment: Environment, env: Any) -> Environment
 def _validation(
     config: Config, agent: LearningAgent, environment: Environment, opponent: Any, folder: RunFolder
 ) -> Match:
-    opponents = {}
+    others = {}
     if config.team and environment.is_turn_based and (config.run.eval_every or opponent is not None):
         role = config.team.eval_opponent
         role = opponent if callable(opponent) else _located(role, folder) if isinstance(role, dict) else role
-        with random_state.preserved():
-            opponents = frozen.opponents(config, environment, agent.policy_of, role)
-    return Match(agent, environment, config.actors.envs_per_process, opponents)
+        others = opponents.of(agent, environment, role)
+    return Match(agent, environment, config.actors.envs_per_process, others)
 
 
 def _located(role: dict[Any, str], folder: RunFolder) -> dict[Any, str]:

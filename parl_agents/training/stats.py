@@ -61,14 +61,14 @@ class RunStats:
             self.episodes += 1
 
     def _figures(self, episode: Episode) -> dict[str, float]:
-        figures = {f"info/{key}": value for key, value in episode.info.items()}
+        figures = {f"info/{key}": value for key, value in episode.info.items() if key != SUCCESS}
         figures["mean_length"] = episode.length
         if SUCCESS in episode.info or "success_rate" in self.recent_figures:
             # An environment may give the key only on success, so the episodes without it have failed.
             self.recent_figures.setdefault("success_rate", [0.0] * min(self.episodes, WINDOW))
             figures["success_rate"] = float(episode.info.get(SUCCESS, 0) > 0)
-        if episode.outcome is not None:
-            figures["win_rate"] = float(episode.outcome > 0)
+        if episode.outcome or "win_rate" in self.recent_figures:  # A cooperative game has no winner.
+            figures["win_rate"] = float(episode.outcome == 1)
         return figures
 
     @property

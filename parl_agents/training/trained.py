@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.config import edits
 from parl_agents.config.config import Config
 from parl_agents.config.policy_mapping import Scripts
@@ -17,11 +18,11 @@ from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import frozen, random_state
+from parl_agents.training import frozen, opponents, random_state
 from parl_agents.training.build import AgentFactory, choose_device, device_kept
 from parl_agents.training.evaluation import Evaluation, Match
 from parl_agents.training.space_check import check_spaces
-from parl_agents.training.start import Run
+from parl_agents.training.start import TRAINED_WITH, Given, Run
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -89,7 +90,7 @@ def evaluate(
 
     What `env` has set and what `env_kwargs` holds win over the run's own `eval_env_kwargs` and `env_kwargs`.
     Other keywords are settings of the environment, such as `log_info`. In a turn-based game the agent takes
-    each side in turn against `opponent`: `random`, `self`, a script, or another run's folder.
+    each side in turn against `opponent`: `random`, `self`, a script, an agent, or a run's folder.
     The global random streams and Paddle's current device stay as they were, so a callback may call this.
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
@@ -112,6 +113,10 @@ def matched(
         config = Config.read(folder := RunFolder(run), loading.get("algorithm"))
     else:
         config = _config_of(run, loading)
+    given = Given() if is_stored else TRAINED_WITH.get(run, Given())
+    if config and config.env == NOT_IMPORTABLE and env is None and given.env is not None:
+        own = config.environment  # As in training, these win over a partial's.
+        env, env_kwargs = given.env, own.env_kwargs | own.eval_env_kwargs | dict(env_kwargs or {})
     with random_state.preserved():
         environment = _environment(config, env, env_kwargs, settings)
     if opponent is not None and not environment.is_turn_based:
@@ -127,12 +132,11 @@ def matched(
             )
         match = Match(agent, environment, config.actors.envs_per_process if config else 1)
         if config and config.team and environment.is_turn_based:
-            if len(agent.policy_of) < (1 if opponent is None else 2):
-                raise InputError("fixed_agents leaves no side for the agent, or none for the opponent.")
-            role = config.team.eval_opponent if opponent is None else opponent
-            with random_state.preserved():
-                opponents = frozen.opponents(config, environment, agent.policy_of, role)
-            match = dataclasses.replace(match, opponents=opponents)
+            stored = given.eval_opponent if callable(given.eval_opponent) else config.team.eval_opponent
+            role, kept = stored if opponent is None else opponent, loading.get("fixed_agents", ())
+            if opponent is None and agent.fixed.keys() <= set(map(str, kept)) and len(agent.policy_of) < 2:
+                role = None  # The caller's fixed_agents are all the opponents.
+            match = dataclasses.replace(match, opponents=opponents.of(agent, environment, role, kept))
         yield match
 
 

@@ -125,7 +125,9 @@ class Trainer:
         shown = self._stats.summary() | self._metrics
         self._metrics = dict(shown)
         update = Update(self._stats.steps, self._metrics, experience.episodes, self._agent, self._calls)
-        self._is_stopped = bool(callback(update))
+        answer = callback(update)
+        self._is_stopped = answer is not self._calls.results and bool(answer)  # A lambda may hand those on.
+        self._metrics["steps"] = self._stats.steps  # The logs are cut by it.
         self._saver.mark_position()  # It may have drawn random numbers.
         return any(name not in shown or value is not shown[name] for name, value in self._metrics.items())
 
