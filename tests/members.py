@@ -18,7 +18,7 @@ import parl_agents as pa
 from parl_agents.actors import hosts
 from parl_agents.actors.links import Host, Link, Lost, Placed
 from parl_agents.actors.remote import Server
-from parl_agents.algorithms import A2C
+from parl_agents.algorithms import PPO
 
 FORKS = multiprocessing.get_context("forkserver")
 SENT = []
@@ -112,14 +112,16 @@ def with_a_callback():
     return {"moved": moved, "sent": sent, "updates": [one.summary["updates"] for one in resumed]}
 
 
-class Doomed(A2C):
-    """One member is killed within its second update."""
+class Doomed(PPO):
+    """One member is killed within its second update. It may be compiled, which a newcomer does later."""
 
-    def loss(self, batch):
+    compilable = True
+
+    def batches(self, rollout):
         with contextlib.suppress(FileNotFoundError):
             os.remove("doom")
             os.kill(os.getpid(), signal.SIGKILL)
-        return super().loss(batch)
+        return super().batches(rollout)
 
 
 def with_a_loss():
@@ -131,7 +133,7 @@ def with_a_loss():
             open("doom", "w").close()
         return len(steps) > 3 and steps[-1] - steps[-2] == 16
 
-    settings = {"actors": 2, "num_envs": 2, "rollout_steps": 8, "steps": 10**7}
+    settings = {"actors": 2, "num_envs": 2, "rollout_steps": 8, "epochs": 1, "steps": 10**7}
     run = pa.train(
         "members:Doomed", "CartPole-v1", data_parallel=True, callback=callback, quiet=True, **settings
     )

@@ -86,4 +86,10 @@ class InProcess(Actors):
 
 class PopulationInProcess(InProcess):
     def next(self) -> Experience:
-        return evolution.try_pairs(self._collector, evolution.draw_seeds(self._collector.agent))
+        agent = self._collector.agent
+        weights = agent.get_weights()
+        try:
+            return evolution.try_pairs(self._collector, evolution.draw_seeds(agent))
+        except KeyboardInterrupt:  # It may have come while the noise was being taken off.
+            agent.set_weights(weights)
+            raise

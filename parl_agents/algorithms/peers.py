@@ -1,7 +1,8 @@
-"""Data-parallel learning: what each member of a group computes is what one learner would on all their steps."""
+"""Data-parallel learning: each member computes what one learner would on the steps of all."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from paddle import Tensor
 
 from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.backend.gloo import Group
-from parl_agents.backend.recording import in_numpy
 from parl_agents.backend.tensors import to_tensor
 
 
@@ -39,12 +39,8 @@ class Peers:
 
     def standardize(self, x: Tensor, valid: Tensor) -> Tensor:
         """As `losses.standardize`, by the mean and the standard deviation over all members' valid steps."""
-
-        def standardized(x: np.ndarray, valid: np.ndarray) -> np.ndarray:
-            own = x[valid > 0].astype(np.float64)
-            count, total, squares = self.all_reduce(np.array([own.size, own.sum(), np.square(own).sum()]))
-            mean = total / max(count, 1)
-            spread = np.sqrt(max(squares / max(count, 1) - mean**2, 0))
-            return ((x - mean) / (spread if spread > 1e-8 + 1e-5 * abs(mean) else 1)).astype(np.float32)
-
-        return in_numpy(standardized, x, valid)
+        own = x.numpy()[valid.numpy()].astype(np.float64)
+        count, total, squares = self.all_reduce(np.array([own.size, own.sum(), np.square(own).sum()]))
+        mean = float(total / max(count, 1))
+        spread = math.sqrt(max(squares / max(count, 1) - mean**2, 0))
+        return (x - mean) / (spread if spread > 1e-8 + 1e-5 * abs(mean) else 1.0)

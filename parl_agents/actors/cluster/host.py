@@ -88,7 +88,12 @@ class _ClusterLink(Link):
         told = None
         while not self._stopped.is_set():
             if isinstance(found := self._host.take_job(), xparl.Job):
-                return found
+                try:
+                    found.greet()
+                    return found
+                except OSError:  # No loss of ours, so it does not count as a restart.
+                    threading.Thread(target=found.close, daemon=True).start()
+                    found = Waiting(f"a job on {found.host} does not answer")
             if found != told:
                 self._deliver(self, told := found)
             self._stopped.wait(_SECONDS_BETWEEN_TRIES)

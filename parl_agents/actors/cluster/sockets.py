@@ -73,6 +73,7 @@ def client_socket(key: Key | None) -> Any:
     import zmq
 
     socket: Any = zmq.Context.instance().socket(zmq.REQ)
+    socket.linger = 0
     if key:
         socket.curve_serverkey, (socket.curve_publickey, socket.curve_secretkey) = key.server[0], key.client
     return socket

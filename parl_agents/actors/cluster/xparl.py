@@ -178,8 +178,8 @@ class Job:
         self._connection: Connection | None = None
         client.jobs.add(self._name)
 
-    def create(self, cls: type) -> Any:
-        """A `parl.remote_class` object of `cls`, whose calls raise `Unreachable` rather than hang."""
+    def greet(self) -> None:
+        """Tell it where its heartbeats go. For a while the master still gives out those of a dead host."""
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((self.host, 9))  # Sends nothing. It picks our address on the way to the job.
             heartbeats = f"{probe.getsockname()[0]}:{self._client.port}".encode()
@@ -188,6 +188,9 @@ class Job:
             HungUp
         ):  # The job closes that socket without waiting for its answer to leave.
             ask(self._info.ping_heartbeat_address, self._key, *greeting, seconds=_SECONDS_TO_ANSWER)
+
+    def create(self, cls: type) -> Any:
+        """A `parl.remote_class` object of `cls`, whose calls raise `Unreachable` rather than hang."""
         cls.__module__ = "<by value>"  # Otherwise the job would look for a file at our path.
         _local.job = self
         try:
