@@ -6,7 +6,7 @@ layers:
   default:
     tau: 0.05
     scale_rewards: true
-    conservative_coeff: 0.3
+    conservative_coeff: 0.2
   continuous:
     minibatch_size: 128
     action_samples: 2
