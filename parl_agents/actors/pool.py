@@ -17,6 +17,7 @@ from parl_agents.actors.links import Called, Failure, Host, Request
 from parl_agents.actors.remote import Actor
 from parl_agents.actors.supervisor import ActorSlot, ActorSupervisor
 from parl_agents.data.rollout import Experience
+from parl_agents.envs.copies import call_key
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
 
@@ -32,7 +33,7 @@ class RemoteActors(Actors):
         super().__init__()
         self._host, self._environment = host, specs[0].environment
         self._supervisor = ActorSupervisor(host, make_actor, specs, settings)
-        self._calls: dict[str, bytes] = {}
+        self._calls: dict[tuple[str, ...], bytes] = {}
         self._unused: dict[ActorSlot, tuple[Any, Experience]] = {}
         """Rollouts that have arrived, each with the version of the weights that acted."""
         self._dropped = 0
@@ -66,8 +67,8 @@ class RemoteActors(Actors):
                 raise pickled.error(f"{name} in {str(slot).lower()}", slot.host)
             else:
                 results += pickle.loads(pickled)
-        self._calls.pop(name, None)  # So that they stay in the order in which they were made.
-        self._calls[name] = call
+        self._calls.pop(key := call_key(name, args, kwargs), None)  # They stay in the order of their making.
+        self._calls[key] = call
         return results
 
     def metrics(self) -> dict[str, float]:
