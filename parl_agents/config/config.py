@@ -206,7 +206,7 @@ def replan(
     if s.until_return is not None and mean_return is not None and mean_return >= s.until_return:
         flat["until_return"] = None
     if changes.get("actors") in (0, "0"):
-        flat["cluster"] = None
+        flat["cluster"] = flat["cluster_key"] = None
     flat |= changes
     copy_counts.fit(flat, changes)
     new = Config.parse(flat, config.recipe)
