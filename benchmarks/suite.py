@@ -3,10 +3,11 @@
     python benchmarks/suite.py ppo small --seeds 0 1 2
     python benchmarks/suite.py sac mujoco --seeds 0 1 --set steps=300000
     python benchmarks/suite.py td3 Pendulum --set steps=20000 --units own shifted large small
+    python benchmarks/suite.py ppo small --seeds 0 --sb3 benchmarks/.peer/bin/python
 
 A share is how far the final greedy policy gets on the way from random play to the reference. Tune on seeds
 from 100. Each --set is one variant. A run that is in --results is not trained again, so after a change to
-the code name another file.
+the code name another file. --sb3 gives Stable-Baselines3's PPO the CPU time that each of our runs took.
 """
 
 import argparse
@@ -14,8 +15,10 @@ import functools
 import itertools
 import json
 import statistics
+import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,12 @@ import yaml
 from suite_tasks import GROUPS, TASKS, UNITS, Anonymous, random_play
 
 import parl_agents as pa
+
+
+def peer(python: str, task: str, seed: int, seconds: float) -> dict[str, Any]:
+    command = [python, Path(__file__).with_name("peer_sb3_suite.py"), task, str(seed), str(seconds)]
+    steps, score = subprocess.check_output(command, text=True).split()[-2:]
+    return {"steps": int(steps), "score": float(score)}
 
 
 def measure(algorithm: str, task: str, units: str, settings: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -41,7 +50,7 @@ def measure(algorithm: str, task: str, units: str, settings: dict[str, Any], see
     return {"score": score, "random": random_play(task), "cpu_seconds": round(seconds, 1), "curve": curve}
 
 
-def result(results: Path, **run: Any) -> dict[str, Any]:
+def result(results: Path, measure: Callable[..., dict[str, Any]], **run: Any) -> dict[str, Any]:
     """From the file, or else measured and added to it."""
     rows = map(json.loads, results.read_text().splitlines() if results.exists() else [])
     if row := next((row for row in rows if run.items() <= row.items()), None):
@@ -52,17 +61,26 @@ def result(results: Path, **run: Any) -> dict[str, Any]:
     return row
 
 
-def report(results: Path, algorithm: str, tasks: list[str], seeds: list[int], **variant: Any) -> None:
+def report(
+    results: Path, algorithm: str, tasks: list[str], seeds: list[int], sb3: str | None, **variant: Any
+) -> None:
     print(f"\n{algorithm}, {variant}\n")
-    print("| task | each seed | mean | share | CPU seconds |\n|---|---|---|---|---|")
+    print("| task | each seed | mean | share | CPU seconds | SB3 |\n|---|---|---|---|---|---|")
     shares = []
     for task in tasks:
-        rows = [result(results, algorithm=algorithm, task=task, **variant, seed=seed) for seed in seeds]
+        rows = [result(results, measure, algorithm=algorithm, task=task, **variant, seed=s) for s in seeds]
+        peers = [
+            result(
+                results, functools.partial(peer, sb3), task=task, seed=one["seed"], seconds=one["cpu_seconds"]
+            )
+            for one in rows
+            if sb3
+        ]
         mean, seconds = (statistics.fmean(row[key] for row in rows) for key in ("score", "cpu_seconds"))
         shares.append((mean - rows[0]["random"]) / (TASKS[task].reference - rows[0]["random"]))
-        each = "; ".join(f"{row['score']:.4g}" for row in rows)
-        print(f"| {task} | {each} | {mean:.4g} | {shares[-1]:.2f} | {seconds:.0f} |", flush=True)
-    print(f"| mean | | | {statistics.fmean(shares):.2f} | |")
+        each, theirs = ("; ".join(f"{row['score']:.4g}" for row in side) for side in (rows, peers))
+        print(f"| {task} | {each} | {mean:.4g} | {shares[-1]:.2f} | {seconds:.0f} | {theirs} |", flush=True)
+    print(f"| mean | | | {statistics.fmean(shares):.2f} | | |")
 
 
 if __name__ == "__main__":
@@ -73,9 +91,10 @@ if __name__ == "__main__":
     parser.add_argument("--set", nargs="*", action="append", metavar="KEY=VALUE")
     parser.add_argument("--units", nargs="+", choices=UNITS, default=["own"])
     parser.add_argument("--results", type=Path, default=Path("runs/suite.jsonl"))
+    parser.add_argument("--sb3", metavar="PYTHON", help="one that has Stable-Baselines3 and the tasks")
     given = parser.parse_args()
     given.results.parent.mkdir(parents=True, exist_ok=True)
     chosen = [task for name in given.tasks for task in GROUPS.get(name, [name])]
     for pairs, units in itertools.product(given.set or [[]], given.units):
         settings = {key: yaml.safe_load(value) for key, value in (pair.split("=", 1) for pair in pairs)}
-        report(given.results, given.algorithm, chosen, given.seeds, units=units, settings=settings)
+        report(given.results, given.algorithm, chosen, given.seeds, given.sb3, units=units, settings=settings)

@@ -38,8 +38,8 @@ def test_another_environment_at_a_resume_is_named(train):
     [
         ("activation: relu", "activation: tanh", "activation was edited.*learned with the old value"),
         ("g: 9.0", "g: 3.0", "env_kwargs was edited.*old task"),
-        ("entropy_coeff: 0.2", "entropy_coeff: 0.1", "only the initial temperature"),
-        ("tau: 0.02", "tau: 0.03", None),
+        ("entropy_coeff: 0.01", "entropy_coeff: 0.1", "only the initial temperature"),
+        ("tau: 0.01", "tau: 0.03", None),
     ],
 )
 def test_an_edit_that_the_checkpoint_does_not_fit_is_named(train, warned, old, new, message):
