@@ -10,6 +10,7 @@ setup: .venv/.ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -e ".[cluster,datasets,dev,export,plot,tune,video]"
 	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1
+	$(BIN)/python -m compileall -q parl_agents
 	touch $@
 
 pong: setup

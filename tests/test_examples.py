@@ -32,7 +32,7 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_without_particle_ids):
-    if page.name == "agents.md":
+    if page.name in ("agents.md", "joint.md"):
         skip_without_particle_ids()
     if page.name == "export.md" and sys.version_info >= (3, 13):
         pytest.skip("paddle2onnx has no wheel for this Python")

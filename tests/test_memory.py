@@ -166,6 +166,7 @@ def test_collecting_gives_parameters_and_values_and_greedy_acting_skips_the_crit
 
 def test_values_left_to_the_learner_give_the_same_weights(train):
     settings = {"memory": "gru", "steps": 48, "num_envs": 2, "rollout_steps": 4, "epochs": 1, **SMALL}
+    settings["unit_invariant"] = False  # With it, the first rollout is acted on zeros.
     env = functools.partial(Counter, terminated=False, truncated=True)
     one, other = (
         train("ppo", env, actor_values=flag, **settings).agent.get_weights() for flag in (True, False)

@@ -6,8 +6,9 @@ import numpy as np
 import paddle
 import pytest
 from gymnasium.spaces import Box, Discrete
-from toys import Strict, wire
+from toys import Strict, same_weights, wire
 
+import parl_agents as pa
 from parl_agents.algorithms import PPO
 from parl_agents.models import DefaultModel
 from parl_agents.models.distributions import Categorical, noise
@@ -54,3 +55,13 @@ def test_a_collector_has_it_until_the_run_ends(space, compile):
         late = actors.next().rollouts[0].action
     assert correlation(early[1:], early[:-1]) > 0.6
     assert all(abs(correlation(one[1:], one[:-1])) < 0.15 for one in (acted, late))
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_a_stopped_run_goes_on_with_the_same_noise(train, algorithm):
+    settings = {"steps": 64, "num_envs": 2, "rollout_steps": 8, "hidden_sizes": [8], "correlated_noise": 1}
+    settings |= {"learning_starts": 16} if algorithm == "sac" else {}
+    whole = train(algorithm, "Pendulum-v1", **settings)
+    half = train(algorithm, "Pendulum-v1", callback=lambda update: update.steps == 32, **settings)
+    assert half.summary["steps"] == 32
+    assert same_weights(pa.resume(half.dir, quiet=True).agent.get_weights(), whole.agent.get_weights())

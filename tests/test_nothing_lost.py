@@ -355,7 +355,8 @@ def test_a_zero_sum_game_against_a_fixed_agent_is_scored_by_those_who_learn(trai
     settings = {"fixed_agents": {"rival": "inactive"}, "steps": 2400, "learning_rate": 0.03} | TINY
     run = train("a2c", Duel, until_return=2, quiet=False, **settings)
     assert (run.summary["status"], run.summary["mean_return"]) == ("reached_return", 2)
-    assert run.summary["mean_return/rival"] == -2 and capsys.readouterr().out.endswith("return 2.00\n")
+    assert run.summary["mean_return/rival"] == -2
+    assert capsys.readouterr().out.endswith("return 2.00  length 1\n")
     assert next(run.dir.glob("checkpoints/best-*")).name == f"best-{run.summary['steps']:012d}"
     assert episodes(run.dir)[-1][1] == "2.0"
     pa.resume(run.dir, run.summary["steps"] + 12, eval_every=12, eval_episodes=1, quiet=True)

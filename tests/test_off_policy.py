@@ -194,8 +194,8 @@ def test_a_parl_style_model_learns(train, algorithm):
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings", "message"),
     [
-        ("sac", "CartPole-v1", {}, "needs one Box.*would work: a2c, a3c, dqn, impala, ppo, reinforce"),
-        ("td3", lambda: Strict(OBS, spaces.Box(0, np.inf)), {}, "finite bounds.*work: a2c, a3c, impala"),
+        ("sac", "CartPole-v1", {}, "needs one Box.*would work: a2c, a3c, dqn, es, impala, ppo"),
+        ("td3", lambda: Strict(OBS, spaces.Box(0, np.inf)), {}, "finite bounds.*work: a2c, a3c, es, impala"),
         ("dqn", "Pendulum-v1", {}, "would work: a2c, a3c,.* ddpg,.* sac, td3"),
         ("dqn", SPEAKER_LISTENER, {"central_critic": True}, "central one.*ppo"),
         ("sac", Target, {"memory": "latent"}, "memory.*'lstm'"),

@@ -122,7 +122,7 @@ def falling(progress):
 @pytest.mark.parametrize("kind", ["adamw", momentum, "paddle.optimizer:NAdam", "paddle.optimizer:SGD"])
 @pytest.mark.parametrize(("algorithm", "env"), [("ppo", "CartPole-v1"), ("sac", "Pendulum-v1")])
 def test_any_optimizer_resumes_exactly(train, algorithm, env, kind):
-    own = {"learning_starts": 16, "hidden_sizes": [8]} if algorithm == "sac" else {}
+    own = {"learning_starts": 16, "hidden_sizes": [8], "correlated_noise": 0} if algorithm == "sac" else {}
     run = functools.partial(train, algorithm, env, **TINY, **own)
     whole = run(steps=64, optimizer=kind).agent.get_weights()
     assert same_weights(

@@ -105,7 +105,7 @@ def test_it_takes_its_ancestors_recipe_under_its_own_defaults(train):
         settings_class = Settings
 
     settings = train(Mine, "CartPole-v1", steps=8, num_envs=1, rollout_steps=8).agent.alg.settings
-    assert (settings.epochs, settings.gamma, settings.minibatch_size) == (3, 0.98, 256)
+    assert (settings.epochs, settings.gamma, settings.minibatch_size) == (3, 0.995, 256)
 
 
 def test_a_class_without_a_name_goes_to_workers_and_is_asked_for_again(train, fast_paths):

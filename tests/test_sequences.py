@@ -114,6 +114,7 @@ def test_without_a_memory_it_is_not(train):
 
 def test_a_resumed_run_is_the_unbroken_one_and_exports(train, tmp_path):
     settings = SMALL | SHORT | {"memory": "gru", "compile": False, "learning_rate_schedule": "constant"}
+    settings["correlated_noise"] = 0  # It falls over the run's steps, which differ here.
     settings |= {"env_kwargs": {"continuous": True}, "critic_only": ["t"], "num_envs": 1, "buffer_size": 110}
     whole, half = (train("td3", Cue, steps=steps, **settings) for steps in (144, 112))
     assert same_weights(pa.resume(half.dir, 144, quiet=True).agent.get_weights(), whole.agent.get_weights())

@@ -35,7 +35,7 @@ def test_a_run_that_is_resumed_within_the_pauses_ends_on_the_same_weights(train)
 
 
 def test_tuned_recipes_and_off_policy_algorithms_stay_in_lockstep():
-    for algorithm, env in [("ppo", "CartPole-v1"), ("a2c", "HalfCheetah-v5"), ("dqn", Counter)]:
+    for algorithm, env in [("a2c", "CartPole-v1"), ("a2c", "HalfCheetah-v5"), ("dqn", Counter)]:
         assert not plan(algorithm, env, None, {})[0].environment.stagger_episodes
     with pytest.raises(pa.InputError, match="for on-policy"):
         plan("dqn", Counter, None, {"stagger_episodes": True})

@@ -115,7 +115,7 @@ def test_observation_keys_choose_and_the_mask_stays(keys, kept, is_vector, recwa
     ("space", "keys", "message"),
     [
         (NESTED, ["aa"], "observation_keys: 'aa'. Did you mean 'a'"),
-        (NESTED, ["b"], "b/words space is a Text"),
+        (NESTED, ["a", "b/words"], "b/words space is a Text"),
         (NESTED, [], "no part.*is in observation_keys"),
         (VECTOR, ["a"], "is for a Dict"),
         (spaces.Dict(words=spaces.Text(4)), None, "observation/words space is a Text"),
@@ -131,7 +131,7 @@ def test_a_turn_based_game_is_found_by_id_or_as_an_instance():
     for env in ("classic/tictactoe-v3", "tictactoe_v3", pettingzoo.make("aec", "classic/tictactoe-v3")):
         environment = Environment(env)
         assert environment.is_turn_based and environment.agents == ["player_1", "player_2"]
-        assert environment.kinds[-4:] == ["grid", "multi-agent", "turn-based", "tictactoe"]
+        assert environment.kinds[-5:] == ["grid", "multi-agent", "turn-based", "board", "tictactoe"]
     with pytest.raises(pa.InputError, match=r"central_critic.*turn-based"):
         Environment("tictactoe_v3", central_critic=True)
 

@@ -12,6 +12,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents._nests import Nest
+from parl_agents.backend import recording
 from parl_agents.models.distributions import noise
 from parl_agents.models.distributions.base import Distribution
 
@@ -111,7 +112,7 @@ def squashed_sample(loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
 
     With the noise at hand, that takes a third of the operations of `log_prob`.
     """
-    epsilon = noise.normal(loc.shape)
+    epsilon = noise.normal(loc.shape, recording.randn)
     action = (loc + log_scale.exp() * epsilon).tanh()
     log_slope = (1 + _EDGE - action.square()).log()
     return action, (-0.5 * epsilon.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)

@@ -16,10 +16,10 @@ from parl_agents.backend import recording
 _active: contextvars.ContextVar[CorrelatedNoise] = contextvars.ContextVar("noise")
 
 
-def normal(shape: Sequence[int]) -> Tensor:
-    """Standard normal numbers [..., N], with a row for each environment."""
+def normal(shape: Sequence[int], white: Callable[[Sequence[int]], Tensor] = paddle.randn) -> Tensor:
+    """Standard normal numbers [..., N], with a row for each environment. `white` draws uncorrelated ones."""
     if (process := _active.get(None)) is None:
-        return recording.randn(shape)
+        return white(shape)
     draw = process.draws = process.draws + 1
     return recording.fed(lambda: _active.get().values(draw, shape), shape)
 
