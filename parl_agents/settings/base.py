@@ -95,7 +95,7 @@ class Settings(pydantic.BaseModel):
     """A group of settings. The string under each field is its entry in the manual."""
 
     model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        defer_build=True, extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
     @classmethod

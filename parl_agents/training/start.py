@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from parl_agents._runtime import seed_everything
+from parl_agents._runtime import seed_everything, without_collector
 from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
 from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
@@ -99,9 +99,10 @@ def start_run(
     held_out = _held_out(config, environment, given.env)
     goals = Goals(environment) if config.replay and config.replay.hindsight else None
 
-    from parl_agents.training.trainer import Trainer  # Only now that the input is good: it loads slowly.
+    with without_collector():  # Only now that the input is good: Paddle and the trainer load slowly.
+        from parl_agents.training.trainer import Trainer
 
-    choose_device(config.run.device)
+        choose_device(config.run.device)
     seed_everything(config.run.seed)
     agent = _agent(factory, weights, checkpoint)
     for policy in agent.policies.values() if goals else ():
