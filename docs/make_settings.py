@@ -34,7 +34,8 @@ for group in (
     table(str(group.__doc__), group)
 every = dict.fromkeys(recipes.of(name).settings_class for name in recipes.algorithms())
 for group in dict.fromkeys(one.model_settings for one in (algorithms.PPOSettings, *every)):
-    table(str(group.__doc__), group, models.NetworkSettings)
+    if group is not models.NetworkSettings:
+        table(str(group.__doc__), group, models.NetworkSettings)
 table("Every algorithm", algorithms.AlgorithmSettings)
 families = (algorithms.OnPolicySettings, off_policy.OffPolicySettings, offline.OfflineSettings)
 for family in (*families, algorithms.AlgorithmSettings):

@@ -95,3 +95,17 @@ def seed_everything(*keys: int) -> None:
     paddle.seed(seed)
     np.random.seed(seed)
     random.seed(seed)
+
+
+@contextlib.contextmanager
+def streams_preserved() -> Iterator[None]:
+    """Whatever is drawn or seeded meanwhile, the streams go on afterwards from where they were."""
+    import numpy as np
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        if paddle := sys.modules.get("paddle"):
+            for device in {"cpu", paddle.get_device()}:
+                undo.callback(paddle.set_rng_state, paddle.get_rng_state(device), device)
+        yield

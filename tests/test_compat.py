@@ -161,7 +161,7 @@ def test_q_learning(theirs, name, fast_paths):
     def between(alg):
         alg.sync_target()
         alg.optimizer.set_lr(3e-2)
-        alg.gamma = 0.5
+        alg.gamma, alg.mse_loss = 0.5, nn.SmoothL1Loss()
 
     both = agree(theirs, name, [Flat()], [0.9, 0.1], discrete, ["predict"], between)
     same(*(sorted(float(one.sum()) for one in alg.optimizer.state_dict().values()) for alg in both))

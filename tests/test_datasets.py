@@ -110,6 +110,49 @@ def test_bad_data_is_named(tmp_path, train, data, message):
     assert not (tmp_path / "run0").exists()
 
 
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"rewards": np.ma.masked_equal(np.arange(8), 3)}, "rewards has NaN in row 3"),
+        ({"rewards": [0, None, *range(6)]}, "rewards has NaN in row 1"),
+        ({"terminations": np.zeros(8)}, "terminations stands for terminals"),
+    ],
+)
+def test_gaps_and_doubles_are_named(columns, message):
+    with pytest.raises(pa.InputError, match=message):
+        opened(episodes() | columns)
+
+
+def test_a_column_of_arrays_is_stacked():
+    cells = np.fromiter(episodes()["observations"], object)
+    assert opened(episodes() | {"observations": cells}).checksum == opened(episodes()).checksum
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"next_obs": np.zeros((8, 3))}, "next_obs is not read"),
+        ({"actions": np.array([0, 1, 2, 65535] * 2)}, "actions.*65,536 options, of which only 4 occur"),
+    ],
+)
+def test_what_was_hardly_meant_is_warned_of(columns, message):
+    with pytest.warns(UserWarning, match=message):
+        opened(episodes() | columns)
+
+
+def test_spaces_cover_the_next_observations_and_keep_the_order_of_keys():
+    now, following = ({"z": np.arange(8) + k, "a": np.ones(8)} for k in (0, 1))
+    columns = dataset_files.read(episodes() | {"observations": now, "next_observations": following})
+    assert next(iter(columns.own_spaces()[0].items())) == ("z", Discrete(9))
+
+
+@pytest.mark.parametrize("end", [19, 598])
+def test_uneven_episodes_hold_out_the_share_that_was_asked_for(end):
+    data = {key: np.resize(array, (600, *array.shape[1:])) for key, array in episodes().items()}
+    dataset = opened(data | {"terminals": np.zeros(600), "timeouts": np.arange(600) == end}, 0.1)
+    assert 55 <= len(dataset.held_out_rows) <= 65 and dataset.steps > 530
+
+
 def test_bad_files_are_named(tmp_path):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(episodes()))
     np.savez(tmp_path / "cut.npz", **episodes())

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 
 import parl_agents as pa
 from parl_agents.agents.preprocessing import Preprocessing
+from parl_agents.config import idle
 from parl_agents.config.config import plan
 from parl_agents.preprocessors.moments import Moments
 from parl_agents.preprocessors.rewards import RewardScaler
@@ -81,6 +82,63 @@ def test_a_failed_update_leaves_the_statistics():
         raise KeyError
     assert not preprocessing.rewards.moments.samples
     assert not preprocessing.observations(np.ones((1, 2))).any()
+
+
+def hidden_by(early, late, path="obs"):
+    """The normalisers meet a few `early` values, and then many `late` ones."""
+    settings = AgentSettings(normalize_observations=True, scale_rewards=True, unit_invariant=True)
+    preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
+    for values in (early, *[late] * 3):
+        values = np.stack([np.zeros(len(values)), values], 1) if path == "obs" else np.abs(values)
+        with preprocessing.absorbing([{path: Moments.of(values)}]):
+            pass
+
+
+def test_what_the_normalisers_hide_is_named(recwarn, warned):
+    usual = np.random.randn(5000)
+    for path in ("obs", "return"):
+        hidden_by(100 * usual, usual, path)
+        hidden_by(usual, np.zeros(5000), path)
+    assert not warned()
+    hidden_by(np.full(16, 1e6), usual)
+    hidden_by(np.full(16, 1e6), usual, "return")
+    hidden_by(1.7e9 + usual, 1.7e9 + usual)
+    spoilt, dwarfed, coarse = warned().splitlines()
+    assert "obs[1] is normalised for earlier" in spoilt and "Rewards are scaled for earlier" in dwarfed
+    assert "obs[1] varies too little for float32" in coarse
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [
+        ("ppo", {"distribution": "beta", "correlated_noise": 1}, "correlated_noise: .* Beta"),
+        ("a2c", {"noise_steps": 100}, "noise_steps: .* without correlated_noise"),
+        ("es", {"correlated_noise": 0.5}, "correlated_noise: .* in es"),
+        ("sac", {"memory_size": 8}, "memory_size: .* without a memory"),
+        ("oac", {"critics": 1, "beta": 2}, "beta: .* one critic"),
+        ("td3", {"steps": 900}, "ends before learning_starts=1,000"),
+    ],
+)
+def test_a_setting_without_effect_is_named(algorithm, settings, message):
+    with pytest.warns(UserWarning, match=message):
+        idle.warn(*plan(algorithm, functools.partial(Cue, True), None, settings), settings)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "es"])
+def test_a_whole_config_has_no_such_setting(algorithm, warned):
+    flat = plan(algorithm, "Pendulum-v1", None, {})[0].flat()
+    idle.warn(*plan(algorithm, "Pendulum-v1", None, flat), flat)
+    assert not warned()
+
+
+def test_a_short_run_gets_to_the_end_of_its_exploration():
+    assert plan("dqn", Cue, None, {"steps": 8000})[0].learner.exploration_steps == 2000
+    assert plan("dqn", Cue, None, {})[0].learner.exploration_steps == 15_000
+
+
+def test_small_returns_keep_their_digits(train, capsys):
+    train("a2c", Cue, steps=64, quiet=False, env_kwargs={"pay": 0.0, "base_pay": 0.00123})
+    assert "return 0.0012 " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Evolution strategies."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.stats import rankdata
@@ -9,6 +11,7 @@ from toys import Counter, Target, ValueIsObservation, same_weights
 import parl_agents as pa
 from parl_agents.actors.process import WorkerProcess
 from parl_agents.algorithms.es import ES, centered_ranks
+from parl_agents.config.config import plan, replan
 from parl_agents.data.rollout import Trial
 
 
@@ -39,6 +42,24 @@ def test_it_learns_a_deterministic_policy(train, rate, learns):
 def test_a_team_learns(train):
     run = train("es", Signs, steps=32, population=8, hidden_sizes=[2])
     assert run.summary["updates"] == 4 and "mean_return/mover" in run.summary
+
+
+def test_an_absent_agent_is_not_ranked():
+    alg, valid = ES(ValueIsObservation()), np.array([[True, False]] * 3)
+    assert alg.fitness(SimpleNamespace(reward=-np.ones((3, 2)), valid=valid)) == -3
+    assert np.isnan(alg.fitness(SimpleNamespace(reward=-np.ones((3, 2)), valid=valid & False)))
+
+
+def test_a_cut_and_a_wish_for_noise_are_named(train):
+    with pytest.warns(UserWarning, match="Episodes end at rollout_steps=5"):
+        run = train("es", "Pendulum-v1", steps=1, population=2, rollout_steps=5)
+    with pytest.warns(UserWarning, match="plays greedily"):
+        pa.evaluate(run, 1, stochastic=True)
+
+
+def test_each_actor_keeps_one_environment_on_resume():
+    config = plan("es", Target, None, {"actors": 4})[0]
+    assert replan(config, {"actors": 2}, 0, 0.0, None).actors.num_envs == 2
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(train):

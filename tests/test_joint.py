@@ -15,6 +15,7 @@ from toys import same_weights
 import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents.backend.tensors import to_tensor
+from parl_agents.config.config import plan
 from parl_agents.tools.export import export
 
 SMALL = {
@@ -202,6 +203,14 @@ def test_a_users_model_gets_its_own_observation_beside_a_fixed_agent(train):
     }
     agent = train("qmix", Shifts, model=lambda *_: nn.Linear(1, 2), **settings).agent
     assert agent.learner.learning_rate == 0.125 and len(nests.leaves(drawn(agent).action)) == 3
+
+
+def test_a_state_without_its_space_is_named():
+    class Spaceless(Shifts):
+        state_space = None
+
+    with pytest.warns(UserWarning, match=r"state\(\) but no state_space"):
+        plan("qmix", Spaceless, None, {})
 
 
 def test_what_they_cannot_do_is_refused_with_those_that_can(train):

@@ -1,13 +1,15 @@
 """BC, IQL and CQL: their equations, what they learn, and the way from data to a simulator."""
 
 import json
+import shutil
 
 import gymnasium
 import numpy as np
 import paddle
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from scipy.special import logsumexp
+from toys import Strict
 
 import parl_agents as pa
 from parl_agents.agents.offline import OfflineAgent
@@ -117,7 +119,7 @@ def pendulum(size=200):
 
 @pytest.mark.parametrize("algorithm", ["iql", "cql"])
 def test_a_resume_is_exact_and_notices_other_data(train, algorithm):
-    data, settings = pendulum(), SMALL | {"learning_rate_schedule": "constant", "held_out": 0.0}
+    data, settings = pendulum(), SMALL | {"learning_rate_schedule": "constant"}
     whole, part = (train(algorithm, None, dataset=data, steps=steps, **settings) for steps in (70, 30))
     with pytest.raises(pa.InputError, match="pass it again as dataset="):
         pa.resume(part.dir, 70)
@@ -153,6 +155,7 @@ def test_any_spaces_can_be_cloned(train):
         ("ppo", "Pendulum-v1", {}, "ppo cannot learn from a dataset. These can: bc, cql, iql"),
         ("sac", None, {}, "No env was given"),
         ("bc", None, {"eval_every": 5}, "eval_every needs an environment"),
+        ("bc", None, {"env_kwargs": {"g": 9}}, "env_kwargs needs an environment"),
         ("bc", "Pendulum-v1", {"actors": 2}, "actors is for actors"),
         ("bc", "Pendulum-v1", {"memory": "gru"}, "cannot have a memory"),
         ("sac", "Pendulum-v1", {"buffer_size": 100, "learning_starts": 0}, "buffer_size of 205"),
@@ -191,6 +194,28 @@ def test_a_policy_cloned_in_narrower_spaces_stays_the_same(train, env):
     run = train("a2c", env, init_from=cloned.dir, steps=1, num_envs=1, rollout_steps=1, learning_rate=1e-9)
     clear = obs[(np.abs(obs[:, 0]) > 0.3) & (np.abs(obs[:, 0]) < 1)]
     np.testing.assert_allclose(run.agent.predict(clear), cloned.agent.predict(clear), atol=0.05)
+
+
+@pytest.mark.parametrize("space", [Discrete(3, start=1), MultiDiscrete([3, 4], start=[1, -1])])
+def test_a_cloned_choice_keeps_its_value_where_the_options_begin_elsewhere(train, tmp_path, space):
+    obs = np.float32([[1, 0], [0, 1]] * 20)
+    actions = 1 + (obs if space.shape else obs[:, 0]).astype(int)
+    data = {"observations": obs, "actions": actions}
+    cloned = train("bc", None, dataset=data, steps=30, learning_rate=0.01, **SMALL)
+    still = {"steps": 1, "num_envs": 1, "rollout_steps": 1, "learning_rate": 1e-9}
+    run = train("a2c", lambda: Strict(SEEN, space), init_from=cloned.dir, **still)
+    np.testing.assert_equal(run.agent.predict(obs), actions)
+    copy = shutil.copytree(next(cloned.dir.glob("checkpoints/step-*")), tmp_path / "copy")
+    with pytest.warns(UserWarning, match="outside its run's folder"):
+        train("a2c", lambda: Strict(SEEN, space), init_from=copy, hidden_sizes=[32], **still)
+
+
+def test_a_clone_that_saw_too_few_states_is_refused_and_idle_settings_are_named(train):
+    data = {"observations": np.arange(15), "actions": np.arange(15) % 4}
+    with pytest.warns(UserWarning, match="(num_envs|gamma): that has no effect"):
+        cloned = train("bc", None, dataset=data, steps=1, num_envs=3, gamma=0.5, **SMALL)
+    with pytest.raises(pa.InputError, match=r"Discrete\(15\).*Discrete\(16\).*with this environment"):
+        train("ppo", "FrozenLake-v1", init_from=cloned.dir)
 
 
 def test_ppo_keeps_a_cloned_policy(train, tmp_path):

@@ -108,6 +108,13 @@ def test_a_cue_is_remembered(train, algorithm, memory):
     assert pa.evaluate(run.dir, 20).mean_return > 0.7
 
 
+@pytest.mark.parametrize(("length", "compiles"), [(4, True), (64, False)])
+def test_long_sequences_are_not_recorded(train, fast_paths, length, compiles):
+    settings = {"sequence_length": length, "minibatch_size": 64, "learning_starts": 100, "num_envs": 1}
+    run = train("dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], steps=128, **settings)
+    assert run.agent.alg.updates and bool(fast_paths["graphs"]) == compiles
+
+
 def test_without_a_memory_it_is_not(train):
     assert pa.evaluate(train("dqn", Cue, steps=1000, **SMALL).dir, 40).mean_return < 0.4
 

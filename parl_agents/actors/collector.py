@@ -51,6 +51,7 @@ class Collector:
         self._waits = np.zeros(self._count, np.int64)
         self._warn = spec.environment.warn
         limit = spec.rollout_steps if self._whole_episodes else None
+        self._cuts = limit is not None and limit != spec.environment.time_limit
         self._runner = open_runner(
             agent,
             spec.environment,
@@ -92,6 +93,8 @@ class Collector:
                 active = active & ~(runner.first[SOLO] if SOLO in steps else steps[name].over)
                 if not active.any():
                     break
+        if self._cuts and any(one.length == self._steps for one in episodes):
+            self._warn(f"Episodes end at rollout_steps={self._steps:,}. If the task goes on, raise that.")
         rollouts = {}
         for name, origin in self._origins.items():
             rollouts[name] = records[name].rollout(self._clip_rewards, version=version, origin=origin)

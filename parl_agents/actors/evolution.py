@@ -56,7 +56,8 @@ def try_pairs(collector: Collector, seeds: np.ndarray) -> Experience:
                 returns[name].append(policies[name].alg.fitness(*part.rollouts))
             played.append(for_each_policy(experience, lambda *_: {"rollouts": []}))
         for name in policies:
-            trials[name].append(Trial(seed_of[name], *returns[name]))
+            if not np.isnan(returns[name]).any():
+                trials[name].append(Trial(seed_of[name], *returns[name]))
     joined = dataclasses.replace(Experience.join(played), warnings=played[-1].warnings)
     return for_each_policy(joined, lambda name, part: {"trials": trials[name], "statistics": _merged(part)})
 

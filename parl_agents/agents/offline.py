@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from parl_agents import _nests as nests
+from parl_agents._runtime import streams_preserved
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.backend.tensors import to_tensor
@@ -30,7 +31,8 @@ class OfflineAgent(ActingAgent):
             outputs += self.alg.update(self._batch(dataset, rows))
         metrics = means(outputs)
         if len(dataset.held_out_rows):
-            metrics |= self.alg.validate(self._batch(dataset, dataset.held_out_rows))
+            with streams_preserved():
+                metrics |= self.alg.validate(self._batch(dataset, dataset.held_out_rows))
         return metrics
 
     def _batch(self, dataset: Dataset, rows: np.ndarray) -> TransitionBatch:

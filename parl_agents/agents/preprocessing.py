@@ -14,11 +14,11 @@ from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.moments import Moments
 from parl_agents.preprocessors.observations import ObservationPreprocessor
-from parl_agents.preprocessors.rewards import RewardScaler
+from parl_agents.preprocessors.outliers import OutlierWatch
+from parl_agents.preprocessors.rewards import RETURN, RewardScaler
 from parl_agents.settings.groups import AgentSettings
 
 PREFIX = "preprocessing/"
-_RETURN = "return"
 
 
 class Preprocessing:
@@ -30,11 +30,12 @@ class Preprocessing:
         self._gamma, self._is_invariant = gamma, settings.unit_invariant
         self.observations = ObservationPreprocessor(observation_space, settings, raw)
         self.rewards = RewardScaler(gamma, settings.unit_invariant) if settings.scale_rewards else None
+        self._watch = OutlierWatch()
 
     def measure(self, rollout: Rollout) -> dict[str, Moments]:
         measured = self.observations.measure(rollout.obs, rollout.valid)
         if self.rewards:
-            measured[_RETURN] = self.rewards.measure(rollout.reward, rollout.first, rollout.valid)
+            measured[RETURN] = self.rewards.measure(rollout.reward, rollout.first, rollout.valid)
         return measured
 
     def measure_transitions(self, obs: Nest, reward: np.ndarray) -> dict[str, Moments]:
@@ -42,7 +43,7 @@ class Preprocessing:
         measured = self.observations.measure(nests.index(obs, None), np.ones((1, len(reward)), bool))
         if self.rewards:
             horizon = 1 / max(1 - self._gamma**2, 1e-4)
-            measured[_RETURN] = self.rewards.moments_of(reward * np.sqrt(horizon))
+            measured[RETURN] = self.rewards.moments_of(reward * np.sqrt(horizon))
         return measured
 
     def absorb(self, measured: Mapping[str, Moments]) -> None:
@@ -56,7 +57,7 @@ class Preprocessing:
         constants to fall back on, the first observations and all rewards have to be absorbed before.
         """
         earlier = self._moments()
-        is_due = {path: path == _RETURN or not one.samples for path, one in earlier.items()}
+        is_due = {path: path == RETURN or not one.samples for path, one in earlier.items()}
         first = {path for path in earlier if self._is_invariant and is_due[path]}
         self._merge(statistics, first)
         try:
@@ -65,6 +66,8 @@ class Preprocessing:
             self._set_moments(earlier)
             raise
         self._merge(statistics, earlier.keys() - first)
+        for measured in statistics:
+            self._watch.see(measured, self._moments())
 
     def get_weights(self) -> dict[str, np.ndarray]:
         return {
@@ -98,10 +101,10 @@ class Preprocessing:
             self._set_moments({path: own[path].merge(measured[path]) for path in measured if path in paths})
 
     def _set_moments(self, moments: Mapping[str, Moments]) -> None:
-        if self.rewards and _RETURN in moments:
-            self.rewards.moments = moments[_RETURN]
-        if observed := {path: one for path, one in moments.items() if path != _RETURN}:
+        if self.rewards and RETURN in moments:
+            self.rewards.moments = moments[RETURN]
+        if observed := {path: one for path, one in moments.items() if path != RETURN}:
             self.observations.set_moments(observed)
 
     def _moments(self) -> dict[str, Moments]:
-        return self.observations.moments | ({_RETURN: self.rewards.moments} if self.rewards else {})
+        return self.observations.moments | ({RETURN: self.rewards.moments} if self.rewards else {})

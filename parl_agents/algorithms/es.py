@@ -54,9 +54,10 @@ class ES(OnPolicy[Any]):
             self._set_parameters(theta)
 
     def fitness(self, rollout: Rollout) -> float:
-        """The mean return of whole episodes, from a rollout of arrays."""
+        """The mean return of the whole episodes in a rollout of arrays. NaN if no agent took part."""
         discounts = self.settings.gamma ** np.arange(len(rollout.reward))
-        return float((discounts @ (rollout.reward * rollout.valid)).mean())
+        returns = (discounts @ (rollout.reward * rollout.valid))[rollout.valid.any(0)]
+        return float(returns.mean()) if len(returns) else np.nan
 
     def update(self, trials: Sequence[Trial]) -> dict[str, float]:
         """Ascend g = 1/(nσ) Σ Fᵢ εᵢ, where Fᵢ is the rank of the i-th of n returns."""

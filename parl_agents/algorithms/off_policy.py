@@ -27,6 +27,7 @@ from parl_agents.settings.off_policy import OffPolicySettings
 
 _Settings = TypeVar("_Settings", bound=OffPolicySettings)
 _STEPS = "exploration/steps"
+_LONGEST_IN_A_GRAPH = 48
 
 
 class OffPolicy(Learner[_Settings]):
@@ -84,6 +85,11 @@ class OffPolicy(Learner[_Settings]):
         for name, (output, gradient) in zip(losses, self.gradients(batch, **losses), strict=True):
             output.metrics[f"{name}/grad_norm"] = self.apply(gradient, name)
             self._outputs += (output,)
+
+    def suits_a_graph(self, batch: Any) -> bool:
+        """Recording a memory takes time that grows with the square of a sequence's length."""
+        is_long = isinstance(batch, SequenceBatch) and batch.first.shape[0] > _LONGEST_IN_A_GRAPH
+        return self.settings.compile is True or not is_long
 
     def recalled(self, batch: SequenceBatch) -> TransitionBatch:
         """Its transitions, with `obs` as the model's memory gives it and `next_obs` as the target's does."""

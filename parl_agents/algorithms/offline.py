@@ -40,7 +40,7 @@ class Offline(OffPolicy[Any]):
             given = [loss(batch) for loss in self.objectives().values()]
         found = [LossOutput(*one) if isinstance(one, tuple) else LossOutput(one) for one in given]
         metrics = {f"held_out/{name}": float(x.mean()) for one in found for name, x in one.metrics.items()}
-        return metrics | {"held_out_loss": sum(float(one.loss) for one in found)}
+        return metrics | {"held_out_loss": sum(one.loss.item() for one in found)}
 
     def get_weights(self) -> Weights:
         """Without the count of steps that exploration goes by."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from parl_agents.errors import InputError
+from parl_agents.storage import dataset_files
 
 _FIELDS = ("obs", "action", "reward", "next_obs", "terminal")
 _IN_D4RL = ("observations", "actions", "rewards", "next_observations", "terminals")
@@ -58,11 +59,11 @@ class ReplayMemory:
             self._fill([stored[name][rows] for name in _FIELDS])
 
     def load_from_d4rl(self, dataset: Mapping[str, np.ndarray]) -> None:
-        if missing := [key for key in _IN_D4RL if key not in dataset]:
-            raise InputError(f"The dataset lacks {', '.join(missing)}.")
-        if (size := len(dataset["terminals"])) > self.max_size:
+        columns = dataset_files.read(dataset)
+        columns.check_form(_IN_D4RL)
+        if (size := len(columns.arrays["terminals"])) > self.max_size:
             raise InputError(f"The dataset has {size:,} transitions, and max_size is {self.max_size:,}.")
-        self._fill([dataset[key] for key in _IN_D4RL])
+        self._fill([columns.arrays[key] for key in _IN_D4RL])
 
     def _fill(self, columns: list[np.ndarray]) -> None:
         size = len(columns[-1])

@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
-from parl_agents.config import config_file, copy_counts, data_parallel, env_arguments, policy_mapping, recipes
+from parl_agents.config import (
+    config_file,
+    copy_counts,
+    data_parallel,
+    env_arguments,
+    policy_mapping,
+    recipes,
+)
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs import lookup
 from parl_agents.envs.absent import NO_ENV
@@ -19,6 +26,7 @@ from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
+from parl_agents.settings.evolution import ESSettings
 from parl_agents.settings.groups import (
     ActorSettings,
     AgentSettings,
@@ -208,7 +216,12 @@ def replan(
     if changes.get("actors") in (0, "0"):
         flat["cluster"] = flat["cluster_key"] = None
     flat |= changes
-    copy_counts.fit(flat, changes)
+    if isinstance(config.learner, ESSettings) and "actors" in changes and "num_envs" not in changes:
+        copy_counts.keep_for_each_actor(flat, config.actors.envs_per_process)
+    else:
+        copy_counts.fit(flat, changes)
+        if "num_envs" not in changes and flat["num_envs"] != config.actors.num_envs:
+            warnings.warn(f"num_envs rises to {flat['num_envs']}, so that each actor has one.", stacklevel=3)
     new = Config.parse(flat, config.recipe)
     if new.run.steps < min(s.steps, steps):
         raise InputError(f"steps is the new total, and the run has {steps:,} already.")

@@ -25,6 +25,11 @@ def fit(flat: dict[str, Any], given: Collection[str]) -> None:
         flat["actors"] = min(num_envs, actors)
 
 
+def keep_for_each_actor(flat: dict[str, Any], each: int) -> None:
+    """Where an actor plays every trial in all of its environments."""
+    flat["num_envs"] = each * max(1, _count(flat, "actors"))
+
+
 def from_environment(
     environment: Environment, recipe: Mapping[str, Any], given: Mapping[str, Any], keeps_rollout: bool
 ) -> dict[str, Any]:

@@ -58,12 +58,15 @@ class _Room(Settings):
 
 
 def fitted(chosen: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's `learning_starts` gives way to a short run or a small buffer, down to 1,000 steps."""
-    if "learning_starts" not in chosen:
+    """A recipe's random start and its fall of ε give way to a short run, and the start to a small buffer."""
+    if "learning_starts" not in chosen and "exploration_steps" not in chosen:
         return chosen
     room = _Room.parse({key: one for key, one in {**chosen, **given}.items() if key in _Room.model_fields})
-    most = max(1000, min(room.steps // 5, room.buffer_size))
-    return chosen | {"learning_starts": min(chosen["learning_starts"], most)}
+    most = {
+        "learning_starts": max(1000, min(room.steps // 5, room.buffer_size)),
+        "exploration_steps": max(1000, room.steps // 4),
+    }
+    return chosen | {key: min(chosen[key], most[key]) for key in most if key in chosen}
 
 
 def algorithms() -> list[str]:
@@ -79,7 +82,9 @@ def of(algorithm: Any) -> Recipe:
         return _of_class(algorithm)
     if ":" in algorithm:
         return _of_class(resolve(algorithm.strip()))
-    if (name := algorithm.strip().lower()) not in algorithms():
+    if (name := algorithm.strip().lower()) == "vdn":
+        raise InputError("VDN is qmix with mixer=vdn.")
+    if name not in algorithms():
         raise InputError(f"{unknown('algorithm', algorithm, algorithms())} One of your own is module:Class.")
     return _built_in(name)
 

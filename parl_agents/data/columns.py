@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from parl_agents.errors import InputError
 KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
 _BYTES_IN_A_CHUNK = 500_000
 _ROUNDING = 1e-5
+_FEW_OPTIONS = 64
 
 
 def chunks(nest: Nest) -> Iterator[slice]:
@@ -90,9 +92,12 @@ class Columns(NamedTuple):
 
     def own_spaces(self) -> tuple[Any, Any]:
         """Those that it names, or else the ones that its arrays suggest."""
-        return self.spaces or (
-            _space(self.arrays["observations"], _observation_part),
-            _space(self.arrays["actions"], _action_part),
+        if self.spaces:
+            return self.spaces
+        following = nests.named_leaves(self.arrays.get("next_observations", {}), "observations")
+        return (
+            _space(self.arrays["observations"], "observations", functools.partial(_observed, following)),
+            _space(self.arrays["actions"], "actions", _acted),
         )
 
     def check(self, path: str, array: np.ndarray, is_good: Callable[[Any], Any], expected: str) -> None:
@@ -125,40 +130,50 @@ def _is_inside(space: Any) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: (start <= x) & (x < end) & (x % 1 == 0)
 
 
-def _space(nest: Nest, of_part: Callable[[np.ndarray], Any]) -> Any:
-    if isinstance(nest, dict):
-        return Dict({key: _space(part, of_part) for key, part in nest.items()})
-    return Tuple([_space(part, of_part) for part in nest]) if isinstance(nest, tuple) else of_part(nest)
+def _space(nest: Nest, path: str, of_part: Callable[[str, np.ndarray], Any]) -> Any:
+    if isinstance(nest, dict):  # As pairs, since Gymnasium would sort a dict.
+        return Dict([(key, _space(part, f"{path}/{key}", of_part)) for key, part in nest.items()])
+    if isinstance(nest, tuple):
+        return Tuple([_space(part, f"{path}/{i}", of_part) for i, part in enumerate(nest)])
+    return of_part(path, nest)
 
 
-def _choice(array: np.ndarray) -> Discrete:
+def _choice(path: str, array: np.ndarray) -> Discrete:
     start = min(0, int(array.min()))
-    return Discrete(int(array.max()) + 1 - start, start=start)
+    options = int(array.max()) + 1 - start
+    if options > _FEW_OPTIONS and options > 10 * (seen := len(np.unique(array))):
+        warnings.warn(
+            f"{path} has integers, so it is taken for a choice among {options:,} options, of which only "
+            f"{seen:,} occur. Store a quantity as floats, or pass an environment.",
+            stacklevel=2,
+        )
+    return Discrete(options, start=start)
 
 
-def _observation_part(array: np.ndarray) -> Any:
+def _observed(following: dict[str, np.ndarray], path: str, array: np.ndarray) -> Any:
     if array.ndim == 1 and array.dtype.kind != "f":
-        return _choice(array)
+        return _choice(path, np.append(array, following.get(path, array[:0])))
     if array.dtype == np.uint8:
         return Box(0, 255, array.shape[1:], np.uint8)
     return Box(-np.inf, np.inf, array.shape[1:] or (1,), np.float32)
 
 
-def _action_part(array: np.ndarray) -> Any:
+def _acted(path: str, array: np.ndarray) -> Any:
     """Integers are choices. Floats get the narrowest Box, which lies within the true one."""
     is_single, low, high = array.size == len(array), array.min(0), array.max(0)
     if array.dtype.kind != "f" and is_single:
-        return _choice(array)
+        return _choice(path, array)
     if array.dtype.kind == "b":
         return MultiBinary(array.shape[1:] if array.ndim > 2 else array.shape[1])
     if array.dtype.kind != "f":
-        start = np.minimum(low, 0).astype(np.int64)
-        return MultiDiscrete(high.astype(np.int64) + 1 - start, start=start)
+        each = [_choice(path, column) for column in array.reshape(len(array), -1).T]
+        sizes, starts = np.reshape([[one.n for one in each], [one.start for one in each]], (2, *low.shape))
+        return MultiDiscrete(sizes, start=starts)
     if is_single and low >= 0 and all((array[rows] % 1 == 0).all() for rows in chunks(array)):
         warnings.warn(
             "The dataset's actions are whole numbers, so they are taken as discrete. "
             "For other spaces, pass an environment.",
             stacklevel=2,
         )
-        return _choice(array)
+        return _choice(path, array)
     return Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))

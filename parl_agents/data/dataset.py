@@ -124,18 +124,26 @@ class Dataset:
         return ends
 
     def _hold_out(self, share: float) -> np.ndarray:
-        """Episodes from all over the dataset, the last among them. Of a single episode, its last rows."""
-        found, later = [np.zeros(0, np.int64)], self.episodes - 1
-        is_single, every = not later, max(1, int(share * self._size) // _MOST_HELD_OUT)
-        for rows in chunks((self._obs, self._action)) if share else ():
-            ends, numbers = self._ends[rows], np.arange(rows.start, rows.stop)
-            before_the_last, later = later - (ends.cumsum() - ends), later - int(ends.sum())
-            place = 1 - (numbers + 1) / self._size if is_single else before_the_last * _GOLDEN_RATIO % 1
-            held = numbers[(place < share) & self._usable[rows]]
+        """Episodes from all over the dataset. If they are too few or too uneven for that, its last rows."""
+        if not share:
+            return np.zeros(0, np.int64)
+        wanted = share * self._usable.sum()
+        most = min(3 * wanted, (wanted + self._usable.sum()) / 2)
+        by_episode = wanted / 3 <= sum(map(len, self._held(share, True))) <= most
+        found, every = [], max(1, int(wanted) // _MOST_HELD_OUT)
+        for held in self._held(share, by_episode):
             self._usable[held] = False
             found.append(held[::every].copy())
-        rows_found = np.concatenate(found)
-        return rows_found[np.random.default_rng(0).permutation(len(rows_found))[:_MOST_HELD_OUT]]
+        rows = np.concatenate(found)
+        return rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_HELD_OUT]]
+
+    def _held(self, share: float, by_episode: bool) -> Iterator[np.ndarray]:
+        later = self.episodes - 1
+        for rows in chunks((self._obs, self._action)):
+            ends, numbers = self._ends[rows], np.arange(rows.start, rows.stop)
+            before_the_last, later = later - (ends.cumsum() - ends), later - int(ends.sum())
+            place = before_the_last * _GOLDEN_RATIO % 1 if by_episode else 1 - (numbers + 1) / self._size
+            yield numbers[(place < share) & self._usable[rows]]
 
     def _checksum(self) -> int:
         """Of the values, whichever dtype and file they came in."""

@@ -61,6 +61,7 @@ class Environment:
             self._is_listed = isinstance(made, gymnasium.Env) and agent_lists.is_team(made)
             self._is_reused = copies.was_seen(made)
             self._count_copies(made, size is not None, needs_size)
+            self.time_limit: int | None = getattr(getattr(made, "spec", None), "max_episode_steps", None)
             probe = self._as_one(made)
             (self._examine if isinstance(probe, gymnasium.Env) else self._examine_team)(probe)
 
@@ -191,7 +192,7 @@ class Environment:
         if self.is_turn_based:  # Only the player whose turn it is need have one.
             masked = dict.fromkeys(observed, any(masked.values()))
         self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
-        state_space = zoo.state_space(probe) if self.settings.central_critic else None
+        state_space = zoo.state_space(probe, self.warn) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
         self.observation_space = view_spaces(observed, state_space, self.settings, self._critic_only)
         self.action_space = gymnasium.spaces.Dict(list(acted.items()))

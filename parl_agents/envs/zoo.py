@@ -81,14 +81,19 @@ def agent_spaces(env: Any, keys: list[str] | None, warn: WarnOnce) -> tuple[dict
     return observed, acted
 
 
-def state_space(env: Any) -> Any:
+def state_space(env: Any, warn: WarnOnce) -> Any:
     """Of the global state, checked on an environment that was reset. None if it has none."""
-    if (space := getattr(env, "state_space", None)) is None:
+    space, instead = getattr(env, "state_space", None), "so all agents' observations stand in for the state."
+    if space is None:
+        own = getattr(type(env.unwrapped), "state", None)
+        if callable(own) and not own.__module__.startswith("pettingzoo.utils"):
+            warn(f"The environment has state() but no state_space, {instead}")
         return None
     spaces.check_supported(space, "global state")
     try:
         state = env.state()
     except NotImplementedError:
+        warn(f"The environment has a state_space but no state(), {instead}")
         return None
     found = state if not isinstance(spaces.as_nest(space), (dict, tuple)) else None
     if found is not None and np.shape(found) != space.shape:

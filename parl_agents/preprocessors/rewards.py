@@ -6,6 +6,8 @@ import numpy as np
 
 from parl_agents.preprocessors.moments import Moments
 
+RETURN = "return"
+"""The path of its moments, beside those of the observations."""
 _CLIP = 10.0
 _TYPICAL_RETURN = 3.0
 """Well above what an untrained critic gives."""

@@ -61,7 +61,7 @@ class ActorSettings(Settings):
     num_envs: Count = 8
     """Environments, over all actors."""
     rollout_steps: Count = 128
-    """Steps of each environment in one rollout. In REINFORCE, the step limit of an episode."""
+    """Steps of each environment in one rollout. In REINFORCE and ES, the step limit of an episode."""
     actors: Natural = 0
     """Worker processes, or CPUs of the cluster, that step the environments. 0 stays in one process."""
     overlap: bool = False

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 from gymnasium.spaces import Box, Discrete
@@ -58,11 +56,6 @@ class OffPolicySettings(AlgorithmSettings):
                 f"The buffer must hold {least:,} steps or more: learning_starts, and at least 100"
             )
         return size
-
-    def check_intent(self, given: Collection[str]) -> None:
-        super().check_intent(given)
-        if "hindsight_fraction" in given and not self.hindsight:
-            warnings.warn("hindsight_fraction has no effect without hindsight=true.", stacklevel=4)
 
     @staticmethod
     def takes(action_space: Any) -> bool:

@@ -124,6 +124,11 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
 
 
+def is_offline(path: Path) -> bool:
+    """Whether `path` is the folder of a checkpoint that was learned from a dataset alone."""
+    return (path / _INDEX).exists() and bool(_read(path).state.get("offline"))
+
+
 def _read(path: Path) -> Checkpoint:
     index = json.loads((path / _INDEX).read_bytes())
     if index["format_version"] > FORMAT_VERSION:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,12 @@ from parl_agents.data.columns import KEYS, Columns
 from parl_agents.errors import InputError
 
 _MINARI_NAMES = {"terminations": "terminals", "truncations": "timeouts"}
+_OTHER_NAMES = {
+    **dict.fromkeys(("next_ob", "next_observation", "next_state", "obs_next"), "next_observations"),
+    **dict.fromkeys(("done", "terminal", "terminated"), "terminals"),
+    **dict.fromkeys(("timeout", "truncated"), "timeouts"),
+}
+"""In the singular. The optional keys could be missed without an error."""
 
 
 def name_of(source: Any) -> str:
@@ -39,7 +46,8 @@ def read(source: Any) -> Columns:
         return _from_minari(source, "The dataset")
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(
-            f"dataset is a path, a mapping of arrays or a MinariDataset, not a {type(source).__name__}."
+            f"dataset is a path, a mapping of arrays or a MinariDataset, not a {type(source).__name__}. "
+            "A DataFrame becomes a mapping by dict(frame)."
         )
     if source == NOT_IMPORTABLE:
         raise InputError("This run's dataset was in memory. In Python, pass it again as dataset=.")
@@ -92,7 +100,7 @@ def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Columns:
                 return {one: arrays(part, one, f"{path}/{one}") for one in part}
             if isinstance(part, tuple) and not all(map(np.isscalar, part)):
                 return tuple(arrays(part, i, f"{path}/{i}") for i in range(len(part)))
-            return np.asarray(part)
+            return _array(part)
         except InputError:
             raise
         except ValueError as error:
@@ -109,8 +117,24 @@ def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Columns:
             holder = found
             for branch in branches:
                 holder = holder.setdefault(branch, {})
+            if leaf in holder:
+                raise InputError(f"{name}: {key} stands for {leaf}, which it has already. Keep one of them.")
             holder[leaf] = arrays(mapping, key, key)
+    for key in map(str, mapping):
+        if (meant := _OTHER_NAMES.get(key.lower().rstrip("s"))) and meant not in found:
+            warnings.warn(f"{name}: {key} is not read. If it holds the {meant}, name it so.", stacklevel=2)
     return Columns(name, found, tuple(map(str, mapping)))
+
+
+def _array(part: Any) -> np.ndarray:
+    """Cells that hold arrays are stacked. What is masked or None becomes NaN, whose row is named later."""
+    if np.ma.is_masked(part):
+        return part.astype(float).filled(np.nan)
+    if (array := np.asarray(part)).dtype == object:
+        array = np.array(array.tolist())
+    with contextlib.suppress(TypeError, ValueError):
+        return array.astype(float) if array.dtype == object else array
+    return array
 
 
 def _minari_at(path: Path) -> Any:
@@ -122,7 +146,10 @@ def _minari_at(path: Path) -> Any:
     if not (path.suffix or path.is_absolute()):
         with contextlib.suppress(FileNotFoundError, ImportError):
             return importlib.import_module("minari").load_dataset(path.as_posix())
-    raise InputError(f"There is no dataset {path}: no such file or folder, and no local Minari dataset.")
+    raise InputError(
+        f"There is no dataset {path}: no such file or folder, and no local Minari dataset. "
+        "If it has moved, give its place as --dataset."
+    )
 
 
 def _from_minari(dataset: Any, name: str) -> Columns:

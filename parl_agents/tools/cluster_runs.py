@@ -198,7 +198,7 @@ def _for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
             name: role | {"run": absolute(role["run"])} if isinstance(role, dict) and "run" in role else role
             for name, role in roles.items()
         }
-    return own if "data_parallel" in own else {"actors": 0} | own
+    return own if own.get("data_parallel") not in (None, False) else {"actors": 0} | own
 
 
 def _config(run: RemoteRun) -> Config:

@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import EvaluationSettings
@@ -44,17 +45,18 @@ def _as_json(result: Evaluation) -> str:
 
 
 def _lines(result: Evaluation) -> list[str]:
-    lines = [
-        f"return {result.mean_return:.2f} +- {result.std_return:.2f} over {len(result.returns)} episodes"
-    ]
+    mean, spread = map(_text.score, (result.mean_return, result.std_return))
+    lines = [f"return {mean} +- {spread} over {len(result.returns)} episodes"]
     if result.outcomes:
         lines.append("  {} won, {} drawn, {} lost".format(*map(result.outcomes.count, (1, 0, -1))))
     if result.learner_returns != result.returns:
-        lines.append(f"  those that learned: {result.mean_learner_return:.2f}")
+        lines.append(f"  those that learned: {_text.score(result.mean_learner_return)}")
     for agent, returns in result.agent_returns.items():
         if returns or not result.outcomes:
             lines.append(
-                f"  {agent}: {statistics.fmean(returns):.2f}" if returns else f"  {agent}: took no part"
+                f"  {agent}: {_text.score(statistics.fmean(returns))}"
+                if returns
+                else f"  {agent}: took no part"
             )
     if result.success_rate is not None:
         lines.append(f"  success rate: {result.success_rate:.1%}")

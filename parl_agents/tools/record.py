@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents._references import resolve
-from parl_agents._runtime import seed_everything
+from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file
 from parl_agents.envs import batching, masks, results
 from parl_agents.envs.environment import Environment, Stream, env_seeds
@@ -23,7 +24,6 @@ from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.settings.base import Count, Natural, Settings
 from parl_agents.storage.dataset_files import imported
-from parl_agents.training import random_state
 from parl_agents.training.trained import matched
 
 _Policy = Callable[[Nest, Any, bool], Nest]
@@ -55,7 +55,7 @@ def record(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{out} is there already. Remove it, or choose another out.")
     imported("minari")
-    with random_state.preserved(), _player(policy, env, stochastic, s.seed, settings) as (environment, act):
+    with streams_preserved(), _player(policy, env, stochastic, s.seed, settings) as (environment, act):
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
         seed_everything(s.seed)
@@ -70,7 +70,7 @@ def record(
 def command(policy: str, env: str | None, set: list[str], **given: Any) -> None:
     best: Any = {"best": True} if given.pop("best") else {}
     folder = record(policy, env, **config_file.with_assignments({}, set) | given | best)
-    print(f"Wrote {folder}. To learn from it, pass --dataset {given['out']}.")
+    print(f"Wrote {folder}. To learn from it, pass --dataset {shlex.quote(str(folder))}")
 
 
 @contextlib.contextmanager

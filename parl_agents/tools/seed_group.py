@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import GroupSettings
@@ -120,7 +121,7 @@ def _side_by_side(folders: Sequence[RunFolder], changes: Mapping[str, Any]) -> N
 
 
 def _show(run: cluster_runs.RemoteRun, status: str, steps: int, mean_return: float | None) -> None:
-    score = "-" if mean_return is None else f"{mean_return:.2f}"
+    score = "-" if mean_return is None else _text.score(mean_return)
     progress.say(
         f"{run.folder.path} on {run.host}: {status.replace('_', ' ')}, {steps:,} steps, return {score}"
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.config.config import Config, plan
 from parl_agents.errors import InputError, TrainingError
@@ -57,7 +58,7 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
             return [settings | chosen | {"seed": first + number} for number in range(s.seeds)]
 
         def objective(trial: Any) -> float:
-            print(f"  return {(score := _score(trial, begin(trial), config.run.steps)):.2f}")
+            print(f"  return {_text.score(score := _score(trial, begin(trial), config.run.steps))}")
             return score
 
         left = max(0, s.trials - sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials))
@@ -70,7 +71,8 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
         record()
     if not (folder / "best.yaml").exists():
         raise TrainingError("No trial ran to its end.")
-    print(f"Best: trial {study.best_trial.number}, return {study.best_value:.2f}, in {folder / 'best.yaml'}")
+    best = _text.score(study.best_value)
+    print(f"Best: trial {study.best_trial.number}, return {best}, in {folder / 'best.yaml'}")
 
 
 def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[str, Any]:
@@ -208,7 +210,7 @@ def _side_by_side(
         if all(one.report.has_ended for one in runs):
             if run.order == "go":
                 study.tell(trial, score := statistics.fmean(one.report.score or 0.0 for one in runs))
-                print(f"Trial {trial.number}: return {score:.2f}", flush=True)
+                print(f"Trial {trial.number}: return {_text.score(score)}", flush=True)
             else:
                 study.tell(trial, state=TrialState.PRUNED)
                 why = next((f"failed: {one.error}" for one in runs if one.error), "pruned")

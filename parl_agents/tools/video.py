@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from parl_agents import _text
 from parl_agents._runtime import seed_everything
 from parl_agents.actors.runner import EnvRunner
 from parl_agents.actors.self_play import GameRunner
@@ -54,7 +55,7 @@ def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, second
             frames = (shot() for shot in itertools.islice(shots, 0, math.ceil(s.seconds * fps), stride))
             with output.replacing(path) as partial:
                 (_write_gif if partial.suffix == ".gif" else _write_mp4)(frames, fps / stride, partial)
-    print(f"Returns: {', '.join(f'{score:.2f}' for score in scores) or 'no episode ended in time'}")
+    print(f"Returns: {', '.join(map(_text.score, scores)) or 'no episode ended in time'}")
     print(f"Wrote {path}")
 
 

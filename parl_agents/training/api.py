@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from parl_agents._references import NOT_IMPORTABLE, name_of
-from parl_agents.config import edits, env_arguments, policy_mapping
+from parl_agents._runtime import streams_preserved
+from parl_agents.config import edits, env_arguments, idle, policy_mapping
 from parl_agents.config.config import Config, replan
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.storage.run_folder import RunFolder, working_directory
-from parl_agents.training import cloned, from_data, random_state
+from parl_agents.training import cloned, from_data
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.signals import exit_as_error
 from parl_agents.training.start import Given, Run, start_run
@@ -49,6 +50,7 @@ def train(
     with exit_as_error():
         settings = cloned.settings(algorithm, model, settings)
         config, environment, dataset = from_data.planned(algorithm, env, model, settings)
+    idle.warn(config, environment, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env, cwd)
     given = Given(env, model, settings.get("fixed_agents"), settings.get("eval_opponent"), dataset)
     return start_run(config, environment, folder, given, quiet=quiet, callback=callback)
@@ -112,6 +114,6 @@ def make_env(
     run: Folder, *, algorithm: type | None = None, env: Any = None, **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
     """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`."""
-    with random_state.preserved():
+    with streams_preserved():
         environment = Config.read(RunFolder(run), algorithm).find_env(env)
     return environment.make(**kwargs)

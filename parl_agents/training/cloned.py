@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.config import config_file, recipes
+from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError
+from parl_agents.storage import checkpoints
 from parl_agents.storage.run_folder import RunFolder
 
 _OF_THE_INPUTS = ("normalize_observations", "unit_invariant", "frame_normalization")
@@ -39,37 +42,64 @@ def fitted(
 ) -> dict[str, np.ndarray]:
     """The same policy in the environment's spaces, which may be wider than those that came from data."""
     weights, folder = dict(weights), _offline_run(source)
+    if not folder and checkpoints.is_offline(source):
+        warnings.warn(
+            f"{source} lies outside its run's folder, so its network settings and spaces are not taken over, "
+            "and the policy may act otherwise. Give that folder as init_from.",
+            stacklevel=2,
+        )
     if not folder or environment.agents:
         return weights
-    state = folder.checkpoints.read().state
+    state, stored = folder.checkpoints.read().state, config_file.read(folder.config, stored=True)
     observed, acted = (spaces.from_json(state[name]) for name in ("observation_space", "action_space"))
     for old, new in ((observed, environment.observation_space), (acted, environment.action_space)):
         paths, found = list(spaces.layout(old)), list(spaces.layout(new))
         if paths != found and sorted(paths) == sorted(found):
+            raise _misfit(source, old, f"{new}, whose keys have another order")
+    for old, new in _pairs(observed, environment.observation_space) if stored["env"] == NO_ENV else ():
+        if _options(old) != _options(new):
             raise _misfit(source, old, new)
-    parts = (nests.leaves(spaces.as_nest(space)) for space in (acted, environment.action_space))
-    for i, (old, new) in enumerate(zip(*parts, strict=False)):
+    for i, (old, new) in enumerate(_pairs(acted, environment.action_space)):
         prefix = f"actor.head.parts.{i}."
         head = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
         if old == new or old.shape != new.shape:
             continue
-        if isinstance(new, Discrete) and "logits.bias" in head and old.start == new.start and old.n < new.n:
-            head = _with_more_options(head, int(new.n - old.n))
+        if _options(old) and _options(new) and _options(old) != _options(new):
+            if "logits.bias" not in head:
+                raise _misfit(source, old, new)
+            head = _with_other_options(head, _options(old), _options(new))
         elif isinstance(new, Box) and isinstance(old, Box):
-            if config_file.read(folder.config, stored=True).get("distribution") != "gaussian":
+            if stored.get("distribution") != "gaussian":
                 raise _misfit(source, old, new)
             head = _in_other_units(head, old, new) if head else {}
         weights |= {prefix + name: array.astype(np.float32) for name, array in head.items()}
     return weights
 
 
-def _with_more_options(head: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
-    """A new option's logit is the mean of the others, less a margin."""
-    weight, bias = (
-        np.concatenate([one, np.repeat(one.mean(-1, keepdims=True) - margin, count, -1)], -1)
-        for one, margin in ((head["logits.weight"], 0.0), (head["logits.bias"], _UNSEEN))
-    )
-    return {"logits.weight": weight, "logits.bias": bias}
+def _pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
+    return zip(nests.leaves(spaces.as_nest(old)), nests.leaves(spaces.as_nest(new)), strict=False)
+
+
+def _options(space: Any) -> list[range]:
+    """The values of each categorical choice."""
+    starts = np.ravel(getattr(space, "start", ()))
+    return [range(start, start + n) for start, n in zip(starts, spaces.choices(space), strict=True)]
+
+
+def _with_other_options(
+    head: dict[str, np.ndarray], old: list[range], new: list[range]
+) -> dict[str, np.ndarray]:
+    """Each value keeps its logit. A new value's is the mean of the others, less a margin."""
+    converted = {}
+    for name, margin in (("logits.weight", 0.0), ("logits.bias", _UNSEEN)):
+        choices = np.split(head[name], np.cumsum(list(map(len, old)))[:-1], -1)
+        columns = [
+            logits[..., known.index(value)] if value in known else logits.mean(-1) - margin
+            for logits, known, values in zip(choices, old, new, strict=True)
+            for value in values
+        ]
+        converted[name] = np.stack(columns, -1)
+    return converted
 
 
 def _in_other_units(head: dict[str, np.ndarray], old: Box, new: Box) -> dict[str, np.ndarray]:

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parl_agents._runtime import cores, seed_everything
+from parl_agents._runtime import cores, seed_everything, streams_preserved
 from parl_agents.actors.runner import EnvRunner
 from parl_agents.actors.self_play import open_runner
 from parl_agents.data.rollout import Episode, Experience
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import TrainingError
-from parl_agents.training import random_state
 from parl_agents.training.stats import scored_for_learners
 
 if TYPE_CHECKING:
@@ -91,10 +90,14 @@ class Match:
 
         The global random streams are left as they were.
         """
+        if not greedy and self.agent.alg.perturbs_weights:
+            warnings.warn(
+                "A policy of evolution strategies has no noise, so it plays greedily.", stacklevel=3
+            )
         seeds = env_seeds(seed, stream, episodes)
         copies = min(self.copies, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
         played: list[Episode] = []
-        with random_state.preserved():
+        with streams_preserved():
             seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))
             for start in range(0, episodes, copies):
                 batch = seeds[start : start + copies]

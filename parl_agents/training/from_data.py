@@ -46,6 +46,8 @@ def planned(
     if not issubclass(recipe.settings_class, OfflineSettings):
         offline = _algorithms_of(OfflineSettings)
         raise InputError(f"No env was given. Only these do without one, on a dataset: {offline}.")
+    if odd := [key for key in ("env_kwargs", "eval_env_kwargs", "wrappers") if settings.get(key)]:
+        raise InputError(f"{odd[0]} needs an environment, and this run has none.")
     columns = _read(source, recipe)
     absent = functools.partial(Absent, *columns.own_spaces())
     defaults = {"eval_every": None, "held_out": _HELD_OUT_WITHOUT_ENV}
@@ -73,6 +75,8 @@ def opened(
     if (source := config.run.dataset if source is None else source) is None and not offline:
         return None
     _check_run(config, environment)
+    if checkpoint and not checkpoint.state.get("dataset"):
+        raise InputError("This run began without a dataset. Begin a new one on it, with init_from.")
     columns = source if isinstance(source, Columns) else _read(source, config.recipe)
     both = environment.observation_space, environment.action_space
     needs_next, held_out = (offline.needs_rewards, offline.held_out) if offline else (True, 0.0)

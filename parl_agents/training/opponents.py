@@ -7,11 +7,12 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from parl_agents._references import NOT_IMPORTABLE
+from parl_agents._runtime import streams_preserved
 from parl_agents.config import policy_mapping
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import TeamSettings
-from parl_agents.training import frozen, random_state, space_check
+from parl_agents.training import frozen, space_check
 from parl_agents.training.build import AgentFactory
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def of(
     if given is not None and not players:
         raise InputError("fixed_agents leaves no side for the opponent.")
     given = policy_mapping.RANDOM if given is None else agent if given == policy_mapping.SELF else given
-    with random_state.preserved():
+    with streams_preserved():
         make = _in_memory if hasattr(given, "policy_of") else _from_role
         return {name: make(agent, environment, name, given) for name in players}
 

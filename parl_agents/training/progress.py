@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from parl_agents import _text
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.config.config import Config
 from parl_agents.training.stats import RunStats
@@ -20,12 +21,12 @@ _SECONDS_BETWEEN_LINES = 10.0
 _SHOWN = {
     "steps": "{:,} steps",
     "steps_per_second": "{:,.0f} steps/s",
-    "mean_return": "return {:.2f}",
+    "mean_return": "return {}",
     "mean_length": "length {:,.0f}",
     "success_rate": "success {:.0%}",
     "win_rate": "wins {:.0%}",
     "rating": "rating {:,.0f}",
-    "eval_return": "evaluated {:.2f}",
+    "eval_return": "evaluated {}",
     "held_out_loss": "held-out loss {:.3g}",
 }
 
@@ -123,6 +124,7 @@ def resume_command(folder: Path) -> str:
 
 def _status(stats: RunStats) -> str:
     known = {name: value for name, value in (stats.summary() | stats.held_out).items() if value is not None}
+    known |= {name: _text.score(known[name]) for name in ("mean_return", "eval_return") if name in known}
     return "  ".join(form.format(known[name]) for name, form in _SHOWN.items() if name in known)
 
 

@@ -2,25 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-
-
-@contextlib.contextmanager
-def preserved() -> Iterator[None]:
-    """Whatever is drawn or seeded meanwhile, the streams go on afterwards from where they were."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        if paddle := sys.modules.get("paddle"):
-            for device in {"cpu", paddle.get_device()}:
-                undo.callback(paddle.set_rng_state, paddle.get_rng_state(device), device)
-        yield
 
 
 def snapshot() -> dict[str, Any]:

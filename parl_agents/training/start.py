@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from parl_agents._runtime import seed_everything, without_collector
+from parl_agents._runtime import seed_everything, streams_preserved, without_collector
 from parl_agents.actors import start_actors
 from parl_agents.actors.cluster import xparl
 from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
@@ -24,10 +24,11 @@ from parl_agents.data.dataset import Dataset
 from parl_agents.data.goals import Goals
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
+from parl_agents.settings.offline import OfflineSettings
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import cloned, from_data, frozen, opponents, random_state, saver, warm_start
+from parl_agents.training import cloned, from_data, frozen, opponents, saver, warm_start
 from parl_agents.training.build import AgentFactory, choose_device
 from parl_agents.training.callbacks import Callback, EnvCalls
 from parl_agents.training.evaluation import Match
@@ -137,6 +138,7 @@ def start_run(
             "masked_agents": environment.masked_agents,
             "settings": edits.checksums(config),
             "dataset": given.dataset and given.dataset.checksum,
+            "offline": isinstance(config.learner, OfflineSettings),
         }
         trainer = Trainer(
             config,
@@ -209,7 +211,7 @@ def _held_out(config: Config, environment: Environment, env: Any) -> Environment
         warnings.warn(
             "Without eval_every, eval_env_kwargs applies only after the run, to eval and video.", stacklevel=5
         )
-    with random_state.preserved():
+    with streams_preserved():
         held_out = config.find_env(env, environment.settings.env_kwargs | kwargs)
     check_spaces(environment, held_out)
     return held_out

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from parl_agents._references import NOT_IMPORTABLE
+from parl_agents._runtime import streams_preserved
 from parl_agents.config import edits
 from parl_agents.config.config import Config
 from parl_agents.config.policy_mapping import Scripts
@@ -18,7 +19,7 @@ from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import frozen, opponents, random_state
+from parl_agents.training import frozen, opponents
 from parl_agents.training.build import AgentFactory, choose_device, device_kept
 from parl_agents.training.evaluation import Evaluation, Match
 from parl_agents.training.space_check import check_spaces
@@ -63,7 +64,7 @@ def load(
                 f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
                 stacklevel=2,
             )
-    with random_state.preserved():  # New layers draw their first weights.
+    with streams_preserved():  # New layers draw their first weights.
         agent = factory()
     agent.set_weights(weights)
     agent.eval()
@@ -117,7 +118,7 @@ def matched(
     if config and config.env == NOT_IMPORTABLE and env is None and given.env is not None:
         own = config.environment  # As in training, these win over a partial's.
         env, env_kwargs = given.env, own.env_kwargs | own.eval_env_kwargs | dict(env_kwargs or {})
-    with random_state.preserved():
+    with streams_preserved():
         environment = _environment(config, env, env_kwargs, settings)
     if opponent is not None and not environment.is_turn_based:
         raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")

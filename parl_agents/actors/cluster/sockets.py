@@ -49,7 +49,8 @@ def _read_secret(path: Path) -> bytes:
             mode, content = os.fstat(file.fileno()).st_mode, file.read(_MOST_BYTES)
     except OSError as error:
         raise InputError(
-            f"Cannot read the key file {path}: {error.strerror}. All hosts need the same one. {how}"
+            f"Cannot read the key file {path}: {error.strerror}. Copy the master's with scp -p. "
+            f"For a new cluster: {how}"
         ) from None
     if mode & 0o077:
         raise InputError(f"Others can read or change the key file {path}. Run: chmod 600 {quoted}")

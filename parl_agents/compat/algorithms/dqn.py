@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 
 import paddle
 from paddle import Tensor, nn
@@ -21,6 +22,7 @@ class DQN(Adapter):
     def __init__(self, model: nn.Layer, gamma: float | None = None, lr: float | None = None) -> None:
         super().__init__(model, ["forward"], gamma=gamma, lr=lr)
         self.target_model = copy.deepcopy(model)
+        self.mse_loss: Callable[[Tensor, Tensor], Tensor] = mse
         self.optimizer = adam(self.lr, model.parameters())
 
     def predict(self, obs: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ class DQN(Adapter):
             next_q = self.target_model(next_obs)
             best = losses.greedy_value(next_q, self.model(next_obs) if self._double else next_q)
             y = one_step_target(reward, terminal, self.gamma, best)
-        return mse(q, y)
+        return self.mse_loss(q.unsqueeze(1), y.unsqueeze(1))
 
 
 class DDQN(DQN):
