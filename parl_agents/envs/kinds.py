@@ -19,12 +19,14 @@ def of(env: Any, observation_space: Any, action_space: Any, critic_only: Collect
     observed, acted = (nests.leaves(spaces.as_nest(space)) for space in (observation_space, action_space))
     family = type(env.simulator if isinstance(env, FirstCopy) else env.unwrapped).__module__
     boxes = [part for part in acted if isinstance(part, gymnasium.spaces.Box)]
+    numbers = [part for part in observed if not spaces.image_shape(part)]
     is_team = not isinstance(env, gymnasium.Env)
     views = observation_space.values() if is_team else [observation_space]
     holds = {
         "default": True,
         "continuous": bool(boxes),
-        "many-actions": sum(map(spaces.size, boxes)) > 2,
+        "many-actions": (has_many := sum(map(spaces.size, boxes)) > 2),
+        "high-dimensional": has_many and not is_team and sum(map(spaces.size, numbers)) > 64,
         "tabular": all(map(spaces.choices, observed)),
         "mujoco": family.startswith("gymnasium.envs.mujoco"),
         "classic": family.startswith("gymnasium.envs.classic_control"),

@@ -16,12 +16,12 @@ layers:
     steps: 1_000_000
     num_envs: 16
     gae_lambda: 0.95
+  # As Tianshou's benchmark has it.
   many-actions:
-    rollout_steps: 16
-    learning_rate: 1.5e-3
-    normalize_advantages: true
-    gae_lambda: 0.92
-    initial_log_scale: -0.7
+    rollout_steps: 5
+    optimizer: rmsprop
+    learning_rate: 7.0e-4
+    entropy_coeff: 0.01
   mujoco:
     actors: 2
   classic:

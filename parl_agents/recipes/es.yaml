@@ -7,9 +7,9 @@ layers:
     steps: 1_000_000
     num_envs: 1
     rollout_steps: 1000
-    population: 32
-    noise_scale: 0.2
-    learning_rate: 0.1
+    population: 16
+    noise_scale: 0.1
+    learning_rate: 0.05
     learning_rate_schedule: linear
     max_grad_norm: null
     hidden_sizes: [16]

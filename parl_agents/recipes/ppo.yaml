@@ -28,6 +28,13 @@ layers:
     learning_rate: 6.0e-4
     gamma: 0.99
     gae_lambda: 0.95
+  # With more inputs, the same step on each weight moves the policy further.
+  high-dimensional:
+    learning_rate: 2.0e-4
+    epochs: 6
+    gamma: 0.98
+    gae_lambda: 0.9
+    initial_log_scale: -1.0
   # Before it can tell the states apart, it would give up every action that is penalised in most of them.
   tabular:
     rollout_steps: 128
@@ -52,10 +59,9 @@ layers:
     entropy_schedule: constant
     normalize_observations: true
     hidden_sizes: [128, 128]
-  simple_spread: &particles
+  simple_spread:
     gamma: 0.9
     gae_lambda: 0.8
-  simple_speaker_listener: *particles
   # Without much entropy, self-play forgets the positions that its own best lines avoid.
   turn-based:
     steps: 700_000
