@@ -21,6 +21,7 @@ HERE = Path(__file__).absolute().parent
 PEER_PACKAGES = [
     *("torch==2.13.0", "stable-baselines3==2.9.2", "sb3-contrib==2.9.2", "sbx-rl==0.28.0"),
     *("ale-py", "gymnasium[mujoco]", "opencv-python-headless", "numpy<2.3"),
+    *("box2d", "minatar", "minigrid"),  # For suite.py.
     *("signal-slot-mp", "colorlog", "filelock", "psutil", "tensorboardX", "threadpoolctl", "huggingface-hub"),
 ]
 SAMPLE_FACTORY = "sample-factory==2.1.1"
