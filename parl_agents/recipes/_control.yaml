@@ -14,7 +14,9 @@ layers:
   built-in-model:
     normalize_observations: true
     hidden_sizes: [128, 128]
+  # Noise that persists tips a walker over, and it may then learn to move on its back.
   many-actions:
+    correlated_noise: 0.0
     hidden_sizes: [256, 256]
   mujoco:
     steps: 1_000_000
