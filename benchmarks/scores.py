@@ -1,8 +1,8 @@
 """Trains with the shipped recipes, and prints each seed's result beside random play.
 
-    python benchmarks/scores.py 'pong-*' 'Hopper-ppo' --jobs 2
+    python benchmarks/scores.py 'pong-*' 'hidden-*' --jobs 2
 
-Runs that are already in --runs are reported and not trained again.
+Tasks with one agent and no memory are in suite.py. Runs that are already in --runs are reported and not trained again.
 """
 
 import argparse
@@ -29,7 +29,6 @@ class Case(NamedTuple):
     flags: str
     seeds: int
     measure: str
-    first_seed: int = 0
 
 
 PONG, SOLVE = "PongNoFrameskip-v4", "--until-return 18"
@@ -43,13 +42,6 @@ CASES = {
         f"{game}-ppo": Case("ppo", f"{game}NoFrameskip-v4", "--steps 1M", 1, "last 20 games")
         for game in ("Breakout", "SpaceInvaders")
     },
-    **{
-        f"{task}-{algorithm}": Case(algorithm, f"{task}-v5", f"--steps 1M {ALONE}", 3, "final policy")
-        for algorithm in ("ppo", "a2c")
-        for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant")
-    },
-    # Its recipe was tuned with the first seeds.
-    "Hopper-ppo": Case("ppo", "Hopper-v5", f"--steps 1M {ALONE}", 3, "final policy", first_seed=3),
     **{
         f"HalfCheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", "--steps 1M", 3, "final policy")
         for algorithm in ("a3c", "impala")
@@ -79,16 +71,6 @@ CASES = {
         for critic in ("central", "independent")
     },
     "pong-dqn": Case("dqn", PONG, f"{SOLVE} {ALONE}", 1, "steps to solve"),
-    "CartPole-dqn": Case("dqn", "CartPole-v1", "", 3, "final policy"),
-    **{
-        f"{task}-{algorithm}": Case(algorithm, env, flags, 3, "final policy")
-        for algorithm in ("sac", "td3")
-        for task, env, flags in (
-            ("Pendulum", "Pendulum-v1", ""),
-            ("HalfCheetah", "HalfCheetah-v5", "--steps 100k"),
-        )
-    },
-    "HalfCheetah-sac-1M": Case("sac", "HalfCheetah-v5", "--steps 1M", 1, "final policy"),
     "CartPole-reinforce": Case("reinforce", "CartPole-v1", "--steps 500k", 3, "final policy"),
     "grid-reinforce": Case("reinforce", "GridNavigation-v0", "", 3, "arrivals in %"),
 }
@@ -173,7 +155,7 @@ if __name__ == "__main__":
     if not chosen:
         parser.error("no case matches")
     folders = {
-        name: [arguments.runs / name / str(case.first_seed + i) for i in range(arguments.seeds or case.seeds)]
+        name: [arguments.runs / name / str(seed) for seed in range(arguments.seeds or case.seeds)]
         for name, case in chosen.items()
     }
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -1,7 +1,7 @@
 """QMIX, VDN and MADDPG with their recipes: the mean return of 100 greedy episodes.
 
 python benchmarks/teams.py two-step --seeds 0 1 2 [--set mixer=vdn]
-python benchmarks/teams.py foraging            # needs lbforaging
+python benchmarks/teams.py foraging[-tuned]    # needs lbforaging
 python benchmarks/teams.py speaker-listener
 """
 
@@ -48,10 +48,14 @@ class TwoStep(ParallelEnv):
         return dict.fromkeys(self.possible_agents, value)
 
 
+FORAGING = "Foraging-8x8-2p-2f-coop-v3"
+FOR_RARE_REWARDS = {"n_step": 5, "gamma": 0.95, "prioritized": True, "buffer_size": 500_000, "num_envs": 32}
+FOR_RARE_REWARDS |= {"exploration_steps": 200_000, "final_epsilon": 0.1}
 TASKS = {
     # As in the paper: 10,000 steps, all of them at random.
     "two-step": ("qmix", TwoStep, {"steps": 10_000, "final_epsilon": 1.0}),
-    "foraging": ("qmix", "Foraging-8x8-2p-2f-coop-v3", {"steps": 2_000_000}),
+    "foraging": ("qmix", FORAGING, {"steps": 2_000_000}),
+    "foraging-tuned": ("qmix", FORAGING, {"steps": 2_000_000} | FOR_RARE_REWARDS),
     "speaker-listener": ("maddpg", "mpe2.simple_speaker_listener_v4:parallel_env", {"steps": 200_000}),
 }
 

@@ -117,6 +117,7 @@ layers:
     correlated_noise: 0.0
     normalize_observations: false
     unit_invariant: false
+    stagger_episodes: false
   # Without these it balances the pole, and then drifts off the track again.
   classic+gru:
     epochs: 6
