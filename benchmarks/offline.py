@@ -22,6 +22,8 @@ import parl_agents as pa
 HOPPER, LANDER = "Hopper-v5", "LunarLander-v3"
 HALF_SCORE = 1500
 """About half of what SAC reaches on Hopper."""
+TEACHER = {"num_envs": 16, "rollout_steps": 256, "gamma": 0.993, "gae_lambda": 0.97, "entropy_coeff": 0.003}
+"""With PPO's general recipe, some seeds settle on a gait that ends in a fall."""
 PEER = {
     "hidden_sizes": [256, 256],
     "minibatch_size": 256,
@@ -56,7 +58,7 @@ def score(a, algorithm, data, label, **settings):
 
 
 def cloning(a):
-    teacher = a.teacher or train(a, "teacher", "ppo", HOPPER, seed=100)
+    teacher = a.teacher or train(a, "teacher", "ppo", HOPPER, seed=100, **TEACHER)
     if not (data := a.folder / "good").exists():
         pa.record(teacher, steps=100_000, out=data)
     print(f"the teacher: return {pa.evaluate(teacher).mean_return:.0f}")
