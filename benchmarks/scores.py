@@ -2,7 +2,7 @@
 
     python benchmarks/scores.py 'pong-*' 'hidden-*' --jobs 2
 
-Tasks with one agent and no memory are in suite.py. Runs that are already in --runs are reported and not trained again.
+Other tasks are in suite.py. Runs that are already in --runs are reported and not trained again.
 """
 
 import argparse
