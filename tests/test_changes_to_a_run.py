@@ -43,7 +43,9 @@ def test_another_environment_at_a_resume_is_named(train):
     ],
 )
 def test_an_edit_that_the_checkpoint_does_not_fit_is_named(train, warned, old, new, message):
-    config = train("sac", "Pendulum-v1", env_kwargs={"g": 9.0}, **TINY).dir / "config.yaml"
+    config = (
+        train("sac", "Pendulum-v1", env_kwargs={"g": 9.0}, learning_starts=16, **TINY).dir / "config.yaml"
+    )
     assert old in config.read_text()
     config.write_text(config.read_text().replace(old, new))
     pa.resume(config.parent, 32, quiet=True)

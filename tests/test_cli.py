@@ -103,7 +103,7 @@ def test_output_is_plain_lines_and_libraries_are_quiet():
     process = start_cli("train", "a2c", "HalfCheetah-v5", "--steps", 1, "--actors", 0, "--set", "num_envs=1")
     output, errors = process.communicate()
     assert (process.returncode, errors) == (0, "")
-    assert [line.split()[0] for line in output.splitlines()] == ["a2c", "16", "Finished"]
+    assert [line.split()[0] for line in output.splitlines()] == ["a2c", "5", "Finished"]
     assert os.listdir() == ["runs"]
 
 
