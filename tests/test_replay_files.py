@@ -52,6 +52,7 @@ def happened(buffer):
 def test_a_killed_run_has_the_buffer_of_its_last_checkpoint(train, tmp_path, caplog):
     settings = OFTEN | {
         "learning_rate_schedule": "constant",
+        "exploration_steps": 15_000,
         "prioritized": False,
     }
     flags = [part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")]
