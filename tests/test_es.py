@@ -50,11 +50,13 @@ def test_an_absent_agent_is_not_ranked():
     assert np.isnan(alg.fitness(SimpleNamespace(reward=-np.ones((3, 2)), valid=valid & False)))
 
 
-def test_a_cut_and_a_wish_for_noise_are_named(train):
+def test_a_cut_and_a_wish_for_noise_are_named(train, tmp_path):
     with pytest.warns(UserWarning, match="Episodes end at rollout_steps=5"):
         run = train("es", "Pendulum-v1", steps=1, population=2, rollout_steps=5)
     with pytest.warns(UserWarning, match="plays greedily"):
         pa.evaluate(run, 1, stochastic=True)
+    with pytest.warns(UserWarning, match="plays greedily"):
+        pa.record(run, steps=5, out=tmp_path / "steps.npz", stochastic=True)
 
 
 def test_each_actor_keeps_one_environment_on_resume():

@@ -26,7 +26,6 @@ from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
-from parl_agents.settings.evolution import ESSettings
 from parl_agents.settings.groups import (
     ActorSettings,
     AgentSettings,
@@ -216,7 +215,7 @@ def replan(
     if changes.get("actors") in (0, "0"):
         flat["cluster"] = flat["cluster_key"] = None
     flat |= changes
-    if isinstance(config.learner, ESSettings) and "actors" in changes and "num_envs" not in changes:
+    if config.learner.keeps_envs_per_actor and "actors" in changes and "num_envs" not in changes:
         copy_counts.keep_for_each_actor(flat, config.actors.envs_per_process)
     else:
         copy_counts.fit(flat, changes)

@@ -41,6 +41,8 @@ class AlgorithmSettings(Settings):
     """Every algorithm"""
 
     whole_episodes: ClassVar[bool] = False
+    keeps_envs_per_actor: ClassVar[bool] = False
+    """If a resumed run gets other `actors`, each has as many environments as before."""
     model_settings: ClassVar[type[NetworkSettings]] = NetworkSettings
     """Those of its built-in model."""
     action_kind: ClassVar[str] = "any actions"

@@ -15,6 +15,7 @@ class ESSettings(AlgorithmSettings):
     """Evolution strategies"""
 
     whole_episodes = True
+    keeps_envs_per_actor = True
     model_settings = ModelSettings
 
     gamma: Fraction = 1.0

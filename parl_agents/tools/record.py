@@ -81,7 +81,7 @@ def _player(
         policy = resolve(policy)
     if not (callable(policy) or (isinstance(policy, str) and policy == "random")):
         with matched(policy, env=env, **settings) as match:
-            yield match.environment, _of_agent(match.agent, not stochastic)
+            yield match.environment, _of_agent(match.agent, match.is_greedy(stochastic))
         return
     if env is None:
         raise InputError("To record a function or random play, give the environment too.")

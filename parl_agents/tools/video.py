@@ -50,7 +50,7 @@ def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, second
         scores: list[float] = []
         play = _moves if environment.is_turn_based else _steps
         with contextlib.closing(
-            play(match, env, lambda: as_rgb(_frame(env, name)), s, not stochastic, scores)
+            play(match, env, lambda: as_rgb(_frame(env, name)), s, match.is_greedy(stochastic), scores)
         ) as shots:
             frames = (shot() for shot in itertools.islice(shots, 0, math.ceil(s.seconds * fps), stride))
             with output.replacing(path) as partial:

@@ -85,15 +85,21 @@ class Match:
     opponents: Mapping[str, Fixed] = field(default_factory=dict)
     """In a turn-based game, for each player on whose side the agent is not."""
 
+    def is_greedy(self, stochastic: bool) -> bool:
+        """How the agent will act. If it cannot sample as asked, a warning says so."""
+        if stochastic and self.agent.alg.perturbs_weights:
+            warnings.warn(
+                "A policy of evolution strategies has no noise, so it plays greedily.", stacklevel=4
+            )
+            return True
+        return not stochastic
+
     def play(self, episodes: int, seed: int, greedy: bool, stream: Stream = Stream.EVALUATION) -> Evaluation:
         """Each episode has its own seed and is played to its end, so short ones are not favoured.
 
         The global random streams are left as they were.
         """
-        if not greedy and self.agent.alg.perturbs_weights:
-            warnings.warn(
-                "A policy of evolution strategies has no noise, so it plays greedily.", stacklevel=3
-            )
+        greedy = self.is_greedy(stochastic=not greedy)
         seeds = env_seeds(seed, stream, episodes)
         copies = min(self.copies, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
         played: list[Episode] = []
