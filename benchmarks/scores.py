@@ -2,7 +2,7 @@
 
     python benchmarks/scores.py 'pong-*' 'hidden-*' --jobs 2
 
-Other tasks are in suite.py. Runs that are already in --runs are reported and not trained again.
+Other tasks are in suite.py and games.py. Runs that are already in --runs are reported and not trained again.
 """
 
 import argparse
@@ -38,10 +38,6 @@ CASES = {
     "pong-ppo": Case("ppo", PONG, SOLVE, 5, "steps to solve"),
     "pong-impala": Case("impala", PONG, SOLVE, 3, "steps to solve"),
     "pong-a2c": Case("a2c", PONG, SOLVE, 1, "steps to solve"),
-    **{
-        f"{game}-ppo": Case("ppo", f"{game}NoFrameskip-v4", "--steps 1M", 1, "last 20 games")
-        for game in ("Breakout", "SpaceInvaders")
-    },
     **{
         f"HalfCheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", "--steps 1M", 3, "final policy")
         for algorithm in ("a3c", "impala")
@@ -99,8 +95,6 @@ def result(case: Case, out: Path) -> float:
         raise SystemExit(f"{out} did not run to its end. Remove it, and it is trained again.")
     if case.measure == "steps to solve":
         return summary["steps"] if summary["status"] == "reached_return" else float("inf")
-    if case.measure == "last 20 games":
-        return summary["mean_return"]
     if case.measure == "arrivals in %":
         limit = pa.make_env(out).spec.max_episode_steps
         return 100 * statistics.fmean(length < limit for length in pa.evaluate(out, 500).lengths)

@@ -85,24 +85,29 @@ layers:
     learning_rate: 5.0e-4
     gamma: 0.99
     entropy_coeff: 0.01
+  # With a third of this entropy bonus, it can settle early on one safe routine, such as hugging a wall.
   atari:
+    steps: 1_500_000
     actors: 1
     overlap: true
+    num_envs: 32
     rollout_steps: 32
     epochs: 2
     minibatch_size: 128
     learning_rate: 7.0e-4
     clip_range: 0.3
-    gae_lambda: 0.9
+    entropy_coeff: 0.03
+    entropy_schedule: linear
     vf_loss_coeff: 2.0
     scale_rewards: false
     unit_invariant: false
   pong:
     steps: 800_000
+    num_envs: 16
     epochs: 3
     entropy_coeff: 0.02
-    entropy_schedule: linear
     gamma: 0.98
+    gae_lambda: 0.9
     vf_loss_coeff: 4.0
   # A sequence is as long as a rollout, and its steps cannot be computed side by side.
   memory:

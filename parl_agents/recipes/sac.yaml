@@ -5,3 +5,7 @@ layers:
   default:
     entropy_coeff: 0.01
     policy_delay: 2
+  many-actions:
+    learning_rate_schedule: linear
+  high-dimensional:
+    n_step: 1
