@@ -66,6 +66,28 @@ def test_ppo_tells_1000_from_1001(train, normalizes, learns):
     assert (pa.evaluate(run.dir, 20, env=env).mean_return == 0) == learns
 
 
+def test_observations_get_the_standard_deviation_that_is_asked_for():
+    settings = AgentSettings(normalize_observations=True, unit_invariant=True, observation_scale=0.3)
+    preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
+    obs = np.random.randn(100, 2) * [1, 50] + 7
+    preprocessing.absorb({"obs": Moments.of(obs)})
+    np.testing.assert_allclose(
+        preprocessing.observations(obs), 0.3 * (obs - obs.mean(0)) / obs.std(0), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("old", "new"), [(1.0, 0.3), (0.3, 1.0), (0.3, 0.5)])
+def test_weights_that_were_learned_with_another_scale_are_named(train, caplog, old, new):
+    settings = SMALL | {"steps": 64, "epochs": 1}
+    first = train("ppo", Cue, observation_scale=old, **settings)
+    train("ppo", Cue, observation_scale=old, init_from=first.dir, **settings)
+    assert "observation_scale" not in caplog.text
+    second = train("ppo", Cue, observation_scale=new, init_from=first.dir, **settings)
+    assert "observation_scale=0.3" in caplog.text
+    with pytest.raises(ValueError, match=r"observation_scale=0\.3"):
+        second.agent.set_weights(first.agent.get_weights())
+
+
 @pytest.mark.parametrize("returns", [[0.0] * 9999 + [50.0], [-50.0] * 100], ids=["rare", "all alike"])
 def test_returns_get_one_size_however_they_are_spread(returns):
     scaler = RewardScaler(0.99, invariant=True)
@@ -147,3 +169,23 @@ def test_small_returns_keep_their_digits(train, capsys):
 )
 def test_a_recipes_random_start_gives_way(settings, starts):
     assert plan("sac", functools.partial(Cue, True), None, settings)[0].learner.learning_starts == starts
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+def test_atari_rewards_are_clipped_unless_they_are_scaled(algorithm):
+    def clips_and_scales(**settings):
+        config = plan(algorithm, "ALE/Qbert-v5", None, settings)[0]
+        return config.environment.clip_rewards, config.agent.scale_rewards
+
+    assert clips_and_scales() == (False, True)
+    assert clips_and_scales(scale_rewards=False) == (True, False)
+    assert clips_and_scales(scale_rewards=False, clip_rewards=False) == (False, False)
+
+
+def test_weights_without_a_scale_of_rewards_load_into_an_agent_that_has_one(train):
+    unscaled, scaled = (train("ppo", Cue, steps=64, scale_rewards=one, **SMALL) for one in (False, True))
+    with pytest.raises(pa.InputError, match="other preprocessing"):
+        unscaled.agent.set_weights(scaled.agent.get_weights())
+    scaled.agent.set_weights(unscaled.agent.get_weights())
+    np.testing.assert_array_equal(model_weights(scaled), model_weights(unscaled))
+    assert scaled.agent.preprocessing.rewards.moments.samples == 64

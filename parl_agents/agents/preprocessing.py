@@ -30,7 +30,7 @@ class Preprocessing:
         self._gamma, self._is_invariant = gamma, settings.unit_invariant
         self.observations = ObservationPreprocessor(observation_space, settings, raw)
         self.rewards = RewardScaler(gamma, settings.unit_invariant) if settings.scale_rewards else None
-        self._watch = OutlierWatch()
+        self._watch, self._scale = OutlierWatch(), settings.observation_scale
 
     def measure(self, rollout: Rollout) -> dict[str, Moments]:
         measured = self.observations.measure(rollout.obs, rollout.valid)
@@ -70,13 +70,17 @@ class Preprocessing:
             self._watch.see(measured, self._moments())
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        return {
+        """A scale is in a name, so that weights which were learned with another are told apart."""
+        is_scaled = self._scale != 1 and self.observations.is_standardizing
+        scale = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
+        return scale | {
             f"{PREFIX}{path}/{field}": np.array(array)
             for path, moments in self._moments().items()
             for field, array in moments._asdict().items()
         }
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        weights = self._completed(weights)
         moments = {
             path: Moments(*(np.array(weights[f"{PREFIX}{path}/{field}"]) for field in Moments._fields))
             for path in self._moments()
@@ -87,13 +91,18 @@ class Preprocessing:
         """Refuse weights that were learned with other preprocessing."""
         ours, theirs = (
             {name: array.shape for name, array in side.items() if name.startswith(PREFIX)}
-            for side in (self.get_weights(), weights)
+            for side in (self.get_weights(), self._completed(weights))
         )
         if ours != theirs:
             raise InputError(
                 "The weights were learned with other preprocessing: "
                 f"they have {theirs}, and this agent has {ours}."
             )
+
+    def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """A missing scale of rewards does not change the policy, so ours stays."""
+        own = {name: one for name, one in self.get_weights().items() if name.startswith(f"{PREFIX}{RETURN}/")}
+        return own | dict(weights)
 
     def _merge(self, statistics: Sequence[Mapping[str, Moments]], paths: Collection[str]) -> None:
         for measured in statistics:

@@ -52,6 +52,8 @@ def _idle(config: Config, environment: Environment) -> Iterator[tuple[str, str]]
         yield "correlated_noise noise_steps", "on a Beta distribution"
     if not (config.agent.normalize_observations or config.agent.scale_rewards):
         yield "unit_invariant", "without normalize_observations or scale_rewards"
+    if not config.agent.normalize_observations:
+        yield "observation_scale", "without normalize_observations"
     if network.get("memory") == "none":
         yield "memory_size memory_window", "without a memory"
     if isinstance(s, (CQLSettings, MADDPGSettings)) and not any(isinstance(part, Box) for part in acted):

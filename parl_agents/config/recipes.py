@@ -52,19 +52,26 @@ def layer_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> li
     return [kinds[0], "built-in-model", *kinds[1:], *with_memory]
 
 
-class _Room(Settings):
+class _Chosen(Settings):
     steps: Count = 1_000_000
     buffer_size: Count = 1_000_000
+    scale_rewards: bool = False
 
 
 def fitted(chosen: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's random start and its fall of ε give way to a short run, and the start to a small buffer."""
-    if "learning_starts" not in chosen and "exploration_steps" not in chosen:
+    """A recipe's settings, of which some give way to those that are `given`.
+
+    The random start and the fall of ε give way to a short run, and the start to a small buffer.
+    A recipe that scales rewards in the place of clipping them clips them if they are not to be scaled.
+    """
+    if not chosen.keys() & {"learning_starts", "exploration_steps", "clip_rewards"}:
         return chosen
-    room = _Room.parse({key: one for key, one in {**chosen, **given}.items() if key in _Room.model_fields})
+    s = _Chosen.parse({key: one for key, one in {**chosen, **given}.items() if key in _Chosen.model_fields})
+    if "clip_rewards" in chosen and not s.scale_rewards:
+        chosen = chosen | {"clip_rewards": True}
     most = {
-        "learning_starts": max(1000, min(room.steps // 5, room.buffer_size)),
-        "exploration_steps": max(1000, room.steps // 4),
+        "learning_starts": max(1000, min(s.steps // 5, s.buffer_size)),
+        "exploration_steps": max(1000, s.steps // 4),
     }
     return chosen | {key: min(chosen[key], most[key]) for key in most if key in chosen}
 

@@ -35,7 +35,7 @@ class ObservationPreprocessor:
     def __init__(self, space: Any, settings: AgentSettings, raw: Collection[str] = ()) -> None:
         self._nest = spaces.as_nest(space)
         self._spaces = nests.named_leaves(self._nest, "obs")
-        self._is_invariant = settings.unit_invariant
+        self._is_invariant, self._scale = settings.unit_invariant, settings.observation_scale
         self._running: list[str] = []
         self._frames: list[str] = []
         self._scaled: list[str] = []
@@ -53,6 +53,10 @@ class ObservationPreprocessor:
             path: Moments.empty(self._spaces[path].shape) for path in self._running + self._frames
         }
         self._refresh()
+
+    @property
+    def is_standardizing(self) -> bool:
+        return bool(self._running)
 
     @property
     def needs_frames(self) -> bool:
@@ -84,7 +88,7 @@ class ObservationPreprocessor:
     def _refresh(self) -> None:
         affine: dict[str, tuple[Any, Any]] = dict.fromkeys(self._scaled, (0.0, 1 / 255))
         for path in self._running:
-            affine[path] = self.moments[path].mean, self._standardizing(self.moments[path])
+            affine[path] = self.moments[path].mean, self._scale * self._standardizing(self.moments[path])
         for path in self._frames:
             samples, mean, variance = self.moments[path]
             # An image that never changed under random play gives no scale.

@@ -29,7 +29,13 @@ layers:
     final_epsilon: 0.01
     updates_per_step: 0.0625
     target_update_every: 200
+  # In the same time, new steps teach more than further replay, or the second pass of double Q-learning.
   atari:
+    updates_per_step: 0.03125
+    target_update_every: 100
+    double: false
+    n_step: 5
+    learning_rate: 7.0e-4
     scale_rewards: false
     unit_invariant: false
     buffer_size: 1_000_000
@@ -37,8 +43,10 @@ layers:
     actors: 1
     overlap: true
   pong:
+    updates_per_step: 0.0625
+    target_update_every: 200
+    double: true
     gamma: 0.98
-    n_step: 5
     learning_rate: 5.0e-4
 search:
   target_update_every: [50, 100, 250, 1000]

@@ -33,11 +33,23 @@ layers:
     entropy_coeff: 0.01
     normalize_advantages: true
   atari:
+    steps: 1_500_000
     actors: 1
-    vf_loss_coeff: 2.0
-    scale_rewards: false
-  pong:
+    num_envs: 32
+    rollout_steps: 16
+    vtrace_lambda: 0.95
+    entropy_coeff: 0.03
     entropy_schedule: linear
+    vf_loss_coeff: 2.0
+    clip_rewards: false
+  pong:
+    steps: 1_000_000
+    num_envs: 16
+    rollout_steps: 32
+    vtrace_lambda: 0.92
+    entropy_coeff: 0.01
+    clip_rewards: true
+    scale_rewards: false
     gamma: 0.98
     vf_loss_coeff: 4.0
 search:

@@ -99,9 +99,11 @@ layers:
     entropy_coeff: 0.03
     entropy_schedule: linear
     vf_loss_coeff: 2.0
-    scale_rewards: false
+    clip_rewards: false
     unit_invariant: false
   pong:
+    clip_rewards: true
+    scale_rewards: false
     steps: 800_000
     num_envs: 16
     epochs: 3

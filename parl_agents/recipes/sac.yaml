@@ -9,3 +9,4 @@ layers:
     learning_rate_schedule: linear
   high-dimensional:
     n_step: 1
+    observation_scale: 0.3

@@ -191,9 +191,11 @@ class AgentSettings(Settings):
 
     normalize_observations: bool = False
     """Standardise Box observations other than images by their running mean and variance."""
+    observation_scale: Positive = Field(1.0, le=10)
+    """The standard deviation that `normalize_observations` gives them."""
     scale_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return."""
     unit_invariant: bool = False
-    """Those two give the same numbers [in any units](algorithms.md#units), from the first step on."""
+    """Normalisers give the same numbers [in any units](algorithms.md#units), from the first step on."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
     """uint8 images stay as they are, are divided by 255, or are centred on random play's mean frame."""

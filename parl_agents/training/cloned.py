@@ -19,7 +19,7 @@ from parl_agents.errors import InputError
 from parl_agents.storage import checkpoints
 from parl_agents.storage.run_folder import RunFolder
 
-_OF_THE_INPUTS = ("normalize_observations", "unit_invariant", "frame_normalization")
+_OF_THE_INPUTS = ("normalize_observations", "observation_scale", "unit_invariant", "frame_normalization")
 _OF_THE_FRAMES = ("frame_size", "frame_stack", "grayscale")
 _UNSEEN = 5.0
 """By how much the logit of an option that the data lacked begins below the others."""
@@ -30,6 +30,7 @@ def settings(algorithm: Any, model: Any, given: Mapping[str, Any]) -> dict[str, 
     if not (folder := _offline_run(given.get("init_from"))):
         return dict(given)
     recipe, stored = recipes.of(algorithm), config_file.read(folder.config, stored=True)
+    stored.setdefault("observation_scale", 1.0)
     kind = recipe.model_settings if model is None else None
     network = kind().model_dump() if kind and "hidden_sizes" in stored else {}
     inherited = network | {key: stored[key] for key in (*network, *_OF_THE_INPUTS) if key in stored}
