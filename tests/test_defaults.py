@@ -83,7 +83,7 @@ def test_weights_that_were_learned_with_another_scale_are_named(train, caplog, o
     train("ppo", Cue, observation_scale=old, init_from=first.dir, **settings)
     assert "observation_scale" not in caplog.text
     second = train("ppo", Cue, observation_scale=new, init_from=first.dir, **settings)
-    assert "observation_scale=0.3" in caplog.text
+    assert f"Set observation_scale={old} to keep it" in caplog.text
     with pytest.raises(ValueError, match=r"observation_scale=0\.3"):
         second.agent.set_weights(first.agent.get_weights())
 
@@ -138,6 +138,7 @@ def test_what_the_normalisers_hide_is_named(recwarn, warned):
         ("es", {"correlated_noise": 0.5}, "correlated_noise: .* in es"),
         ("sac", {"memory_size": 8}, "memory_size: .* without a memory"),
         ("oac", {"critics": 1, "beta": 2}, "beta: .* one critic"),
+        ("sac", {"priority_exponent": 0.9}, "priority_exponent: .* without prioritized"),
         ("td3", {"steps": 900}, "ends before learning_starts=1,000"),
     ],
 )
@@ -189,3 +190,14 @@ def test_weights_without_a_scale_of_rewards_load_into_an_agent_that_has_one(trai
     scaled.agent.set_weights(unscaled.agent.get_weights())
     np.testing.assert_array_equal(model_weights(scaled), model_weights(unscaled))
     assert scaled.agent.preprocessing.rewards.moments.samples == 64
+
+
+def test_the_statistics_of_another_game_are_not_taken_over(train, caplog):
+    settings = {"steps": 32, "num_envs": 2, "rollout_steps": 16, "actors": 0, "frame_normalization": "scale"}
+    first = train("ppo", "ALE/Qbert-v5", **settings)
+    for game, samples in (("QbertNoFrameskip-v4", 64), ("ALE/SpaceInvaders-v5", 32)):
+        run = train("ppo", game, init_from=first.dir, **settings)
+        assert run.agent.preprocessing.rewards.moments.samples == samples
+    assert not caplog.text
+    train("ppo", "ALE/Qbert-v5", init_from=first.dir, **settings | {"frame_normalization": "none"})
+    assert "Set frame_normalization=scale to keep it" in caplog.text

@@ -94,9 +94,12 @@ class Preprocessing:
             for side in (self.get_weights(), self._completed(weights))
         )
         if ours != theirs:
+            had, has = (
+                dict(sorted(a.items() - b.items())) or "none" for a, b in ((theirs, ours), (ours, theirs))
+            )
             raise InputError(
-                "The weights were learned with other preprocessing: "
-                f"they have {theirs}, and this agent has {ours}."
+                "The weights were learned with other preprocessing. "
+                f"Arrays that only they have: {had}. That only this agent has: {has}."
             )
 
     def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -72,7 +72,11 @@ class DQN(OffPolicy[DQNSettings]):
     def check_model(self, obs: Nest, batch: int) -> None:
         q = self.model(obs)
         quantiles = q.shape[2:3] if paddle.is_tensor(q) else []
-        check_shape("action values", q, [batch, int(self.action_space.n), *quantiles])
+        check_shape(
+            "values of each action's quantiles" if quantiles else "action values",
+            q,
+            [batch, int(self.action_space.n), *quantiles],
+        )
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:

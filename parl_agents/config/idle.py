@@ -60,6 +60,8 @@ def _idle(config: Config, environment: Environment) -> Iterator[tuple[str, str]]
         yield "action_samples entropy_coeff exploration_noise", "on discrete actions"
     if config.replay and not config.replay.hindsight:
         yield "hindsight_fraction", "without hindsight=true"
+    if config.replay and not config.replay.prioritized:
+        yield "priority_exponent importance_exponent", "without prioritized=true"
     if getattr(s, "mixer", None) == "vdn":
         yield "mixer_size", "with mixer=vdn"
     if isinstance(s, OACSettings) and network.get("critics") == 1:

@@ -192,7 +192,7 @@ class AgentSettings(Settings):
     normalize_observations: bool = False
     """Standardise Box observations other than images by their running mean and variance."""
     observation_scale: Positive = Field(1.0, le=10)
-    """The standard deviation that `normalize_observations` gives them."""
+    """The standard deviation that `normalize_observations` gives them, at most 10."""
     scale_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return."""
     unit_invariant: bool = False

@@ -18,6 +18,7 @@ from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError
 from parl_agents.storage import checkpoints
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training import warm_start
 
 _OF_THE_INPUTS = ("normalize_observations", "observation_scale", "unit_invariant", "frame_normalization")
 _OF_THE_FRAMES = ("frame_size", "frame_stack", "grayscale")
@@ -123,11 +124,5 @@ def _misfit(source: Path, old: Any, new: Any) -> InputError:
 
 
 def _offline_run(source: Any) -> RunFolder | None:
-    """`source` is a run's folder, or a checkpoint's folder or file within it."""
-    if not source:
-        return None
-    path = Path(str(source)).expanduser()
-    for root in (path, *(one.parent for one in list(path.parents)[:2] if one.name == "checkpoints")):
-        if (folder := RunFolder(root)).config.is_file():
-            return folder if "held_out" in config_file.read(folder.config, stored=True) else None
-    return None
+    folder = warm_start.run_of(source) if source else None
+    return folder if folder and "held_out" in config_file.read(folder.config, stored=True) else None

@@ -187,6 +187,7 @@ def _checked_factory(
         if config.run.init_from:
             source = folder.locate(config.run.init_from)
             weights = cloned.fitted(warm_start.read(source), source, environment)
+            weights = warm_start.carried_over(weights, source, config)
             weights = {key: array for key, array in weights.items() if not key.startswith("fixed/")}
         taken = {
             name: frozen.read(name, _located(role, folder), environment)

@@ -5,12 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import gymnasium
 import numpy as np
 import safetensors.numpy
 
+from parl_agents.config import config_file
+from parl_agents.config.config import Config
 from parl_agents.errors import InputError
 from parl_agents.storage import checkpoints
+from parl_agents.storage.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
 _Weights = dict[str, np.ndarray]
@@ -33,6 +38,30 @@ def read(path: Path) -> _Weights:
     if not (isinstance(found, Mapping) and all(isinstance(one, np.ndarray) for one in found.values())):
         raise InputError(f"Cannot start from {path} (init_from): it holds other things than arrays by name.")
     return dict(found)
+
+
+def run_of(source: Any) -> RunFolder | None:
+    """`source` is a run's folder, or a checkpoint's folder or file within it."""
+    path = Path(str(source)).expanduser()
+    roots = path, *(one.parent for one in list(path.parents)[:2] if one.name == "checkpoints")
+    return next((folder for folder in map(RunFolder, roots) if folder.config.is_file()), None)
+
+
+def carried_over(weights: _Weights, source: Path, config: Config) -> _Weights:
+    """Without the statistics of another game. A warning names inputs that are scaled otherwise than there."""
+    if not (folder := run_of(source)):
+        return weights
+    stored, ours = config_file.read(folder.config, stored=True), config.agent
+    games = {_game(stored.get("env")), _game(config.env)}
+    if len(games) == 2 and None not in games:
+        weights = {name: array for name, array in weights.items() if not _is_normalizer(name)}
+    for key in ["frame_normalization"] + ["observation_scale"] * ours.normalize_observations:
+        if (old := stored.get(key, type(ours).model_fields[key].default)) != getattr(ours, key):
+            _log.warning(
+                f"{source} (init_from) learned with {key}={old}, and this run has {getattr(ours, key)}, "
+                f"so the policy may act otherwise. Set {key}={old} to keep it."
+            )
+    return weights
 
 
 def merged(new: _Weights, given: _Weights, source: str) -> _Weights:
@@ -63,3 +92,9 @@ def merged(new: _Weights, given: _Weights, source: str) -> _Weights:
 
 def _is_normalizer(name: str) -> bool:
     return "preprocessing" in name.split("/")
+
+
+def _game(env: Any) -> str | None:
+    """The same for all of an Atari game's ids."""
+    spec = gymnasium.registry.get(str(env))
+    return spec.kwargs.get("game") if spec and "ale_py" in str(spec.entry_point) else None
