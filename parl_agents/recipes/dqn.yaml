@@ -29,7 +29,7 @@ layers:
     final_epsilon: 0.01
     updates_per_step: 0.0625
     target_update_every: 200
-  # In the same time, new steps teach more than further replay, or the second pass of double Q-learning.
+  # Sized so that the learner keeps up with one actor.
   atari:
     updates_per_step: 0.03125
     target_update_every: 100
