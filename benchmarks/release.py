@@ -66,6 +66,12 @@ def compare_weights(trees: list[Path]) -> None:
             print(f"| {name} | {max(np.abs(ours[key] - theirs[key]).max() for key in theirs):.1e} |")
 
 
+def known(settings: dict, tree: Path) -> dict:
+    """Without the settings that came after that tree. The cases give them only to switch them off."""
+    then, now = ((one / "docs/settings.md").read_text() for one in (tree, ROOT))
+    return {key: one for key, one in settings.items() if f"| `{key}` |" in then or f"| `{key}` |" not in now}
+
+
 def compare_speed(trees: list[Path], names: list[str], rounds: int) -> None:
     """Each tree runs its own benchmarks/, in the first of our ways."""
     print("| case | the release, steps/s | this tree | ratio of medians |\n|---|---|---|---|")
@@ -77,7 +83,8 @@ def compare_speed(trees: list[Path], names: list[str], rounds: int) -> None:
             for tree, own in zip(trees, speeds, strict=True):
                 os.environ["PYTHONPATH"] = str(tree)
                 script = str(tree / "benchmarks" / side.script)
-                own.append(speed.measure(side._replace(script=script), settings | side.ways[0])[0])
+                given = known(settings | side.ways[0], tree)
+                own.append(speed.measure(side._replace(script=script), given)[0])
         cells = ["; ".join(f"{one:,.0f}" for one in own) for own in speeds]
         ratio = statistics.median(speeds[1]) / statistics.median(speeds[0])
         print(f"| {name} | {cells[0]} | {cells[1]} | {ratio:.2f} |", flush=True)

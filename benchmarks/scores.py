@@ -68,7 +68,7 @@ CASES = {
     },
     "pong-dqn": Case("dqn", PONG, f"{SOLVE} {ALONE}", 1, "steps to solve"),
     "CartPole-reinforce": Case("reinforce", "CartPole-v1", "--steps 500k", 3, "final policy"),
-    "grid-reinforce": Case("reinforce", "GridNavigation-v0", "", 3, "arrivals in %"),
+    "grid-reinforce": Case("reinforce", "GridNavigation-v0", "--steps 150k", 3, "arrivals in %"),
 }
 
 

@@ -14,10 +14,6 @@ layers:
     baseline: true
   pixels:
     learning_rate: 5.0e-4
-  GridNavigation:
-    steps: 150_000
-    rollout_steps: 200
-    gamma: 0.95
 search:
   entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]
   baseline: [false, true]
