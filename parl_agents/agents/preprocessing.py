@@ -73,11 +73,7 @@ class Preprocessing:
         """A scale is in a name, so that weights which were learned with another are told apart."""
         is_scaled = self._scale != 1 and self.observations.is_standardizing
         scale = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
-        return scale | {
-            f"{PREFIX}{path}/{field}": np.array(array)
-            for path, moments in self._moments().items()
-            for field, array in moments._asdict().items()
-        }
+        return scale | _as_weights(self._moments())
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         weights = self._completed(weights)
@@ -104,7 +100,7 @@ class Preprocessing:
 
     def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """A missing scale of rewards does not change the policy, so ours stays."""
-        own = {name: one for name, one in self.get_weights().items() if name.startswith(f"{PREFIX}{RETURN}/")}
+        own = _as_weights({RETURN: self.rewards.moments}) if self.rewards else {}
         return own | dict(weights)
 
     def _merge(self, statistics: Sequence[Mapping[str, Moments]], paths: Collection[str]) -> None:
@@ -120,3 +116,11 @@ class Preprocessing:
 
     def _moments(self) -> dict[str, Moments]:
         return self.observations.moments | ({RETURN: self.rewards.moments} if self.rewards else {})
+
+
+def _as_weights(moments: Mapping[str, Moments]) -> dict[str, np.ndarray]:
+    return {
+        f"{PREFIX}{path}/{field}": np.array(array)
+        for path, one in moments.items()
+        for field, array in one._asdict().items()
+    }
