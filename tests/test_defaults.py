@@ -147,6 +147,13 @@ def test_a_setting_without_effect_is_named(algorithm, settings, message):
         idle.warn(*plan(algorithm, functools.partial(Cue, True), None, settings), settings)
 
 
+@pytest.mark.parametrize("env", ["Pendulum-v1", "FrozenLake-v1", "ALE/Pong-v5"])
+def test_a_scale_for_observations_that_are_not_standardised_is_named(env, warned):
+    settings = {"normalize_observations": True, "observation_scale": 0.5}
+    idle.warn(*plan("ppo", env, None, settings), settings)
+    assert ("observation_scale: that has no effect" in warned()) == (env != "Pendulum-v1")
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "es"])
 def test_a_whole_config_has_no_such_setting(algorithm, warned):
     flat = plan(algorithm, "Pendulum-v1", None, {})[0].flat()

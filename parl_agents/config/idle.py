@@ -44,6 +44,7 @@ def _idle(config: Config, environment: Environment) -> Iterator[tuple[str, str]]
     """The names of settings, and why."""
     s, network = config.learner, dict(config.network)
     acted = nests.leaves(spaces.as_nest(environment.action_space))
+    seen = nests.leaves(spaces.as_nest(environment.observation_space))
     if isinstance(s, (OfflineSettings, ESSettings)):
         yield "correlated_noise noise_steps", f"in {config.algorithm}, which samples no actions to learn from"
     elif not s.correlated_noise:
@@ -54,6 +55,8 @@ def _idle(config: Config, environment: Environment) -> Iterator[tuple[str, str]]
         yield "unit_invariant", "without normalize_observations or scale_rewards"
     if not config.agent.normalize_observations:
         yield "observation_scale", "without normalize_observations"
+    elif not any(isinstance(part, Box) and not spaces.image_shape(part) for part in seen):
+        yield "observation_scale", "on images and discrete observations"
     if network.get("memory") == "none":
         yield "memory_size memory_window", "without a memory"
     if isinstance(s, (CQLSettings, MADDPGSettings)) and not any(isinstance(part, Box) for part in acted):
