@@ -35,8 +35,8 @@ PONG, SOLVE = "PongNoFrameskip-v4", "--until-return 18"
 # A synchronous algorithm learns the same with any number of actors, so each of these takes one core.
 ALONE = "--actors 0"
 CASES = {
-    "pong-ppo": Case("ppo", PONG, SOLVE, 5, "steps to solve"),
-    "pong-impala": Case("impala", PONG, SOLVE, 3, "steps to solve"),
+    "pong-ppo": Case("ppo", PONG, SOLVE, 10, "steps to solve"),
+    "pong-impala": Case("impala", PONG, SOLVE, 5, "steps to solve"),
     "pong-a2c": Case("a2c", PONG, SOLVE, 1, "steps to solve"),
     **{
         f"HalfCheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", "--steps 1M", 3, "final policy")
@@ -139,6 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="+", help=f"patterns over: {', '.join(CASES)}")
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
     parser.add_argument("--seeds", type=int, help="how many (default: the case's own)")
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     arguments = parser.parse_args()
     chosen = {
@@ -149,7 +150,10 @@ if __name__ == "__main__":
     if not chosen:
         parser.error("no case matches")
     folders = {
-        name: [arguments.runs / name / str(seed) for seed in range(arguments.seeds or case.seeds)]
+        name: [
+            arguments.runs / name / str(arguments.first_seed + i)
+            for i in range(arguments.seeds or case.seeds)
+        ]
         for name, case in chosen.items()
     }
     with ThreadPoolExecutor(arguments.jobs) as pool:

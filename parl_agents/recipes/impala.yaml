@@ -43,9 +43,7 @@ layers:
     vf_loss_coeff: 2.0
     clip_rewards: false
   pong:
-    steps: 1_000_000
     num_envs: 16
-    rollout_steps: 32
     vtrace_lambda: 0.92
     entropy_coeff: 0.01
     clip_rewards: true
