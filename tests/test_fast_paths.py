@@ -1,6 +1,8 @@
 """Each fast path against Paddle's stock way."""
 
 import copy
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -93,6 +95,16 @@ def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
     for batch in range(100, 112):
         fast(paddle.zeros([batch, 4, 40, 44])).sum().backward()
     assert 0 < sum(plan.size for _, plan in passes.Pass._shelf._plans) <= 20e6
+
+
+def test_a_program_that_still_holds_an_output_ends_in_silence():
+    program = (
+        "import parl_agents, paddle\n"
+        "from parl_agents.models.image_encoders import small\n"
+        "y = small((4, 42, 42))(paddle.zeros([2, 4, 42, 42]))"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert "Traceback" not in ended.stderr
 
 
 def test_two_passes_that_wait_for_their_gradients_keep_their_own_activations():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,8 +48,6 @@ class _Shelf:
     def __init__(self) -> None:
         self._plans: list[tuple[Any, Plan]] = []
         self._size, self._lock = 0, threading.RLock()
-        self._lent: set[Plan] = set()
-        """Else a plan would be finalised with a pass in a reference cycle, as it comes back."""
 
     def take(self, key: Any) -> Plan:
         with self._lock:
@@ -59,14 +58,12 @@ class _Shelf:
                 self._size -= plan.size
             else:
                 plan = None
-        self._lent.add(plan := plan or Plan(*key))
-        return plan
+        return plan or Plan(*key)
 
-    def put(self, key: Any, plan: Plan) -> None:
+    def put(self, *pieces: _Piece) -> None:
         with self._lock:
-            self._lent.discard(plan)
-            self._plans.append((key, plan))
-            self._size += plan.size
+            self._plans += [(piece.key, piece.plan) for piece in pieces]
+            self._size += sum(piece.plan.size for piece in pieces)
             while self._size > _MOST_IDLE_BYTES:
                 self._size -= self._plans.pop(0)[1].size
 
@@ -92,6 +89,7 @@ class Pass:
             self._cuts += [(i, start, min(rows, batch - start)) for start in range(0, batch, rows)]
         if keep:
             self._pieces = [self._borrow(*cut) for cut in self._cuts]
+            weakref.finalize(self, self._shelf.put, *self._pieces).atexit = False
 
     def new_outputs(self) -> list[Tensor]:
         return list(map(_empty, self.shapes))
@@ -118,7 +116,7 @@ class Pass:
 
         def run_once(cut: tuple[int, int, int]) -> None:
             point(piece := self._borrow(*cut)).run()
-            self._shelf.put(piece.key, piece.plan)
+            self._shelf.put(piece)
 
         if self._keeps:
             self._each(dnnl.Program.run, list(map(point, self._pieces)))
@@ -143,10 +141,6 @@ class Pass:
                 for total, part in zip(sums[piece.network], share, strict=True):
                     paddle._C_ops.add_(total, part)
         return [gradient for share in sums.values() for gradient in share]
-
-    def __del__(self) -> None:
-        for piece in self._pieces:
-            self._shelf.put(piece.key, piece.plan)
 
     def _each(self, function: Any, items: Sequence[Any]) -> None:
         if self._is_shared:
