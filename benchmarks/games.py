@@ -1,6 +1,6 @@
-"""Trains an algorithm's general Atari recipe on six games with sticky actions, beside the published scores.
+"""Trains algorithms' general Atari recipes on six games with sticky actions, beside the published scores.
 
-    python benchmarks/games.py ppo --seeds 0 1 --figure docs/atari-curves.png
+    python benchmarks/games.py ppo impala --seeds 0 1 --figure docs/atari-curves.png
     python benchmarks/games.py dqn --games Qbert --set steps=300000 quantiles=32 --runs runs/quantiles
 
 A score is the mean of the training games that ended in the last tenth of a run. Tune on seeds from 100.
@@ -41,6 +41,8 @@ GAMES = {
     "MsPacman": Published(307, 1081, 1763),
 }
 PUBLISHED_STEPS, PROBE_EVERY, WINDOW = 1_000_000, 50_000, 20
+Results = dict[str, dict[str, list[np.ndarray]]]
+"""By game, and then by algorithm: what `trained` gave for each seed."""
 
 
 class DeadUnits:
@@ -85,55 +87,68 @@ def score(episodes: np.ndarray) -> float:
     return float(episodes[episodes[:, 0] >= 0.9 * episodes[-1, 0], 1].mean())
 
 
-def report(results: dict[str, list[np.ndarray]]) -> None:
+def report(results: Results, algorithms: list[str]) -> None:
     """A ratio is the score above random play, over QR-DQN's."""
-    print("| game | each seed | random play | published PPO | QR-DQN | ratio |\n|---|---|---|---|---|---|")
-    ratios = []
-    for game, runs in results.items():
-        scores, published = list(map(score, runs)), GAMES[game]
-        ratios.append((statistics.fmean(scores) - published.random) / (published.qr_dqn - published.random))
-        each = "; ".join(f"{one:,.1f}" for one in scores)
-        print(f"| {game} | {each} | {' | '.join(f'{one:,g}' for one in published)} | {ratios[-1]:.2f} |")
-    print(f"| geometric mean | | | | | {statistics.geometric_mean(ratios) if min(ratios) > 0 else 0:.2f} |")
+    own = " | ".join(f"{name.upper()} | ratio" for name in algorithms)
+    print(
+        f"| game | random play | published PPO | QR-DQN | {own} |\n"
+        + "|---" * (4 + 2 * len(algorithms))
+        + "|"
+    )
+    ratios: dict[str, list[float]] = {name: [] for name in algorithms}
+    for game, by_algorithm in results.items():
+        random, _, qr_dqn = GAMES[game]
+        cells = [f"{one:,g}" for one in GAMES[game]]
+        for name, runs in by_algorithm.items():
+            scores = list(map(score, runs))
+            ratios[name].append((statistics.fmean(scores) - random) / (qr_dqn - random))
+            cells += ["; ".join(f"{one:,.1f}" for one in scores), f"{ratios[name][-1]:.2f}"]
+        print(f"| {game} | {' | '.join(cells)} |")
+    means = [statistics.geometric_mean(each) if min(each) > 0 else 0 for each in ratios.values()]
+    print("| geometric mean | | | |" + "".join(f" | {mean:.2f} |" for mean in means))
 
 
-def draw(results: dict[str, list[np.ndarray]], algorithm: str, path: Path) -> None:
+def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     columns = math.ceil(math.sqrt(len(results)))
     rows = math.ceil(len(results) / columns)
-    page = Figure(figsize=(9, 0.4 + 2.6 * rows), layout="constrained")
-    for i, (game, runs) in enumerate(results.items()):
-        axes = page.add_subplot(rows, columns, i + 1, title=game, xlabel="million steps", ylabel="score")
-        published = GAMES[game]
-        for episodes in runs:
-            means = np.convolve(episodes[:, 1], np.ones(WINDOW) / WINDOW, "valid")
-            [ours] = axes.plot(episodes[WINDOW - 1 :, 0] / 1e6, means, color="C0", linewidth=1)
-        marks = [
-            axes.scatter(PUBLISHED_STEPS / 1e6, published.ppo, color="C1"),
-            axes.scatter(PUBLISHED_STEPS / 1e6, published.qr_dqn, color="C2", marker="s"),
-            axes.axhline(published.random, color="grey", linestyle=":"),
-        ]
-    names = [f"our {algorithm.upper()}, last {WINDOW} games", "published PPO", "QR-DQN", "random play"]
-    page.legend([ours, *marks], names, loc="outside lower center", ncols=4, frameon=False)
+    page, legend = Figure(figsize=(9, 0.4 + 2.6 * rows), layout="constrained"), {}
+    page.supylabel(f"mean score of the last {WINDOW} games", fontsize="medium")
+    for i, (game, by_algorithm) in enumerate(results.items()):
+        axes = page.add_subplot(rows, columns, i + 1, title=game, xlabel="million steps")
+        for k, (name, runs) in enumerate(by_algorithm.items()):
+            for episodes in runs:
+                means = np.convolve(episodes[:, 1], np.ones(WINDOW) / WINDOW, "valid")
+                steps = episodes[WINDOW - 1 :, 0] / 1e6
+                [legend[f"our {name.upper()}"]] = axes.plot(steps, means, color=f"C{k}", linewidth=0.8)
+        published, at = GAMES[game], PUBLISHED_STEPS / 1e6
+        legend["published PPO"] = axes.scatter(at, published.ppo, color="white", edgecolor="black", zorder=3)
+        legend["QR-DQN"] = axes.scatter(at, published.qr_dqn, color="black", marker="s", zorder=3)
+        legend["random play"] = axes.axhline(published.random, color="grey", linestyle=":")
+    page.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
     page.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("algorithm")
+    parser.add_argument("algorithms", nargs="+")
     parser.add_argument("--games", nargs="+", choices=GAMES, default=list(GAMES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[100])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--runs", type=Path, default=Path("runs/games"))
     parser.add_argument("--figure", type=Path, help="a file for the learning curves")
     given = parser.parse_args()
-    recipes.of(given.algorithm).layers.pop("pong", None)  # The only game with a layer of its own.
+    for name in given.algorithms:
+        recipes.of(name).layers.pop("pong", None)  # The only game with a layer of its own.
     settings = {key: yaml.safe_load(value) for key, value in (pair.split("=", 1) for pair in given.set)}
     results = {
-        game: [trained(given.algorithm, game, seed, settings, given.runs) for seed in given.seeds]
+        game: {
+            name: [trained(name, game, seed, settings, given.runs) for seed in given.seeds]
+            for name in given.algorithms
+        }
         for game in given.games
     }
-    report(results)
+    report(results, given.algorithms)
     if given.figure:
-        draw(results, given.algorithm, given.figure)
+        draw(results, given.figure)
