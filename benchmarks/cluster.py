@@ -12,7 +12,7 @@ from typing import Any
 
 from namespaces import CLI, Cluster, Network, Training, network, wait_for
 
-PONG = ("impala", "PongNoFrameskip-v4")
+PONG = ("impala", "PongNoFrameskip-v4", "--set", "rollout_steps=32")
 WAITING = ("waiting:Waiting", "--set", "rollout_steps=16")
 
 
@@ -24,7 +24,7 @@ def finished(run: Training) -> dict[str, Any]:
 
 def pong(net: Network) -> None:
     cluster = Cluster(net, 1, 1)
-    run = cluster.train(*PONG, "--actors", 2, "--until-return", 18)
+    run = cluster.train(*PONG, "--actors", 2, "--steps", "1M", "--until-return", 18)
     wait_for(lambda: any(line["steps"] > 100_000 for line in run.metrics()[-1:]), 1200)
     cluster.workers[0].actors()[0].kill()
     last = finished(run)
