@@ -13,6 +13,7 @@ from parl_agents import _spaces as spaces
 from parl_agents.config.config import Config
 from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment
+from parl_agents.preprocessors.observations import ObservationPreprocessor
 from parl_agents.settings.evolution import ESSettings
 from parl_agents.settings.joint import MADDPGSettings
 from parl_agents.settings.oac import OACSettings
@@ -44,7 +45,6 @@ def _idle(config: Config, environment: Environment) -> Iterator[tuple[str, str]]
     """The names of settings, and why."""
     s, network = config.learner, dict(config.network)
     acted = nests.leaves(spaces.as_nest(environment.action_space))
-    seen = nests.leaves(spaces.as_nest(environment.observation_space))
     if isinstance(s, (OfflineSettings, ESSettings)):
         yield "correlated_noise noise_steps", f"in {config.algorithm}, which samples no actions to learn from"
     elif not s.correlated_noise:
@@ -55,7 +55,7 @@ def _idle(config: Config, environment: Environment) -> Iterator[tuple[str, str]]
         yield "unit_invariant", "without normalize_observations or scale_rewards"
     if not config.agent.normalize_observations:
         yield "observation_scale", "without normalize_observations"
-    elif not any(isinstance(part, Box) and not spaces.image_shape(part) for part in seen):
+    elif not ObservationPreprocessor(environment.observation_space, config.agent).is_standardizing:
         yield "observation_scale", "on images and discrete observations"
     if network.get("memory") == "none":
         yield "memory_size memory_window", "without a memory"
