@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import paddle
 
 from parl_agents.core.bases import AgentBase
 from parl_agents.core.model import Weights, get_weights, set_weights
+from parl_agents.core.weight_files import read_weights
 from parl_agents.errors import InputError
 
 
@@ -38,10 +38,8 @@ class Agent(AgentBase):
         paddle.save(weights, os.fspath(save_path))
 
     def restore(self, save_path: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
-        """Read what `save` wrote, here or in PARL. That is a pickle: open only files that you trust."""
-        if not Path(save_path).is_file():
-            raise InputError(f"There is no file {save_path}.")
-        weights = paddle.load(os.fspath(save_path), return_numpy=True)
+        """Read what `save` wrote, here or in PARL. Only arrays are read, so the file can run no code."""
+        weights = read_weights(save_path)
         if model is None:
             self.set_weights(weights)
         else:
