@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from parl_agents.tools.record import record
     from parl_agents.training.api import evaluate, load, make_env, resume, train
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Agent",
     "Algorithm",
