@@ -99,7 +99,7 @@ class Engine:
         is_wanted = (
             self._compile
             if self._compile != "auto"
-            else self._declared() and graphs.is_worthwhile(self._owner.model)
+            else self._declared() and graphs.is_small(self._owner.model)
         )
         if (obstacle := is_wanted and graphs.obstacle(roots)) and self._compile is True:
             warnings.warn(f"compile=true, but {obstacle}, so it runs eagerly.", stacklevel=2)

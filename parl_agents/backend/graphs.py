@@ -51,9 +51,9 @@ def obstacle(roots: Iterable[nn.Layer]) -> str | None:
     return None
 
 
-def is_worthwhile(model: nn.Layer) -> bool:
-    """With convolutions, or many weights, the time goes to arithmetic."""
-    has_convolutions = any(isinstance(layer, nn.Conv2D) for layer in model.sublayers())
+def is_small(model: nn.Layer) -> bool:
+    """Whether its time goes to starting operations. Convolutions or many weights make it arithmetic."""
+    has_convolutions = any(isinstance(layer, (nn.Conv2D, nn.Conv3D)) for layer in model.sublayers())
     return not has_convolutions and sum(math.prod(one.shape) for one in model.parameters()) <= _MOST_WEIGHTS
 
 

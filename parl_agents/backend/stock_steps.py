@@ -75,7 +75,7 @@ class StockSteps:
         values = [pair for pair in modes.plain_values(roots) if pair[0] != "_built"]  # Set by a first call.
         if (layers := modes.fingerprint(roots) + values) != self._layers:
             self._layers, self._steps, self._changes = layers, {}, self._changes + 1
-            self._compiles = graphs.is_worthwhile(owner.model) and not graphs.obstacle(roots)
+            self._compiles = graphs.is_small(owner.model) and not graphs.obstacle(roots)
         return self._compiles
 
     def _compiled(self, optimizer: Any, loss: Callable[..., Any], batch: Sequence[Any]) -> Any:

@@ -16,9 +16,19 @@ _MAY_USE_GPU = paddle.device.is_compiled_with_cuda()
 _CPU, _SMALL = paddle.CPUPlace(), 200_000
 
 
-def to_tensor(array: np.ndarray) -> Tensor:
+def uses_gpu() -> bool:
+    """Whether Paddle's current device is a GPU."""
+    return _MAY_USE_GPU and paddle.get_device() != "cpu"
+
+
+def uploaded(array: np.ndarray) -> np.ndarray | Tensor:
+    """A tensor of the same dtype if the current device is a GPU, and otherwise the array itself."""
+    return paddle.to_tensor(array) if uses_gpu() else array
+
+
+def to_tensor(array: np.ndarray | Tensor) -> Tensor:
     """`array` on Paddle's current device. On the CPU, a large one is not copied."""
-    if (_MAY_USE_GPU and paddle.get_device() != "cpu") or not array.flags.writeable or modes.current().stock:
+    if uses_gpu() or not array.flags.writeable or modes.current().stock:
         return paddle.to_tensor(array)
     if array.nbytes > _SMALL or not array.size or not paddle.in_dynamic_mode():
         return paddle.from_dlpack(array)

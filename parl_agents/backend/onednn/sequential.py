@@ -124,10 +124,13 @@ def _is_as_built(step: Any, kind: type[nn.Layer]) -> bool:
 
 
 def _is_intact(parameters: Sequence[Tensor], specs: Sequence[LayerSpec]) -> bool:
-    """oneDNN reads the weights' memory as the specs lay it out, whatever a user has put there."""
+    """oneDNN reads the weights' memory as the specs lay it out, whatever a user has put there, and where."""
     shapes = [shape for spec in specs for shape in (spec.weight, (spec.outputs,))]
     return all(
-        one is not None and (tuple(one.shape), one.dtype) == (shape, paddle.float32) and one.is_contiguous()
+        one is not None
+        and (tuple(one.shape), one.dtype) == (shape, paddle.float32)
+        and one.is_contiguous()
+        and one.place.is_cpu_place()
         for one, shape in zip(parameters, shapes, strict=True)
     )
 
