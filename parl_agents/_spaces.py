@@ -66,6 +66,17 @@ def options(space: Any) -> int:
     return sum(sum(choices(part)) for part in nests.leaves(as_nest(space)))
 
 
+def mask_flags(mask: Any) -> np.ndarray:
+    """Turn an array of mask entries into new booleans, and refuse terms that are meant for the logits."""
+    array = np.asarray(mask)
+    if array.dtype.kind in "if" and not array.min(initial=0) >= 0:
+        raise InputError(
+            f"An action mask has the entry {array.min():g}. It needs 1 for an allowed action and 0 for a "
+            "forbidden one. If yours is a term to add to the logits, give `mask == 0` instead."
+        )
+    return array.astype(bool)
+
+
 def is_outside(space: Any, batch: np.ndarray) -> bool:
     """Whether a batch has a value that is no option of a Discrete or MultiDiscrete space."""
     count = space.n if isinstance(space, spaces.Discrete) else space.nvec

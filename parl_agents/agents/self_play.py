@@ -83,7 +83,8 @@ class OpponentPool:
         return _under(PREFIX, state)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        own = _from(PREFIX, state)
+        if not (own := _from(PREFIX, state)):  # The run had no pool so far, so this one begins empty.
+            return
         vars(self).update(zip(_COUNTERS, own["counters"].tolist(), strict=True))
         self._ratings, self.rating = own["ratings"].tolist(), next(iter(own["rating"].tolist()), None)
         self._snapshots = [_from(f"{k}/", own) for k in range(len(self._ratings))]

@@ -30,7 +30,9 @@ def overridden(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's `env_kwargs` that differ from what a partial has set. In training they win."""
     own = env.keywords if isinstance(env, functools.partial) else {}
     if found := {key: value for key, value in kwargs.items() if key in own and repr(own[key]) != repr(value)}:
-        warnings.warn(f"The run's env_kwargs {found} override what the env has set itself.", stacklevel=4)
+        warnings.warn(
+            f"The run's env_kwargs {list(found)} override what the env has set itself.", stacklevel=4
+        )
     return found
 
 
@@ -46,7 +48,7 @@ def for_another(env: Any, stored: Mapping[str, Any], passed: Mapping[str, Any]) 
             for key in kept
             if key not in declared or declared[key].default is inspect.Parameter.empty
         }
-    if unseen := {key: kept[key] for key in kept if key not in declared and key not in passed}:
+    if unseen := [key for key in kept if key not in declared and key not in passed]:
         warnings.warn(
             f"The env that was passed also gets the run's {unseen}. To change that, pass env_kwargs=.",
             stacklevel=4,

@@ -38,7 +38,7 @@ class RunSettings(Settings):
     seed: Natural = 0
     """Seeds the weights, the environments and the sampling."""
     device: Device = "auto"
-    """Where the learner computes: `cpu`, `gpu` or `gpu:N`. `auto` takes a GPU if Paddle sees one."""
+    """Where the learner computes: `cpu`, `gpu` or `gpu:N`. `auto` takes a GPU for a large model."""
     checkpoint_seconds: NonNegative = 60.0
     """Time between checkpoints. 0 writes one after each update."""
     log_seconds: NonNegative = 3.0
@@ -119,8 +119,10 @@ class EnvSettings(Settings):
     """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
     vectorize: bool = False
     """Make an id [by its `vector_entry_point`](environments.md#vector-environments)."""
+    autoreset_mode: Literal["next_step", "same_step", "disabled"] | None = None
+    """How a [vector environment](environments.md#vector-environments) resets, if its metadata do not say."""
     observation_keys: list[str] | None = None
-    """The parts of a Dict observation to use. Unset: all that have a fixed size."""
+    """The keys of a Dict observation to use. Unset: all of them."""
     log_info: list[str] = Field(default_factory=list)
     """Keys of an episode's last `info`, logged as `info/KEY`. `is_success` always gives `success_rate`."""
     clip_rewards: bool = False
@@ -129,13 +131,13 @@ class EnvSettings(Settings):
     """On-policy: [pause environments](running.md#long-episodes) once if they end long episodes together."""
     frame_size: Annotated[Integer, Field(ge=12, le=1024)] | None = None
     """Resize images to a square of this side. Unset: 84 on Atari, unchanged elsewhere."""
-    frame_stack: Count | None = None
+    frame_stack: Annotated[Count, Field(le=1024)] | None = None
     """Images in one observation. Unset: 4 on Atari, 1 elsewhere."""
-    frame_skip: Count | None = None
+    frame_skip: Annotated[Count, Field(le=10_000)] | None = None
     """Frames for which an action is repeated. Unset: 4 on Atari, 1 elsewhere."""
     grayscale: bool = False
     """Turn colour images grey. Atari frames always are."""
-    noop_max: Natural = 30
+    noop_max: Natural = Field(30, le=10_000)
     """Atari: a game opens with fewer than this many idle frames, drawn at random."""
     fire_on_reset: bool = True
     """Atari: press FIRE as a game opens."""
@@ -147,6 +149,27 @@ class EnvSettings(Settings):
     """Several agents: each one's critic also sees the global state, as in MAPPO."""
     observe_others: bool = False
     """Several agents: each also sees the others' observations, as a set of entities."""
+
+    @field_validator("autoreset_mode", mode="before")
+    @classmethod
+    def _in_any_spelling(cls, mode: Any) -> Any:
+        return mode if mode is None else autoreset_name(mode)
+
+    @field_validator("env_kwargs", "eval_env_kwargs")
+    @classmethod
+    def _time_limit_is_a_number(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(limit := kwargs.get("max_episode_steps"), (str, float)) or limit == math.inf:
+            return kwargs
+        return kwargs | dict(_TimeLimit.parse({"max_episode_steps": limit}))
+
+
+class _TimeLimit(Settings):
+    max_episode_steps: Integer = Field(ge=-1)  # For Gymnasium, -1 lifts the limit.
+
+
+def autoreset_name(mode: Any) -> str:
+    """Spell a member of Gymnasium's `AutoresetMode`, its name or its value as the setting does."""
+    return re.sub(r"[-_]?step$", "_step", str(getattr(mode, "name", mode)).lower())
 
 
 _ROLE = re.compile(rf"random|inactive|self|{NOT_IMPORTABLE}|[\w.]+:[\w.]+")
@@ -160,7 +183,7 @@ class TeamSettings(Settings):
     """`auto` shares among agents with equal spaces. Or `shared`, `separate`, or `{agent: policy name}`."""
     fixed_agents: dict[str, str | dict[Literal["run", "agent"], str]] = Field(default_factory=dict)
     """By agent: `inactive`, `random`, a script as `module:function`, or a frozen `{run: DIR}`."""
-    opponent_pool: Natural = 20
+    opponent_pool: Natural = Field(20, le=10_000)
     """Turn-based games: how many earlier policies self-play keeps as opponents."""
     pool_share: Fraction = 0.5
     """The share of games against one of those. The others are against the present policy."""

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 
 def of(
-    agent: LearningAgent, environment: Environment, given: Any, kept: Collection[Any] = ()
+    agent: LearningAgent,
+    environment: Environment,
+    given: Any,
+    kept: Collection[Any] = (),
+    trust: bool = False,
 ) -> dict[str, Fixed]:
     """By player. `given` is an agent, or as for `eval_opponent`. It replaces fixed agents not `kept`."""
     if not agent.policy_of:
