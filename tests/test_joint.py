@@ -15,6 +15,7 @@ from toys import same_weights
 import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents.backend.tensors import to_tensor
+from parl_agents.config import memory_check
 from parl_agents.config.config import plan
 from parl_agents.tools.export import export
 
@@ -46,6 +47,37 @@ def test_a_step_is_the_teams_whoever_comes_and_goes(train, settings):
         np.testing.assert_array_equal(np.hstack(later["state"]), there[t + 1] * (t[:, None] + 1))
     assert set(t) == {0, 1, 2, 3, 4} and (batch.discount == 0.5).all()
     np.testing.assert_array_equal([now["present"], batch.reward, later["present"]], there[[t, t, t + 1]])
+
+
+class Crowd(Shifts):
+    """Forty agents of 32 numbers, and no state of its own."""
+
+    state_space = state = None
+
+    def __init__(self):
+        self.possible_agents = [f"agent_{k}" for k in range(40)]
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (32,))
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return self.step({})[::4]
+
+    def step(self, actions):
+        obs = {agent: np.full(32, k, np.float32) for k, agent in enumerate(self.agents)}
+        return obs, *(dict.fromkeys(self.agents, one) for one in (0.0, False, False, {}))
+
+
+@pytest.mark.parametrize(("fixed", "size"), [({}, 5537), ({"agent_0": "inactive"}, 10_519)])
+def test_a_row_grows_with_the_agents_and_the_memory_check_knows_it(train, monkeypatch, fixed, size):
+    settings = SMALL | RAW | {"steps": 2, "rollout_steps": 1, "fixed_agents": fixed}
+    agent = train("qmix", Crowd, **settings).agent
+    assert agent.buffer.storage.row_bytes == size
+    assert (drawn(agent).next_obs["central"]["state"] == np.arange(40).repeat(32)).all()
+    monkeypatch.setattr(memory_check, "available", lambda: 4e9)
+    with pytest.raises(pa.InputError, match=f"buffer_size=1,000,000: {size / 1000:.1f} GB"):
+        train("qmix", Crowd, buffer_size="1M", **settings)
 
 
 def test_each_memory_begins_with_its_own_agent(train):

@@ -137,6 +137,18 @@ def test_a_million_atari_steps_take_under_8_gb():
     assert 84 * 84 < row_bytes(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(18), 4) < 7200
 
 
+def test_masks_take_no_room_until_one_forbids_an_action():
+    cart = spaces.Box(-1, 1, (4,))
+    storage = ReplayBuffer(cart, spaces.Discrete(10_000), DQNSettings(buffer_size=1000)).storage
+    for mask in (True, np.ones(10_000, bool)):
+        storage.append([cart.sample()], mask, None)
+    assert storage.row_bytes == 45
+    before = storage.read(np.arange(2))
+    storage.append([cart.sample()], np.arange(10_000) < 3, None)
+    storage.write(np.arange(1), [field[:1] for field in before])
+    assert storage.get("mask", np.arange(3)).sum(1).tolist() == [10_000, 10_000, 3]
+
+
 class Masked(Counter):
     """Allows only the action of its step's number. Its observation is nested."""
 

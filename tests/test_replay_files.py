@@ -132,8 +132,9 @@ def test_a_buffer_of_format_1_opens_whole_and_gives_way_to_the_new_files(tmp_pat
     folder = shutil.copytree(STORED, tmp_path / "run")
     buffer = reopened(folder).buffer
     with np.load(STORED / "replay.npz") as saved:
-        for field, array in enumerate(buffer.storage.arrays.values()):
-            np.testing.assert_array_equal(array, saved[f"0/{field}/0"])
+        for field, (name, array) in enumerate(buffer.storage.arrays.items()):
+            if name != "mask":
+                np.testing.assert_array_equal(array, saved[f"0/{field}/0"])
         np.testing.assert_array_equal(buffer.get_priorities(), saved["0/7/0"][np.arange(108, 258) % 150])
     buffer = pa.resume(folder, 288, quiet=True).agent.buffer
     assert not (folder / "replay.npz").exists() and contents(reopened(folder).buffer) == contents(buffer)

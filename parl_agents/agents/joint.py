@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Tuple
+from gymnasium.spaces import Dict
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -40,10 +40,8 @@ class JointAgent(TeamAgent):
         super().__init__(*team)
         self._trained, names = dict(trained), list(self.policies)
         self._each = [self.policies[policy] for policy in trained.values()]
-        views, actions = (
-            Tuple([space[name] for name in trained]) for space in (self.observation_space, self.action_space)
-        )
-        self._view = JointView(views, actions)
+        self._view = JointView(self.observation_space, self.action_space, list(trained), self._views)
+        views, actions = self._view.view_spaces, self._view.action_spaces
         central = Dict(
             [("state", self._view.state(views)), ("present", self._view.observation_space["present"])]
         )
@@ -56,10 +54,9 @@ class JointAgent(TeamAgent):
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
         given = self._view.observation_space, self._view.action_space, self.learner.settings
-        rewards = {"reward": ((len(self._each),), np.float32)}
         if nests.leaves(state := tuple(one.state_form for one in self._each)):
-            return SequenceBuffer(*given, state, more=rewards)
-        return ReplayBuffer(*given, more=rewards)
+            return SequenceBuffer(*given, state, more=self._view.forms)
+        return ReplayBuffer(*given, more=self._view.forms)
 
     @property
     def buffers(self) -> list[ReplayBuffer]:
@@ -113,12 +110,13 @@ class JointAgent(TeamAgent):
         return batch._replace(obs=obs, action=self._actions(batch.action), next_obs=next_obs)
 
     def _inputs(self, obs: Nest) -> Nest:
+        obs = self._view.restored(obs)
         views = tuple(
             one.preprocessing.observations(view) for one, view in zip(self._each, obs["views"], strict=True)
         )
         return {
-            "views": views,
-            "masks": tuple(mask != 0 for mask in obs["masks"]),
+            "views": self._view.private(views),
+            "masks": obs["masks"],
             "first": tuple(obs["first"][..., k] != 0 for k in range(len(views))),
             "central": {"state": self._view.state(views), "present": obs["present"].astype(np.float32)},
         }

@@ -12,25 +12,66 @@ from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
+from parl_agents.data.ring_storage import MASK, OMITTED, Forms
 from parl_agents.data.rollout import Rollout
-from parl_agents.envs.views import ALL_OBSERVATIONS, STATE
+from parl_agents.envs.views import ALL_OBSERVATIONS, STATE, Views
 from parl_agents.preprocessors import actions
 
 
 class JointView:
-    """Of N agents with these spaces. Rewards are [T, B, N], and the actions stand side by side.
+    """A team of the N agents in `names`. Rewards are [T, B, N], and the actions stand side by side.
 
-    An observation has, by agent, its `views` and `masks`, and the flags `present` and `first`.
+    An observation has, by agent, its `views` and `masks`, and the flags `present` and `first`. The spaces
+    that are passed are the environment's, and `make_views` makes its observations.
     """
 
-    def __init__(self, views: Sequence[Any], action_spaces: Sequence[Any]) -> None:
-        self._views, self._actions = views, action_spaces
+    def __init__(self, observation_space: Any, action_space: Any, names: Sequence[str], make_views: Views):
+        views = self.view_spaces = Tuple([observation_space[name] for name in names])
+        action_spaces = self.action_spaces = Tuple([action_space[name] for name in names])
+        self._names, self._make_views = names, make_views
         masks = Tuple([MultiBinary(spaces.options(space) or 1) for space in action_spaces])
         flags = [(name, MultiBinary(len(views))) for name in ("present", "first")]
-        self.observation_space = Dict([("views", Tuple(views)), ("masks", masks), *flags])
+        self.observation_space = Dict([("views", views), ("masks", masks), *flags])
         self.action_space = Box(-np.inf, np.inf, (sum(map(spaces.size, action_spaces)),))
         keys = views[0].spaces if isinstance(views[0], Dict) else ()
         self._shared = next((key for key in (STATE, ALL_OBSERVATIONS) if key in keys), None)
+        self._is_derived = self._shared == ALL_OBSERVATIONS and len(names) == len(observation_space)
+
+    @property
+    def forms(self) -> Forms:
+        """The buffer's fields that differ from the spaces. What all agents see is stored once at most."""
+        forms: Forms = {"reward": ((len(self._names),), np.float32)}
+        for k, view in enumerate(self.view_spaces):
+            forms[f"obs/masks/{k}"] = MASK
+            if self._shared and (k or self._is_derived):
+                paths = nests.named_leaves(
+                    spaces.as_nest(view[self._shared]), f"obs/views/{k}/{self._shared}"
+                )
+                forms |= dict.fromkeys(paths, OMITTED)
+        return forms
+
+    def restored(self, obs: Nest) -> Nest:
+        """A batch from the buffer with its masks, and with what all agents see in the first view.
+
+        In the other views that part has no rows.
+        """
+        batch, views = obs["present"].shape[:-1], list(obs["views"])
+        if self._is_derived:
+            views[0] = views[0] | {ALL_OBSERVATIONS: self._all_observations(obs).reshape(*batch, -1)}
+        if self._shared:
+            empty = {self._shared: spaces.blank(self.state(self.view_spaces), 0)}
+            views[1:] = [view | empty for view in views[1:]]
+        masks = [
+            mask if mask.size else np.ones((*batch, space.n), bool)
+            for mask, space in zip(obs["masks"], self.observation_space["masks"], strict=True)
+        ]
+        return obs | {"views": tuple(views), "masks": tuple(masks)}
+
+    def private(self, views: Any) -> tuple[Any, ...]:
+        """The views without the part that all agents see, which is for the central network."""
+        if self._shared is None:
+            return views
+        return tuple({key: part for key, part in view.items() if key != self._shared} for view in views)
 
     def state(self, views: Any) -> Any:
         """What centralised training sees of the agents' views, or of their spaces: the state, or all."""
@@ -38,8 +79,8 @@ class JointView:
 
     def split(self, action: np.ndarray) -> list[np.ndarray]:
         """A batch of joint actions by agent."""
-        parts = np.split(action, np.cumsum([spaces.size(space) for space in self._actions[:-1]]), 1)
-        pairs = zip(self._actions, parts, strict=True)
+        parts = np.split(action, np.cumsum([spaces.size(space) for space in self.action_spaces[:-1]]), 1)
+        pairs = zip(self.action_spaces, parts, strict=True)
         return [part[:, 0].astype(np.int64) if spaces.options(space) else part for space, part in pairs]
 
     def join(self, rollouts: Sequence[Rollout]) -> Rollout:
@@ -70,10 +111,20 @@ class JointView:
             origin=rollouts[0].origin,
         )
 
+    def _all_observations(self, obs: Nest) -> np.ndarray:
+        """As the environment showed them, for a batch with its leading axes merged."""
+        axes, make = obs["present"].ndim - 1, self._make_views
+        own, present = nests.map_leaves(
+            lambda leaf: leaf.reshape(-1, *leaf.shape[axes:]),
+            (list(map(make.own, obs["views"])), obs["present"]),
+        )
+        by_name = (dict(zip(self._names, each, strict=True)) for each in (own, present.T))
+        return make(next(by_name), next(by_name), None)[self._names[0]][ALL_OBSERVATIONS]
+
     def _final(self, rollouts: Sequence[Rollout], truncated: np.ndarray, present: np.ndarray) -> Nest:
         """At a time limit, those are present whom it cut off."""
         seen = []
-        for one, space, is_there in zip(rollouts, self._views, present.T, strict=True):
+        for one, space, is_there in zip(rollouts, self.view_spaces, present.T, strict=True):
             mask = None if one.action_mask is None else np.ones_like(one.action_mask[:-1][truncated])
             seen.append((spaces.blank(space, len(present)), mask))
             finals = nests.leaves((one.final_obs, one.final_mask))
@@ -88,7 +139,7 @@ class JointView:
 
     def _observed(self, seen: Sequence[tuple[Nest, Any]], present: np.ndarray, first: np.ndarray) -> Nest:
         masks = []
-        for k, (space, (obs, mask)) in enumerate(zip(self._actions, seen, strict=True)):
+        for k, (space, (obs, mask)) in enumerate(zip(self.action_spaces, seen, strict=True)):
             is_absent = ~present[..., k, None]
             allowed = actions.allowed(space, obs, mask, present.ndim - 1) if spaces.options(space) else True
             masks.append(allowed | is_absent)

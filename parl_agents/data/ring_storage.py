@@ -15,6 +15,10 @@ from parl_agents._nests import Nest
 NONE = -1
 Forms = dict[str, tuple[Any, Any]]
 """By name, the shape and the dtype of each field of a row."""
+OMITTED = (0,), np.float32
+"""The form of a field that is not stored, since it can be computed from the others."""
+MASK = (0,), bool
+"""The form of an action mask. It takes no room until a mask forbids an action."""
 
 
 def row_forms(observation_space: Any, action_space: Any, frame_stack: int) -> Forms:
@@ -23,10 +27,11 @@ def row_forms(observation_space: Any, action_space: Any, frame_stack: int) -> Fo
     for path, part in nests.named_leaves(spaces.as_nest(observation_space), "obs").items():
         shape = (part.shape[0] // frame_stack, *part.shape[1:]) if frame_stack > 1 else part.shape
         forms[path] = shape, np.float32 if part.dtype == np.float64 else part.dtype
-    options = spaces.options(action_space)
     return forms | {
-        "mask": ((options,), bool),
-        "action": ((), np.int64) if options else ((spaces.size(action_space),), np.float32),
+        "mask": MASK,
+        "action": ((), np.int64)
+        if spaces.options(action_space)
+        else ((spaces.size(action_space),), np.float32),
         "reward": ((), np.float32),
         "terminated": ((), bool),
         "next": ((), np.int64),
@@ -34,8 +39,9 @@ def row_forms(observation_space: Any, action_space: Any, frame_stack: int) -> Fo
     }
 
 
-def row_bytes(observation_space: Any, action_space: Any, frame_stack: int) -> int:
-    forms = row_forms(observation_space, action_space, frame_stack).values()
+def row_bytes(observation_space: Any, action_space: Any, frame_stack: int, more: Forms | None = None) -> int:
+    """The size of a row without action masks."""
+    forms = (row_forms(observation_space, action_space, frame_stack) | (more or {})).values()
     return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in forms)
 
 
@@ -52,9 +58,9 @@ class RingStorage:
         self.capacity, self._stack, self._nest = capacity, frame_stack, spaces.as_nest(observation_space)
         forms = row_forms(observation_space, action_space, frame_stack) | more
         self.arrays = {name: np.zeros((capacity, *shape), dtype) for name, (shape, dtype) in forms.items()}
-        self._obs = [self.arrays[path] for path in nests.named_leaves(self._nest, "obs")]
-        self.row_bytes = sum(array[0].nbytes for array in self.arrays.values())
-        self._blank = dict.fromkeys(more, 0)
+        self._paths = list(nests.named_leaves(self._nest, "obs"))
+        self._empty = {name for name, array in self.arrays.items() if not array.size}
+        self._blank = dict.fromkeys(more.keys() - self._paths, 0)
         self.count = 0
         """Of all that ever came."""
         self.floor = 0
@@ -64,13 +70,17 @@ class RingStorage:
     def oldest(self) -> int:
         return max(self.floor, self.count - self.capacity)
 
+    @property
+    def row_bytes(self) -> int:
+        return sum(array[0].nbytes for array in self.arrays.values())
+
     def get(self, name: str, rows: Any) -> Any:
         return self.arrays[name][rows % self.capacity]
 
     def put(self, row: int, **values: Any) -> None:
         if row >= self.oldest:
             for name, value in values.items():
-                self.arrays[name][row % self.capacity] = value
+                self._set(name, row % self.capacity, value)
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         """A copy of each field at the places of these rows."""
@@ -78,8 +88,13 @@ class RingStorage:
 
     def write(self, rows: np.ndarray, fields: Sequence[np.ndarray]) -> None:
         """Take what `read` gave."""
-        for array, values in zip(self.arrays.values(), fields, strict=True):
-            array[rows % self.capacity] = values
+        for name, values in zip(self.arrays, fields, strict=True):
+            self._set(name, rows % self.capacity, values if values.size else True)
+
+    def takes(self, name: str, values: np.ndarray) -> bool:
+        """Whether `write` can take these values for a field."""
+        is_blank_mask = values.dtype == bool and not values.size
+        return name in self._empty or is_blank_mask or values.shape[1:] == self.arrays[name].shape[1:]
 
     def most_rows(self, steps: int) -> int:
         """How many places `steps` new steps can take: each brings at most two whole observations."""
@@ -122,9 +137,22 @@ class RingStorage:
             history.append(np.where(history[-1] == NONE, NONE, self.get("previous", history[-1])))
         return np.stack(history[::-1], 1)
 
+    @property
+    def _obs(self) -> list[np.ndarray]:
+        return [self.arrays[path] for path in self._paths]
+
     def _append(self, obs: list[np.ndarray], mask: Any, previous: int) -> int:
         row, self.count = self.count, self.count + 1
-        for array, part in zip(self._obs, obs, strict=True):
-            array[row % self.capacity] = part
+        for path, part in zip(self._paths, obs, strict=True):
+            self._set(path, row % self.capacity, part)
         self.put(row, mask=mask, previous=previous, next=NONE, **self._blank)
         return row
+
+    def _set(self, name: str, places: Any, values: Any) -> None:
+        if name in self._empty:
+            if self.arrays[name].dtype != bool or values is True or values.all():
+                return
+            self._empty.remove(name)
+            self.arrays[name] = np.zeros((self.capacity, values.shape[-1]), bool)
+            self.arrays[name][: self.count] = True
+        self.arrays[name][places] = values

@@ -27,7 +27,7 @@ class OffPolicySettings(AlgorithmSettings):
     """Write the buffer's new transitions into the run folder with each checkpoint."""
     minibatch_size: Count = 256
     """Transitions in a minibatch."""
-    updates_per_step: Positive = 1.0
+    updates_per_step: Positive = Field(1.0, le=10_000)
     """Replay ratio: gradient steps for each environment step, however fast the actors are."""
     n_step: Count = Field(1, le=100)
     """n of the n-step returns."""

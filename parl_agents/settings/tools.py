@@ -10,7 +10,7 @@ from parl_agents.settings.base import Address, Count, Integer, Natural, Number, 
 
 
 class EvaluationSettings(Settings):
-    episodes: Count
+    episodes: Count = Field(le=10_000_000)
     seed: Natural
 
 
@@ -21,7 +21,7 @@ class VideoSettings(EvaluationSettings):
 class NodeSettings(Settings):
     address: Address | None = None
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8010
-    cpus: Natural | None = None
+    cpus: Annotated[Natural, Field(le=10_000)] | None = None
 
 
 class GroupSettings(Settings):
@@ -36,8 +36,8 @@ class GroupSettings(Settings):
 
 
 class TuneSettings(Settings):
-    trials: Count
-    seeds: Count
+    trials: Count = Field(le=1_000_000)
+    seeds: Count = Field(le=10_000)
 
 
 class Range(Settings):

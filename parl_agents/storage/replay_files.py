@@ -18,7 +18,7 @@ from parl_agents.settings.off_policy import OffPolicySettings
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.files import open_atomic
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _BYTES_IN_A_PIECE = 4_000_000
 """Rows are copied in pieces, so that writing or reading them takes little memory."""
 _DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -135,9 +135,7 @@ class _Increments:
                 self._damaged.append(path)
                 continue
             with np.load(path) as saved:
-                if not _fits(self._buffer, saved, "{}/0"):
-                    self._damaged.append(path)
-                    continue
+                _check_fields(self._buffer, saved, "{}/0", path)
                 cursor = self._apply(saved)
                 self._cursors[path], found = cursor, (int(path.stem), cursor, None)
         return found
@@ -177,8 +175,7 @@ def _read_format_1(path: Path, number: int, buffer: ReplayBuffer) -> _Found | No
     if not (path.exists() and _is_whole(path)):
         return None
     with np.load(path) as saved:
-        if not _fits(buffer, saved, f"{number}/{{}}/0"):
-            return None
+        _check_fields(buffer, saved, f"{number}/{{}}/0", path)
         (end, steps), fields = saved[f"{number}/counts"].tolist(), len(buffer.storage.arrays)
         starts = sorted(int(name.rpartition("/")[2]) for name in saved if name.startswith(f"{number}/0/"))
         size = starts[-1] + len(saved[f"{number}/0/{starts[-1]}"]) if starts else 0
@@ -194,14 +191,16 @@ def _read_format_1(path: Path, number: int, buffer: ReplayBuffer) -> _Found | No
         return int(saved["steps"]), cursor, priorities
 
 
-def _fits(buffer: ReplayBuffer, saved: Any, name: str) -> bool:
-    """Not if settings were edited so that rows have other fields. `name` is as in `_fill`."""
-    shapes = {name.format(i): array.shape[1:] for i, array in enumerate(buffer.storage.arrays.values())}
-    is_empty = name.format(0) not in saved
-    if is_empty or all(key in saved and saved[key].shape[1:] == shape for key, shape in shapes.items()):
-        return True
-    _log.warning("The replay buffer was saved with other fields, as under another setting of hindsight.")
-    return False
+def _check_fields(buffer: ReplayBuffer, saved: Any, name: str, path: Path) -> None:
+    """Refuse a file whose rows have other fields than the buffer's. `name` is as in `_fill`."""
+    fields = {name.format(i): field for i, field in enumerate(buffer.storage.arrays)}
+    if name.format(0) in saved and not all(
+        key in saved and buffer.storage.takes(field, saved[key]) for key, field in fields.items()
+    ):
+        raise InputError(
+            f"The replay buffer in {path} has other fields, as under another setting of hindsight. "
+            "Put the settings back, or delete the run's replay files to go on with an empty buffer."
+        )
 
 
 def _fill(buffer: ReplayBuffer, rows: np.ndarray, saved: Any, name: str) -> None:
@@ -214,7 +213,11 @@ def _fill(buffer: ReplayBuffer, rows: np.ndarray, saved: Any, name: str) -> None
 def _is_whole(path: Path) -> bool:
     """Checked before any row is taken, as rows overwrite older ones. Damage is named in a warning."""
     try:
-        with path.open("rb") as file, np.load(file) as saved:
+        file = path.open("rb")
+    except OSError as error:  # That is no damage, for which the file would be removed.
+        raise InputError(f"Cannot read the replay buffer in {path}: {error.strerror}.") from error
+    try:
+        with file, np.load(file) as saved:
             version, damaged = saved["format_version"], saved.zip.testzip()
             if damaged:
                 raise ValueError(f"the checksum of {damaged} is wrong")
