@@ -59,6 +59,16 @@ def test_losses_get_the_memory_that_acting_had(train, length, terminates, priori
         np.testing.assert_allclose(np.bincount(t.astype(int)) / len(t), 0.2, atol=0.05)
 
 
+@pytest.mark.parametrize("burn_in", [0, 3])
+def test_no_gradient_flows_through_the_burn_in(train, burn_in):
+    settings = COLLECT | {"sequence_length": 4, "burn_in": burn_in, "steps": 60}
+    agent = train("dqn", lambda: Counter(99), model=Summing, **settings).agent
+    batch = agent.buffer.sample()[1].map(to_tensor)
+    batch.obs.stop_gradient = False
+    [gradient] = paddle.grad(agent.alg.recalled(batch).obs.sum(), batch.obs)
+    assert gradient.numpy().any((1, 2)).nonzero()[0].tolist() == list(range(burn_in, burn_in + 4))
+
+
 def test_no_sequence_runs_across_lost_steps_or_takes_a_frame_for_an_observation(train):
     settings = COLLECT | {"sequence_length": 4, "burn_in": 2, "steps": 6, "memory": "gru", "memory_size": 2}
     seen = []

@@ -93,9 +93,15 @@ class OffPolicy(Learner[_Settings]):
 
     def recalled(self, batch: SequenceBatch) -> TransitionBatch:
         """Its transitions, with `obs` as the model's memory gives it and `next_obs` as the target's does."""
+        burn_in = self.settings.burn_in
 
         def recall(model: Any, places: Tensor) -> Nest:
-            features = merge_time(model.recall(*batch[:3])[0])
+            obs, first = nests.index((batch.obs, batch.first), slice(burn_in, None))
+            state = self._burned_in(model, batch) if burn_in else batch.state
+            features, places = (
+                merge_time(model.recall(obs, first, state)[0]),
+                places - burn_in * first.shape[1],
+            )
             return nests.map_leaves(lambda leaf: paddle.index_select(leaf, places), features)
 
         with self.inference():
@@ -168,6 +174,17 @@ class OffPolicy(Learner[_Settings]):
         if nests.leaves(state):
             obs, state = self.model.recall(obs, first, state)
         return merge_time(obs), state
+
+    def _burned_in(self, model: Any, batch: SequenceBatch) -> Nest:
+        """The stored state, brought up to date without a gradient (Kapturowski et al., 2019)."""
+
+        def chosen(new: Tensor, stored: Tensor) -> Tensor:
+            burns_in = batch.burns_in.reshape([-1] + [1] * (new.ndim - 1)).expand(new.shape)
+            return paddle.where(burns_in, new.detach(), stored)
+
+        obs, first = nests.index((batch.obs, batch.first), slice(self.settings.burn_in))
+        with self.inference():
+            return nests.map_leaves(chosen, model.recall(obs, first, batch.state)[1], batch.state)
 
     def _check_memory(self, has_memory: bool) -> None:
         s, fields = self.settings, self.settings_class.model_fields

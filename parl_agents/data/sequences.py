@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from typing import Any
 
@@ -72,7 +71,7 @@ class SequenceBuffer(TrajectoryBuffer):
             lambda leaf: leaf.reshape(rows.shape + leaf.shape[1:]), store.observations(flat)
         )
         state = nests.refill(self._form, (store.get(name, rows[0]) for name in self._parts))
-        return flat[at], SequenceBatch(obs, store.get("first", rows), state, transitions)
+        return flat[at], SequenceBatch(obs, store.get("first", rows), state, transitions, rows[0] != drawn)
 
     @property
     def most_at_once(self) -> int:
@@ -95,8 +94,10 @@ class SequenceBuffer(TrajectoryBuffer):
         rows = np.empty((s.burn_in + s.sequence_length + s.n_step, len(drawn)), np.int64)
         trained = np.zeros(rows.shape, bool)
         for b, (trajectory, t) in enumerate(self._around(drawn)):
-            start = max(t - s.burn_in, bisect.bisect_left(trajectory, self._rows.oldest))
-            window = trajectory[start : start + len(rows)]
-            rows[:, b], rows[: len(window), b] = window[-1], window
-            trained[t - start : min(t - start + s.sequence_length, len(window)), b] = True
+            start = t - s.burn_in
+            ahead = trajectory[t : start + len(rows)]
+            rows[:, b], rows[s.burn_in : s.burn_in + len(ahead), b] = ahead[-1], ahead
+            is_held = start >= 0 and trajectory[start] >= self._rows.oldest
+            rows[: s.burn_in, b] = trajectory[start:t] if is_held else ahead[0]
+            trained[s.burn_in : s.burn_in + min(s.sequence_length, len(ahead)), b] = True
         return rows, trained

@@ -25,6 +25,8 @@ class TransitionBatch(NamedTuple):
     """[N, options]: the actions that are allowed there."""
     weight: Any = None
     """Importance-sampling weights, under prioritised replay."""
+    mask: Any = None
+    """[N, options]: the actions that were allowed at `obs`. Only a dataset gives it."""
 
     def mean(self, losses: Any) -> Any:
         """Under the importance-sampling weights."""
@@ -45,7 +47,9 @@ class SequenceBatch(NamedTuple):
     """[B, ...]: the memory before the first observation, as it was in acting."""
     transitions: TransitionBatch
     """Its `obs` and `next_obs` are places among the T × B observations."""
+    burns_in: Any
+    """[B]: false where too few earlier steps are held. Its burn-in is then padding, which is skipped."""
 
     def map(self, function: Callable[[Any], Any]) -> SequenceBatch:
         obs, first, state = nests.map_leaves(function, self[:3])
-        return SequenceBatch(obs, first, state, self.transitions.map(function))
+        return SequenceBatch(obs, first, state, self.transitions.map(function), function(self.burns_in))
