@@ -22,7 +22,7 @@ class Track(gymnasium.Env):
 
     observation_space = spaces.Dict(observation=PLACE, achieved_goal=PLACE, desired_goal=PLACE)
     action_space = spaces.Discrete(2)
-    ends, cost, crash = True, 0.0, None
+    ends, cost, crash, penalty = True, 0.0, None, 0.0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -37,7 +37,9 @@ class Track(gymnasium.Env):
         return obs, reward, terminated, self.t == 5, info
 
     def truth(self, place, goal):
-        reward = float(place == goal) - 1 - self.cost * (place % 10)
+        reward = (
+            float(place == goal) - 1 - self.cost * (place % 10) - self.penalty * (place % 10 == self.crash)
+        )
         return reward, bool((self.ends and place == goal) or place % 10 == self.crash)
 
     def compute_reward(self, achieved, desired, info):
@@ -53,7 +55,9 @@ class Endless(Track):
 
 
 class Crashing(Track):
-    crash = 4
+    """Its `step` adds a penalty of which `compute_reward` knows nothing."""
+
+    crash, penalty = 4, 5.0
 
 
 class Telling(Crashing):
@@ -82,6 +86,11 @@ class WrongOnBatches(Track):
         return np.full(np.shape(achieved)[:-1], (achieved == desired).all() - 1.0)
 
 
+class NeedsAReset(Track):
+    def compute_reward(self, achieved, desired, info):
+        return (achieved == desired).all(-1) - 1.0 - 0 * self.start
+
+
 class Dense(Track):
     def truth(self, place, goal):
         return -abs(float(place - goal)), bool(place == goal)
@@ -96,6 +105,8 @@ class Dense(Track):
         (Track, {"n_step": 1}),
         (Track, {"prioritized": True, "buffer_size": 100, "learning_starts": 100, "updates_per_step": 0.05}),
         *((env, {}) for env in (Endless, Crashing, Telling, OneAtATime, OnlyBatches, WrongOnBatches, Dense)),
+        (NeedsAReset, {}),
+        (Crashing, {"clip_rewards": True}),
         (OneAtATime, {"actors": 1}),
     ],
 )
@@ -107,6 +118,7 @@ def test_transitions_are_those_of_the_environment_with_that_goal(train, env, set
     reached = batch.next_obs["achieved_goal"][:, 0]
     for place, goal, end, reward, discount in zip(places, goals, reached, *batch[2:4], strict=True):
         steps = [env().truth(at, goal) for at in range(int(place) + 1, int(end) + 1)]
+        steps = [(max(paid, -1), ends) for paid, ends in steps] if "clip_rewards" in settings else steps
         assert not any(terminated for _, terminated in steps[:-1])
         assert reward == pytest.approx(sum(0.5**k * paid for k, (paid, _) in enumerate(steps)))
         assert discount == (0 if steps[-1][1] else 0.5 ** len(steps))
@@ -136,14 +148,16 @@ def test_a_resumed_run_is_the_unbroken_one(train, caplog):
     assert "replay buffer" not in caplog.text
 
 
-def test_a_buffer_without_episodes_is_not_taken_for_one_with_them(train, caplog):
+def test_a_buffer_without_episodes_is_not_taken_for_one_with_them(train):
     folder = train("dqn", Track, steps=60, **COLLECT | {"hindsight": False}).dir
     config = folder / "config.yaml"
     config.write_text(re.sub("hindsight: false", "hindsight: true", config.read_text()))
-    assert reopened(folder).buffer.steps == 0 and "other fields" in caplog.text
+    with pytest.raises(InputError, match="hindsight"):
+        reopened(folder)
+    assert list(folder.glob("replay/0/*"))
 
 
-def test_what_breaks_the_convention_is_named(train, tmp_path, warned):
+def test_what_breaks_the_convention_is_named(train, tmp_path):
     class Wordy(Track):
         def compute_reward(self, achieved, desired, info):
             return len(info["name"])
@@ -151,21 +165,42 @@ def test_what_breaks_the_convention_is_named(train, tmp_path, warned):
     class Silent(Track):
         compute_reward = None
 
-    for env, words in (("CartPole-v1", "achieved_goal"), (Silent, "compute_reward"), (Wordy, "'name'")):
-        with pytest.raises(InputError, match=words):
-            train("dqn", env, **COLLECT)
-    assert not list(tmp_path.iterdir())
-    train("dqn", lambda: gymnasium.wrappers.TransformReward(Track(), lambda r: 2 * r), steps=12, **COLLECT)
-    assert "differ from compute_reward" in warned()
-
     class Deaf(Track):
-        goal = 3
-
         def compute_reward(self, achieved, desired, info):
             return super().compute_reward(achieved, self.goal, info)
 
-    train("dqn", Deaf, steps=120, **COLLECT)
-    assert "the same for any desired_goal" in warned()
+    class Told(Track):
+        def compute_reward(self, achieved, desired, info):
+            return info.get("is_success", 0) + super().compute_reward(achieved, desired, info)
+
+    causes = {
+        Silent: "compute_reward",
+        Wordy: "'name'",
+        Deaf: "same for any desired_goal",
+        Told: "is_success",
+    }
+    for env, words in (causes | {"CartPole-v1": "achieved_goal"}).items():
+        with pytest.raises(InputError, match=words):
+            train("dqn", env, **COLLECT)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("base", [Crashing, Dense])
+def test_a_bonus_for_success_that_compute_reward_lacks_stops_the_run(train, base):
+    class Generous(base):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward + 10 * (self.start + self.t == self.goal), *rest
+
+    with pytest.raises(InputError, match="all that depends on the goal"):
+        train("dqn", Generous, steps=120, **COLLECT)
+
+
+def test_a_wrapper_that_scales_rewards_scales_those_of_new_goals(train):
+    env = lambda: gymnasium.wrappers.TransformReward(Crashing(), lambda reward: 2 * reward + 1)  # noqa: E731
+    batch = train("dqn", env, steps=120, n_step=1, **COLLECT).agent.buffer.sample()[1]
+    pairs = zip(batch.next_obs["achieved_goal"][:, 0], batch.obs["desired_goal"][:, 0], strict=True)
+    np.testing.assert_allclose(batch.reward, [2 * Crashing().truth(*pair)[0] + 1 for pair in pairs])
 
 
 @pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))

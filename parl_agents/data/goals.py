@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.recording import outcome
+from parl_agents.envs import copies, native
 from parl_agents.envs.environment import Environment
+from parl_agents.envs.figures import SUCCESS
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
-_TRIAL_STEPS, _STEPS_TO_DOUBT = 7, 100
+_TRIAL_STEPS, _MOST_TRIALS = 7, 150
+_CLOSEST_KEPT, _LEAST_CLOSE, _LEAST_FAR, _LEAST_GOALS = 200, 5, 20, 3
+ROUNDING = 1e-4
 
 
 class Goals:
@@ -32,32 +38,26 @@ class Goals:
 
     def __init__(self, environment: Environment) -> None:
         _check_space(environment)
-        self._warn, self._follows_goal, self._steps_checked = environment.warn, False, 0
-        methods = {name: one for name in (_REWARD, _TERMINATED) if (one := environment.method(name))}
-        if _REWARD not in methods:
-            raise InputError(
-                f"hindsight needs the environment's {_REWARD}(achieved_goal, desired_goal, info)."
-            )
-        reached, infos = _try_out(environment)
-        # Each step with the goal that it had, with the one that it achieved, and with another step's.
-        achieved = nests.concatenate([reached[ACHIEVED]] * 3)
-        earlier = nests.index(reached[ACHIEVED], np.arange(_TRIAL_STEPS) - 1)
-        goal = nests.concatenate([reached[DESIRED], reached[ACHIEVED], earlier])
-        self.info = InfoFields({})
-        trials = {name: _Method(name, method, achieved, goal, infos * 3) for name, method in methods.items()}
-        if asked := [key for trial in trials.values() for key in trial.asked]:
-            # Other branches may read other keys, so all numbers are kept.
-            self.info = InfoFields(
-                dict.fromkeys(asked, 0.0) | {k: v for one in infos for k, v in one.items()}
-            )
-        self._reward, self._terminated = trials[_REWARD], trials.get(_TERMINATED)
+        self.reward_limit = 1.0 if environment.settings.clip_rewards else np.inf
+        self._extras = _ExtraRewards()
+        env: Any = environment.make()
+        with contextlib.closing(environment.vector_of(lambda: env, [0])) as envs:
+            trials = _random_steps(envs, environment.action_space)
+            steps = next(trials)
+            inner, find = (env.vector, native.method) if environment.is_vector else (env, copies.attribute)
+            self._try_methods({name: find(inner, name) for name in (_REWARD, _TERMINATED)}, steps)
+            ends = self._two_rewards(itertools.chain([steps], trials), env.observation_space[DESIRED])
+            self._scale = _scale_of_wrappers(inner, *ends)
+        achieved = steps["reached"][ACHIEVED]
+        self._reward(achieved, achieved, list(steps["info"]))  # It must still work with the copy closed.
 
     @property
     def knows_ends(self) -> bool:
         return self._terminated is not None and self._terminated.is_implemented
 
     def reward(self, achieved: Nest, goal: Nest, info: np.ndarray) -> np.ndarray:
-        return self._reward(achieved, goal, self.info.unpack(info))
+        """`compute_reward`, in the units in which the environment's wrappers pay."""
+        return self._scale * self._reward(achieved, goal, self.info.unpack(info))
 
     def terminated(self, achieved: Nest, goal: Nest, info: np.ndarray) -> np.ndarray:
         assert self._terminated
@@ -67,26 +67,93 @@ class Goals:
         """The reward, less that of being right at the goal."""
         return self.reward(achieved, goal, info) - self.reward(goal, goal, info)
 
-    def check(self, paid: np.ndarray, reached: Nest, goal: Nest, info: np.ndarray) -> None:
-        """Of real steps. Where the goal moved, either may have been paid for."""
-        computed = self.reward(reached[ACHIEVED], goal, info)
-        if not self._follows_goal:
-            self._follows_goal = (computed != self.reward(reached[ACHIEVED], reached[ACHIEVED], info)).any()
-            self._steps_checked += len(paid)
-            if not self._follows_goal and self._steps_checked >= _STEPS_TO_DOUBT:
-                self._warn(
-                    "So far compute_reward gives the same for any desired_goal, so hindsight is useless. "
-                    "It must go by its arguments, not by the environment's own goal or by is_success in info."
-                )
-        agree = np.isclose(paid, computed, 1e-3, 1e-4)
-        if not agree.all():
-            agree |= np.isclose(paid, self.reward(reached[ACHIEVED], reached[DESIRED], info), 1e-3, 1e-4)
-        if not agree.all():
-            self._warn(
-                "Some rewards differ from compute_reward(achieved_goal, desired_goal, info), which hindsight "
-                "uses for other goals. A wrapper, clip_rewards or frame_skip may change them, step may add "
-                "to them, or compute_reward may read the environment's state."
+    def extra(self, paid: np.ndarray, reached: Nest, goal: Nest, info: np.ndarray) -> np.ndarray:
+        """What real steps paid beyond `reward`, such as a crash's penalty. It holds under every goal."""
+        extra = paid - self.reward(reached[ACHIEVED], goal, info)
+        if (moved := (_flat(goal) != _flat(reached[DESIRED])).any(1)).any():  # Either may have been paid for.
+            other = paid[moved] - self.reward(
+                *nests.index((reached[ACHIEVED], reached[DESIRED], info), moved)
             )
+            extra[moved] = np.where(np.abs(other) < np.abs(extra[moved]), other, extra[moved])
+        return np.where(np.abs(extra) > ROUNDING * np.abs(paid), extra, 0)
+
+    def check(self, paid: np.ndarray, reached: Nest, goal: Nest, info: np.ndarray) -> None:
+        """Stop once real steps show that their `extra` depends on the goal."""
+        closeness = self.closeness(reached[ACHIEVED], goal, info)
+        self._extras.add(closeness, self.extra(paid, reached, goal, info), _flat(goal))
+        if self._extras.follow_the_goal():
+            raise InputError(
+                f"Steps near their goal pay more or less than others beyond what {_REWARD} gives, as with a "
+                "bonus for success or with frame_skip, so hindsight cannot compute their rewards for another "
+                f"goal. Let {_REWARD}(achieved_goal, desired_goal, info) give all that depends on the goal."
+            )
+
+    def _try_methods(self, methods: Mapping[str, Any], steps: Nest) -> None:
+        if not methods[_REWARD]:
+            raise InputError(
+                f"hindsight needs the environment's {_REWARD}(achieved_goal, desired_goal, info)."
+            )
+        reached, infos = steps["reached"], list(steps["info"])
+        # Each step with the goal that it had, with the one that it achieved, and with another step's.
+        achieved = nests.concatenate([reached[ACHIEVED]] * 3)
+        earlier = nests.index(reached[ACHIEVED], np.arange(_TRIAL_STEPS) - 1)
+        goal = nests.concatenate([reached[DESIRED], reached[ACHIEVED], earlier])
+        tried = {name: _Method(name, one, achieved, goal, infos * 3) for name, one in methods.items() if one}
+        asked = [key for one in tried.values() for key in one.asked]
+        if SUCCESS in asked:
+            raise InputError(
+                f"{_REWARD} or {_TERMINATED} reads {SUCCESS} in info, which holds for the true goal alone. "
+                "For hindsight, compute it from achieved_goal and desired_goal."
+            )
+        # Other branches may read other keys, so all numbers are kept.
+        numbers = {key: value for one in infos for key, value in one.items()} if asked else {}
+        self.info = InfoFields(dict.fromkeys(asked, 0.0) | numbers)
+        self._reward, self._terminated = tried[_REWARD], tried.get(_TERMINATED)
+
+    def _two_rewards(self, trials: Iterator[Nest], space: Any) -> tuple[float, float]:
+        """The rewards of one step for two goals, between which `compute_reward` makes a difference."""
+        (space := copy.deepcopy(space)).seed(0)
+        for steps in itertools.islice(trials, _MOST_TRIALS):
+            achieved, infos = steps["reached"][ACHIEVED], list(steps["info"])
+            there = self._reward(achieved, achieved, infos)
+            for goal in (steps["reached"][DESIRED], nests.stack([space.sample() for _ in infos])):
+                elsewhere = self._reward(achieved, goal, infos)
+                for i in np.flatnonzero(there != elsewhere):
+                    return there[i], elsewhere[i]
+        raise InputError(
+            f"{_REWARD} gives the same for any desired_goal, so hindsight has nothing to learn from. "
+            "It must go by its arguments, not by the environment's own goal or by a flag in info."
+        )
+
+
+class _ExtraRewards:
+    """The extra rewards of the steps that came closest to their goals, and the range of all others'."""
+
+    def __init__(self) -> None:
+        self._closest = np.zeros((0, 3))
+        """Each step's closeness, its extra reward, and a hash of its goal. The closest comes first."""
+        self._low, self._high = np.inf, -np.inf
+
+    def add(self, closeness: np.ndarray, extra: np.ndarray, goals: np.ndarray) -> None:
+        new = np.column_stack([closeness, extra, [hash(goal.tobytes()) for goal in goals]])
+        steps = np.concatenate([self._closest, new])
+        self._closest, rest = np.split(steps[np.argsort(-steps[:, 0], kind="stable")], [_CLOSEST_KEPT])
+        self._low, self._high = rest[:, 1].min(initial=self._low), rest[:, 1].max(initial=self._high)
+
+    def follow_the_goal(self) -> bool:
+        """Whether all steps within some distance of their goals got more than all others, or all less."""
+        closeness, extra, goals = self._closest.T
+        for signed, rest in ((extra, self._high), (-extra, -self._low)):
+            least_close = np.minimum.accumulate(signed)[:-1]
+            most_far = np.maximum.accumulate(signed[::-1])[-2::-1].clip(min=rest)
+            is_split = (least_close > most_far + ROUNDING) & (np.diff(closeness) < -ROUNDING)
+            for count in np.flatnonzero(is_split) + 1:  # A few steps, or one goal's, may split by chance.
+                if (
+                    _LEAST_CLOSE <= count <= len(extra) - _LEAST_FAR
+                    and len(set(goals[:count])) >= _LEAST_GOALS
+                ):
+                    return True
+        return False
 
 
 class InfoFields:
@@ -188,6 +255,21 @@ def _rows(batch: Nest, size: int) -> Any:
     return batch if isinstance(batch, np.ndarray) else [nests.index(batch, i) for i in range(size)]
 
 
+def _flat(goals: Nest) -> np.ndarray:
+    """[N, numbers]"""
+    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in nests.leaves(goals)], 1)
+
+
+def _scale_of_wrappers(env: Any, one: float, other: float) -> float:
+    """By how much the reward wrappers around `compute_reward` stretch the gap between two rewards."""
+    ends = [one, other]
+    around = itertools.takewhile(lambda wrapper: not hasattr(wrapper, _REWARD), copies.wrappers(env))
+    for wrapper in reversed(list(around)):
+        if isinstance(wrapper, gymnasium.RewardWrapper):
+            ends = [float(wrapper.reward(reward)) for reward in ends]
+    return (ends[0] - ends[1]) / (one - other)
+
+
 def _check_space(environment: Environment) -> None:
     if not spaces.has_goals(space := environment.observation_space):
         raise InputError(
@@ -200,16 +282,16 @@ def _check_space(environment: Environment) -> None:
         )
 
 
-def _try_out(environment: Environment) -> tuple[Nest, list[Any]]:
-    """The observations and the infos of some random steps."""
-    space, random, steps = copy.deepcopy(environment.action_space), np.random.default_rng(0), []
+def _random_steps(envs: Any, action_space: Any) -> Iterator[Nest]:
+    """The outcomes of a few steps at a time."""
+    space, random = copy.deepcopy(action_space), np.random.default_rng(0)
     space.seed(0)
-    with contextlib.closing(environment.make_vector([0])) as envs:
-        seen = envs.reset_all()[SOLO]
+    seen = envs.reset_all()[SOLO]
+    while True:
+        steps = []
         for _ in range(_TRIAL_STEPS):
             mask = actions.allowed(space, seen.obs, seen.action_mask)
             step = envs.step_all({SOLO: actions.at_random(space, mask, random)})[SOLO]
             steps.append(outcome(step))
             seen = step.observed
-    joined = nests.concatenate(steps)
-    return joined["reached"], list(joined["info"])
+        yield nests.concatenate(steps)

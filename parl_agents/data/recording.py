@@ -24,12 +24,13 @@ def for_replay(settings: Any, state: Nest, step: Any) -> dict[str, Nest]:
 
 
 def outcome(step: Any) -> dict[str, Nest]:
-    """The observations that a step led to, also at an episode's end, and the numbers in its infos."""
+    """The observations that a step led to, also at an episode's end, its raw rewards and its infos."""
     reached = nests.map_leaves(np.array, step.observed.obs)
     for ended, last in ((step.truncated, step.final_obs), (step.terminated, step.terminal_obs)):
         for leaf, rows in zip(nests.leaves(reached), nests.leaves(last), strict=False):
             leaf[ended] = rows
-    return {"reached": reached, "info": np.array([_numeric(info) for info in step.infos], object)}
+    infos = np.array([_numeric(info) for info in step.infos], object)
+    return {"reached": reached, "paid": step.reward, "info": infos}
 
 
 def _numeric(info: Any) -> dict[Any, Any]:
