@@ -117,13 +117,13 @@ def test_the_losses_are_those_of_the_papers(train):
 
     def value(net, i, central, actions):
         actions = [a * central["present"][:, k : k + 1] for k, a in enumerate(actions)]
-        return net.central.critics[i](central, *actions)[:, 0] * central["present"][:, i]
+        return net.central.critics[i](central, *actions)[:, 0]
 
     for i in range(4):
         y = batch.reward[:, i] + 0.5 * value(target, i, later, [one.tanh() for one in target(batch.next_obs)])
-        critic_loss += ((value(model, i, now, batch.action) - y) ** 2 * now["present"][:, i]).mean() / 2
+        critic_loss += ((value(model, i, now, batch.action) - y) ** 2).mean() / 2
         own = [model(batch.obs)[i].tanh() if k == i else a for k, a in enumerate(batch.action)]
-        actor_loss -= value(model, i, now, own).mean()
+        actor_loss -= (value(model, i, now, own) * now["present"][:, i]).mean()
     assert agent.learner.critic_loss(batch).loss.item() == pytest.approx(critic_loss.item(), rel=1e-3)
     assert agent.learner.actor_loss(batch).loss.item() == pytest.approx(actor_loss.item(), rel=1e-3)
 

@@ -56,18 +56,16 @@ class MADDPG(Joint[MADDPGSettings]):
         return CentralCritics(space, self.action_space, self.settings.critic_hidden_sizes)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Equation 6. An agent that is absent has no loss, and no value."""
+        """Equation 6. An absent agent's critic goes on, since it may come back or be paid later."""
         now, later, agents = batch.obs["central"], batch.next_obs["central"], len(batch.action)
         with self.inference():
             next_actions = self._actions(self.target(batch.next_obs), batch.next_obs["masks"])
-            next_q = self.target.central(later, [next_actions] * agents) * later["present"]
+            next_q = self.target.central(later, [next_actions] * agents)
             y = batch.reward + batch.discount.unsqueeze(1) * next_q
         q = self.model.central(now, [self._taken(batch)] * agents)
-        loss = batch.mean((losses.value_error(q, y) * now["present"]).sum(1))
+        loss = batch.mean(losses.value_error(q, y).sum(1))
         mean_value = (y * now["present"]).sum() / now["present"].sum()
-        return LossOutput(
-            loss, {"vf_loss": loss, "mean_value": mean_value}, ((q - y).abs() * now["present"]).sum(1)
-        )
+        return LossOutput(loss, {"vf_loss": loss, "mean_value": mean_value}, (q - y).abs().sum(1))
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
         """Equation 5: each agent's own action is its policy's, and the others' are those of the buffer."""
