@@ -12,6 +12,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import parl_agents
@@ -26,6 +27,7 @@ _SETTING_FLAGS = {
     "cluster": ("HOST:PORT", "an xparl master, on whose cluster the actors run"),
     "cluster_key": ("FILE", "the file that holds the cluster's key"),
 }
+_NAMING_FLAGS = ("algorithm", "env", "model", "init_from", "dataset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,8 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, TrainingError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        if argv is not None or interrupt.args:
+            return 130
+        # A shell ends its loop only if the command dies of SIGINT. Python does so after it has cleaned up.
+        sys.excepthook = lambda *_: None
+        raise
     except (Exception, SystemExit):  # An environment's `sys.exit()` is no success.
         traceback.print_exc()
         return 1
@@ -62,13 +68,13 @@ def _plain_warnings() -> Iterator[None]:
 def _train(arguments: argparse.Namespace) -> None:
     with _new_settings(arguments) as settings:
         if arguments.seeds is None:
-            parl_agents.train(**settings, out=arguments.out)
+            parl_agents.train(**settings, out=arguments.out, trust=arguments.trust)
             return
         from parl_agents.tools import seed_group
 
         if arguments.seed is not None:
             raise InputError("Give --seed or --seeds, not both.")
-        seed_group.train(settings, arguments.seeds.split(","), arguments.out)
+        seed_group.train(settings, arguments.seeds.split(","), arguments.out, arguments.trust)
 
 
 @contextlib.contextmanager
@@ -77,7 +83,9 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from parl_agents.config import config_file
 
     from_file = config_file.read(arguments.config) if arguments.config else {}
-    settings = _settings(arguments, from_file, "algorithm", "env", "model", "init_from", "dataset")
+    settings = _settings(arguments, from_file, *_NAMING_FLAGS)
+    if arguments.config:
+        _check_config_of_run(arguments, from_file, settings)
     if settings.get("dataset"):
         settings["env"] = settings.get("env") or "none"
     if not (settings.get("algorithm") and settings.get("env")):
@@ -94,16 +102,38 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         raise
 
 
+def _check_config_of_run(
+    arguments: argparse.Namespace, from_file: dict[str, Any], settings: dict[str, Any]
+) -> None:
+    """A config in a run's folder is as trusted as that run. Any other is the user's own, like a script."""
+    from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
+    from parl_agents.storage.run_folder import RunFolder
+
+    file = Path(arguments.config).absolute()
+    if (folder := RunFolder(file.parent)).config == file and (
+        folder.checkpoints.exist() or folder.metrics.exists()
+    ):
+        given = _settings(arguments, {}, *_NAMING_FLAGS)
+        # `--set env_kwargs.KEY=VALUE` gives one entry anew, and the others still come from the file.
+        anew = [key for key in given if given[key] == settings[key]]
+        anew += [f"{key}.{entry}" for key in given if isinstance(given[key], dict) for entry in given[key]]
+        anew += ENV_ARGUMENTS * names_code(given.get("env"))
+        Trust.of(from_file, folder.root, arguments.trust).without(*anew).check_all()
+
+
 def _resume(arguments: argparse.Namespace) -> None:
-    settings = _settings(arguments, {}, "dataset")
-    if fixed := sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
-        raise InputError(f"{fixed[0]} cannot change within a run.")
+    from parl_agents.config import config_file
+    from parl_agents.storage.run_folder import RunFolder
     from parl_agents.tools import seed_group
 
+    settings, config = _settings(arguments, {}, "dataset"), RunFolder(arguments.dir).config
+    for key in sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
+        if not config.is_file() or settings[key] != config_file.read(config, stored=True).get(key, ...):
+            raise InputError(f"{key} cannot change within a run.")
     if seed_group.is_group(arguments.dir):
-        seed_group.resume(arguments.dir, settings)
+        seed_group.resume(arguments.dir, settings, arguments.trust)
     else:
-        parl_agents.resume(arguments.dir, **settings)
+        parl_agents.resume(arguments.dir, trust=arguments.trust, **settings)
 
 
 def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: str) -> dict[str, Any]:
@@ -112,7 +142,7 @@ def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: 
 
     settings = config_file.with_assignments(from_file, arguments.set)
     if misplaced := sorted(
-        settings.keys() & {"out", "quiet", "callback"}
+        settings.keys() & {"out", "quiet", "callback", "trust"}
     ):  # Arguments of `train`, but no settings.
         raise InputError(f"Unknown setting {misplaced[0]!r}.")
     given = {name: getattr(arguments, name, None) for name in (*flags, *_SETTING_FLAGS)}
@@ -140,7 +170,14 @@ def _tune(arguments: argparse.Namespace) -> None:
         if settings["env"] == "none":
             raise InputError("tune scores a policy by playing it, so it needs ENV.")
         settings.pop("seed", None)
-        tune(settings, arguments.out, arguments.space, trials=arguments.trials, seeds=arguments.runs)
+        tune(
+            settings,
+            arguments.out,
+            arguments.space,
+            arguments.trust,
+            trials=arguments.trials,
+            seeds=arguments.runs,
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -169,6 +206,7 @@ def _parser() -> argparse.ArgumentParser:
     resume = command("resume", _resume, "go on with a run; --steps is a new total")
     resume.add_argument("dir", metavar="DIR", help="the run folder, or that of a --seeds group")
     resume.add_argument("--dataset", metavar="PATH", help="where the run's dataset has moved to")
+    _add_trust(resume)
     _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
 
     tune = command("tune", _tune, "search for good settings, and write them as a config")
@@ -199,6 +237,7 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
 def _add_new_run(parser: argparse.ArgumentParser, *flags: str) -> None:
     _add_task(parser)
     _add_settings(parser, *flags)
+    _add_trust(parser)
     parser.add_argument("--dataset", metavar="PATH", help="stored steps: Minari, .npz or HDF5")
     parser.add_argument(
         "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
@@ -244,6 +283,7 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
     record.set_defaults(action="command")
     record.add_argument("policy", metavar="POLICY", help="a run's DIR, module:function, or random")
     record.add_argument("env", metavar="ENV", nargs="?", help="default: the run's")
+    _add_trust(record, argparse.SUPPRESS)
     record.add_argument("--steps", metavar="N", required=True)
     record.add_argument("--out", metavar="DIR", required=True)
     record.add_argument("--seed", metavar="S", default=0, help="default: 0")
@@ -289,6 +329,12 @@ def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="the run folder")
     parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
+    _add_trust(parser, argparse.SUPPRESS)
+
+
+def _add_trust(parser: argparse.ArgumentParser, default: Any = False) -> None:
+    description = "use the code, files and hosts that someone else's run names"
+    parser.add_argument("--trust", action="store_true", default=default, help=description)
 
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:

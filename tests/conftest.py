@@ -8,6 +8,15 @@ import parl_agents as pa
 from parl_agents._runtime import seed_everything
 
 
+@pytest.fixture(autouse=True, scope="session")
+def home(tmp_path_factory):
+    """The signing key goes into a home folder of the tests' own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("XDG_CONFIG_HOME", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     seed_everything(0)

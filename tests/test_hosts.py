@@ -14,9 +14,9 @@ from toys import ROOT, Counter
 import parl_agents as pa
 from parl_agents import _cgroups, _install, _runtime
 from parl_agents.backend import process
+from parl_agents.backend.devices import choose_device
 from parl_agents.config import memory_check
 from parl_agents.tools import doctor
-from parl_agents.training.build import choose_device
 
 TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
 
@@ -91,10 +91,10 @@ def two_gpus(monkeypatch):
 
 def test_the_current_gpu_stays_unless_another_is_named(two_gpus):
     for device, expected in [("auto", "gpu:1"), ("gpu", "gpu:1"), ("gpu:0", "gpu:0"), ("cpu", "cpu")]:
-        choose_device(device)
+        choose_device(device, lambda: [paddle.nn.Conv2D(1, 1, 1)])
         assert two_gpus[-1] == expected
     with pytest.raises(pa.InputError, match="sees 2 GPUs"):
-        choose_device("gpu:2")
+        choose_device("gpu:2", list)
 
 
 def test_load_goes_by_the_runs_device_or_else_says_so(train, request, warned):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -38,8 +37,6 @@ def start_actors(
     If `agent` centres frames and has no mean frame yet, it gets one here, from random play.
     """
     s = ActorSettings.parse(settings)
-    if s.cluster_key and not s.cluster:
-        warnings.warn("cluster_key has no effect without cluster.", stacklevel=2)
     if s.data_parallel:
         data_parallel.check(agent, s)
     if agent.alg.perturbs_weights:

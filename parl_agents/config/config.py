@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to, resolve
@@ -19,6 +20,7 @@ from parl_agents.config import (
     recipes,
 )
 from parl_agents.config.recipes import Recipe
+from parl_agents.config.trust import ENV_ARGUMENTS, Trust, named, names_code
 from parl_agents.envs import lookup
 from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment
@@ -57,6 +59,8 @@ class Config:
     environment: EnvSettings
     team: TeamSettings | None
     """None with one agent."""
+    trust: Trust = dataclasses.field(default_factory=Trust, compare=False)
+    """Whatever imports, calls or contacts what a setting names has to ask this first."""
 
     @staticmethod
     def parse(flat: Mapping[str, Any], recipe: Recipe | None = None) -> Config:
@@ -70,15 +74,23 @@ class Config:
         return Config(recipe, flat["env"], flat.get("model"), **parsed)
 
     @staticmethod
-    def read(folder: RunFolder, algorithm: Any = None) -> Config:
-        """That of a stored run. `algorithm` stands in for a class that cannot be imported by name."""
-        if not folder.config.is_file():
-            raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
-        flat = config_file.read(folder.config, stored=True)
+    def stored(flat: Mapping[str, Any], folder: Path, trust: bool, algorithm: Any = None) -> Config:
+        """`parse` for settings that were read in a run's `folder`, and so may be a stranger's."""
+        trusted = Trust.of(flat, folder, trust)
+        if algorithm is None:
+            trusted.check("algorithm")
         try:
             config = Config.parse(flat, _stored_recipe(flat.get("algorithm"), algorithm))
         except InputError as error:
-            raise InputError(f"{folder.config}: {error}") from None
+            raise InputError(f"{RunFolder(folder).config}: {error}") from None
+        return dataclasses.replace(config, trust=trusted.without("algorithm"))
+
+    @staticmethod
+    def read(folder: RunFolder, algorithm: Any = None, trust: bool = False) -> Config:
+        """That of a stored run. `algorithm` stands in for a class that cannot be imported by name."""
+        if not folder.config.is_file():
+            raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
+        config = Config.stored(config_file.read(folder.config, stored=True), folder.root, trust, algorithm)
         is_doubtful = config.critic_only and config.environment.central_critic and folder.checkpoints.exist()
         if is_doubtful and "critic_only" not in folder.checkpoints.read().state:
             warnings.warn(
@@ -123,6 +135,11 @@ class Config:
             kwargs = env_arguments.for_another(given, kwargs, passed)
         elif given is not None and self.env == NOT_IMPORTABLE:
             kwargs = env_arguments.left_open(given, kwargs)
+        self.trust.check("wrappers")
+        if not names_code(given):
+            self.trust.check(
+                *(f"{one}.{key}" for one in ENV_ARGUMENTS for key in kwargs if key not in passed)
+            )
         settings = self.environment.model_dump() | {"env_kwargs": kwargs | passed}
         if given is not None and not lookup.has_vector(lookup.find(given)):
             settings["vectorize"] = False
@@ -151,7 +168,10 @@ class Config:
                 f"This run's {name} cannot be imported by name, as with a lambda. "
                 f"In Python, pass it again as {name}=."
             )
-        return getattr(self, name) if given is None else given
+        if given is not None:
+            return given
+        self.trust.check(name)
+        return getattr(self, name)
 
 
 def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> tuple[Config, Environment]:
@@ -161,8 +181,8 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     settings = {key: value for key, value in settings.items() if key != "memory" or value != "none"}
     _check_names(settings, recipe)
     settings = {key: value for key, value in settings.items() if key not in _NAMES}
-    if isinstance(settings.get("wrappers"), (list, tuple)):
-        settings["wrappers"] = list(map(_named_wrapper, settings["wrappers"]))
+    if "wrappers" in settings:
+        settings["wrappers"] = _as_stored("wrappers", settings["wrappers"])
     if "fixed_agents" in settings:
         settings["fixed_agents"] = policy_mapping.named(settings["fixed_agents"])
     if isinstance(settings.get("init_from"), os.PathLike):
@@ -188,6 +208,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     copy_counts.check(flat, probe)
     config = Config.parse(flat, recipe)
     config.learner.check_intent(settings)
+    _check_key(config, settings)
     env_arguments.overridden(env, config.environment.env_kwargs)
     environment = Environment(env, critic_only=config.critic_only, **config.environment.model_dump())
     copy_counts.check_sharing(environment, config.actors.actors, config.run.eval_every)
@@ -201,9 +222,12 @@ def replan(
     _check_names(changes, config.recipe)
     flat, s = config.flat(), config.run
     changeable = {*RunSettings.model_fields, *ActorSettings.model_fields, "compile", "log_info"}
-    changeable |= {"eval_env_kwargs", "eval_opponent"}
+    changeable |= {"eval_env_kwargs", "eval_opponent", "opponent_pool", "pool_share", "autoreset_mode"}
     changeable -= {"seed", "init_from"}
     changeable |= {key for key, value in flat.items() if value == NOT_IMPORTABLE}
+    # A setting that names code may be given as it stands, which is how the user names it again.
+    again = changes.keys() & {key.partition(".")[0] for key in named(flat)}
+    changeable |= {key for key in again if _as_stored(key, changes[key]) == flat[key]}
     if fixed := sorted(changes.keys() - changeable):
         raise InputError(
             f"{fixed[0]} cannot change within a run. Begin a new one with init_from set to this one."
@@ -212,9 +236,11 @@ def replan(
         flat["minutes"] = None
     if s.until_return is not None and mean_return is not None and mean_return >= s.until_return:
         flat["until_return"] = None
-    if changes.get("actors") in (0, "0"):
+    if changes.get("actors") in (0, "0") or not changes.get("cluster", flat["cluster"]):
         flat["cluster"] = flat["cluster_key"] = None
     flat |= changes
+    if "wrappers" in changes:
+        flat["wrappers"] = _as_stored("wrappers", changes["wrappers"])
     if config.learner.keeps_envs_per_actor and "actors" in changes and "num_envs" not in changes:
         copy_counts.keep_for_each_actor(flat, config.actors.envs_per_process)
     else:
@@ -225,8 +251,23 @@ def replan(
     if new.run.steps < min(s.steps, steps):
         raise InputError(f"steps is the new total, and the run has {steps:,} already.")
     if "minutes" in changes and new.run.minutes is not None:  # From now.
-        return Config.parse(flat | {"minutes": new.run.minutes + seconds / 60}, config.recipe)
-    return new
+        new = Config.parse(flat | {"minutes": new.run.minutes + seconds / 60}, config.recipe)
+    _check_key(new, changes)
+    unused = () if new.actors.cluster else ("cluster", "cluster_key")
+    return dataclasses.replace(new, trust=config.trust.without(*changes, *unused))
+
+
+def _as_stored(key: str, value: Any) -> Any:
+    if key == "wrappers" and isinstance(value, (list, tuple)):
+        return list(map(_named_wrapper, value))
+    return name_of(value) if callable(value) else value
+
+
+def _check_key(config: Config, given: Mapping[str, Any]) -> None:
+    if given.get("cluster_key") and not config.actors.cluster:
+        raise InputError(
+            "cluster_key has no effect without cluster. Give --cluster too, or leave out the key."
+        )
 
 
 def _stored_recipe(name: Any, given: Any) -> Recipe:

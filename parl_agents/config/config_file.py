@@ -11,11 +11,9 @@ from typing import Any
 
 from parl_agents.config import yaml_text
 from parl_agents.errors import InputError
-from parl_agents.settings.base import AMBIGUOUS_WHOLE
+from parl_agents.settings.base import AMBIGUOUS_WHOLE, PRIVATE
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 100_000, 10_000, 16
-_UNTYPED = ("env_kwargs", "eval_env_kwargs", "wrappers")
-"""Their values go to the user's code, so no type says what a word means."""
 _WRITTEN_BESIDE = {"config.yaml": "checkpoints", "best.yaml": "study.db"}
 """The configs that this package writes, and what it leaves next to them."""
 
@@ -65,7 +63,7 @@ def with_assignments(settings: Mapping[str, Any], assignments: Iterable[str]) ->
         key = _normal_key(key)
         try:
             value, node = yaml_text.parse(text, _MOST_VALUES, _DEEPEST)
-            if node and key in _UNTYPED and (ambiguity := next(yaml_text.ambiguities(node), None)):
+            if node and key in PRIVATE and (ambiguity := next(yaml_text.ambiguities(node), None)):
                 raise InputError(ambiguity)
         except (InputError, RecursionError) as error:
             raise InputError(f"Cannot read the value of {path}: {error}") from None
@@ -100,8 +98,10 @@ def _parse_config(text: str, path: str | os.PathLike[str], stored: bool) -> Any:
         return document
     nodes = {key.value: node for key, node in root.value if isinstance(key.value, str)}
     for key, node in nodes.items():
-        if _normal_key(key) in _UNTYPED and (ambiguity := next(yaml_text.ambiguities(node), None)):
-            if not stored:
+        # These values go to the user's code, so no type says what a word means.
+        if _normal_key(key) in PRIVATE and (ambiguity := next(yaml_text.ambiguities(node), None)):
+            # Every release that has log_seconds quotes such a word, so there it comes from an edit.
+            if not stored or "log_seconds" in nodes:
                 raise InputError(f"{key}: {ambiguity}")
             warnings.warn(f"{path}: {key}: {ambiguity}", stacklevel=2)
     return {key: _as_written(nodes.get(key), value) for key, value in document.items()}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from parl_agents.config import config_file
 from parl_agents.config.config import Config
+from parl_agents.errors import InputError
+from parl_agents.settings.base import PRIVATE
+from parl_agents.storage import seals
+from parl_agents.storage.run_folder import RunFolder
 
 _OF_THE_TASK = (
     "env",
@@ -19,29 +22,74 @@ _OF_THE_TASK = (
     "terminal_on_life_loss",
     "sticky_actions",
 )
+_OF_THE_INPUTS = ("observation_scale", "frame_normalization")
+_OF_LEARNING_ALONE = ("precision", "latent_loss_coeff", "latent_kl_coeff")
 
 
-def checksums(config: Config) -> dict[str, int]:
-    """For a checkpoint to keep."""
-    watched = (*type(config.network).model_fields, *_OF_THE_TASK, "entropy_coeff")
-    flat = {key: value for key, value in config.flat().items() if key in watched and key != "precision"}
-    return {key: zlib.crc32(config_file.dumps({key: value}).encode()) for key, value in flat.items()}
+def checksums(config: Config) -> dict[str, int | str]:
+    """For a checkpoint to keep. Settings that may hold a secret get a signature, which reveals nothing."""
+    watched = (*_of_the_policy(config), *_OF_THE_TASK, "entropy_coeff")
+    return {
+        key: _signature(key, value) if key in PRIVATE and value else _crc(key, value)
+        for key, value in config.flat().items()
+        if key in watched
+    }
 
 
-def warn(config: Config, state: Mapping[str, Any], resuming: bool) -> None:
-    """`state` is the checkpoint's."""
-    now = checksums(config)
-    for key, earlier in state.get("settings", {}).items():
-        if now.get(key, earlier) == earlier:
-            continue
-        if key in type(config.network).model_fields:
-            effect = "the weights were learned with the old value"
-        elif not resuming:
-            continue
-        elif key in _OF_THE_TASK:
-            effect = "the best checkpoint, and any replay buffer, are of the old task"
-        elif config.replay:
-            effect = "it is only the initial temperature, and the checkpoint's holds. A callback can set it"
-        else:
-            continue
-        warnings.warn(f"{key} was edited in config.yaml since the checkpoint, but {effect}.", stacklevel=3)
+def of_the_task(config: Config, state: Mapping[str, Any]) -> list[str]:
+    """The settings of the task that have changed since the checkpoint with this `state`."""
+    return [key for key in _edited(config, state) if key in _OF_THE_TASK]
+
+
+def check_policy(config: Config, state: Mapping[str, Any]) -> None:
+    """Refuse an edit with which the checkpoint's weights would be another policy."""
+    if edited := [key for key in _edited(config, state) if key in _of_the_policy(config)]:
+        raise InputError(
+            f"{edited[0]} was edited in config.yaml, but the weights were learned with the old value. "
+            f"Put that back. To change it, begin a new run with {edited[0]} and init_from set."
+        )
+
+
+def check_resume(config: Config, state: Mapping[str, Any], folder: RunFolder) -> None:
+    """Refuse an edit that a resumed run could not honour."""
+    check_policy(config, state)
+    if not config.replay:
+        return
+    if "entropy_coeff" in _edited(config, state):
+        raise InputError(
+            "entropy_coeff was edited in config.yaml, but it is only the initial temperature, and the "
+            "checkpoint has a later one. Put the old value back. A callback can set alg.entropy_coeff."
+        )
+    if (edited := of_the_task(config, state)) and (files := sorted(folder.root.glob("replay*"))):
+        raise InputError(
+            f"{edited[0]} has changed since the checkpoint, and the replay buffer is of the old task. "
+            f"Put the old value back, or move {files[0]} away to go on with an empty buffer."
+        )
+
+
+def _of_the_policy(config: Config) -> set[str]:
+    return {*type(config.network).model_fields, *_OF_THE_INPUTS} - {*_OF_LEARNING_ALONE}
+
+
+def _edited(config: Config, state: Mapping[str, Any]) -> list[str]:
+    flat = config.flat()
+
+    def differs(key: str, earlier: int | str) -> bool:
+        if isinstance(earlier, int):
+            return earlier != _crc(key, flat[key])
+        now = _signature(key, flat[key])
+        # A signature by another user's key cannot be compared.
+        return earlier != now and earlier.partition(":")[0] == now.partition(":")[0]
+
+    return [
+        key for key, earlier in state.get("settings", {}).items() if key in flat and differs(key, earlier)
+    ]
+
+
+def _crc(key: str, value: Any) -> int:
+    return zlib.crc32(config_file.dumps({key: value}).encode())
+
+
+def _signature(key: str, value: Any) -> str:
+    """Its first part tells by whose key it is."""
+    return f"{seals.sign('')[:8]}:{seals.sign(config_file.dumps({key: value}))}"

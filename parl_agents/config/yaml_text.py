@@ -68,8 +68,10 @@ def parse(text: str, most_values: int, most_levels: int) -> tuple[Any, Node | No
         _check_size(root, most_values, most_levels)
         return yaml.constructor.construct_document(root), root
     except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise InputError(f"line {mark.line + 1}: {vars(error)['problem']}." if mark else str(error)) from None
+        if not (mark := getattr(error, "problem_mark", None)):
+            raise InputError(str(error)) from None
+        problem = str(vars(error)["problem"]).partition(" with value ")[0]  # A value may be secret.
+        raise InputError(f"line {mark.line + 1}: {problem}.") from None
     except (TypeError, KeyError, ValueError) as error:  # A value that does not fit its tag.
         raise InputError(f"a value cannot be read: {error}.") from None
 

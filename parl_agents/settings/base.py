@@ -21,6 +21,8 @@ _WRITTEN_NUMBER = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{
 _AMBIGUOUS = re.compile(r"[-+]?(\d+(,\d+)+[kKM]?|[\d.]+m)")
 AMBIGUOUS_WHOLE = re.compile(r"[1-9]\d{0,2}(\.\d{3})+|0\d+")
 """Dots that may group thousands, and a zero that may mean octal."""
+PRIVATE = ("env_kwargs", "eval_env_kwargs", "wrappers")
+"""Their values go to the user's code and may hold a secret, so only the run's config has them."""
 _DEEPEST_ARGUMENT = 32
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
@@ -73,6 +75,11 @@ def plain_argument(value: Any, depth: int = 0) -> Any:
     return None
 
 
+def without_private(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` without those that may hold a secret."""
+    return {key: value for key, value in settings.items() if key not in PRIVATE}
+
+
 def _device(value: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu(:[0-9]+)?", value):
         raise ValueError("Input should be 'auto', 'cpu', 'gpu' or 'gpu:N'")
@@ -114,4 +121,5 @@ class Settings(pydantic.BaseModel):
                 if problem["loc"][0] == key
             )
             cause = "; or ".join(dict.fromkeys(text[0].lower() + text[1:].rstrip(".") for text in causes))
-            raise InputError(f"Bad value {_BRIEF.repr(values.get(key))} for {key}: {cause}.") from None
+            shown = "" if key in PRIVATE else f" {_BRIEF.repr(values.get(key))}"
+            raise InputError(f"Bad value{shown} for {key}: {cause}.") from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import re
@@ -27,7 +26,7 @@ Kind = Literal["step", "best"]
 @dataclass(frozen=True)
 class Checkpoint:
     arrays: dict[str, dict[str, np.ndarray]]
-    """By file: `weights`; and in all but the best checkpoint `optimizer`, `position` and any `priorities`."""
+    """By file: `weights`; and in all but the best checkpoint `optimizer`, `position` and so on."""
     state: dict[str, Any]
     """The spaces and the counters."""
 
@@ -83,15 +82,34 @@ class Checkpoints:
                 shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
                 path.rename(aside)
 
-    def best_state(self) -> dict[str, Any] | None:
+    def best(self) -> Checkpoint | None:
+        """The best checkpoint, if there is a whole one."""
         for path in self._newest_first("best"):
-            with contextlib.suppress(*_DAMAGE):
-                return _read(path).state
+            try:
+                return _read(path)
+            except InputError:
+                raise
+            except _DAMAGE:
+                continue
         return None
+
+    def copy_best(self) -> None:
+        """Keep a copy of the best checkpoint as `former-best-N`, which nothing replaces."""
+        for path in self._newest_first("best"):
+            try:
+                shutil.copytree(path, path.with_name(f"former-{path.name}"), dirs_exist_ok=True)
+            except OSError as error:
+                raise TrainingError(f"Cannot copy {path}: {error}") from error
 
     def read(self, best: bool = False) -> Checkpoint:
         """The newest whole checkpoint. A run that was too short to have a best one gives its last."""
-        paths = (self._newest_first("best") if best else []) + self._newest_first("step")
+        if best and self.exist("best"):
+            if found := self.best():
+                return found
+            raise InputError(
+                f"The best checkpoint of {self._folder.parent} is damaged. Leave out --best for the latest."
+            )
+        paths = self._newest_first("step")
         for path in paths:
             try:
                 return _read(path)
@@ -99,7 +117,7 @@ class Checkpoints:
                 raise
             except _DAMAGE as error:
                 warnings.warn(f"Passing over the damaged checkpoint {path}: {error}", stacklevel=2)
-        if not best and self.exist("best"):
+        if self.exist("best"):
             raise InputError(
                 f"{self._folder.parent} has no whole checkpoint but its best one. Ask for that with --best, "
                 f"or begin a new run from it with --init-from {self._newest_first('best')[0]}."

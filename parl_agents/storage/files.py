@@ -14,7 +14,9 @@ from parl_agents.errors import InputError
 
 
 @contextlib.contextmanager
-def _synced(path: Path) -> Iterator[BinaryIO]:
+def _synced(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    path.unlink(missing_ok=True)  # A leftover would keep its permissions.
+    path.touch(0o600 if private else 0o666)
     with path.open("wb") as file:
         yield file
         file.flush()
@@ -37,11 +39,11 @@ def rename_synced(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def open_atomic(path: Path) -> Iterator[BinaryIO]:
-    """What is written takes the place of `path` once it is whole."""
+def open_atomic(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """What is written takes the place of `path` once it is whole. A `private` one is for its owner alone."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with _synced(partial) as file:
+        with _synced(partial, private) as file:
             yield file
         rename_synced(partial, path)
     except BaseException:
@@ -49,8 +51,8 @@ def open_atomic(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
-def write_atomic(path: Path, text: str) -> None:
-    with open_atomic(path) as file:
+def write_atomic(path: Path, text: str, private: bool = False) -> None:
+    with open_atomic(path, private) as file:
         file.write(text.encode())
 
 

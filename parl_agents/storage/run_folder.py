@@ -108,7 +108,7 @@ class RunFolder:
 
     def begin(self, config: str, steps: int) -> None:
         """Make the folder that of a run under way, at `steps`. `config` is YAML."""
-        self._write(self.config, config)
+        self._write(self.config, config, private=True)
         self._summary.unlink(missing_ok=True)
         self.checkpoints.set_aside_after(steps)
 
@@ -129,8 +129,8 @@ class RunFolder:
             )
 
     @staticmethod
-    def _write(path: Path, text: str) -> None:
+    def _write(path: Path, text: str, private: bool = False) -> None:
         try:
-            write_atomic(path, text)
+            write_atomic(path, text, private)
         except OSError as error:
             raise TrainingError(f"Cannot write {path}: {error.strerror}.") from error

@@ -14,7 +14,10 @@ from typing import Any, NamedTuple
 
 from parl_agents._runtime import limit_cores
 from parl_agents.actors.links import Failure
+from parl_agents.config import config_file
+from parl_agents.config.trust import Trust
 from parl_agents.storage.files import open_atomic
+from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import api
 from parl_agents.training.callbacks import Update
 
@@ -31,6 +34,7 @@ class Task(NamedTuple):
     evaluation: dict[str, Any] | None
     """The arguments of `evaluate`, if a finished run is to get a score."""
     cores: int
+    trust: bool = False
 
 
 class Report(NamedTuple):
@@ -64,12 +68,18 @@ def unpack(folder: Path, files: Files, earlier: Files) -> None:
     ):
         if (content := files[name]) is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with open_atomic(folder / name) as file:
+            with open_atomic(folder / name, private=name == "config.yaml") as file:
                 file.write(content)
     for name in earlier.keys() - files.keys():
         (path := folder / name).unlink(missing_ok=True)
         if path.parent.is_dir() and not any(path.parent.iterdir()):
             path.parent.rmdir()
+
+
+def seal(folder: Path) -> None:
+    """Vouch for the config of a run that has come from the other end, where the signing key may differ."""
+    if (config := RunFolder(folder).config).exists():
+        Trust().seal(config_file.read(config, stored=True), folder)
 
 
 class RunJob(logging.Handler):
@@ -86,6 +96,7 @@ class RunJob(logging.Handler):
         self._due = 0.0
         limit_cores(task.cores)
         unpack(self._folder, task.files, {})
+        seal(self._folder)
         pack(self._folder, self._known)
         logging.getLogger("parl_agents").addHandler(self)
         warnings.showwarning = lambda message, *_, **__: self._warnings.append(str(message))
@@ -104,11 +115,15 @@ class RunJob(logging.Handler):
     def _run(self, task: Task, has_begun: bool) -> None:
         self._orders.get()
         failure = score = None
-        own: dict[str, Any] = task.settings | {"quiet": True, "callback": self._after_update}
+        own: dict[str, Any] = task.settings | {
+            "quiet": True,
+            "trust": task.trust,
+            "callback": self._after_update,
+        }
         try:
             run = api.resume(self._folder, **own) if has_begun else api.train(**own, out=self._folder)
             if task.evaluation and run.summary["status"] != "stopped":
-                score = api.evaluate(self._folder, **task.evaluation).mean_learner_return
+                score = api.evaluate(self._folder, trust=task.trust, **task.evaluation).mean_learner_return
         except KeyboardInterrupt:
             pass
         except BaseException as error:

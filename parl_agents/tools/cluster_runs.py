@@ -16,14 +16,14 @@ from typing import Any
 
 import cloudpickle
 
-from parl_agents import _nests as nests
 from parl_agents.actors.cluster.host import ClusterHost
 from parl_agents.actors.links import Failure, Link, Lost, Placed, Ready, Request, Waiting
+from parl_agents.config import trust
 from parl_agents.config.config import Config, plan
 from parl_agents.errors import TrainingError
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.tools.cluster_job import Files, Report, RunJob, Task, pack, unpack
+from parl_agents.tools.cluster_job import Files, Report, RunJob, Task, pack, seal, unpack
 from parl_agents.training.signals import Interrupts, exit_as_error
 
 _log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class RemoteRun:
     settings: dict[str, Any]
     """Of `train`; or of `resume`, if the folder holds a run."""
     evaluation: dict[str, Any] | None = None
+    trust: bool = False
     order: str = "go"
     host: str = ""
     """Empty while it has no CPU."""
@@ -64,7 +65,7 @@ class ClusterRuns:
             {"actors": 1} | {key: settings[key] for key in names if key in settings}
         )
         assert s.cluster
-        _import_named_modules(_config(example).flat())  # The modules that are loaded here go to the jobs.
+        _import_named_modules(_config(example))  # The modules that are loaded here go to the jobs.
         self._host = ClusterHost(s.cluster, s.cluster_key)
         self._runs: dict[Link, RemoteRun] = {}
         self._inbox: queue.SimpleQueue[tuple[Link, Any]] = queue.SimpleQueue()
@@ -95,13 +96,14 @@ class ClusterRuns:
         return not all(run.host for run in self._runs.values())
 
     def start(self, run: RemoteRun) -> None:
+        config = _config(run)
         if run.folder.config.exists():
             self._claim(run)
             run.files = dict.fromkeys(files := pack(run.folder.root, {}))
             settings = run.settings | dict.fromkeys(WHERE)
         else:
             files, settings = {}, _for_one_cpu(run.settings)
-        task = Task(files, settings, run.evaluation, max(1, _config(run).actors.actors))
+        task = Task(files, settings, run.evaluation, max(1, config.actors.actors), run.trust)
         link = self._host.start(cloudpickle.dumps((RunJob, task)), lambda *message: self._inbox.put(message))
         self._runs[link], run.host = run, ""
 
@@ -155,6 +157,7 @@ class ClusterRuns:
         self._claim(run)
         try:
             unpack(run.folder.root, files, run.files)
+            seal(run.folder.root)
         except OSError as error:
             raise TrainingError(f"Cannot write in {run.folder.path}: {error.strerror}.") from error
         if any(name.startswith("checkpoints/") for name in files.keys() - run.files.keys()):
@@ -204,19 +207,19 @@ def _for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _config(run: RemoteRun) -> Config:
     """So bad input is refused here. Warnings come from the job."""
     if run.folder.config.exists():
-        return Config.read(run.folder)
+        config = Config.read(run.folder, trust=run.trust)
+        unused = ["init_from"] * run.folder.checkpoints.exist()
+        config.trust.without(*run.settings, *WHERE, *unused).check_all()
+        return config
     settings = _for_one_cpu(run.settings)
     with warnings.catch_warnings(), exit_as_error():
         warnings.simplefilter("ignore")
         return plan(settings["algorithm"], settings["env"], settings.get("model"), settings)[0]
 
 
-def _import_named_modules(flat: Mapping[str, Any]) -> None:
-    names = [
-        *nests.leaves(dict(flat)),
-        *(key for one in flat["wrappers"] if isinstance(one, dict) for key in one),
-    ]
-    for name in names:
-        if isinstance(name, str) and (match := re.fullmatch(r"([A-Za-z_][\w.]*):[A-Za-z_]\S*", name)):
+def _import_named_modules(config: Config) -> None:
+    used = {key: one for key, one in trust.named(config.flat()).items() if key not in config.trust.doubts}
+    for name in trust.texts(list(used.values())):
+        if match := re.fullmatch(r"([A-Za-z_][\w.]*):[A-Za-z_]\S*", name):
             with contextlib.suppress(ImportError):  # The job names it, if it is a module at all.
                 importlib.import_module(match[1])

@@ -17,6 +17,7 @@ from parl_agents.config import config_file
 from parl_agents.config.config import Config
 from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import InputError
+from parl_agents.settings.base import PRIVATE
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training.stats import WINDOW
 
@@ -132,7 +133,9 @@ def grouped(histories: Sequence[History]) -> dict[str, list[History]]:
             if all(one.settings[key] == settings[key] for key in ("algorithm", "env"))
         ]
         odd = [
-            f"{key}={value}" for key, value in settings.items() if any(one.get(key) != value for one in kin)
+            f"{key} of {group[0].folder.path}" if key in PRIVATE else f"{key}={value}"
+            for key, value in settings.items()
+            if any(one.get(key) != value for one in kin)
         ]
         label = " ".join([f"{settings['algorithm']} on {settings['env']}", *odd])
         if len(group) == 1:

@@ -25,13 +25,13 @@ def eval(dir: str, episodes: Any, seed: Any, stochastic: bool, json: bool, **giv
 
 
 def match_of(
-    dir: str, best: bool, opponent: str | None, set: Sequence[str]
+    dir: str, best: bool, opponent: str | None, set: Sequence[str], trust: bool = False
 ) -> contextlib.AbstractContextManager[Match]:
     """From the flags that `eval` and `video` share."""
     settings = config_file.with_assignments({}, set)
-    if flags := sorted(settings.keys() & {"best", "opponent", "episodes", "seed", "stochastic"}):
+    if flags := sorted(settings.keys() & {"best", "opponent", "episodes", "seed", "stochastic", "trust"}):
         raise InputError(f"{flags[0]} is no setting. Use --{flags[0]}.")
-    return matched(dir, best=best, opponent=opponent, **settings)
+    return matched(dir, best=best, opponent=opponent, trust=trust, **settings)
 
 
 def _as_json(result: Evaluation) -> str:

@@ -16,8 +16,10 @@ from typing import Any
 
 from parl_agents import _text
 from parl_agents.config import config_file
+from parl_agents.config.trust import Trust
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import GroupSettings
+from parl_agents.storage import seals
 from parl_agents.storage.files import write_atomic
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import cluster_runs
@@ -28,7 +30,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 _LIMITS = {"steps", "minutes", "until_return"}
 
 
-def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None) -> None:
+def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None, trust: bool = False) -> None:
     names = str(settings["algorithm"]), str(settings["env"])
     numbers, group = GroupSettings.parse({"seeds": seeds}).seeds, RunFolder.for_new_run(out, *names)
     own = cluster_runs.own_settings(settings) if settings.get("cluster") else settings
@@ -38,16 +40,19 @@ def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None) ->
     runs = [RunFolder.for_new_run(group.path / f"seed-{seed}", *names) for seed in numbers]
     for seed, run in zip(numbers, runs, strict=True):
         try:
-            write_atomic(_waiting(run), config_file.dumps({**own, "seed": seed}))
+            write_atomic(_waiting(run), config_file.dumps({**own, "seed": seed}), private=True)
         except OSError as error:
             raise InputError(f"Cannot write in {group.path}: {error.strerror}.") from error
     try:
-        _finish(group, runs, {key: settings[key] for key in settings.keys() - own.keys()})
+        Trust().seal(own, group.root)
+        _finish(group, runs, {key: settings[key] for key in settings.keys() - own.keys()}, trust)
     except InputError:
         if not any(run.config.exists() for run in runs):  # Bad input leaves nothing behind.
             for run in runs:
                 _waiting(run).unlink()
             with contextlib.suppress(OSError):
+                if is_new:
+                    (group.root / seals.FILE).unlink(missing_ok=True)
                 for folder in [group.root] * is_new + new_folders:
                     folder.rmdir()
         raise
@@ -58,7 +63,7 @@ def is_group(path: str) -> bool:
     return not folder.config.exists() and bool(_runs(folder))
 
 
-def resume(path: str, changes: Mapping[str, Any]) -> None:
+def resume(path: str, changes: Mapping[str, Any], trust: bool = False) -> None:
     """`changes` are for every seed. One that has ended goes on only if they set a new limit."""
     group = RunFolder(path)
     runs = _runs(group)
@@ -66,19 +71,19 @@ def resume(path: str, changes: Mapping[str, Any]) -> None:
         runs = [run for run in runs if run.read_summary().get("status") not in _ENDED]
     if not runs:
         progress.say(f"Every run in {group.path} has ended.")
-    _finish(group, runs, changes)
+    _finish(group, runs, changes, trust)
 
 
-def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, Any]) -> None:
+def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, Any], trust: bool) -> None:
     try:
         if changes.get("cluster") and runs:
-            _side_by_side(runs, changes)
+            _side_by_side(runs, changes, trust)
             return
         for run in runs:
             if run.config.exists():
-                api.resume(run.root, **changes)
+                api.resume(run.root, trust=trust, **changes)
             else:
-                api.train(**{**config_file.read(_waiting(run)), **changes}, out=run.root)
+                api.train(**_planned(run, changes, trust), out=run.root, trust=trust)
     except (KeyboardInterrupt, TrainingError):
         flags = {"--cluster": changes.get("cluster"), "--key": changes.get("cluster_key")}
         where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags.items() if value)
@@ -90,14 +95,13 @@ def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, A
                 _waiting(run).unlink(missing_ok=True)
 
 
-def _side_by_side(folders: Sequence[RunFolder], changes: Mapping[str, Any]) -> None:
+def _side_by_side(folders: Sequence[RunFolder], changes: Mapping[str, Any], trust: bool) -> None:
     """A run that fails does not end the others."""
     runs = [
         cluster_runs.RemoteRun(
             one,
-            cluster_runs.own_settings(
-                {**({} if one.config.exists() else config_file.read(_waiting(one))), **changes}
-            ),
+            cluster_runs.own_settings(changes if one.config.exists() else _planned(one, changes, trust)),
+            trust=trust,
         )
         for one in folders
     ]
@@ -132,6 +136,15 @@ def _runs(group: RunFolder) -> list[RunFolder]:
     seeds = sorted({int(match[1]) for match in matches if match})
     runs = (RunFolder(group.path / f"seed-{seed}") for seed in seeds)
     return [run for run in runs if run.config.exists() or _waiting(run).exists()]
+
+
+def _planned(run: RunFolder, changes: Mapping[str, Any], trust: bool) -> dict[str, Any]:
+    """The settings of a seed that has not begun. The group's seal vouches for its file."""
+    stored = config_file.read(_waiting(run))
+    Trust.of(stored, run.root.parent, trust).without(*changes).check_all()
+    if misplaced := sorted(stored.keys() & {"out", "quiet", "callback", "trust"}):
+        raise InputError(f"{_waiting(run)}: Unknown setting {misplaced[0]!r}.")
+    return stored | dict(changes)
 
 
 def _waiting(run: RunFolder) -> Path:

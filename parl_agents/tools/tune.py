@@ -13,6 +13,7 @@ from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.config.config import Config, plan
 from parl_agents.errors import InputError, TrainingError
+from parl_agents.settings.base import PRIVATE, without_private
 from parl_agents.settings.tools import Range, TuneSettings
 from parl_agents.storage.files import locked, write_atomic
 from parl_agents.storage.run_folder import RunFolder
@@ -26,7 +27,9 @@ _FIRST_SEED = 1000
 _EVALUATION: dict[str, Any] = {"episodes": 10, "seed": _FIRST_SEED}
 
 
-def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: Any) -> None:
+def tune(
+    settings: dict[str, Any], out: str, space_file: str | None, trust: bool = False, **given: Any
+) -> None:
     """`settings` are those of `train` that stay fixed, with the algorithm and the environment."""
     s = TuneSettings.parse(given)
     extras.require("tune")
@@ -41,7 +44,7 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
     except OSError as error:
         raise InputError(f"Cannot make {folder}: {error.strerror}.") from error
     with locked(folder):
-        study = _open_study(folder, {"settings": settings, "space": space, "seeds": s.seeds}, bool(where))
+        study = _open_study(folder, settings, {"space": space, "seeds": s.seeds}, bool(where))
 
         def choose(trial: Any) -> dict[str, Any]:
             """A finished trial gives its own choices again."""
@@ -49,23 +52,29 @@ def tune(settings: dict[str, Any], out: str, space_file: str | None, **given: An
 
         def record(*_: Any) -> None:
             if any(trial.value is not None and trial.state.name == "COMPLETE" for trial in study.trials):
-                write_atomic(folder / "best.yaml", config_file.dumps(settings | choose(study.best_trial)))
+                best = config_file.dumps(settings | choose(study.best_trial))
+                write_atomic(folder / "best.yaml", best, private=True)
 
         def begin(trial: Any) -> list[dict[str, Any]]:
             """The settings of each of its runs."""
-            print(f"Trial {trial.number}: {json.dumps(chosen := choose(trial))}", flush=True)
+            chosen = choose(trial)
+            shown = {
+                key: f"choice {space[key].index(one) + 1}" if key in PRIVATE else one
+                for key, one in chosen.items()
+            }
+            print(f"Trial {trial.number}: {json.dumps(shown)}", flush=True)
             first = _FIRST_SEED + trial.number * s.seeds
             return [settings | chosen | {"seed": first + number} for number in range(s.seeds)]
 
         def objective(trial: Any) -> float:
-            print(f"  return {_text.score(score := _score(trial, begin(trial), config.run.steps))}")
+            print(f"  return {_text.score(score := _score(trial, begin(trial), config.run.steps, trust))}")
             return score
 
         left = max(0, s.trials - sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials))
         if where and left:
             example = cluster_runs.RemoteRun(RunFolder(folder / "trial"), settings)
             with cluster_runs.ClusterRuns(where, example) as cluster:
-                _side_by_side(cluster, study, left, begin, record, folder, config.run.steps)
+                _side_by_side(cluster, study, left, begin, record, folder, config.run.steps, trust)
         else:
             study.optimize(objective, left, callbacks=[record])
         record()
@@ -93,7 +102,7 @@ def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[s
     return space
 
 
-def _open_study(folder: Path, question: dict[str, Any], is_parallel: bool) -> Any:
+def _open_study(folder: Path, settings: dict[str, Any], question: dict[str, Any], is_parallel: bool) -> Any:
     import sqlite3  # Some builds of Python lack it, and need it only for this.
 
     import optuna
@@ -101,6 +110,7 @@ def _open_study(folder: Path, question: dict[str, Any], is_parallel: bool) -> An
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     # The URL only names the kind of database: SQLAlchemy 2.0 would end a path in it at a question mark.
     path = folder.absolute() / "study.db"
+    path.touch(0o600)  # A search over env_kwargs has their values in it.
     connection = {"creator": lambda: sqlite3.connect(path, check_same_thread=False)}
     study = optuna.create_study(
         storage=optuna.storages.RDBStorage("sqlite:///study.db", connection),
@@ -109,12 +119,16 @@ def _open_study(folder: Path, question: dict[str, Any], is_parallel: bool) -> An
         pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=_REPORTS // 3),
         load_if_exists=True,
     )
+    question = question | {"settings": without_private(settings)}
     question = json.loads(json.dumps(question), parse_constant=str)  # As the database gives it back.
     earlier, now = (
-        one | {"settings": cluster_runs.own_settings(one["settings"])}
+        one | {"settings": cluster_runs.own_settings(without_private(one["settings"]))}
         for one in (study.user_attrs.get("question", question), question)
     )
-    if earlier != now:
+    # Fixed settings that may hold a secret are not in the database, so the best trial's config tells them.
+    best = config_file.read(folder / "best.yaml") if (folder / "best.yaml").exists() else settings
+    fixed = [key for key in PRIVATE if key not in question["space"]]
+    if earlier != now or any(best.get(key) != settings.get(key) for key in fixed):
         raise InputError(
             f"{folder} holds a search with other settings, seeds or space. Choose another folder."
         )
@@ -150,7 +164,7 @@ def _pruner(trial: Any, total: int) -> Callable[[int, float | None], bool]:
     return is_poor
 
 
-def _score(trial: Any, runs: list[dict[str, Any]], steps: int) -> float:
+def _score(trial: Any, runs: list[dict[str, Any]], steps: int, trust: bool) -> float:
     """The mean return of the final policies. The first seed's learning curve decides on pruning."""
     import optuna
 
@@ -162,14 +176,14 @@ def _score(trial: Any, runs: list[dict[str, Any]], steps: int) -> float:
     for settings in runs:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                run = api.train(**settings, out=scratch, quiet=True, callback=watch)
+                run = api.train(**settings, out=scratch, quiet=True, callback=watch, trust=trust)
             except TrainingError as error:
                 print(f"  failed: {error}")
                 raise optuna.TrialPruned from error
             if run.summary["status"] == "stopped":
                 print("  pruned")
                 raise optuna.TrialPruned
-            scores.append(api.evaluate(scratch, **_EVALUATION).mean_learner_return)
+            scores.append(api.evaluate(scratch, trust=trust, **_EVALUATION).mean_learner_return)
     return statistics.fmean(scores)
 
 
@@ -181,6 +195,7 @@ def _side_by_side(
     record: Callable[[], None],
     folder: Path,
     steps: int,
+    trust: bool,
 ) -> None:
     """As `_score`, for `count` trials. A new one begins whenever no run waits for a CPU."""
     from optuna.trial import TrialState
@@ -193,7 +208,7 @@ def _side_by_side(
         for one in begin(trial):
             out = folder / f"trial-{trial.number}" / f"seed-{one['seed']}"
             own = RunFolder.for_new_run(out, one["algorithm"], one["env"])
-            runs.append(cluster_runs.RemoteRun(own, one, _EVALUATION))
+            runs.append(cluster_runs.RemoteRun(own, one, _EVALUATION, trust))
         trials.update(dict.fromkeys(runs, (trial, runs, _pruner(trial, steps))))
         for run in runs:
             cluster.start(run)

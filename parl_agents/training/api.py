@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import Any
 
 import gymnasium
 
@@ -12,6 +12,10 @@ from parl_agents._runtime import streams_preserved
 from parl_agents.config import edits, env_arguments, idle, policy_mapping
 from parl_agents.config.config import Config, replan
 from parl_agents.config.policy_mapping import Scripts
+from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
+from parl_agents.envs.absent import NO_ENV
+from parl_agents.envs.environment import Environment
+from parl_agents.errors import InputError
 from parl_agents.storage.run_folder import RunFolder, working_directory
 from parl_agents.training import cloned, from_data
 from parl_agents.training.callbacks import Callback
@@ -19,9 +23,6 @@ from parl_agents.training.signals import exit_as_error
 from parl_agents.training.start import Given, Run, start_run
 from parl_agents.training.stats import RunStats
 from parl_agents.training.trained import Folder, evaluate, load
-
-if TYPE_CHECKING:
-    pass
 
 __all__ = ["evaluate", "load", "make_env", "resume", "train"]
 
@@ -34,6 +35,7 @@ def train(
     model: Any = None,
     quiet: bool = False,
     callback: Callback | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Run:
     """Train with the recipe that fits `env`; other keywords, such as `steps`, are settings.
@@ -45,6 +47,7 @@ def train(
     the run by returning True. Ctrl-C saves a checkpoint before it is raised.
 
     `bc`, `iql` and `cql` learn from `dataset`, a path or a mapping of arrays, and need no `env`.
+    `trust` is as in `load`, for the runs of frozen agents and opponents.
     """
     cwd = working_directory()  # Planning makes an environment, which may change it.
     with exit_as_error():
@@ -52,6 +55,7 @@ def train(
         config, environment, dataset = from_data.planned(algorithm, env, model, settings)
     idle.warn(config, environment, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env, cwd)
+    config = dataclasses.replace(config, trust=Trust.of({}, folder.root, trust))
     given = Given(env, model, settings.get("fixed_agents"), settings.get("eval_opponent"), dataset)
     return start_run(config, environment, folder, given, quiet=quiet, callback=callback)
 
@@ -66,43 +70,29 @@ def resume(
     fixed_agents: Scripts = None,
     quiet: bool = False,
     callback: Callback | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Run:
     """Go on from a run's newest whole checkpoint. `steps` is a new total.
 
     Other keywords are settings of the run or of its actors. `algorithm`, `env`, `model` and the scripts
-    in `fixed_agents` are needed only where they cannot be imported by name.
+    in `fixed_agents` are needed only where they cannot be imported by name. `trust` is as in `load`.
     """
     folder = RunFolder(run)
-    Config.read(folder, algorithm)  # So that no lock is left in a folder that is no run.
+    Config.read(folder, algorithm, trust)  # So that no lock is left in a folder that is no run.
     with folder.claimed():
         checkpoint = folder.checkpoints.read() if folder.checkpoints.exist() else None
         stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
         changes = from_data.named(settings) | ({} if steps is None else {"steps": steps})
         config = replan(
-            Config.read(folder, algorithm), changes, stats.steps, stats.seconds, stats.full_mean_return
+            Config.read(folder, algorithm, trust), changes, stats.steps, stats.seconds, stats.full_mean_return
         )
         policy_mapping.check_unchanged(config.team, fixed_agents)
-        if checkpoint:
-            edits.warn(config, checkpoint.state, resuming=True)
+        config = _trusted(config, env, model, fixed_agents, checkpoint is not None)
         env = from_data.stand_in(config, settings.get("dataset"), checkpoint) if env is None else env
-        stored = config.environment.env_kwargs
-        environment = config.find_env(env, env_arguments.overridden(env, stored))  # As in `train`.
-        if lost := stored.keys() - environment.settings.env_kwargs.keys():
-            warnings.warn(
-                f"The env that was passed sets or lacks {sorted(lost)}, so the run's own do not apply.",
-                stacklevel=2,
-            )
-        if (
-            env is not None
-            and name_of(env) not in (config.env, NOT_IMPORTABLE)
-            and config.env != NOT_IMPORTABLE
-        ):
-            warnings.warn(
-                f"The run goes on with {name_of(env)}, but its config and best checkpoint remain those of "
-                f"{config.env}. For another task, begin a new run with init_from.",
-                stacklevel=2,
-            )
+        config, environment = _with_env(config, env)
+        if checkpoint:
+            edits.check_resume(config, checkpoint.state, folder)
         dataset = from_data.opened(settings.get("dataset"), config, environment, checkpoint)
         given = Given(env, model, fixed_agents, settings.get("eval_opponent"), dataset)
         return start_run(
@@ -111,9 +101,47 @@ def resume(
 
 
 def make_env(
-    run: Folder, *, algorithm: type | None = None, env: Any = None, **kwargs: Any
+    run: Folder, *, algorithm: type | None = None, env: Any = None, trust: bool = False, **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
-    """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`."""
+    """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`.
+
+    `trust` is as in `load`.
+    """
     with streams_preserved():
-        environment = Config.read(RunFolder(run), algorithm).find_env(env)
+        environment = Config.read(RunFolder(run), algorithm, trust).find_env(env)
     return environment.make(**kwargs)
+
+
+def _trusted(config: Config, env: Any, model: Any, scripts: Scripts, has_checkpoint: bool) -> Config:
+    """Refuse a resume that needs anything which the user neither trusts nor has passed again.
+
+    The config keeps its doubts about a name that was only replaced, so that it is not sealed.
+    """
+    passed = {"env": env, "model": model} | {
+        f"fixed_agents.{name}": one for name, one in (scripts or {}).items()
+    }
+    passed = {key: name_of(one) for key, one in passed.items() if one is not None}
+    trust = config.trust.without(*ENV_ARGUMENTS) if names_code(env) else config.trust
+    trust.without(*passed, *["init_from"] * has_checkpoint).check_all()
+    roles = config.team.fixed_agents if config.team else {}
+    stored = {"env": config.env, "model": config.model} | {
+        f"fixed_agents.{name}": roles[name] for name in roles
+    }
+    return dataclasses.replace(
+        config, trust=trust.without(*(key for key in passed if passed[key] == stored[key]))
+    )
+
+
+def _with_env(config: Config, env: Any) -> tuple[Config, Environment]:
+    """The environment of a resumed run. If `env` has another name, the config takes that."""
+    stored = config.environment.env_kwargs
+    environment = config.find_env(env, env_arguments.overridden(env, stored))  # As in `train`.
+    if lost := sorted(stored.keys() - environment.settings.env_kwargs.keys()):
+        raise InputError(
+            f"The env that was passed sets or lacks {', '.join(lost)}, so the run's env_kwargs would not "
+            "apply. Pass one that takes them as keywords. For another task, begin a new run with init_from."
+        )
+    if (name := name_of(env)) in (None, NOT_IMPORTABLE, config.env) or config.env in (NOT_IMPORTABLE, NO_ENV):
+        return config, environment
+    trust = config.trust.without("env")
+    return dataclasses.replace(config, env=name, environment=environment.settings, trust=trust), environment

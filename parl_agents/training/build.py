@@ -6,16 +6,18 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from parl_agents import _spaces as spaces
 from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config
+from parl_agents.config.trust import Trust
 from parl_agents.envs import pixels
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
+from parl_agents.settings.base import without_private
 from parl_agents.settings.joint import JointSettings
 from parl_agents.settings.offline import OfflineSettings
 
@@ -50,14 +52,18 @@ class AgentFactory:
         agent.config = self.config
         return agent
 
+    def models(self) -> list[Any]:
+        """The networks of a new agent."""
+        return [policy.alg.model for policy in self().policies.values()]
+
     def describe(self) -> dict[str, Any]:
         """What a checkpoint needs beside the config to make the agent again, as JSON values."""
         described = {
             name: spaces.to_json(getattr(self, name)) for name in ("observation_space", "action_space")
         }
-        unused: dict[str, Any] = {"env_kwargs": {}, "eval_env_kwargs": {}, "wrappers": []}  # Perhaps no JSON.
         frozen = {
-            name: one.describe() | {"config": one.config.flat() | unused} for name, one in self.frozen.items()
+            name: one.describe() | {"config": without_private(one.config.flat())}
+            for name, one in self.frozen.items()
         }
         trained: dict[str, Any] = {
             "masked_agents": list(self.masked_agents),
@@ -73,8 +79,12 @@ class AgentFactory:
         model: Any = None,
         scripts: policy_mapping.Scripts = None,
     ) -> AgentFactory:
+        trust = config.trust
+        trust.check(*type(config.learner).model_fields)  # A schedule or an optimiser may be code.
         frozen = {
-            name: AgentFactory.from_description(one, Config.parse(one["config"]))
+            name: AgentFactory.from_description(
+                one, Config.stored(one["config"], trust.folder, trust.is_given)
+            )
             for name, one in described.get("frozen", {}).items()
         }
         both = (spaces.from_json(described[name]) for name in ("observation_space", "action_space"))
@@ -145,7 +155,9 @@ class AgentFactory:
         if not policy_mapping.is_script(role):
             kind = fixed.Random if role == policy_mapping.RANDOM else fixed.Inactive
             return kind(self.action_space[agent], views.own)
-        return fixed.Scripted(self.action_space[agent], views.own, _Script(agent, role, self.scripts))
+        is_given = agent in map(str, self.scripts or ())
+        script = _Script(agent, role, self.scripts, Trust() if is_given else self.config.trust)
+        return fixed.Scripted(self.action_space[agent], views.own, script)
 
     def _model(self) -> Any:
         from parl_agents.models import ActorCritic
@@ -173,9 +185,11 @@ class _Script:
     agent: str
     reference: str
     given: policy_mapping.Scripts
+    trust: Trust
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
+        self.trust.check(f"fixed_agents.{self.agent}")
         return policy_mapping.find_script(self.agent, self.reference, self.given)
 
     @functools.cached_property
@@ -186,32 +200,3 @@ class _Script:
 
     def __call__(self, obs: Any, mask: Any) -> Any:
         return self._function(obs, **{spaces.MASK_KEY: mask} if self._takes_mask else {})
-
-
-@contextlib.contextmanager
-def device_kept() -> Iterator[None]:
-    """Afterwards, Paddle's current device is what it was."""
-    import paddle
-
-    earlier = paddle.get_device()
-    try:
-        yield
-    finally:
-        paddle.set_device(earlier)
-
-
-def choose_device(device: str) -> None:
-    """Make `device` Paddle's current one. Unless it names a GPU's number, the current GPU stays."""
-    import paddle
-
-    gpus = paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
-    if device == "auto":
-        device = "gpu" if gpus else "cpu"
-    if device == "gpu" and paddle.get_device().startswith("gpu"):
-        return
-    if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
-        raise InputError(
-            f"device={device} needs that GPU and the paddlepaddle-gpu build, and Paddle sees {gpus} GPUs. "
-            "Set device=cpu."
-        )
-    paddle.set_device(device)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from parl_agents.actors import Actors
 from parl_agents.config import yaml_text
+from parl_agents.config.trust import Trust, is_plain, texts
 from parl_agents.data.rollout import Episode
 from parl_agents.envs.copies import call_key
+from parl_agents.errors import InputError
 from parl_agents.settings.base import plain_argument
+from parl_agents.storage import seals
+from parl_agents.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -31,6 +37,7 @@ class Update:
 
 Callback = Callable[[Update], Any]
 """Returning True stops the run."""
+_ARRAY = "$array"
 
 
 class EnvCalls:
@@ -43,26 +50,63 @@ class EnvCalls:
         """Of the last call."""
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        try:
+            kept = _mapped(_copied, [name, list(args), kwargs])
+            plain_argument(_mapped(np.shape, kept))
+        except ValueError:
+            raise InputError(
+                f"A checkpoint cannot keep the arguments of the callback's call of {name}, which a resumed "
+                "run has to repeat. Pass only numbers, arrays of them, text, None, lists, tuples and dicts."
+            ) from None
         self.results = self._actors.call(name, *args, **kwargs)
         self._latest.pop(key := call_key(name, args, kwargs), None)  # They are repeated in their order.
-        try:
-            self._latest[key] = plain_argument([name, list(args), kwargs])
-        except ValueError:
-            self._latest[key] = [name, None, None]
+        self._latest[key] = kept
         return self.results
 
-    def stored(self) -> str:
-        return yaml_text.dumps({"calls": list(self._latest.values())}) if self._latest else ""
+    def store(self, checkpoint: Checkpoint) -> None:
+        """Add the calls as YAML, with their arrays in a file of their own."""
 
-    def repeat(self, stored: str) -> None:
-        for name, args, kwargs in (
-            yaml_text.parse(stored, len(stored), len(stored))[0]["calls"] if stored else ()
-        ):
-            if args is not None:
-                self(name, *args, **kwargs)
-                continue
-            warnings.warn(
-                f"A callback called the environments' {name} with more than numbers, text, lists and "
-                "dicts, so that call is not repeated for the new ones.",
-                stacklevel=2,
-            )
+        def named(array: np.ndarray) -> dict[str, str]:
+            arrays = checkpoint.arrays.setdefault("calls", {})
+            arrays[name := str(len(arrays))] = array
+            return {_ARRAY: name}
+
+        if calls := plain_argument(_mapped(named, list(self._latest.values()))):
+            checkpoint.state["env_calls"] = text = yaml_text.dumps({"calls": calls})
+            checkpoint.state["env_calls_seal"] = seals.sign(text)
+
+
+def stored_calls(checkpoint: Checkpoint, trust: Trust, has_callback: bool) -> list[list[Any]]:
+    """The name, the arguments and the keywords of each call that a resumed run has to repeat."""
+    if not (text := checkpoint.state.get("env_calls")):
+        return []
+    written = yaml_text.parse(text, len(text), len(text))[0]["calls"]
+    calls = _mapped(lambda named: checkpoint.arrays["calls"][named[_ARRAY]], written)
+    if not trust.is_given and checkpoint.state.get("env_calls_seal") != seals.sign(text):
+        doubted = [call[0] for call in calls if not is_plain(call) or "__" in "".join(texts(call))]
+        doubts = {"calls of the environment's methods, in checkpoint.json": repr(doubted)} if doubted else {}
+        dataclasses.replace(trust, doubts=doubts).check_all()
+    # Earlier releases stored only the name of a call with other arguments.
+    if not has_callback and (lost := [name for name, args, _ in calls if args is None]):
+        raise InputError(
+            f"A callback called the environments' {lost[0]}, and the checkpoint lacks its arguments. "
+            "Resume in Python, with a callback that makes that call again."
+        )
+    return [call for call in calls if call[1] is not None]
+
+
+def _copied(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind not in "biuf":
+        raise ValueError("A checkpoint keeps only arrays of numbers.")
+    return array.copy()
+
+
+def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested lists, tuples and dicts, in which each array, or name of one, is converted."""
+    if isinstance(value, np.ndarray) or (isinstance(value, dict) and _ARRAY in value):
+        return convert(value)
+    if isinstance(value, dict):
+        return {key: _mapped(convert, part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(_mapped(convert, part) for part in value)
+    return value

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_agents.config import policy_mapping
+from parl_agents.config import edits, policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.views import Views
@@ -35,25 +35,30 @@ def substituted(
         weights = {key: array for key, array in weights.items() if not key.startswith(f"fixed/{name}/")}
         if isinstance(role, dict):
             seen = Views(factory.observation_space, factory.config.environment).own_spaces[name]
-            frozen[name], taken = _read(name, role, seen, factory.action_space[name])
+            frozen[name], taken = _read(
+                name, role, seen, factory.action_space[name], factory.config.trust.is_given
+            )
             weights |= taken
         elif policy_mapping.is_script(role):
             policy_mapping.find_script(name, role, fixed_agents)
     return dataclasses.replace(factory, frozen=frozen, substitutes=roles), weights
 
 
-def read(agent: str, role: Mapping[Any, str], environment: Environment) -> tuple[AgentFactory, Weights]:
+def read(
+    agent: str, role: Mapping[Any, str], environment: Environment, trust: bool = False
+) -> tuple[AgentFactory, Weights]:
     """What makes the policy, and its weights under the names that they have in the new run."""
-    return _read(agent, role, environment.source_space[agent], environment.action_space[agent])
+    return _read(agent, role, environment.source_space[agent], environment.action_space[agent], trust)
 
 
 def _read(
-    agent: str, role: Mapping[Any, str], observation_space: Any, action_space: Any
+    agent: str, role: Mapping[Any, str], observation_space: Any, action_space: Any, trust: bool
 ) -> tuple[AgentFactory, Weights]:
     if "run" not in role:
         raise InputError(f"The frozen agent {agent} needs a run: {{run: DIR}}.")
     folder = RunFolder(role["run"])
-    config, checkpoint = Config.read(folder), folder.checkpoints.read()
+    config, checkpoint = Config.read(folder, trust=trust), folder.checkpoints.read()
+    edits.check_policy(config, checkpoint.state)
     factory, prefix = AgentFactory.from_description(checkpoint.state, config), ""
     seen = factory.observation_space
     if config.team:

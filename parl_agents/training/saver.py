@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from parl_agents.actors import Actors
-from parl_agents.config import config_file
+from parl_agents.config import config_file, edits
 from parl_agents.config.config import Config
-from parl_agents.storage import trees
+from parl_agents.storage import seals, trees
 from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
@@ -59,7 +59,7 @@ class Saver:
             return
         started, checkpoint = time.perf_counter(), self._snapshot()
         checkpoint.arrays["optimizer"] = self.agent.get_state()
-        checkpoint.state["env_calls"] = self.calls.stored()
+        self.calls.store(checkpoint)
         checkpoint.state["position"] = trees.split(
             self._position, checkpoint.arrays.setdefault("position", {})
         )
@@ -82,16 +82,29 @@ class Saver:
         return Checkpoint({"weights": self.agent.get_weights()}, state)
 
 
-def return_to_beat(folder: RunFolder, config: Config, stats: RunStats) -> float | None:
-    """That of the best checkpoint, unless the next one will be chosen by another metric or other episodes."""
-    if not (state := folder.checkpoints.best_state()):
+def return_to_beat(
+    folder: RunFolder, config: Config, stats: RunStats, score: Callable[[Checkpoint], float]
+) -> float | None:
+    """The return of the best checkpoint, by the measure that the resumed run will use.
+
+    If it was chosen by another metric, on other episodes or on another task, `score` plays it again, and
+    a copy of it is kept for good.
+    """
+    if not (best := folder.checkpoints.best()):
         return None
+    state, now = (
+        {"eval_episodes": config.run.eval_episodes, "eval_on": ""} | best.state,
+        _criterion(config, stats),
+    )
     if "best_by" not in state:  # Up to format 2, only the logs tell.
         evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
-        state = state | {"best_by": "eval_return" if evaluated else "mean_return"}
-    now = _criterion(config, stats)
-    earlier = {"eval_episodes": config.run.eval_episodes, "eval_on": ""} | state
-    return state["tally"]["best_return"] if now.items() <= earlier.items() else None
+        state["best_by"] = "eval_return" if evaluated else "mean_return"
+    if now.items() <= state.items() and not edits.of_the_task(config, state):
+        return state["tally"]["best_return"]
+    folder.checkpoints.copy_best()
+    if now["best_by"] == "rating":  # A rating is against the pool of its time, so no game can give it again.
+        return state["tally"].get("rating") or stats.rating
+    return score(best)
 
 
 def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
@@ -103,7 +116,7 @@ def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
     return {
         "best_by": "eval_return",
         "eval_episodes": config.run.eval_episodes,
-        "eval_on": config_file.dumps(held_out) if held_out else "",
+        "eval_on": seals.sign(config_file.dumps(held_out)) if held_out else "",
     }
 
 

@@ -15,7 +15,7 @@ _HANGUP = getattr(signal, "SIGHUP", None)
 
 
 class Interrupts:
-    """While in force, Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt`.
+    """While in force, Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt`; the last two with their name.
 
     A second Ctrl-C or SIGTERM is never held back. SIGHUP counts only as the first signal: a terminal
     that closes sends it twice.
@@ -23,6 +23,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._holding = self._pending = self._has_come = False
+        self._cause: tuple[str, ...] = ()
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Interrupts:
@@ -47,14 +48,15 @@ class Interrupts:
             self._holding = False
         if self._pending:
             self._pending = False
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(*self._cause)
 
     def _handle(self, number: int, _: object) -> None:
         if number == _HANGUP and self._has_come:
             return
         self._has_come, self._pending = True, self._holding and not self._pending
+        self._cause = () if number == signal.SIGINT else (signal.Signals(number).name,)
         if not self._pending:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(*self._cause)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 import warnings
@@ -29,12 +30,12 @@ from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import cloned, from_data, frozen, opponents, saver, warm_start
-from parl_agents.training.build import AgentFactory, choose_device
-from parl_agents.training.callbacks import Callback, EnvCalls
+from parl_agents.training.build import AgentFactory
+from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
 from parl_agents.training.evaluation import Match
 from parl_agents.training.signals import exit_as_error
 from parl_agents.training.space_check import check_spaces
-from parl_agents.training.stats import RunStats
+from parl_agents.training.stats import WINDOW, RunStats
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -97,13 +98,15 @@ def start_run(
     if not checkpoint:
         folder.check_restart()
     factory, weights = _checked_factory(config, environment, folder, given.model, given.scripts, checkpoint)
+    earlier_calls = stored_calls(checkpoint, config.trust, callback is not None) if checkpoint else []
     held_out = _held_out(config, environment, given.env)
     goals = Goals(environment) if config.replay and config.replay.hindsight else None
 
     with without_collector():  # Only now that the input is good: Paddle and the trainer load slowly.
+        from parl_agents.backend.devices import choose_device
         from parl_agents.training.trainer import Trainer
 
-        choose_device(config.run.device)
+        choose_device(config.run.device, factory.models)
     seed_everything(config.run.seed)
     agent = _agent(factory, weights, checkpoint)
     for policy in agent.policies.values() if goals else ():
@@ -111,6 +114,12 @@ def start_run(
     TRAINED_WITH[agent] = Given(env=given.env, eval_opponent=given.eval_opponent)
     validation = _validation(config, agent, held_out, given.eval_opponent, folder)
     stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
+    if checkpoint:
+        if edits.of_the_task(config, checkpoint.state):
+            stats.recent_returns = []  # Those of the old task must not choose the best checkpoint.
+        played_on = held_out if config.run.eval_every else environment
+        score = functools.partial(_score, factory, played_on, given.eval_opponent, folder)
+        stats.best_return = saver.return_to_beat(folder, config, stats, score)
     # Episodes that have to begin anew must not be those that the run began with.
     seed = env_seeds([config.run.seed, stats.steps], Stream.RENEWAL, 1)[0] if stats.steps else config.run.seed
     with contextlib.ExitStack() as stack:
@@ -120,6 +129,8 @@ def start_run(
             )
         stack.callback(exit_as_error()(actors.close))
         stack.enter_context(folder.claimed())
+        for one in (factory, *factory.frozen.values()):
+            one.config.trust.seal(one.config.flat(), folder.root)
         folder.begin(config_file.dumps(config.flat()), stats.steps)
         buffers = agent.buffers if config.replay else []
         replay = ReplayFiles(folder.root, buffers, config.replay)
@@ -128,9 +139,9 @@ def start_run(
             from_data.prepare(agent, given.dataset, config)
         calls = EnvCalls(actors)
         if checkpoint:
-            stats.best_return = saver.return_to_beat(folder, config, stats)
             with exit_as_error():
-                calls.repeat(checkpoint.state.get("env_calls", ""))
+                for name, args, kwargs in earlier_calls:
+                    calls(name, *args, **kwargs)
                 goes_on = saver.restore_position(actors, checkpoint)
             if not goes_on and stats.steps < config.run.steps:
                 _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
@@ -190,7 +201,7 @@ def _checked_factory(
             weights = warm_start.carried_over(weights, source, config)
             weights = {key: array for key, array in weights.items() if not key.startswith("fixed/")}
         taken = {
-            name: frozen.read(name, _located(role, folder), environment)
+            name: frozen.read(name, _located(role, folder), environment, config.trust.is_given)
             for name, role in fixed.items()
             if isinstance(role, dict)
         }
@@ -225,8 +236,22 @@ def _validation(
     if config.team and environment.is_turn_based and (config.run.eval_every or opponent is not None):
         role = config.team.eval_opponent
         role = opponent if callable(opponent) else _located(role, folder) if isinstance(role, dict) else role
-        others = opponents.of(agent, environment, role)
+        others = opponents.of(agent, environment, role, trust=config.trust.is_given)
     return Match(agent, environment, config.actors.envs_per_process, others)
+
+
+def _score(
+    factory: AgentFactory, environment: Environment, opponent: Any, folder: RunFolder, best: Checkpoint
+) -> float:
+    """What `best` scores now: in the run's evaluation if it has one, and else as training would play."""
+    s = factory.config.run
+    with streams_preserved(), exit_as_error():
+        agent = factory()
+        agent.set_weights(best.arrays["weights"])
+        greedy = bool(s.eval_every) or agent.alg.perturbs_weights
+        match = _validation(factory.config, agent, environment, opponent, folder)
+        episodes = s.eval_episodes if s.eval_every else WINDOW
+        return match.play(episodes, s.seed, greedy, Stream.VALIDATION).mean_learner_return
 
 
 def _located(role: dict[Any, str], folder: RunFolder) -> dict[Any, str]:

@@ -78,7 +78,7 @@ class RunStats:
     @property
     def full_mean_return(self) -> float | None:
         """Only once the window is full."""
-        return self.mean_return if self.episodes >= WINDOW else None
+        return self.mean_return if len(self.recent_returns) >= WINDOW else None
 
     @property
     def score(self) -> float | None:

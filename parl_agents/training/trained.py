@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,13 +15,14 @@ from parl_agents._runtime import streams_preserved
 from parl_agents.config import edits
 from parl_agents.config.config import Config
 from parl_agents.config.policy_mapping import Scripts
+from parl_agents.config.trust import Trust
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import frozen, opponents
-from parl_agents.training.build import AgentFactory, choose_device, device_kept
+from parl_agents.training.build import AgentFactory
 from parl_agents.training.evaluation import Evaluation, Match
 from parl_agents.training.space_check import check_spaces
 from parl_agents.training.start import TRAINED_WITH, Given, Run
@@ -40,31 +42,36 @@ def load(
     algorithm: type | None = None,
     model: Any = None,
     fixed_agents: Scripts = None,
+    trust: bool = False,
 ) -> LearningAgent:
     """The agent of a run's latest checkpoint, or of its `best`. No environment is made.
 
     `device`, by default the run's, becomes Paddle's current one. The roles in `fixed_agents` take the
     place of those that the agents had, whether they learned or not.
+
+    Code that a run names, such as its model, runs only if you made the run on this machine, pass that code
+    again, or set `trust`. Otherwise an `InputError` shows what would run.
     """
     folder = RunFolder(run)
-    config = Config.read(folder, algorithm)
+    config = Config.read(folder, algorithm, trust)
     checkpoint = folder.checkpoints.read(best)
-    edits.warn(config, checkpoint.state, resuming=False)
+    edits.check_policy(config, checkpoint.state)
     factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
     weights = checkpoint.arrays["weights"]
     if fixed_agents:
         factory, weights = frozen.substituted(factory, weights, fixed_agents)
-    if device is not None:
-        choose_device(RunSettings.parse({"device": device}).device)
-    elif config.run.device != "auto":
+    from parl_agents.backend.devices import choose_device  # It loads Paddle.
+
+    with streams_preserved():  # New layers draw their first weights.
         try:
-            choose_device(config.run.device)
+            choose_device(RunSettings.parse({"device": device or config.run.device}).device, factory.models)
         except InputError:
+            if device or config.run.device == "auto":
+                raise
             warnings.warn(
                 f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
                 stacklevel=2,
             )
-    with streams_preserved():  # New layers draw their first weights.
         agent = factory()
     agent.set_weights(weights)
     agent.eval()
@@ -85,6 +92,7 @@ def evaluate(
     model: Any = None,
     fixed_agents: Scripts = None,
     opponent: Any = None,
+    trust: bool = False,
     **settings: Any,
 ) -> Evaluation:
     """Play whole episodes with a run's agent, or with one in memory: greedily, unless `stochastic`.
@@ -93,16 +101,25 @@ def evaluate(
     Other keywords are settings of the environment, such as `log_info`. In a turn-based game the agent takes
     each side in turn against `opponent`: `random`, `self`, a script, an agent, or a run's folder.
     The global random streams and Paddle's current device stay as they were, so a callback may call this.
+    `trust` is as in `load`, and also holds for an opponent's run.
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     given = dict(zip(_OF_LOADING, (best, device, algorithm, model, fixed_agents), strict=True))
-    with matched(run, env=env, env_kwargs=env_kwargs, opponent=opponent, **given, **settings) as match:
+    with matched(
+        run, env=env, env_kwargs=env_kwargs, opponent=opponent, trust=trust, **given, **settings
+    ) as match:
         return match.play(s.episodes, s.seed, greedy=not stochastic)
 
 
 @contextlib.contextmanager
 def matched(
-    run: Any, /, env: Any = None, env_kwargs: Any = None, opponent: Any = None, **settings: Any
+    run: Any,
+    /,
+    env: Any = None,
+    env_kwargs: Any = None,
+    opponent: Any = None,
+    trust: bool = False,
+    **settings: Any,
 ) -> Iterator[Match]:
     """Keywords are those of `evaluate`. Within the block, the agent's device is Paddle's current one."""
     loading = {name: value for name in _OF_LOADING if (value := settings.pop(name, None))}
@@ -111,9 +128,13 @@ def matched(
     run = run.dir if isinstance(run, Run) else run
     config: Config | None
     if is_stored := isinstance(run, (str, os.PathLike)):
-        config = Config.read(folder := RunFolder(run), loading.get("algorithm"))
+        config = Config.read(folder := RunFolder(run), loading.get("algorithm"), trust)
     else:
-        config = _config_of(run, loading)
+        config = _config_of(run, loading, trust)
+    if config:  # Who else plays is checked before anything is made.
+        replaced = [f"fixed_agents.{name}" for name in loading.get("fixed_agents", ())]
+        replaced += ["eval_opponent"] * (opponent is not None)
+        config.trust.without(*replaced).check("fixed_agents", "eval_opponent")
     given = Given() if is_stored else TRAINED_WITH.get(run, Given())
     if config and config.env == NOT_IMPORTABLE and env is None and given.env is not None:
         own = config.environment  # As in training, these win over a partial's.
@@ -123,13 +144,16 @@ def matched(
     if opponent is not None and not environment.is_turn_based:
         raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")
 
+    from parl_agents.backend.devices import device_kept  # It loads Paddle.
+
     with device_kept():
-        agent = load(folder.root, **loading) if is_stored else run
+        agent = load(folder.root, trust=trust, **loading) if is_stored else run
         check_spaces(agent, environment)
         unmasked = agent.policy_of.keys() - environment.masked_agents
         if any(agent.policies[agent.policy_of[name]].expects_mask for name in unmasked):
-            warnings.warn(
-                "The agent was trained with action masks, and this environment gives none.", stacklevel=4
+            raise InputError(
+                "The agent was trained with action masks, and this environment gives none, so it would take "
+                "forbidden actions. Give one as info['action_mask'], with all ones if nothing is forbidden."
             )
         match = Match(agent, environment, config.actors.envs_per_process if config else 1)
         if config and config.team and environment.is_turn_based:
@@ -137,11 +161,11 @@ def matched(
             role, kept = stored if opponent is None else opponent, loading.get("fixed_agents", ())
             if opponent is None and agent.fixed.keys() <= set(map(str, kept)) and len(agent.policy_of) < 2:
                 role = None  # The caller's fixed_agents are all the opponents.
-            match = dataclasses.replace(match, opponents=opponents.of(agent, environment, role, kept))
+            match = dataclasses.replace(match, opponents=opponents.of(agent, environment, role, kept, trust))
         yield match
 
 
-def _config_of(agent: Any, loading: Mapping[str, Any]) -> Config | None:
+def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | None:
     from parl_agents.agents.interface import LearningAgent
 
     if not isinstance(agent, LearningAgent):
@@ -151,7 +175,10 @@ def _config_of(agent: Any, loading: Mapping[str, Any]) -> Config | None:
         )
     if loading:
         raise InputError(f"{', '.join(loading)}: that is for a run's folder, and this agent is in memory.")
-    return agent.config
+    if not agent.config:
+        return None
+    # An agent from `load` keeps the doubts about its run's environment.
+    return dataclasses.replace(agent.config, trust=Trust(is_given=True)) if trust is True else agent.config
 
 
 def _environment(
@@ -163,10 +190,18 @@ def _environment(
         return Environment(env, env_kwargs=env_kwargs or {}, **settings)
     own = EnvSettings.parse(config.environment.model_dump() | dict(settings))
     own = own.model_copy(update={"env_kwargs": own.env_kwargs | own.eval_env_kwargs})
-    environment = dataclasses.replace(config, environment=own).find_env(env, env_kwargs)
-    if lost := sorted(own.eval_env_kwargs.keys() - environment.settings.env_kwargs.keys()):
-        warnings.warn(
-            f"The env that was passed sets or lacks {lost}, so the run's eval_env_kwargs do not apply.",
-            stacklevel=5,
+    config = dataclasses.replace(config, environment=own, trust=config.trust.without(*settings))
+    environment = config.find_env(env, env_kwargs)
+    applied = (env.keywords if isinstance(env, functools.partial) else {}) | environment.settings.env_kwargs
+    held_out = own.eval_env_kwargs.items()
+    if lost := [
+        key
+        for key, one in held_out
+        if key not in (env_kwargs or ()) and repr(applied.get(key, ...)) != repr(one)
+    ]:
+        raise InputError(
+            f"The env that was passed sets or lacks {', '.join(lost)}, so the run's eval_env_kwargs would "
+            "not apply, and the score might be of the training data. Pass one that takes them as keywords, "
+            "give their values as env_kwargs, or pass eval_env_kwargs={} to take the env as it is."
         )
     return environment

@@ -1,0 +1,169 @@
+"""Decides whether the code, files and hosts that a stored run names may be used.
+
+Training signs what the user named, in the run's seal. What a run names without such a signature is
+refused at the moment it is needed, unless the user names it again or trusts the run.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from parl_agents._references import NOT_IMPORTABLE, resolve
+from parl_agents.errors import InputError
+from parl_agents.settings.groups import EnvSettings, RunSettings, TeamSettings
+from parl_agents.settings.models import ModelSettings
+from parl_agents.storage import seals
+
+ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
+_PLACES = ("cluster", "cluster_key", "dataset", "init_from")
+_REGISTERING_PACKAGES = ("ale_py", "gymnasium_robotics", "lbforaging", "minigrid", "mpe2")
+"""The packages of environments that the manual names. Importing one only registers its ids."""
+
+
+@dataclass(frozen=True)
+class Trust:
+    """How far the settings of one config are trusted. Those of a new run are the user's own."""
+
+    is_given: bool = False
+    """The user passed `trust=True`, which also holds for the runs that this one opens."""
+    folder: Path = Path()
+    """Where the config and its seal are."""
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """For each setting that is not trusted, what it names."""
+
+    @staticmethod
+    def of(flat: Mapping[str, Any], folder: Path, is_given: bool) -> Trust:
+        """For the settings `flat`, which were read in `folder`."""
+        if not isinstance(is_given, bool):
+            raise InputError(f"trust must be True or False, not {is_given!r}.")
+        signed = seals.read(folder)
+        doubts = {
+            key: _shown(key, value)
+            for key, value in ({} if is_given else named(flat)).items()
+            if seals.sign(_statement(key, value)) not in signed
+        }
+        return Trust(is_given, folder, doubts)
+
+    def without(self, *keys: str) -> Trust:
+        """After the user has given these settings anew. `env_kwargs` stands for each `env_kwargs.KEY`."""
+        left = {key: one for key, one in self.doubts.items() if not {key, key.partition(".")[0]} & {*keys}}
+        return dataclasses.replace(self, doubts=left)
+
+    def check(self, *keys: str) -> None:
+        """Refuse if one of these settings is not trusted. The error lists all that `trust` would allow."""
+        if self.without(*keys).doubts == self.doubts:
+            return
+        listed = "".join(f"\n  {key}: {shown}" for key, shown in self.doubts.items())
+        raise InputError(
+            f"The run in {self.folder} names code, files or hosts, and nothing shows that you chose them on "
+            f"this machine:{listed}\nNone of these was used. If you trust whoever made the run, pass "
+            "--trust, or trust=True in Python. Or name them again, as with env= or --set env=."
+        )
+
+    def check_all(self) -> None:
+        self.check(*self.doubts)
+
+    def seal(self, flat: Mapping[str, Any], folder: Path) -> None:
+        """Record in `folder` that the user chose what `flat` names, apart from what is still in doubt."""
+        seals.add(
+            folder, (_statement(key, one) for key, one in named(flat).items() if key not in self.doubts)
+        )
+
+
+def named(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that can run code, read a file or contact a host. `flat` need not be valid."""
+    found = {key: flat[key] for key in _PLACES if flat.get(key) not in (None, NOT_IMPORTABLE)}
+    if _is_reference(name := flat.get("algorithm")) and not _is_class_of("parl_agents.algorithms", name):
+        found["algorithm"] = name
+    if _is_reference(name := flat.get("model")) and not _is_class_of("parl_agents.models", name):
+        found["model"] = name
+    if _is_reference(name := flat.get("env")) and not _is_known_id(str(name)):
+        found["env"] = name
+    for group in ENV_ARGUMENTS:
+        for key, value in _entries(flat.get(group)):
+            if texts(value) if "env" in found else not is_plain(value):
+                found[f"{group}.{key}"] = value
+    if (wrappers := flat.get("wrappers")) and not _are_stock_wrappers(wrappers):
+        found["wrappers"] = wrappers
+    roles = {f"fixed_agents.{agent}": role for agent, role in _entries(flat.get("fixed_agents"))}
+    roles["eval_opponent"] = flat.get("eval_opponent")
+    # Another run, as `{run: DIR}`, is checked by its own seal when it is opened.
+    found |= {key: role for key, role in roles.items() if _is_reference(role) and not isinstance(role, dict)}
+    # What is left are the algorithm's settings, such as a schedule or an optimiser.
+    groups = RunSettings, EnvSettings, TeamSettings, ModelSettings
+    seen = {"algorithm", "env", "model", *_PLACES, *(key for one in groups for key in one.model_fields)}
+    return found | {key: value for key, value in flat.items() if key not in seen and _is_reference(value)}
+
+
+def names_code(env: Any) -> bool:
+    """Whether the `env` that was passed is code of the user's choice, which may get the run's arguments."""
+    return env is not None and (not isinstance(env, str) or ":" in env)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether all text in `value` is simple words, and so no path, address, dotted name or expression."""
+    return all(re.fullmatch(r"[\w -]*", text) for text in texts(value))
+
+
+def texts(value: Any) -> list[str]:
+    """All text in `value`, at any depth and with the keys of mappings."""
+    if isinstance(value, (str, bytes)):
+        return [str(value)]
+    parts = (
+        value.items() if isinstance(value, dict) else value if isinstance(value, (list, tuple, set)) else ()
+    )
+    return [text for part in parts for text in texts(part)]
+
+
+def _entries(mapping: Any) -> Iterator[tuple[Any, Any]]:
+    yield from mapping.items() if isinstance(mapping, dict) else ()
+
+
+def _is_reference(value: Any) -> bool:
+    return any(":" in text for text in texts(value))
+
+
+def _is_known_id(env: str) -> bool:
+    """Whether `env` is `package:Id`, where the id cannot be the name of something in the package."""
+    package, _, name = env.rpartition(":")
+    return package in _REGISTERING_PACKAGES and not name.partition(".")[0].isidentifier()
+
+
+def _is_class_of(package: str, reference: Any) -> bool:
+    """Whether `reference` names a class that is defined in `package`, and not merely imported there."""
+    if not re.fullmatch(rf"{re.escape(package)}(\.[a-z]\w*)*:\w+", str(reference)):
+        return False
+    try:
+        found = resolve(reference)
+    except InputError:
+        return False
+    return isinstance(found, type) and found.__module__.startswith(f"{package}.")
+
+
+def _are_stock_wrappers(wrappers: Any) -> bool:
+    """Whether all are Gymnasium's own, and get no text, such as a folder to write in."""
+    return isinstance(wrappers, list) and all(
+        _is_class_of("gymnasium.wrappers", name) and not any(texts(one) for _, one in _entries(arguments))
+        for wrapper in wrappers
+        for name, arguments in (wrapper.items() if isinstance(wrapper, dict) else [(wrapper, {})])
+    )
+
+
+def _statement(key: str, value: Any) -> str:
+    """What is signed. Numbers are left out, so the user may edit those."""
+    return json.dumps([key, sorted(texts(value))])
+
+
+def _shown(key: str, value: Any) -> str:
+    """For the refusal. The arguments of an environment or a wrapper may be secret, so they are left out."""
+    if key.partition(".")[0] in ENV_ARGUMENTS:
+        return "text for the environment, which you can read in the config"
+    if key == "wrappers" and isinstance(value, list):
+        value = [list(one) if isinstance(one, dict) else one for one in value]
+    return ", ".join(map(repr, texts(value)))
