@@ -48,7 +48,7 @@ def test_what_is_passed_wins_over_the_stored_arguments(train, warned):
         pa.evaluate(run, 1, env_kwargs={"splt": "test"})
     assert not warned()
     pa.resume(run, 24, env=partial(Split, split="test"), quiet=True)
-    assert "{'split': 'train'} override" in warned()
+    assert "['split'] override" in warned()
 
 
 def test_another_atari_id_brings_its_own_sticky_actions():
@@ -228,7 +228,7 @@ def test_a_run_with_masks_says_so_and_its_agents_expect_them(train, capsys, warn
     assert run.agent.expects_mask and pa.load(run.dir).expects_mask
     pa.evaluate(run.dir, 1)
     assert not warned()
-    pa.evaluate(run.dir, 1, env=lambda: Unmasked(gymnasium.make("Taxi-v4")))
-    assert "trained with action masks" in warned()
+    with pytest.raises(pa.InputError, match="trained with action masks"):
+        pa.evaluate(run.dir, 1, env=lambda: Unmasked(gymnasium.make("Taxi-v4")))
     team = pa.load(train("a2c", "teams:Signs", **TINY).dir).policies
     assert {name for name in team if getattr(team[name], "expects_mask", False)} == {"picker"}

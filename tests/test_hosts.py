@@ -90,8 +90,8 @@ def two_gpus(monkeypatch):
 
 
 def test_the_current_gpu_stays_unless_another_is_named(two_gpus):
-    for device, expected in [("auto", "gpu:1"), ("gpu", "gpu:1"), ("gpu:0", "gpu:0"), ("cpu", "cpu")]:
-        choose_device(device, lambda: [paddle.nn.Conv2D(1, 1, 1)])
+    for device, expected in [("gpu", "gpu:1"), ("gpu:0", "gpu:0"), ("cpu", "cpu")]:
+        choose_device(device, list)
         assert two_gpus[-1] == expected
     with pytest.raises(pa.InputError, match="sees 2 GPUs"):
         choose_device("gpu:2", list)

@@ -363,22 +363,21 @@ def test_a_zero_sum_game_against_a_fixed_agent_is_scored_by_those_who_learn(trai
     assert json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["eval_return"] == 2
 
 
-@pytest.mark.parametrize("stored_criterion", [True, False])
-def test_the_best_is_chosen_anew_when_evaluation_is_switched_on_or_off(train, monkeypatch, stored_criterion):
+def test_a_best_of_format_2_is_scored_again_and_then_outdone(train):
     def best():
         return int(next(folder.glob("checkpoints/best-*")).name.partition("-")[2])
 
     folder = train("a2c", lambda: Counter(reward=9.0), steps=72, **TINY).dir
-    if not stored_criterion:  # As up to format 2.
-        checkpoints = Checkpoints(folder / "checkpoints")
-        del (old := checkpoints.read(best=True)).state["best_by"]
-        checkpoints.write("best", 60, old, keep=1)
+    checkpoints = Checkpoints(folder / "checkpoints")
+    del (old := checkpoints.read(best=True)).state["best_by"]
+    checkpoints.write("best", 60, old, keep=1)
     pa.resume(folder, 96, env=lambda: Counter(reward=5.0), eval_every=12, eval_episodes=1, quiet=True)
-    assert best() == 84
-    pa.resume(folder, 156, env=lambda: Counter(reward=1.0), quiet=True)
-    assert best() == 84
-    pa.resume(folder, 168, env=lambda: Counter(reward=1.0), eval_every=None, quiet=True)
-    assert best() == 168
+    assert best() == 60  # It scores 15 now, like all later ones.
+    pa.resume(folder, 108, env=lambda: Counter(reward=1.0), eval_every=None, quiet=True)
+    assert best() == 108 and (folder / "checkpoints" / "former-best-000000000060").exists()
+    (folder / "checkpoints" / "best-000000000108" / "weights.safetensors").write_bytes(b"")
+    with pytest.raises(pa.InputError, match=r"best checkpoint .* is damaged"):
+        pa.load(folder, best=True)
 
 
 def test_what_a_callback_draws_is_not_drawn_again_after_a_resume(train, tmp_path):

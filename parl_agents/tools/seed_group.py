@@ -50,9 +50,8 @@ def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None, tr
         if not any(run.config.exists() for run in runs):  # Bad input leaves nothing behind.
             for run in runs:
                 _waiting(run).unlink()
+            _tidy(group)
             with contextlib.suppress(OSError):
-                if is_new:
-                    (group.root / seals.FILE).unlink(missing_ok=True)
                 for folder in [group.root] * is_new + new_folders:
                     folder.rmdir()
         raise
@@ -90,9 +89,16 @@ def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, A
         progress.say(f"To go on with every seed: {progress.resume_command(group.path)}{where}")
         raise
     finally:
-        for run in runs:
-            if run.config.exists():
-                _waiting(run).unlink(missing_ok=True)
+        _tidy(group)
+
+
+def _tidy(group: RunFolder) -> None:
+    """Remove the file of each seed that has begun, and the group's seal once no seed waits."""
+    for run in _runs(group):
+        if run.config.exists():
+            _waiting(run).unlink(missing_ok=True)
+    if not any(_waiting(run).exists() for run in _runs(group)):
+        (group.root / seals.FILE).unlink(missing_ok=True)
 
 
 def _side_by_side(folders: Sequence[RunFolder], changes: Mapping[str, Any], trust: bool) -> None:

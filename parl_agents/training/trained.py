@@ -62,16 +62,16 @@ def load(
         factory, weights = frozen.substituted(factory, weights, fixed_agents)
     from parl_agents.backend.devices import choose_device  # It loads Paddle.
 
+    try:
+        choose_device(RunSettings.parse({"device": device or config.run.device}).device, factory.models)
+    except InputError:
+        if device or config.run.device == "auto":
+            raise
+        warnings.warn(
+            f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
+            stacklevel=2,
+        )
     with streams_preserved():  # New layers draw their first weights.
-        try:
-            choose_device(RunSettings.parse({"device": device or config.run.device}).device, factory.models)
-        except InputError:
-            if device or config.run.device == "auto":
-                raise
-            warnings.warn(
-                f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
-                stacklevel=2,
-            )
         agent = factory()
     agent.set_weights(weights)
     agent.eval()
