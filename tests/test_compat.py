@@ -234,15 +234,17 @@ def test_maddpg(theirs, space):
     agree(theirs, "MADDPG", [model], [1, [space, space], 0.9, 0.1, 1e-2, 2e-2], batch, ["predict", "sample"])
 
 
-def test_a_model_that_a_graph_cannot_follow_runs_eagerly(theirs):
-    scale = [1.0]
-    with pytest.warns(UserWarning, match="a graph cannot follow"):
+@pytest.mark.filterwarnings("ignore:.*scale keeps changing")
+@pytest.mark.parametrize("values", [[1.0] * 4 + [2.0] * 2, range(1, 7)], ids=["late", "always"])
+def test_a_variable_that_a_model_reads_is_followed_at_once(theirs, values):
+    scale, coming = None, iter(values)
 
-        def batch():
-            scale[0] += 0.5
-            return discrete()
+    def batch():
+        nonlocal scale
+        scale = next(coming)
+        return discrete()
 
-        agree(theirs, "DQN", [Flat(lambda q: q * scale[0])], [0.9, 0.1], batch)
+    agree(theirs, "DQN", [Flat(lambda q: q * scale)], [0.9, 0.1], batch)
 
 
 def test_an_optimizer_may_be_replaced_and_an_algorithm_copied(theirs):

@@ -1,5 +1,9 @@
 """The static graph against the eager code that it records."""
 
+import dataclasses
+import random
+import types
+from typing import Any, NamedTuple
 from unittest import mock
 
 import gymnasium
@@ -9,6 +13,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
+from parl_agents._runtime import seed_everything
 from parl_agents.backend import modes
 from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.graphs import Compiled
@@ -152,21 +157,115 @@ def test_a_graph_does_not_write_over_a_detached_weight():
 
 
 def test_a_subclass_of_a_model_is_compiled_only_if_it_says_so(train, fast_paths):
-    class Counting(DefaultModel):
-        calls = 0
-
+    class Own(DefaultModel):
         def policy_and_value(self, obs):
-            Counting.calls += 1
-            return super().policy_and_value(obs)
+            return super().policy_and_value(2 * obs)
 
-    class Declared(Counting):
+    class Declared(Own):
         compilable = True
 
-    train("ppo", "CartPole-v1", model=Counting, steps=64, num_envs=1, rollout_steps=64)
-    assert Counting.calls > 64 and not fast_paths["graphs"]
-    Counting.calls = 0
+    train("ppo", "CartPole-v1", model=Own, steps=64, num_envs=1, rollout_steps=64)
+    assert not fast_paths["graphs"]
     train("ppo", "CartPole-v1", model=Declared, steps=64, num_envs=1, rollout_steps=64)
-    assert Counting.calls < 8 and fast_paths["graphs"] > 64
+    assert fast_paths["graphs"] > 64
+
+
+@dataclasses.dataclass
+class Options:
+    nested: dict
+
+
+class Pair(NamedTuple):
+    left: Any
+    right: Any
+
+
+FACTOR, SETTINGS = 1.0, types.ModuleType("settings")
+
+
+class Reading(paddle.nn.Layer):
+    of_class = 1.0
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear, self.leaky = function, paddle.nn.Linear(3, 2), paddle.nn.LeakyReLU(0.5)
+        self.pair, self.array, self.options = (1.0, [1.0]), np.ones(2, np.float32), Options({"a": 1.0})
+        self.calls, self.seen, self.rng = 0, [], np.random.default_rng(0)
+        self.register_buffer("count", paddle.zeros([1]))
+
+    def forward(self, x):
+        return self.function(self, self.linear(x))
+
+    def _factor(self):
+        return FACTOR
+
+
+def both_ways(function, change=lambda layer, i: None):
+    """The losses and gradients of three calls, and the layer's counters: compiled, and eager."""
+    results = []
+    for is_compiled in (True, False):
+        seed_everything(0)
+        layer, found = Reading(function), []
+        owner = Owner(layer=layer) if is_compiled else None
+        step = value_and_grad(lambda batch, layer=layer: layer(*batch).sum(), layer.parameters(), (), owner)
+        for i in range(3):
+            change(layer, 1.0 + i)
+            loss, gradient = step([paddle.to_tensor([[1.0, 2, 3], [-1, -2, -3]])])
+            found += [loss, *gradient.numpy()]
+        results.append([*found, layer.calls, len(layer.seen), layer.count.item(), layer.array[0]])
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error:.*eagerly")
+@pytest.mark.parametrize(
+    ("function", "change"),
+    [
+        (lambda m, y: y * m.pair[0], lambda m, i: setattr(m, "pair", (i, []))),
+        (lambda m, y: y * Pair(*m.pair).right[0], lambda m, i: m.pair[1].insert(0, i)),
+        (lambda m, y: y * paddle.to_tensor(m.array), lambda m, i: m.array.fill(i)),
+        (lambda m, y: y * m.options.nested["a"], lambda m, i: m.options.nested.update(a=i)),
+        (lambda m, y: y * m.of_class, lambda m, i: setattr(Reading, "of_class", i)),
+        (lambda m, y: y * getattr(m, "late", 1.0), lambda m, i: i > 1 and setattr(m, "late", i)),
+        (lambda m, y: y * m._factor(), lambda m, i: globals().update(FACTOR=i)),
+        (lambda m, y: y * SETTINGS.factor, lambda m, i: setattr(SETTINGS, "factor", i)),
+        (lambda m, y: m.leaky(y), lambda m, i: setattr(m.leaky, "_negative_slope", i)),
+        (lambda m, y: y * m.count, lambda m, i: setattr(m, "count", paddle.to_tensor([i]))),
+    ],
+)
+def test_a_graph_follows_the_python_values_that_a_model_reads(fast_paths, function, change):
+    both_ways(function, change)
+    assert fast_paths["graphs"] >= 3
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda m, y: setattr(m, "count", m.count + 1),
+        lambda m, y: m.count.add_(paddle.ones([1])),
+        lambda m, y: m.count.__setitem__(0, m.count[0] + 1),
+        lambda m, y: setattr(m, "calls", m.calls + 1),
+        lambda m, y: m.seen.append(y),
+        lambda m, y: np.add(m.array, 1, out=m.array),
+        lambda m, y: y.scale_(2.0),
+    ],
+)
+def test_a_model_that_changes_something_runs_eagerly_as_often_as_it_is_called(effect):
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        both_ways(lambda m, y: (effect(m, y), y)[1])
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda m, y: np.random.rand(),
+        lambda m, y: m.rng.random(),
+        lambda m, y: random.random(),
+        lambda m, y: 2.0 if isinstance(y, paddle.Tensor) else 1.0,
+    ],
+)
+def test_a_model_that_reads_what_a_graph_cannot_follow_runs_eagerly(factor):
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        both_ways(lambda m, y: y * factor(m, y))
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])

@@ -111,9 +111,19 @@ def test_a_head_that_is_replaced_in_a_built_in_model_acts_at_once(train):
         entropies.append(update.metrics["entropy"])
 
     entropies = []
-    with pytest.warns(UserWarning, match="layers have changed"):
-        train("ppo", "CartPole-v1", steps=32, callback=replace, **TINY)
+    train("ppo", "CartPole-v1", steps=32, callback=replace, **TINY)
     assert entropies[0] > 0.5 and entropies[1] < 1e-6
+
+
+def test_weights_of_a_layer_that_changed_its_kind_need_a_model_of_that_kind(train):
+    def replace(update):
+        update.agent.alg.model.trunk[1] = nn.ReLU()
+
+    run = train("a2c", "CartPole-v1", model=Layered, steps=32, callback=replace, **TINY)
+    with pytest.raises(pa.InputError, match=r"trunk\.1 was changed to ReLU"):
+        pa.load(run.dir)
+    loaded = pa.load(run.dir, model=functools.partial(Layered, middle=nn.ReLU))
+    assert same_weights(loaded.get_weights(), run.agent.get_weights())
 
 
 def test_a_resume_with_a_trunk_newly_frozen_goes_on(train):

@@ -1,15 +1,21 @@
 """Algorithms from outside the package: those of the manual, as a module `mine`, and some with state."""
 
+import collections
 import functools
 import importlib
+import itertools
 import json
+import math
+import operator
 import re
 import sys
+import threading
 import types
 
 import numpy as np
 import paddle
 import pytest
+from gymnasium.spaces import Box, Discrete
 from pydantic import Field
 from toys import ROOT, same_weights
 
@@ -18,6 +24,7 @@ from parl_agents import cli
 from parl_agents.agents import PolicyAgent
 from parl_agents.algorithms import A2C, DQN, PPO, SAC, LossOutput, OffPolicy, OnPolicy
 from parl_agents.models import DefaultModel
+from parl_agents.schedules import LinearDecayScheduler
 from parl_agents.settings import A2CSettings, PPOSettings
 
 TINY = {"num_envs": 2, "rollout_steps": 8, "learning_rate_schedule": "constant"}
@@ -26,7 +33,7 @@ OWN = {
     "SoftQ": TINY | {"alpha": 0.5, "learning_starts": 16, "hidden_sizes": [16]},
 }
 
-pytestmark = pytest.mark.filterwarnings("error:.*(eagerly|is not saved)")
+pytestmark = pytest.mark.filterwarnings("error:.*eagerly")
 
 
 @pytest.fixture
@@ -167,9 +174,12 @@ class NoisyCritics(SAC):
         return super().actor_loss(batch._replace(obs=batch.obs + paddle.rand(batch.obs.shape)))
 
 
-def test_two_compiled_losses_that_draw_random_numbers_repeat_from_the_seed(train):
-    run = functools.partial(train, NoisyCritics, "Pendulum-v1", steps=96, learning_starts=16, **TINY)
-    assert same_weights(run().agent.get_weights(), run().agent.get_weights())
+def test_losses_that_draw_random_numbers_draw_them_as_eager_paddle_does(train):
+    run = functools.partial(train, NoisyCritics, "Pendulum-v1", steps=32, learning_starts=16, **TINY)
+    with pytest.warns(UserWarning, match="another result than eager Paddle"):
+        compiled = run(precision="float32").agent.get_weights()
+    for key, array in run(compile=False).agent.get_weights().items():
+        np.testing.assert_allclose(compiled[key], array, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -177,12 +187,12 @@ def test_two_compiled_losses_that_draw_random_numbers_repeat_from_the_seed(train
     [
         (lambda self, batch: batch.reward.numpy().sum(), "numpy"),
         (lambda self, batch: setattr(self, "calls", 1), "sets self.calls"),
-        (lambda self, batch: self.helper.value, "reads self.helper"),
+        (lambda self, batch: next(self.helper), "reads helper"),
     ],
 )
 def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impurity, reason):
     class Impure(A2C):
-        compilable, helper = True, types.SimpleNamespace(value=1.0)
+        compilable, helper = True, itertools.count()
 
         def loss(self, batch):
             impurity(self, batch)
@@ -194,14 +204,65 @@ def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impur
         np.testing.assert_allclose(weights[key], array, atol=1e-5)
 
 
-def test_state_that_cannot_be_saved_is_named(train):
-    class Remembering(A2C):
-        def __init__(self, model, **settings):
-            super().__init__(model, **settings)
-            self.history = types.SimpleNamespace()
+class Remembering(A2C):
+    def __init__(self, model, **settings):
+        super().__init__(model, **settings)
+        self.history, self.recent, self.phase = [], collections.deque(maxlen=2), None
+        self.helper = types.SimpleNamespace(rng=np.random.default_rng(0), seen=collections.Counter(), act=abs)
+        self.decay, self.aliases = LinearDecayScheduler(1.0, 9), model.parameters()
 
-    with pytest.warns(UserWarning, match="Remembering.history is not saved"):
-        train(Remembering, "CartPole-v1", steps=16, **TINY)
+    def update(self, rollout):
+        self.history.append({(1, "a"): np.float32(self.helper.rng.random()), 2: [math.inf, np.arange(2)]})
+        self.recent.append({self.decay.step()})
+        self.helper.seen[len(self.history) % 2] += 1
+        self.phase = f"after {len(self.history)}"
+        return super().update(rollout)
+
+
+def test_lists_and_helper_objects_are_kept_over_a_resume(train):
+    run = functools.partial(train, Remembering, "CartPole-v1", **TINY)
+    whole, resumed = run(steps=48).agent.alg, pa.resume(run(steps=32).dir, 48, quiet=True).agent.alg
+    assert len(resumed.history) == 3 and resumed.aliases[0] is resumed.model.parameters()[0]
+    for read in ("history", "recent", "phase", "helper.seen", "helper.act"):
+        assert len({repr(operator.attrgetter(read)(alg)) for alg in (whole, resumed)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "is_late"),
+    [(threading.Lock(), False), ([paddle.nn.Linear(1, 1)], False), (types.SimpleNamespace(), True)],
+)
+def test_state_that_cannot_be_saved_is_refused_unless_get_state_saves_it(value, is_late):
+    class Keeping(A2C):
+        def get_state(self):
+            return super().get_state() | self.own_state()
+
+        def own_state(self):
+            return {"own": np.array(self.extra is value)}
+
+    lost, kept = (kind(DefaultModel(Box(0, 1, (1,)), Discrete(2))) for kind in (A2C, Keeping))
+    for alg in (lost, kept):
+        if is_late:
+            alg.refresh()
+        alg.extra = value
+    assert kept.get_state()["own"]
+    with pytest.raises(pa.InputError, match=r"A2C\.extra.*a resumed run would lose it"):
+        lost.get_state()
+
+
+def test_an_attribute_that_is_mistaken_for_a_setting_stops_the_run(train):
+    with pytest.raises(pa.InputError, match=r"alg\.gamma would have no effect"):
+        train("a2c", "CartPole-v1", callback=lambda update: setattr(update.agent.alg, "gamma", 0.5), **TINY)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [(A2C, {}), (DQN, {"learning_starts": 16})])
+def test_a_second_group_of_parameters_learns_as_in_one_group(train, kind, settings):
+    class Grouped(kind):
+        def parameter_groups(self):
+            parameters = self.model.parameters()
+            return {"model": parameters[:2], "second": parameters[2:]}
+
+    run = functools.partial(train, env="CartPole-v1", steps=32, compile=False, **TINY, **settings)
+    assert same_weights(run(Grouped).agent.get_weights(), run(kind).agent.get_weights())
 
 
 def test_the_class_names_its_model_and_its_agent(train):
@@ -269,11 +330,11 @@ def test_a_graph_follows_a_models_number_and_an_attribute_that_comes_late(train)
         update.agent.alg.weight = -1.0
 
     run = functools.partial(train, Late, "CartPole-v1", model=Annealed, steps=112, callback=change, **TINY)
-    with pytest.warns(UserWarning, match="number in the model keeps changing"):
-        compiled = run().agent.get_weights()
-    stock = run(compile=False).agent.get_weights()
-    for key, array in stock.items():
-        np.testing.assert_allclose(compiled[key], array, atol=1e-5)
+    with pytest.warns(UserWarning, match="keeps changing"):
+        compiled = run()
+    for key, array in run(compile=False).agent.get_weights().items():
+        np.testing.assert_allclose(compiled.agent.get_weights()[key], array, atol=1e-5)
+    assert pa.load(compiled.dir).alg.model.temperature == pytest.approx(0.7**7)
 
 
 class Biased(DQN):
@@ -300,13 +361,13 @@ def test_what_acting_reads_reaches_workers_load_and_export(train, tmp_path):
     assert cli.main(["export", str(run.dir), f"--out={tmp_path}/policy.json"]) == 0
 
 
-def test_a_layer_that_no_optimizer_has_is_named(train):
+def test_a_layer_that_no_optimizer_has_is_refused(train):
     class Forgetful(SAC):
         def __init__(self, model, **settings):
             super().__init__(model, **settings)
             self.extra = paddle.nn.Linear(3, 1)
 
-    with pytest.warns(UserWarning, match="No optimiser has the parameter self.extra.weight"):
+    with pytest.raises(pa.InputError, match=r"No optimiser has the parameter self\.extra\.weight"):
         train(Forgetful, "Pendulum-v1", steps=16, **TINY)
 
 
@@ -320,6 +381,7 @@ def test_a_layer_that_no_optimizer_has_is_named(train):
         ({"select_action": lambda self, obs, *_: obs}, r"select_action must give.*\[3, 1\], not \[3, 3\]"),
         ({"parameter_groups": lambda self: self.model.parameters()}, "lists by name"),
         ({"actor_loss": lambda self, b: (self.log_temperature.sum(), {"steps": 1.0})}, "Rename it"),
+        ({"parameter_groups": lambda self: SAC.parameter_groups(self) | {"third": []}}, "group 'third'"),
         ({"learning_rate": -1.0}, "set to -1"),
     ],
 )

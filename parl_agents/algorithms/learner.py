@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,13 +16,15 @@ from paddle import Tensor
 from parl_agents import schedules
 from parl_agents._nests import Nest
 from parl_agents.algorithms import learner_state
+from parl_agents.algorithms.attributes import Attributes, under
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.peers import Peers
 from parl_agents.algorithms.target import TargetNetwork
 from parl_agents.backend import modes
 from parl_agents.backend.engine import Engine
 from parl_agents.backend.gradients import value_and_grad
-from parl_agents.backend.optimizer import Optimizer, State
+from parl_agents.backend.optimizer import Optimizer, State, ids_of_parameters
+from parl_agents.backend.python_state import names_in
 from parl_agents.core.algorithm import Algorithm
 from parl_agents.core.model import ATTRIBUTES, Weights
 from parl_agents.errors import InputError, unknown
@@ -68,8 +70,6 @@ class Learner(Algorithm, Generic[_Settings]):
         self.settings = self.settings_class.parse(settings)
         self.progress = 0.0
         """The fraction of the run that is done."""
-        self._at_first: tuple[Any, ...] = ()
-        """The kinds of the model's layers, and the names of its frozen parameters."""
         self.engine = Engine(self, self.settings.compile, self._is_compilable, self._optimizers)
 
     @property
@@ -177,49 +177,58 @@ class Learner(Algorithm, Generic[_Settings]):
             if isinstance(target, TargetNetwork):
                 target.rebuild()
         self.engine.refresh()
-        kinds = tuple((name, type(layer)) for name, layer in self.model.named_sublayers())
-        frozen = frozenset(name for name, one in self.model.named_parameters() if one.stop_gradient)
-        self._at_first = self._at_first or (kinds, frozen)
-        if kinds != self._at_first[0]:
-            warnings.warn(
-                "The model's layers have changed. A checkpoint has only weights, so pass load and resume a "
-                "model= that builds it as it is now. Worker processes keep the first one.",
-                stacklevel=1,
-            )
+        _ = self._attributes
 
     def get_weights(self) -> Weights:
         """With the algorithm's own attributes, where a subclass's acting or an actor's loss may read them."""
         acts_itself = any(name in vars(kind) for kind in self._subclasses() for name in self.acting_methods)
-        own = learner_state.attributes(self) if acts_itself or self.asynchronous else {}
+        is_read = acts_itself or self.asynchronous
+        own = self._attributes.changes(is_read, self._mentioned("get_state") if is_read else ())
+        own |= self._attributes.arrays() if is_read else {}
         own |= {"progress": np.array(self.progress)} if acts_itself else {}
         return super().get_weights() | {ATTRIBUTES + name: array for name, array in own.items()}
 
     def set_weights(self, params: Mapping[str, np.ndarray]) -> None:
+        self._attributes.check_layers(own := under(params, ATTRIBUTES))
         super().set_weights(
             {name: array for name, array in params.items() if not name.startswith(ATTRIBUTES)}
         )
-        learner_state.set_attributes(self, learner_state.under(params, ATTRIBUTES))
+        self._attributes.set(own)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """What learning needs beside the weights to go on as if it had never stopped."""
         self.refresh()
-        if not any("get_state" in vars(kind) for kind in self._subclasses()):
-            learner_state.warn_of_the_unsaved(self)
-        return learner_state.gather(self, self._at_first[1])
+        own = self._attributes.arrays() | self._attributes.others(self._mentioned("get_state"))
+        return learner_state.gather(self, self._attributes.frozen_at_first) | own
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Take what `get_state` gave."""
+        self._attributes.set(state)
         learner_state.restore(self, state)
         self.refresh()
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = name not in self.__dict__ and not hasattr(type(self), name)
-        if is_new and vars(self).get("_at_first") and name in self.settings_class.model_fields:
-            warnings.warn(
-                f"Setting alg.{name} has no effect: it reads alg.settings, which are fixed.",
-                stacklevel=2,
+        is_setting = is_new and "_attributes" in self.__dict__ and name in self.settings_class.model_fields
+        if is_setting and name not in self._mentioned():
+            raise InputError(
+                f"Setting alg.{name} would have no effect, since the algorithm reads alg.settings, which are "
+                f"fixed. Give {name} to train or resume."
             )
         super().__setattr__(name, value)
+
+    @functools.cached_property
+    def _attributes(self) -> Attributes:
+        return Attributes(self)
+
+    def _mentioned(self, method: str | None = None) -> set[str]:
+        """The names in the user's methods; or only in this one, and in those that it calls."""
+        methods = learner_state.methods_of(self._subclasses())
+        names = {method} if method else {name for name, _ in methods}
+        while called := [one for name, one in methods if name in names]:
+            methods = [(name, one) for name, one in methods if name not in names]
+            names = names.union(*(names_in(one.__code__) for one in called))
+        return names
 
     def _subclasses(self) -> list[type]:
         """The user's, down to this object's own."""
@@ -239,14 +248,14 @@ class Learner(Algorithm, Generic[_Settings]):
             optimizers[name] = Optimizer(learned, rules, self.settings.max_grad_norm, states.get(name, {}))
         if not (moved := {name for one in optimizers.values() for name in one.names}):
             raise InputError("The model has no parameters to learn.")
+        by_user = ids_of_parameters(vars(self).values())
         if idle := [
             name
             for name, one in learner_state.parameters(self).items()
-            if not one.stop_gradient and name not in moved
+            if not one.stop_gradient and name not in moved and id(one) not in by_user
         ]:
-            warnings.warn(
-                f"No optimiser has the parameter {idle[0]}, so it never learns. "
-                "Add it to the model's lists or to parameter_groups, or set its stop_gradient.",
-                stacklevel=1,
+            raise InputError(
+                f"No optimiser has the parameter {idle[0]}, so it would never learn. "
+                "Add it to the model's lists or to parameter_groups, or set its stop_gradient."
             )
         return optimizers

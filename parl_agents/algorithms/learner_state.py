@@ -1,29 +1,27 @@
-"""An algorithm's state beside its model's weights: its own attributes, and its optimisers' accumulators."""
+"""An algorithm's optimisers: the parameters that each moves, and the state that a checkpoint has of them."""
 
 from __future__ import annotations
 
+import dis
+import inspect
 import math
-import numbers
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents import schedules
+from parl_agents.algorithms.attributes import under
 from parl_agents.backend.optimizer import Rule, State, unflattened
-from parl_agents.backend.recording import is_constant
+from parl_agents.backend.python_state import names_in, texts_in
 from parl_agents.backend.tensors import Parameter
-from parl_agents.core.model import get_weights, set_weights
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import OPTIMIZERS
 
-_OPTIMIZER, _TENSOR, _FROZEN = "optimizer:", "tensor:", "stop_gradient:"
-_PLAIN = (numbers.Real, np.ndarray, np.bool_)
-_ELSEWHERE = ("model", "progress", "steps")
+_OPTIMIZER, _FROZEN = "optimizer:", "stop_gradient:"
 _ADAMW_DECAY = 0.01
 
 
@@ -48,8 +46,9 @@ def grouped(algorithm: Any) -> dict[str, tuple[dict[str, Tensor], dict[str, Rule
     found: dict[str, tuple[dict[str, Tensor], dict[str, Rule]]] = {}
     if not isinstance(by_optimizer := algorithm.parameter_groups(), Mapping):
         raise InputError('parameter_groups must give lists by name, such as {"model": [...]}.')
-    for optimizer, groups in by_optimizer.items():
-        members, rules = found[optimizer] = {}, {}
+    for key, groups in by_optimizer.items():
+        optimizer = _optimizer_of(key, type(algorithm))
+        members, rules = found.setdefault(optimizer, ({}, {}))
         for given in groups:
             group: dict[str, Any] = given if isinstance(given, dict) else {"params": [given]}
             if odd := group.keys() - {"params", "learning_rate", "weight_decay"}:
@@ -68,43 +67,36 @@ def grouped(algorithm: Any) -> dict[str, tuple[dict[str, Tensor], dict[str, Rule
     return found
 
 
-def attributes(algorithm: Any) -> dict[str, np.ndarray]:
-    """Those that are numbers, arrays, tensors or layers."""
-    found: dict[str, np.ndarray] = {}
-    for name, value in vars(algorithm).items():
-        if name in _ELSEWHERE:
-            continue
-        if isinstance(value, nn.Layer):
-            found |= {f"{name}/{key}": array for key, array in get_weights(value).items()}
-        elif isinstance(value, Tensor):
-            found[name if isinstance(value, Parameter) else _TENSOR + name] = value.detach().clone().numpy()
-        elif isinstance(value, _PLAIN):
-            found[name] = np.array(value, order="C")
-    return found
+def _optimizer_of(group: str, kind: type) -> str:
+    """A group that no step of the algorithm names joins `model`, whose loss then moves it."""
+    steps = [
+        method.__code__
+        for name, method in methods_of(kind.__mro__)
+        if name != "minimize" and {"minimize", "gradients"} & names_in(method.__code__)
+    ]
+    named = set().union(*map(texts_in, steps))
+    # Keywords that are passed as a dict may have any name.
+    if group in named or any(
+        step.opname == "DICT_MERGE" for code in steps for step in dis.get_instructions(code)
+    ):
+        return group
+    if "model" in named or not steps:
+        return "model" if steps else group
+    raise InputError(
+        f"No loss of {kind.__name__} moves the group {group!r} of parameter_groups. Add its parameters to "
+        f"another group, or call minimize(batch, {group}=LOSS) in train_step."
+    )
 
 
-def set_attributes(algorithm: Any, arrays: Mapping[str, np.ndarray]) -> None:
-    for name, value in list(vars(algorithm).items()):
-        if isinstance(value, nn.Layer) and (own := under(arrays, f"{name}/")) and name != "model":
-            set_weights(value, own)
-    for key, array in arrays.items():
-        if (name := key.removeprefix(_TENSOR)).isidentifier():
-            if isinstance(present := vars(algorithm).get(name), Parameter):
-                present.set_value(array)
-            elif name != key:
-                vars(algorithm)[name] = paddle.to_tensor(array)
-            else:
-                vars(algorithm)[name] = array.item() if not array.ndim else array.copy()
-
-
-def warn_of_the_unsaved(algorithm: Any) -> None:
-    for name, value in vars(algorithm).items():
-        if not (isinstance(value, (nn.Layer, Tensor, *_PLAIN)) or is_constant(value)):
-            warnings.warn(
-                f"{type(algorithm).__name__}.{name} is not saved, so a resumed run begins it anew. "
-                "Make it a number, an array, a tensor or a layer, or extend get_state and set_state.",
-                stacklevel=1,
-            )
+def methods_of(kinds: Iterable[type]) -> list[tuple[str, Any]]:
+    """The Python functions that these classes define, by name."""
+    found = [
+        (name, inspect.unwrap(one))
+        for kind in kinds
+        for name, one in vars(kind).items()
+        if inspect.isfunction(one)
+    ]
+    return [(name, one) for name, one in found if inspect.isfunction(one)]
 
 
 def gather(algorithm: Any, frozen_at_first: Collection[str]) -> dict[str, np.ndarray]:
@@ -118,11 +110,10 @@ def gather(algorithm: Any, frozen_at_first: Collection[str]) -> dict[str, np.nda
     changed = {
         _FROZEN + name: np.array(flag) for name, flag in flags.items() if flag != (name in frozen_at_first)
     }
-    return accumulators | changed | attributes(algorithm)
+    return accumulators | changed
 
 
 def restore(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
-    set_attributes(algorithm, state)
     for name, parameter in algorithm.model.named_parameters():
         parameter.stop_gradient = bool(state.get(_FROZEN + name, parameter.stop_gradient))
     states: dict[str, Any] = _from_flat(algorithm, state)
@@ -174,7 +165,3 @@ def _are_equal(states: Mapping[str, State], others: Mapping[str, State]) -> bool
 
 def _kinds(states: Mapping[str, State]) -> set[str]:
     return {kind for state in states.values() for accumulators in state.values() for kind in accumulators}
-
-
-def under(state: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
-    return {key[len(prefix) :]: array for key, array in state.items() if key.startswith(prefix)}

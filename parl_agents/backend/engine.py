@@ -18,7 +18,6 @@ from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.optimizer import Optimizer, State
 from parl_agents.backend.recording import layers_of
 
-_MOST_OUTDATED = 4
 _WEIGHTS_BETWEEN_COLLECTIONS = 600_000
 _new_weights = 0
 
@@ -57,8 +56,6 @@ class Engine:
 
     def _forget(self) -> None:
         self._fingerprint: list[Any] = []
-        self._values: list[Any] = []
-        self._outdated = 0
         self._optimizers: dict[str, Optimizer] | None = None
         self._functions: dict[Any, Any] = {}
         self._undo: list[tuple[Tensor, Tensor]] | None = None
@@ -70,14 +67,6 @@ class Engine:
         if self._undo is not None:
             return False
         if (fingerprint := modes.fingerprint(roots)) == self._fingerprint:
-            if self.compiles and (values := modes.plain_values(roots)) != self._values:
-                self._values, self._functions, self._outdated = values, {}, self._outdated + 1
-                if self._outdated == _MOST_OUTDATED:
-                    self.compiles = False
-                    warnings.warn(
-                        "A Python number in the model keeps changing, so it runs eagerly. Make it a buffer.",
-                        stacklevel=2,
-                    )
             return False
         present = set(map(id, self.tensors()))  # A parameter that was replaced takes its state with it.
         gone = {
@@ -92,7 +81,6 @@ class Engine:
         }
         self._forget()
         self._fingerprint, training = fingerprint, modes.in_train_mode(self._owner.model)
-        self._values, self._outdated = modes.plain_values(roots), 0
         self.depends_on_mode = any(map(modes.depends_on_mode, training))
         self.ignores_mode = all(map(modes.ignores_mode, modes.layers_in([self._owner.model])))
         self.keeps_statistics = any(map(modes.keeps_statistics, training))

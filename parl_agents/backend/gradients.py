@@ -21,7 +21,7 @@ class value_and_grad:
     """From `loss_fn`, a function of a batch that gives the outputs as arrays and the flat gradient.
 
     The first tensor that `loss_fn` gives is the loss. Parameters that it does not depend on get zeros.
-    If it has an `owner`, whose attributes are all that it reads beside the batch, it is compiled.
+    If it has an `owner`, which holds its layers, it is compiled.
     Run eagerly, it leaves out the gradients of the `others`.
     """
 
@@ -34,18 +34,21 @@ class value_and_grad:
         name: str = "The loss",
     ) -> None:
         self._loss_fn, self._parameters, self._others = loss_fn, parameters, others
-        self._compiled = None if owner is None else Compiled(self._record, owner, name, kept=1)
+        self._compiled = None
+        if owner is not None:
+            self._compiled = Compiled(self._record, owner, name, 1, lambda batch: self._eagerly(batch)[::-1])
 
     def __call__(self, batch: Any) -> tuple[Nest, Tensor]:
         return value_and_grad.each([self], batch)[0]
 
+    def graph(self, batch: Any) -> Graph | None:
+        """Ready to run on this batch, and to give the gradient and the outputs. None if it runs eagerly."""
+        return self._compiled.fed(batch) if self._compiled else None
+
     @staticmethod
     def each(functions: Sequence[value_and_grad], batch: Any) -> list[tuple[Nest, Tensor]]:
         """Of several losses at the same weights: side by side on the cores, where that is repeatable."""
-        results: list[Any] = []
-        for function in functions:
-            graph = function._compiled and function._compiled.fed(batch)
-            results.append(graph or function._eagerly(batch))
+        results: list[Any] = [function.graph(batch) or function._eagerly(batch) for function in functions]
         graphs = [one for one in results if isinstance(one, Graph)]
         if len(graphs) > 1 and sum(graph.is_random for graph in graphs) < 2:
             threads.share(Graph.run, graphs)
@@ -64,8 +67,10 @@ class value_and_grad:
         return nests.map_leaves(to_array, outputs), gradient
 
     def _record(self, batch: Any) -> tuple[Tensor, Nest]:
-        outputs, active = self._loss_fn(batch), recording.current()
+        active = recording.current()
         assert active
+        active.state.follow(self._loss_fn, "the loss")
+        outputs = self._loss_fn(batch)
         weights = list(map(active.stand_in, self._parameters))
         return self._flat(active.python_ops.gradients(nests.leaves(outputs)[0], weights)), outputs
 

@@ -20,14 +20,16 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from parl_agents._runtime import silent_logs
+from parl_agents import _nests as nests
+from parl_agents._runtime import silent_logs, streams_preserved
 from parl_agents.backend import modes, trees
 from parl_agents.backend.python_ops import with_own_errors
-from parl_agents.backend.recording import MISSING, Recording
-from parl_agents.backend.tensors import wrapped
+from parl_agents.backend.recording import Recording
+from parl_agents.backend.tensors import to_array, to_tensor, wrapped
 
 _MOST_GRAPHS = 6
 """Of one function. Further shapes run eagerly, as recording takes as long as a hundred calls."""
+_MOST_OUTDATED = 4
 _MOST_WEIGHTS = 1_000_000
 _CPU, _quiet = paddle.CPUPlace(), threading.RLock()
 _FLAGS = {
@@ -61,10 +63,18 @@ class Compiled:
     """The graphs of `function`, one for each form of its arguments. It may read the attributes of `owner`.
 
     Its results come as new arrays, but for the first `kept`, which are tensors that the next run writes over.
+    A new graph of a user's code has to give what the function gives eagerly, or what `eagerly` gives.
     """
 
-    def __init__(self, function: Callable[..., Any], owner: Any, name: str, kept: int = 0) -> None:
-        self._kept = kept
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        owner: Any,
+        name: str,
+        kept: int = 0,
+        eagerly: Callable[..., Any] | None = None,
+    ) -> None:
+        self._kept, self._eagerly = kept, eagerly or function
         self._function, self._owner, self._name = function, owner, name
         self._graphs: list[Graph] = []
         self._room = _MOST_GRAPHS
@@ -74,22 +84,41 @@ class Compiled:
         leaves: list[Any] = []
         form: list[Any] = [modes.current()]
         trees.flatten(arguments, leaves, form)
-        graph = next((one for one in self._graphs if one.form == form and one.is_current()), None)
+        graph = next((one for one in self._graphs if one.form == form and not one.state.changed()), None)
         if graph is None and self._room:
             try:
-                graph = Graph(self._function, self._owner, arguments, leaves, form, self._kept)
+                graph = self._record(arguments, leaves, form)
             except Exception as error:  # Eagerly it either works, or fails with a plain traceback.
-                self._room = 0
-                reason = (re.findall(r"\w+Error: .*", str(error)) or str(error).strip().splitlines() or [""])[
-                    0
-                ]
-                warnings.warn(f"{self._name} cannot be compiled, and runs eagerly: {reason}", stacklevel=2)
+                self._room, self._graphs = 0, [one for one in self._graphs if one.form != form]
+                lines = re.findall(r"\w+Error: .*", str(error)) or str(error).strip().splitlines() or [""]
+                warnings.warn(f"{self._name} cannot be compiled, and runs eagerly: {lines[0]}", stacklevel=2)
                 return None
             self._graphs.append(graph)
             self._room -= 1
         if graph:
             graph.feed(leaves)
         return graph
+
+    def _record(self, arguments: Any, leaves: list[Any], form: list[Any]) -> Graph:
+        outdated = [one for one in self._graphs if one.form == form]
+        if len(outdated) == _MOST_OUTDATED:
+            raise TypeError(f"{outdated[-1].state.changed()} keeps changing. A graph can follow a buffer.")
+        graph = Graph(self._function, self._owner, arguments, leaves, form, self._kept)
+        if graph.state.has_user_code and graph.is_repeatable and not self._agrees(graph, arguments, leaves):
+            raise ValueError("its graph gives another result than eager Paddle")
+        return graph
+
+    def _agrees(self, graph: Graph, arguments: Any, leaves: list[Any]) -> bool:
+        """Static mode differs in places, as in the class of a tensor and the order of random draws."""
+        with streams_preserved():
+            graph.feed(leaves)
+            graph.run()
+        with streams_preserved():
+            tensors = [to_tensor(one) if isinstance(one, np.ndarray) else one for one in leaves]
+            eager = self._eagerly(*trees.builder(arguments, trees.ARRAYS, [])(tensors))
+        pairs = zip(nests.leaves(graph.results()), nests.leaves(eager), strict=True)
+        # One input that rounds to the other side of a ReLU moves a gradient by more than rounding does.
+        return all(_is_near(*pair, 0.02 if i < self._kept else 1e-3) for i, pair in enumerate(pairs))
 
 
 class Graph:
@@ -102,9 +131,10 @@ class Graph:
         form: list[Any],
         kept: int,
     ) -> None:
-        self.form, self._owner = form, owner
-        self._scope, program, recording = paddle.static.Scope(), paddle.static.Program(), Recording(owner)
-        self._python_ops, self._assumed = recording.python_ops, recording.assumed
+        self.form = form
+        self._scope = paddle.static.Scope()
+        program, recording = paddle.static.Program(), Recording(owner)
+        self._python_ops, self.state = recording.python_ops, recording.state
         with quiet(), _tuned():
             with recording.active(program):
                 start = len(recording.inputs)
@@ -114,7 +144,7 @@ class Graph:
                 self._build = trees.builder(result, paddle.pir.Value, outputs)
                 paddle.base.executor._add_pir_fetch_ops(program, self._packed(outputs, kept), "output")
                 self._python_ops.close()
-                self._executor = self._compile(program)
+            self._executor = self._compile(program)
             self._names = [f"input_{i}" for i in range(len(recording.inputs))]
             slots = [self._scope.var(name).get_tensor() for name in self._names]
             self._arguments = list(enumerate(slots[start : start + len(leaves)]))
@@ -125,6 +155,7 @@ class Graph:
             self.run()  # The executor reads the flags in its first run.
             self.is_random = paddle.get_rng_state("cpu")[0].__getstate__() != before
             paddle.set_rng_state(stream, "cpu")
+        self.is_repeatable = recording.is_repeatable
         is_read = [not value.use_empty() for value in recording.inputs]
         self._arguments = [pair for pair in self._arguments if is_read[start + pair[0]]]
         self._sources = list(itertools.compress(self._sources, map(is_read.__getitem__, recording.sources)))
@@ -133,9 +164,6 @@ class Graph:
         """Paddle keeps every scope for good, with all results in it."""
         self._executor = None
         self._scope._remove_from_pool()
-
-    def is_current(self) -> bool:
-        return [getattr(self._owner, name, MISSING) for name in self._assumed] == list(self._assumed.values())
 
     def feed(self, leaves: list[Any]) -> None:
         for entry in self._sources:
@@ -184,6 +212,13 @@ class Graph:
         place.set_place(_CPU)
         self._plan = core.Plan([core.Job("default")], {"default": program})
         return core.StandaloneExecutor(place, self._plan, self._scope)
+
+
+def _is_near(found: Any, expected: Any, tolerance: float) -> bool:
+    found, expected = (
+        np.nan_to_num(to_array(one).astype(np.float32)).astype(float) for one in (found, expected)
+    )
+    return bool(np.linalg.norm(found - expected) <= 1e-4 + tolerance * np.linalg.norm(expected))
 
 
 def _put(slot: Any, given: Any) -> int | None:

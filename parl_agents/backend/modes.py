@@ -7,7 +7,6 @@ import contextvars
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -46,6 +45,15 @@ def layers_in(roots: Iterable[nn.Layer]) -> list[nn.Layer]:
     found = list(roots)
     for layer in found:
         found += [part for part in layer._sub_layers.values() if part is not None]
+    return found
+
+
+def named_layers(root: nn.Layer) -> list[tuple[str, nn.Layer]]:
+    """With their paths, such as `trunk.0`. That of the root is empty."""
+    found = [("", root)]
+    for path, layer in found:
+        parts = layer._sub_layers.items()
+        found += [(f"{path}.{name}".lstrip("."), part) for name, part in parts if part is not None]
     return found
 
 
@@ -100,15 +108,6 @@ def ignores_mode(layer: nn.Layer) -> bool:
 
 def depends_on_mode(layer: nn.Layer) -> bool:
     return isinstance(layer, DROPOUTS + _BATCH_NORMS) and layer.training
-
-
-def plain_values(roots: Iterable[nn.Layer]) -> list[Any]:
-    """The Python numbers and strings of users' layers, which a graph has as constants."""
-    own = [
-        one for one in layers_in(roots) if not type(one).__module__.startswith(("paddle.", "parl_agents."))
-    ]
-    plain = int, float, str, np.generic
-    return [pair for one in own for pair in vars(one).items() if isinstance(pair[1], plain)]
 
 
 def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from parl_agents import _nests as nests
 from parl_agents.backend import modes
 from parl_agents.backend.flat import FlatParameters
 from parl_agents.backend.tensors import number, split
@@ -198,6 +199,12 @@ class _Flat:
 
     def accumulators(self) -> list[Tensor]:
         return [*self._moments.values(), *self._powers.values()]
+
+
+def ids_of_parameters(values: Iterable[Any]) -> set[int]:
+    """Of the parameters that are moved by those of `values` which are Paddle's optimisers."""
+    lists = [one._param_groups for one in values if isinstance(one, paddle.optimizer.Optimizer)]
+    return set(map(id, nests.leaves(lists)))
 
 
 def unflattened(flat: Mapping[str, np.ndarray], parameters: Mapping[str, Tensor]) -> State:

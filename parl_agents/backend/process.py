@@ -1,4 +1,4 @@
-"""Process-wide settings that make Paddle fast on a CPU. A user's own value always wins. Loads no Paddle."""
+"""Process-wide settings that make Paddle fast on a CPU. Loads no Paddle."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -29,9 +30,30 @@ def mkl_kernels(cpuinfo: str) -> str | None:
     return "5" if {"avx2", "fma"} <= words else None
 
 
-@functools.cache
 def tune_process() -> None:
     """Once Paddle has loaded: keep freed memory for the next batch, and each BLAS on the calling thread."""
+    _tune_once()
+    limit_openmp()
+
+
+def limit_openmp() -> None:
+    """MKL and oneDNN start no team of threads from this one, whatever `OMP_NUM_THREADS` says.
+
+    Our own threads and processes already use the cores. OpenMP keeps this limit for each thread.
+    """
+    _openmp().limit(limits=1)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The runtime that Paddle ships. A simulator's own is left alone."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(prefix="libiomp")
+
+
+@functools.cache
+def _tune_once() -> None:
     import numpy  # noqa: F401 (its BLAS has to be loaded before it can be limited)
     from threadpoolctl import threadpool_limits
 

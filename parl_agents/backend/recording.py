@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import enum
 import functools
-import inspect
-import os
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,15 +16,16 @@ from paddle import Tensor, nn
 
 from parl_agents.backend import modes
 from parl_agents.backend.python_ops import PythonOps, Value
+from parl_agents.backend.python_state import MISSING, PythonState
 from parl_agents.backend.tensors import to_tensor
 
 _current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
 current = _current.get
-MISSING = object()
+_VIEWS = {"share_data_", "slice", "strided_slice", "reshape", "flatten", "squeeze", "unsqueeze", "transpose"}
 
 
 class Recording:
-    """Of a function that reads the layers, tensors and numbers of `owner`, and changes none of them."""
+    """Of a function that reads the attributes of `owner`. One that changes anything raises an error."""
 
     def __init__(self, owner: Any) -> None:
         self._owner, self._tracer = owner, paddle.base.framework._dygraph_tracer()
@@ -34,8 +33,11 @@ class Recording:
         self.inputs: list[Value] = []
         self.sources: dict[int, Callable[[], Any]] = {}
         """By an input's number, what gives its present value. The function's arguments have none."""
-        self.assumed: dict[str, Any] = {}
-        """Attributes of the owner that the graph has as constants."""
+        self._layers = modes.layers_in(layers_of(owner).values())
+        self.state = PythonState(owner, self._layers)
+        """The Python values that the graph has as constants."""
+        self.is_repeatable = True
+        """Whether feeding it once more leaves no trace but in the global random streams."""
         self._stand_ins: dict[Any, tuple[Value, Any]] = {}
 
     def input(self, shape: Sequence[int], dtype: Any, source: Callable[[], Any] | None = None) -> Value:
@@ -61,11 +63,15 @@ class Recording:
     @contextlib.contextmanager
     def active(self, program: Any) -> Iterator[None]:
         owner, kind = self._owner, type(self._owner)
-        layers = modes.layers_in(layers_of(owner).values())
-        tables = [table for layer in layers for table in (layer._parameters, layer._buffers)]
+        tables = [table for layer in self._layers for table in (layer._parameters, layer._buffers)]
         originals, token = [dict(table) for table in tables], _current.set(self)
         try:
-            with paddle.base.framework._dygraph_guard(None), paddle.static.program_guard(program):
+            with (
+                paddle.base.framework._dygraph_guard(None),
+                paddle.static.program_guard(program),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("error", "In static graph mode")  # It would skip a write in place.
                 for table, original in zip(tables, originals, strict=True):
                     for key, one in original.items():
                         table[key] = (
@@ -76,8 +82,14 @@ class Recording:
         finally:
             object.__setattr__(owner, "__class__", kind)
             _current.reset(token)
+            changed = self.state.changed()
             for table, original in zip(tables, originals, strict=True):
                 table.update(original)
+            self.state.undo()  # The eager call that follows does it again.
+        if changed:
+            raise TypeError(f"it changes {changed}")
+        if self.state.has_user_code and any(map(_writes_in_place, program.global_block().ops)):
+            raise TypeError("it changes a buffer or an input in place")
 
     def _watching(self, kind: type) -> type:
         """A subclass that tells this recording of each attribute that is read."""
@@ -85,13 +97,14 @@ class Recording:
 
         def read(owner: Any, name: str) -> Any:
             nonlocal depth
-            if isinstance(getattr(kind, name, None), property):  # Its own reads are watched.
+            if isinstance(found := getattr(kind, name, None), property):  # Its own reads are watched.
+                self.state.follow(found, f"self.{name}")
                 return object.__getattribute__(owner, name)
             depth += 1
             try:
                 value = object.__getattribute__(owner, name)
             except AttributeError:
-                self.assumed[name] = MISSING
+                self.state.assume(owner, name, MISSING)
                 raise
             finally:
                 depth -= 1
@@ -108,20 +121,22 @@ class Recording:
             return self.stand_in(value, lambda: getattr(owner, name))
         if isinstance(value, (float, np.floating)) and value:  # Zero may switch a term off.
             return self.input([], paddle.float32, lambda: np.array(getattr(owner, name), np.float32))
-        if name.startswith("__") or isinstance(value, (nn.Layer, types.MethodType)):
-            return value
-        if not (is_constant(value) or isinstance(value, (int, float, np.generic))):
-            raise TypeError(f"it reads self.{name}, a {type(value).__name__} that may change")
-        self.assumed[name] = value
+        if not name.startswith("__"):
+            self.state.follow(value, f"self.{name}")
+            if not isinstance(value, (nn.Layer, types.MethodType)):
+                self.state.assume(owner, name, value)
         return value
 
 
-def is_constant(value: Any) -> bool:
-    """Whether training leaves it as it is: text, a function, settings, a space, or a part of ours."""
-    if value is None or isinstance(value, (str, tuple, frozenset, range, enum.Enum, os.PathLike, type)):
-        return True
-    homes = ("parl_agents.", "gymnasium.spaces.")
-    return inspect.isroutine(value) or any(kind.__module__.startswith(homes) for kind in type(value).__mro__)
+def _writes_in_place(operation: Any) -> bool:
+    """Whether it writes to an input of the graph, or to what eager Paddle would have as a view."""
+    name = operation.name().removeprefix("pd_op.")
+    if name == "batch_norm_":
+        return not operation.attrs()["is_test"]
+    if not name.endswith("_") or name in ("share_data_", "rnn_"):
+        return False
+    target = operation.operand_source(1 if name == "assign_out_" else 0)
+    return target.get_defining_op().name().removeprefix("pd_op.") in {"data", *_VIEWS}
 
 
 def layers_of(owner: Any) -> dict[str, nn.Layer]:
@@ -138,6 +153,7 @@ def randn(shape: Sequence[int]) -> Tensor:
 def fed(source: Callable[[], np.ndarray], shape: Sequence[int]) -> Tensor:
     """The float32 array that `source` gives. A graph asks it anew before each run."""
     if recording := current():
+        recording.is_repeatable = False
         return recording.input(shape, paddle.float32, source)
     return to_tensor(source())
 

@@ -1,13 +1,8 @@
-"""Steps of Paddle's own optimisers, on gradients from graphs of models that never declared themselves pure.
-
-Such a model may read what a graph cannot follow: a global, a list, or NumPy's random numbers. So now and
-then the loss is also computed eagerly, and if the two differ, graphs are given up.
-"""
+"""Steps of Paddle's own optimisers, on gradients from graphs where the model allows."""
 
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +18,6 @@ from parl_agents.backend.recording import layers_of
 from parl_agents.backend.stock_layers import fusing
 from parl_agents.backend.tensors import Parameter, split, to_tensor
 
-_CALLS_BETWEEN_CHECKS = 100
 _MOST_CHANGES = 4
 _ADAM_STATE = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 
@@ -72,8 +66,7 @@ class StockSteps:
         if not owner.compilable or self._changes > _MOST_CHANGES:
             return False
         roots = layers_of(owner).values()
-        values = [pair for pair in modes.plain_values(roots) if pair[0] != "_built"]  # Set by a first call.
-        if (layers := modes.fingerprint(roots) + values) != self._layers:
+        if (layers := modes.fingerprint(roots)) != self._layers:
             self._layers, self._steps, self._changes = layers, {}, self._changes + 1
             self._compiles = graphs.is_small(owner.model) and not graphs.obstacle(roots)
         return self._compiles
@@ -82,30 +75,12 @@ class StockSteps:
         if (step := self._steps.get((loss, optimizer))) is None:
             step = self._steps[loss, optimizer] = _Step(self._owner, loss, optimizer)
             self._averages = {}  # The weights are about to move into one buffer.
-        step.calls += 1
-        is_checked = step.calls < 4 or step.calls % _CALLS_BETWEEN_CHECKS == 0
-        stream = is_checked and paddle.get_rng_state("cpu")
-        outputs, gradient = step.value_and_grad(batch)
-        if is_checked:
-            paddle.set_rng_state(stream, "cpu")
-            if not self._agrees(loss, batch, outputs):
-                return None
+        if (graph := step.value_and_grad.graph(batch)) is None:
+            return None
+        graph.run()
+        gradient, outputs = graph.results()
         step.apply(gradient)
         return nests.map_leaves(lambda one: to_tensor(np.array(one)), outputs)
-
-    def _agrees(self, loss: Callable[..., Any], batch: Sequence[Any], outputs: Any) -> bool:
-        with paddle.no_grad():
-            eager = nests.leaves(loss(*batch))[0].numpy()
-        if np.allclose(nests.leaves(outputs)[0], eager, rtol=1e-4, atol=1e-5, equal_nan=True):
-            return True
-        self._changes = _MOST_CHANGES + 1
-        warnings.warn(
-            f"{loss.__qualname__} depends on something that a graph cannot follow, such as a global or "
-            "NumPy's random numbers, so it runs eagerly from now on. To have that from the start, set "
-            "alg.compilable = False.",
-            stacklevel=2,
-        )
-        return False
 
 
 class _Step:
@@ -114,7 +89,7 @@ class _Step:
     def __init__(self, owner: Any, loss: Callable[..., Any], optimizer: Any) -> None:
         groups = [one["params"] if isinstance(one, dict) else [one] for one in optimizer._param_groups]
         parameters = self._parameters = [one for group in groups for one in group if not one.stop_gradient]
-        self._optimizer, self.calls = optimizer, 0
+        self._optimizer = optimizer
 
         def quickened(batch: Sequence[Any]) -> Any:
             with fusing(layers_of(owner).values()):

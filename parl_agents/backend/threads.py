@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from parl_agents._runtime import cores
+from parl_agents.backend.process import limit_openmp
 
 _Outcomes = queue.SimpleQueue[BaseException | None]
 
@@ -44,6 +45,7 @@ def _jobs(process: int) -> queue.SimpleQueue[Callable[[], None]]:
     jobs = queue.SimpleQueue[Callable[[], None]]()
 
     def serve() -> None:
+        limit_openmp()
         while True:
             jobs.get()()
 
