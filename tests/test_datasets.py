@@ -1,8 +1,13 @@
 """Reading, checking and recording datasets."""
 
 import json
+import os
 import pickle
+import resource
+import shutil
+import sys
 import tracemalloc
+from pathlib import Path
 
 import gymnasium
 import h5py
@@ -10,6 +15,7 @@ import minari
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from toys import Counter, Strict
 
 import parl_agents as pa
 from parl_agents import cli
@@ -59,7 +65,7 @@ def test_all_ways_of_saving_give_the_same(tmp_path):
     loose = {key: array.astype(float).reshape(8, -1) for key, array in clean.items()}
     loose |= {"actions": loose["actions"][:, 0], "infos/qpos": np.zeros(3)}
     np.savez_compressed(tmp_path / "a.npz", **loose)
-    with h5py.File(tmp_path / "a.data", "w") as file:
+    with h5py.File(tmp_path / "a.data", "w", userblock_size=1024) as file:
         file.update(clean | {"terminals": clean["terminals"].astype(np.uint8), "metadata/note": "text"})
     names = {"terminals": "terminations", "timeouts": "truncations"}
     lists = {names.get(key, key): array.tolist() for key, array in clean.items()}
@@ -99,7 +105,11 @@ def spoilt(key, row, value):
         (episodes() | {"observations": np.zeros((8, 4))}, r"observations has rows of shape \(4,\)"),
         (episodes() | {"rewards": np.zeros((8, 2))}, "rewards must have one number in each row"),
         (episodes() | {"actions": np.array([{}] * 8)}, "actions needs pickle"),
-        ({"obs": np.zeros(3)}, "observations is missing. It has: obs"),
+        ({"seen": np.zeros(3)}, "observations is missing. It has: seen"),
+        (
+            {key: one for key, one in episodes().items() if key != "timeouts"} | {"terminals": np.zeros(8)},
+            "Add timeouts",
+        ),
         ({key: array[:0] for key, array in episodes().items()}, "no rows"),
     ],
 )
@@ -116,6 +126,7 @@ def test_bad_data_is_named(tmp_path, train, data, message):
         ({"rewards": np.ma.masked_equal(np.arange(8), 3)}, "rewards has NaN in row 3"),
         ({"rewards": [0, None, *range(6)]}, "rewards has NaN in row 1"),
         ({"terminations": np.zeros(8)}, "terminations stands for terminals"),
+        ({"actions": np.array([0, 1, 2, 2**31 - 1] * 2)}, "actions has integers from 0 to 2147483647"),
     ],
 )
 def test_gaps_and_doubles_are_named(columns, message):
@@ -128,16 +139,50 @@ def test_a_column_of_arrays_is_stacked():
     assert opened(episodes() | {"observations": cells}).checksum == opened(episodes()).checksum
 
 
-@pytest.mark.parametrize(
-    ("columns", "message"),
-    [
-        ({"next_obs": np.zeros((8, 3))}, "next_obs is not read"),
-        ({"actions": np.array([0, 1, 2, 65535] * 2)}, "actions.*65,536 options, of which only 4 occur"),
-    ],
-)
-def test_what_was_hardly_meant_is_warned_of(columns, message):
-    with pytest.warns(UserWarning, match=message):
-        opened(episodes() | columns)
+@pytest.mark.parametrize("names", ["obs action reward next_obs", "State Act Rew Next-State"])
+def test_other_usual_names_are_read_as_meant(names):
+    clean = episodes() | {"next_observations": -episodes()["observations"]}
+    other = {name: clean[key] for name, key in zip(names.split(), (*KEYS[:3], KEYS[5]), strict=True)}
+    done = {"dones": clean["terminals"] | clean["timeouts"]}
+    for flags in ({"truncated": clean["timeouts"]}, {"terminated": clean["terminals"]}):
+        assert opened(other | done | flags).checksum == opened(clean).checksum
+
+
+def test_dones_at_the_time_limit_are_no_terminals():
+    data = {key: episodes()[key] for key in KEYS[:3]} | {"dones": np.isin(np.arange(8), [1, 5])}
+    terminal, timeout = dataset_files.read(data).endings(4)
+    assert (terminal.nonzero()[0].tolist(), timeout.nonzero()[0].tolist()) == ([1], [5])
+
+
+def test_a_run_that_passed_over_a_key_resumes_without_it(train):
+    run = train("bc", None, dataset=episodes(), steps=1, hidden_sizes=[2])
+    data = episodes() | {"next_obs": -episodes()["observations"]}
+    assert pa.resume(run.dir, 2, dataset=data, quiet=True).summary["steps"] == 2
+
+
+def test_images_come_in_their_spaces_units_and_near_actions_are_clipped():
+    frames = np.random.randint(256, size=(8, 12, 12, 3), dtype=np.uint8)
+    data, acted = episodes() | {"actions": 1.05 * episodes()["actions"]}, Box(-2, 2, (1,))
+    as_bytes, as_floats = Box(0, 255, frames.shape[1:], np.uint8), Box(0, 1, frames.shape[1:])
+
+    def read(stored, space):
+        return everything(Dataset(dataset_files.read(data | {"observations": stored}), space, acted, False))
+
+    for stored in (frames / 255, frames * 1.0):
+        np.testing.assert_array_equal((batch := read(stored, as_bytes)).obs, frames, strict=True)
+    np.testing.assert_allclose(read(frames, as_floats).obs, frames / 255, atol=1e-6)
+    assert (batch.action.min(), batch.action.max()) == (-2, 2)
+    for stored in (frames / 127.5 - 1, frames / 100, (frames > 99) * 1.0):
+        with pytest.raises(pa.InputError, match="Store them as uint8"):
+            read(stored, as_bytes)
+
+
+def test_shuffled_stacks_of_frames_are_all_kept_or_refused(train):
+    now, later = np.random.randint(1, 256, size=(2, 40, 6, 12, 12), dtype=np.uint8)
+    data = dict.fromkeys(KEYS[1:4], np.zeros(40, int)) | {"observations": now, "next_observations": later}
+    env = lambda: Strict(Box(0, 255, (12, 12, 3), np.uint8), Discrete(2))  # noqa: E731
+    with pytest.raises(pa.InputError, match="buffer_size of 160 or more"):
+        train("dqn", env, dataset=data, frame_stack=2, buffer_size=159, learning_starts=0)
 
 
 def test_spaces_cover_the_next_observations_and_keep_the_order_of_keys():
@@ -165,8 +210,37 @@ def test_bad_files_are_named(tmp_path):
     }.items():
         with pytest.raises(pa.InputError, match=message):
             dataset_files.read(tmp_path / name)
-    with pytest.warns(UserWarning, match="no timeouts and no next_observations"):
-        opened({key: array for key, array in episodes().items() if key != "timeouts"})
+
+
+def test_hdf5_that_leads_in_circles_or_to_other_files_is_refused(tmp_path):
+    (tmp_path / "private").write_bytes(bytes(32))
+    with h5py.File(tmp_path / "circle.h5", "w") as file:
+        file["observations/again"] = file.create_group("observations")
+    with h5py.File(tmp_path / "outside.h5", "w") as file:
+        file.create_dataset("observations", (8,), "f4", external=[(str(tmp_path / "private"), 0, 32)])
+    for name, message in {"circle.h5": "reached twice", "outside.h5": "another file"}.items():
+        with pytest.raises(pa.InputError, match=message):
+            dataset_files.read(tmp_path / name)
+
+
+def test_minaris_episodes_keep_their_own_dtypes_and_its_metadata_run_nothing(tmp_path, monkeypatch):
+    out = pa.record("random", Counter, steps=6, out=tmp_path / "mixed-v0", env_kwargs={"length": 3})
+    with h5py.File(out / "data/main_data.hdf5", "a") as file:
+        for number, value in enumerate((0, 0.5)):
+            for key in ("rewards", "actions"):
+                del file[f"episode_{number}/{key}"]
+                file[f"episode_{number}/{key}"] = np.full(3, value)
+    (tmp_path / "planted.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    metadata = json.loads((out / "data/metadata.json").read_text())
+    metadata["env_spec"] = gymnasium.envs.registration.EnvSpec("Planted-v0", "planted:make").to_json()
+    del metadata["action_space"]
+    (out / "data/metadata.json").write_text(json.dumps(metadata))
+    for source in (out, "mixed-v0"):
+        batch = everything(opened(source))
+        assert batch.reward.tolist() == batch.action[:, 0].tolist() == [0, 0, 0, 0.5, 0.5, 0.5]
+    assert "planted" not in sys.modules
 
 
 def test_whole_episodes_are_held_out_and_opening_copies_nothing():
@@ -209,10 +283,68 @@ def test_a_recording_is_minaris_and_has_what_happened(tmp_path, monkeypatch):
         pa.record(lambda obs: 7, "CartPole-v1", steps=1, out=tmp_path / "other")
 
 
+def test_a_controller_may_reuse_its_array(tmp_path):
+    class Keyed(Counter):
+        observation_space = Dict({7: Counter.observation_space})
+        action_space = Box(0, 9, (1,))
+
+        def reset(self, **arguments):
+            return {7: super().reset(**arguments)[0]}, {}
+
+        def step(self, action):
+            obs, *rest = super().step(0)
+            return {7: obs}, *rest
+
+    action = np.zeros(1, np.float32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(gymnasium.registry, "Keyed-v0", gymnasium.envs.registration.EnvSpec("Keyed-v0", Keyed))
+        out = pa.record(lambda obs: np.add(action, 1, out=action), "Keyed-v0", steps=4, out=tmp_path)
+    batch = everything(opened(out))
+    assert batch.action[:, 0].tolist() == [1, 2, 3, 4] and list(batch.obs) == [7]
+
+
+def test_a_recording_holds_no_argument_of_the_environment(tmp_path):
+    out = pa.record("random", "Pendulum-v1", steps=2, out=tmp_path, env_kwargs={"g": 7.654321})
+    assert not any(b"7.654321" in path.read_bytes() for path in out.glob("data/*"))
+
+
+def test_a_recording_is_whole_at_every_moment(tmp_path, monkeypatch):
+    moments = []
+
+    def copying(function):
+        def call(*arguments):
+            moments.append(shutil.copytree(tmp_path / "out/data", tmp_path / str(len(moments))))
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(os, "link", copying(os.link))
+    monkeypatch.setattr(Path, "replace", copying(Path.replace))
+    monkeypatch.setattr(h5py.File, "close", copying(h5py.File.close))
+    pa.record("random", Counter, steps=9, out=tmp_path / "out", env_kwargs={"length": 3})
+    monkeypatch.undo()
+    steps = [opened(one).steps if (one / "metadata.json").exists() else 0 for one in moments]
+    assert steps == sorted(steps) and set(steps) == {0, 3, 6}
+
+
+@pytest.mark.parametrize("room", [1000, 60_000])
+def test_a_full_disk_leaves_whole_episodes_or_nothing(tmp_path, room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(pa.TrainingError, match="whole episodes") as raised:
+            pa.record("random", Counter, steps=9999, out=tmp_path, env_kwargs={"length": 3})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    kept = opened(tmp_path).episodes if any(tmp_path.iterdir()) else 0
+    assert f"keeps {kept} whole" in str(raised.value) and bool(kept) == (room > 1000)
+
+
 def test_random_play_obeys_masks(tmp_path):
     out = pa.record("random", "Taxi-v4", steps=100, out=tmp_path / "taxi")
     batch, taxi = everything(opened(out)), gymnasium.make("Taxi-v4").unwrapped
     assert all(taxi.action_mask(obs)[action] for obs, action in zip(batch.obs, batch.action, strict=True))
+    np.testing.assert_array_equal(batch.next_mask, list(map(taxi.action_mask, batch.next_obs)))
 
 
 def test_the_commands_go_from_a_run_to_data_and_back(tmp_path, monkeypatch, train, capsys):

@@ -110,6 +110,47 @@ def test_values_improve_on_the_data_and_cloning_does_not(train, mostly_low, algo
     assert list(returns) == [300, 400] and returns[400] == pytest.approx(expected)
 
 
+class Gate(gymnasium.Env):
+    """Action 0 costs 1. Action 1 is free, but is allowed in only some steps, and the observation is blank."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[::4]
+
+    def step(self, action):
+        mask = np.int8([1, self.np_random.random() < 0.2])
+        return np.ones(1, np.float32), action - 1.0, False, True, {"action_mask": mask}
+
+
+@pytest.fixture(scope="module")
+def gates():
+    mask = np.arange(200) % 5 == 0
+    flags = {"terminals": mask & False, "timeouts": mask & False}
+    data = {"observations": np.ones((200, 1)), "actions": 1 * mask, "rewards": mask - 1.0, **flags}
+    return data | {"action_masks": np.stack([mask | True, mask], 1)}
+
+
+@pytest.mark.parametrize("algorithm", ["bc", "iql"])
+def test_an_action_that_was_taken_whenever_it_was_allowed_is_cloned_so(train, gates, algorithm):
+    agent = train(algorithm, None, dataset=gates, steps=20, learning_rate=0.01, **SMALL).agent
+    assert agent.act([[1.0]], greedy=True, action_mask=[[1, 1]]).action == [1]
+
+
+def test_no_value_comes_from_a_forbidden_action(train, gates):
+    settings = SMALL | {"gamma": 0.5, "scale_rewards": False, "normalize_observations": False}
+    run = train(
+        "cql", Gate, dataset=gates, steps=150, learning_rate=0.01, tau=0.5, conservative_coeff=0, **settings
+    )
+    # V = 0.8 (-1 + V / 2) + 0.2 (V / 2) = -1.6. Without masks it would be 0.
+    np.testing.assert_allclose(run.agent.alg.model(paddle.ones([1, 1])), [[-1.8, -0.8]], atol=0.2)
+    buffer = train("dqn", Gate, dataset=gates, steps=1, num_envs=1, rollout_steps=1, n_step=1).agent.buffer
+    assert buffer.sample(count=10)[1].next_mask[:, 1].mean() == pytest.approx(0.2, abs=0.06)
+    with pytest.raises(pa.InputError, match="no action masks"):
+        train("dqn", Gate, dataset={key: one for key, one in gates.items() if key != "action_masks"})
+
+
 def pendulum(size=200):
     random = np.random.default_rng(0)
     obs = random.normal(size=(size, 3)).astype(np.float32)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
 from parl_agents._runtime import streams_preserved
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.metrics import LossOutput, means
@@ -37,13 +39,25 @@ class OfflineAgent(ActingAgent):
 
     def _batch(self, dataset: Dataset, rows: np.ndarray) -> TransitionBatch:
         batch, given = dataset.transitions(rows, self.alg.settings.gamma), self.preprocessing
-        batch = batch._replace(obs=given.observations(batch.obs))
+        if (mask := self._mask(batch.obs, batch.mask, 1)) is not None:
+            mask = mask | self._taken(batch.action)  # Some environments let an agent ignore their masks.
+        batch = batch._replace(obs=given.observations(batch.obs), mask=mask)
         if self.alg.settings.needs_rewards:
             batch = batch._replace(
                 reward=given.rewards(batch.reward) if given.rewards else batch.reward,
                 next_obs=given.observations(batch.next_obs),
-                next_mask=self._mask(batch.next_obs, None, 1),
+                next_mask=self._mask(batch.next_obs, batch.next_mask, 1),
             )
         else:
-            batch = batch._replace(next_obs=None)
+            batch = batch._replace(next_obs=None, next_mask=None)
         return TransitionBatch(*nests.map_leaves(to_tensor, batch))
+
+    def _taken(self, action: Nest) -> np.ndarray:
+        """[N, options]: the masks that allow these actions alone."""
+        pairs = zip(nests.leaves(spaces.as_nest(self.action_space)), nests.leaves(action), strict=True)
+        each = [
+            x.reshape(len(x), -1)[:, k, None] == np.arange(size)
+            for part, x in pairs
+            for k, size in enumerate(spaces.choices(part))
+        ]
+        return np.concatenate(each, 1)

@@ -51,8 +51,12 @@ class ReplayAgent(ActingAgent):
         super().__init__(algorithm, observation_space, action_space, **settings)
         self._frame_stack = frame_stack
 
-    def learn(self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any) -> dict[str, float]:
+    def learn(
+        self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any, next_action_mask: Any = None
+    ) -> dict[str, float]:
         """One update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
+        if next_action_mask is None and self.expects_mask:
+            raise InputError("This agent was trained with action masks. Pass next_action_mask= to learn.")
         if self.alg.settings.hindsight or nests.leaves(self.state_form):
             raise InputError(
                 "Hindsight and a memory cannot learn from a flat batch. Use update, with actors."
@@ -62,12 +66,14 @@ class ReplayAgent(ActingAgent):
         action, discount = action_forms.from_env(self.action_space, action), 1 - terminal
         if len(sizes := {len(leaf) for leaf in nests.leaves((obs, action, reward, next_obs, terminal))}) > 1:
             raise InputError(f"The parts of the batch differ in number: {sorted(sizes)}.")
+        if (mask := next_action_mask) is not None:
+            mask = action_forms.flat_mask(self.action_space, mask, (len(reward),))
         discount *= self.alg.settings.gamma
         self.preprocessing.absorb(self.preprocessing.measure_transitions(obs, reward))
         reward = self.preprocessing.rewards(reward) if self.preprocessing.rewards else reward
         with self.alg.updating():
             self.alg.steps += 1
-            batch = self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs))
+            batch = self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs, mask))
             return means(train_on(self.alg, batch))
 
     @functools.cached_property

@@ -46,7 +46,8 @@ class CQL(Offline):
                 self.target(batch.next_obs), self.model(batch.next_obs), batch.next_mask
             )
         every = self.model(batch.obs)
-        return self._penalized([losses.action_value(every, batch.action)], [every], batch, best)
+        allowed = masked(Categorical(every), batch.mask).parameters()["logits"]
+        return self._penalized([losses.action_value(every, batch.action)], [allowed], batch, best)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
         """Equation 4, with the soft maximum by importance sampling (appendix F), and no entropy in y."""

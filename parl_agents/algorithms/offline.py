@@ -61,10 +61,14 @@ class Imitation(Offline):
         self.network = Network.of(model)
 
     def log_prob(self, batch: TransitionBatch) -> Tensor:
-        """log π(a | s), as [N]."""
-        obs, action = nests.map_leaves(lambda leaf: leaf.unsqueeze(0), (batch.obs, batch.action))
+        """log π(a | s) among the allowed actions, as [N]."""
+        obs, action, mask = nests.map_leaves(
+            lambda leaf: leaf.unsqueeze(0), (batch.obs, batch.action, batch.mask)
+        )
         first = paddle.ones([1, batch.reward.shape[0]], "bool")
-        return self.network.policy(obs, first, (), greedy=True).policy.log_prob(action).flatten()
+        return (
+            masked(self.network.policy(obs, first, (), greedy=True).policy, mask).log_prob(action).flatten()
+        )
 
     def train_step(self, batch: TransitionBatch) -> None:
         super().train_step(batch)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,11 +13,15 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.errors import InputError
+from parl_agents.preprocessors.actions import flat_mask
 
-KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
+KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations", "dones")
+MASKS = ("action_masks", "next_action_masks")
 _BYTES_IN_A_CHUNK = 500_000
-_ROUNDING = 1e-5
-_FEW_OPTIONS = 64
+_OVERSHOOT = 0.1
+"""A continuous action may pass a bound by this share of its range. It is then clipped."""
+_DARKEST = 16
+_FEW_ACTIONS, _FEW_STATES = 64, 1000
 
 
 def chunks(nest: Nest) -> Iterator[slice]:
@@ -32,19 +35,29 @@ class Columns(NamedTuple):
     name: str
     """For errors."""
     arrays: dict[str, Nest]
-    """By those of `KEYS` that it has."""
+    """By those of `KEYS` and `MASKS` that it has."""
     keys: tuple[str, ...]
     """All that it has."""
     spaces: tuple[Any, Any] | None = None
     """Of the observations and the actions, if it says."""
     filler: np.ndarray | None = None
     """The rows that hold only an episode's last observation."""
+    renamed: tuple[str, ...] = ()
+    """The `arrays` that were stored under another usual name, such as `obs`."""
+
+    @property
+    def size(self) -> int:
+        return len(nests.leaves(self.arrays["actions"])[0])
+
+    def without(self, keys: tuple[str, ...]) -> Columns:
+        return self._replace(arrays={key: part for key, part in self.arrays.items() if key not in keys})
 
     def check_form(self, needed: tuple[str, ...]) -> None:
         """That the `needed` keys are there, and that all arrays hold numbers in equally many rows."""
-        if missing := [key for key in needed if not nests.leaves(self.arrays.get(key))]:
+        there = {"terminals": self.arrays.get("dones")} | self.arrays
+        if missing := [key for key in needed if not nests.leaves(there.get(key))]:
             raise self.error(f"{missing[0]} is missing. It has: {', '.join(self.keys) or 'nothing'}")
-        parts = {path[1:]: one for path, one in nests.named_leaves(self.arrays, "").items()}
+        parts = {path[1:]: one for path, one in nests.named_leaves(self.without(MASKS).arrays, "").items()}
         parts = dict(sorted(parts.items(), key=lambda pair: KEYS.index(pair[0].partition("/")[0])))
         first = next(iter(parts))
         for path, part in parts.items():
@@ -68,9 +81,42 @@ class Columns(NamedTuple):
     def flags(self, key: str) -> np.ndarray:
         """False throughout if there are none."""
         if key not in self.arrays:
-            return np.zeros(len(nests.leaves(self.arrays["actions"])[0]), bool)
-        self.check(key, part := self.column(key), lambda x: (x == 0) | (x == 1), "0 or 1")
+            return np.zeros(self.size, bool)
+        self.check(key, part := self.column(key), _is_flag, "0 or 1")
         return part.astype(bool, copy=False)
+
+    def endings(self, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Which steps terminated, and which were cut off. `dones` stands for either."""
+        terminal, timeout = self.flags("terminals"), self.flags("timeouts")
+        if "dones" not in self.arrays:
+            return terminal, timeout
+        done = self.flags("dones")
+        if "terminals" in self.arrays:
+            return terminal, timeout | (done & ~terminal)
+        if "timeouts" not in self.arrays and (lengths := _lengths(done)).max() == time_limit:
+            timeout[done] = lengths[:-1] == time_limit
+        return done & ~timeout, timeout
+
+    def check_ends(self, time_limit: int | None) -> None:
+        """Refuse data in which a step may seem to lead to the first row of the next episode."""
+        if self.arrays.keys() & {"timeouts", "next_observations", "dones"}:
+            return
+        terminal = self.flags("terminals")
+        if not (terminal.any() and _lengths(terminal).max() <= (time_limit or 1)):
+            raise self.error(
+                "it has no timeouts and no next_observations, so episodes that were cut off cannot be told "
+                f"apart. Add timeouts, which may be all 0 if none was. It has: {', '.join(self.keys)}"
+            )
+
+    def masks(self, key: str, action_space: Any) -> np.ndarray | None:
+        """As booleans [N, options], if there are any."""
+        if key not in self.arrays:
+            return None
+        for path, part in nests.named_leaves(self.arrays[key], key).items():
+            if part.dtype.kind not in "biuf" or part.shape[:1] != (self.size,):
+                raise self.error(f"{path} must be {self.size} rows of numbers, not {part.dtype} {part.shape}")
+            self.check(path, part, _is_flag, "0 for forbidden or 1 for allowed")
+        return flat_mask(action_space, self.arrays[key], (self.size,))
 
     def fitted(self, key: str, space: Any) -> Nest:
         """As a nest of the form of `space`. Observations may have further parts, and pass their bounds."""
@@ -82,13 +128,34 @@ class Columns(NamedTuple):
             if array.shape[1:] != part.shape and not array[0].size == spaces.size(part) == 1:
                 raise self.error(f"{path} has rows of shape {array.shape[1:]}, and {part} has {part.shape}")
             found.append(array := array.reshape(len(array), *part.shape))
-            if key == "actions" or not isinstance(part, Box):
-                self.check(path, array, _is_inside(part), f"in {part}")
-            elif spaces.image_shape(part) and (part.dtype == np.uint8) != (array.dtype == np.uint8):
-                warnings.warn(
-                    f"Of {path} and {part}, only one is uint8, so their scales may differ.", stacklevel=2
-                )
+            if not isinstance(part, Box):
+                self.check(path, array, is_inside(part), f"in {part}")
+            elif key == "actions":
+                cure = "Store actions in the environment's units, and clip them if it does"
+                self.check(path, array, is_inside(part), f"in {part} or near it. {cure}")
+            elif part.dtype.kind != "f" and array.dtype != part.dtype and not spaces.image_shape(part):
+                self.check(path, array, _is_of(part.dtype), f"a value of {part.dtype}, which {part} needs")
         return nests.refill(nest, found)
+
+    def frame_scale(self, path: str, space: Any, arrays: list[np.ndarray]) -> float:
+        """The factor that brings stored images into the units of their space, where one of them is uint8."""
+        if not spaces.image_shape(space) or (space.dtype == np.uint8) == (arrays[0].dtype == np.uint8):
+            return 1.0
+        low, high = min(one.min() for one in arrays), max(one.max() for one in arrays)
+        top = space.high.max() if space.low.min() == 0 else np.nan
+        is_whole = all((one[rows] % 1 == 0).all() for one in arrays for rows in chunks(one))
+        if space.dtype != np.uint8 and top == 1 < high:
+            return 1 / 255
+        if low >= 0 and not is_whole and high <= 1.001 and top == 255:
+            return 255.0
+        # Zeros and ones alone, or fractions of a small range, could be in either unit.
+        is_doubtful = high == 1 < top if is_whole else high < _DARKEST
+        if low >= 0 and high <= top < np.inf and not is_doubtful:
+            return 1.0
+        raise self.error(
+            f"{path} has {arrays[0].dtype} images from {low:g} to {high:g}, whose scale in {space} cannot be "
+            f"told. Store them as {space.dtype}, as the environment gives them"
+        )
 
     def own_spaces(self) -> tuple[Any, Any]:
         """Those that it names, or else the ones that its arrays suggest."""
@@ -118,13 +185,26 @@ class Columns(NamedTuple):
         return f"row {row - 1 - earlier.max(initial=-1)} of episode {len(earlier)}"
 
 
-def _is_inside(space: Any) -> Callable[[np.ndarray], np.ndarray]:
+def _is_flag(x: np.ndarray) -> np.ndarray:
+    return (x == 0) | (x == 1)
+
+
+def _is_of(dtype: Any) -> Callable[[np.ndarray], np.ndarray]:
+    return np.errstate(invalid="ignore")(lambda x: x.astype(dtype) == x)
+
+
+def _lengths(ends: np.ndarray) -> np.ndarray:
+    """Of the episodes, and last of what follows the last end."""
+    return np.diff(np.flatnonzero(ends), prepend=-1, append=len(ends) - 1)
+
+
+def is_inside(space: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """Tells which numbers belong to elements of a simple space. Of a Box, they need only be near it."""
     if isinstance(space, Box):
-        low, high = (
-            bound + sign * _ROUNDING * (1 + np.abs(bound.astype(float)))
-            for bound, sign in ((space.low, -1), (space.high, 1))
-        )
-        return lambda x: (low <= x) & (x <= high)
+        low, high = space.low.astype(float), space.high.astype(float)
+        size = np.where(spaces.bounded(space).reshape(space.shape), high - low, 1)
+        margin = _OVERSHOOT * size + 1e-5 * (1 + np.minimum(np.abs(low), np.abs(high)))
+        return lambda x: (low - margin <= x) & (x <= high + margin)
     start = getattr(space, "start", 0)
     end = start + (2 if isinstance(space, MultiBinary) else np.reshape(spaces.choices(space), space.shape))
     return lambda x: (start <= x) & (x < end) & (x % 1 == 0)
@@ -138,21 +218,26 @@ def _space(nest: Nest, path: str, of_part: Callable[[str, np.ndarray], Any]) -> 
     return of_part(path, nest)
 
 
-def _choice(path: str, array: np.ndarray) -> Discrete:
+def _choice(path: str, array: np.ndarray, few: int = _FEW_ACTIONS) -> Discrete:
     start = min(0, int(array.min()))
-    options = int(array.max()) + 1 - start
-    if options > _FEW_OPTIONS and options > 10 * (seen := len(np.unique(array))):
-        warnings.warn(
-            f"{path} has integers, so it is taken for a choice among {options:,} options, of which only "
-            f"{seen:,} occur. Store a quantity as floats, or pass an environment.",
-            stacklevel=2,
+    if _is_sparse(array, few):
+        raise InputError(
+            f"The dataset's {path} has integers from {array.min()} to {array.max()}, and too few of them "
+            "occur for a discrete space. Store a quantity as floats, number the values from 0, or pass an "
+            "environment."
         )
-    return Discrete(options, start=start)
+    return Discrete(int(array.max()) + 1 - start, start=start)
+
+
+def _is_sparse(array: np.ndarray, few: int) -> bool:
+    """Whether whole numbers span more than a `few` values, of which under a tenth occur."""
+    span = int(array.max()) + 1 - min(0, int(array.min()))
+    return span > few and span > 10 * len(np.unique(array))
 
 
 def _observed(following: dict[str, np.ndarray], path: str, array: np.ndarray) -> Any:
     if array.ndim == 1 and array.dtype.kind != "f":
-        return _choice(path, np.append(array, following.get(path, array[:0])))
+        return _choice(path, np.append(array, following.get(path, array[:0])), _FEW_STATES)
     if array.dtype == np.uint8:
         return Box(0, 255, array.shape[1:], np.uint8)
     return Box(-np.inf, np.inf, array.shape[1:] or (1,), np.float32)
@@ -169,11 +254,7 @@ def _acted(path: str, array: np.ndarray) -> Any:
         each = [_choice(path, column) for column in array.reshape(len(array), -1).T]
         sizes, starts = np.reshape([[one.n for one in each], [one.start for one in each]], (2, *low.shape))
         return MultiDiscrete(sizes, start=starts)
-    if is_single and low >= 0 and all((array[rows] % 1 == 0).all() for rows in chunks(array)):
-        warnings.warn(
-            "The dataset's actions are whole numbers, so they are taken as discrete. "
-            "For other spaces, pass an environment.",
-            stacklevel=2,
-        )
+    is_natural = is_single and low >= 0 and all((array[rows] % 1 == 0).all() for rows in chunks(array))
+    if is_natural and not _is_sparse(array, _FEW_ACTIONS):
         return _choice(path, array)
     return Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.data.columns import Columns, chunks
+from parl_agents.data.columns import MASKS, Columns, chunks
 from parl_agents.data.rollout import Experience, Rollout
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.preprocessors import actions as action_forms
@@ -24,10 +25,10 @@ _GOLDEN_RATIO = 1.618033988749895
 
 
 class Dataset:
-    """The arrays are neither copied nor converted. A share of the episodes is `held_out`.
+    """The arrays are not copied, and are converted as they are drawn. A share of the episodes is `held_out`.
 
     Where it `needs_next` observations and has none stored, each is the next row's. A step that ends at a
-    time limit then has none, and is left out.
+    time limit then has none, and is left out. The same holds where it `needs_next_masks`.
     """
 
     def __init__(
@@ -38,12 +39,21 @@ class Dataset:
         needs_next: bool,
         held_out: float = 0.0,
         clip_rewards: bool = False,
+        time_limit: int | None = None,
+        needs_next_masks: bool = False,
     ) -> None:
         self._action_space, has_next = action_space, "next_observations" in columns.arrays
         self._obs = columns.fitted("observations", observation_space)
         self._next = columns.fitted("next_observations", observation_space) if has_next else None
         self._action = columns.fitted("actions", action_space)
-        self._terminal, timeout = columns.flags("terminals"), columns.flags("timeouts")
+        self._mask, self._next_mask = (columns.masks(key, action_space) for key in MASKS)
+        self._parts = spaces.as_nest(observation_space)
+        stored = zip(*map(nests.leaves, [self._obs, self._next][: 1 + has_next]), strict=True)
+        named = zip(nests.named_leaves(self._parts, "observations").items(), stored, strict=True)
+        self._scales = nests.refill(
+            self._parts, (columns.frame_scale(*part, arrays) for part, arrays in named)
+        )
+        self._terminal, timeout = columns.endings(time_limit)
         self._size, self._limit = len(timeout), np.float32(1.0 if clip_rewards else np.inf)
         self._reward = (
             columns.column("rewards") if "rewards" in columns.arrays else np.zeros(self._size, bool)
@@ -51,14 +61,11 @@ class Dataset:
         self._ends = self._episode_ends(timeout if columns.filler is not None else timeout | self._terminal)
 
         self._usable = np.ones(self._size, bool) if columns.filler is None else ~columns.filler
-        if needs_next and not has_next:
+        lacks_next_masks = needs_next_masks and self._mask is not None and self._next_mask is None
+        if lacks_next_masks and (self._ends & ~self._terminal & ~timeout)[:-1].any():
+            raise columns.error("its rows do not follow one another, so it needs next_action_masks too")
+        if lacks_next_masks or (needs_next and not has_next):
             self._usable &= self._terminal | ~self._ends
-            if "timeouts" not in columns.arrays:
-                warnings.warn(
-                    f"{columns.name} has no timeouts and no next_observations, so each step but a terminal "
-                    f"one is taken to lead to the next row. It has: {', '.join(columns.keys)}.",
-                    stacklevel=2,
-                )
         self.episodes = int(self._ends.sum())
         self.held_out_rows = self._hold_out(held_out)
         """At most 1024 of them, which are never drawn."""
@@ -88,14 +95,27 @@ class Dataset:
     def transitions(self, rows: np.ndarray, gamma: float) -> TransitionBatch:
         """With raw observations, and actions in a policy's form."""
         terminal = self._terminal[rows]
-        if self._next is None:
-            next_obs = nests.index(self._obs, rows + ~(terminal | self._ends[rows]))
-        else:
-            next_obs = nests.index(self._next, rows)
-        action = action_forms.from_env(self._action_space, nests.index(self._action, rows))
-        reward = self._reward[rows].astype(np.float32).clip(-self._limit, self._limit)
-        discount = np.float32(gamma) * ~terminal
-        return TransitionBatch(nests.index(self._obs, rows), action, reward, discount, next_obs)
+        following = rows + ~(terminal | self._ends[rows])
+
+        def after(stored: Nest, own: Nest) -> Nest:
+            return nests.index(own, following) if stored is None else nests.index(stored, rows)
+
+        obs, next_obs = (
+            nests.map_leaves(_in_units, self._parts, self._scales, seen)
+            for seen in (nests.index(self._obs, rows), after(self._next, self._obs))
+        )
+        action = nests.map_leaves(
+            _clipped, spaces.as_nest(self._action_space), nests.index(self._action, rows)
+        )
+        return TransitionBatch(
+            obs,
+            action_forms.from_env(self._action_space, action),
+            self._reward[rows].astype(np.float32).clip(-self._limit, self._limit),
+            np.float32(gamma) * ~terminal,
+            next_obs,
+            next_mask=after(self._next_mask, self._mask),
+            mask=nests.index(self._mask, rows),
+        )
 
     def rollouts(self) -> Iterator[Rollout]:
         """Of one column, each going on from the last. Where a step leads to no other, it is truncated."""
@@ -103,11 +123,14 @@ class Dataset:
         for rows in self.pieces():
             batch, terminated = self.transitions(rows, 1.0), self._terminal[rows]
             truncated = ~terminated & (self._ends[rows] | ~self._usable[(rows + 1) % self._size])
-            obs = nests.concatenate([batch.obs, nests.index(batch.next_obs, slice(-1, None))])
+            now, later = (batch.obs, batch.mask), (batch.next_obs, batch.next_mask)
+            obs, mask = nests.concatenate([now, nests.index(later, slice(-1, None))])
             first, valid = np.append(not done, terminated | truncated), np.ones(len(rows), bool)
             steps = obs, first, batch.action, batch.reward, terminated, truncated, valid
             rest = {
                 "final_obs": nests.index(batch.next_obs, truncated),
+                "final_mask": nests.index(batch.next_mask, truncated),
+                "action_mask": nests.index(mask, np.s_[:, None]),
                 "origin": np.array([[_COLUMN, done]]),
             }
             yield Rollout(*nests.index(steps, np.s_[:, None]), **rest, extras={})  # type: ignore[misc]
@@ -154,6 +177,16 @@ class Dataset:
             for rows in chunks(leaf):
                 total = zlib.crc32(np.ascontiguousarray(leaf[rows], dtype).data, total)
         return total
+
+
+def _in_units(space: Any, scale: float, x: np.ndarray) -> np.ndarray:
+    """Stored observations as the environment would give them."""
+    x = x if scale == 1 else x * np.float32(scale)
+    return np.rint(x).astype(space.dtype) if x.dtype.kind == "f" != space.dtype.kind else x
+
+
+def _clipped(space: Any, action: np.ndarray) -> np.ndarray:
+    return action.clip(space.low, space.high) if isinstance(space, Box) else action
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,8 @@ class OfflineSettings(AlgorithmSettings):
     """BC, IQL and CQL"""
 
     needs_rewards: ClassVar[bool] = True
+    needs_next_masks: ClassVar[bool] = False
+    """Whether its targets take the best of the actions that are allowed next."""
 
     max_grad_norm: Positive | None = None
     """Clip the gradient's global norm to this."""
@@ -57,6 +59,7 @@ class IQLSettings(_LikelihoodSettings):
 class CQLSettings(OfflineSettings):
     """CQL"""
 
+    needs_next_masks = True
     action_kind = "one Discrete action, or one Box of continuous actions with finite bounds"
 
     tau: Fraction = Field(0.005, gt=0)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -18,12 +18,14 @@ from parl_agents._nests import Nest
 from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file
+from parl_agents.data.columns import is_inside
 from parl_agents.envs import batching, masks, results
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.settings.base import Count, Natural, Settings
 from parl_agents.storage.dataset_files import imported
+from parl_agents.storage.recordings import RecordedEpisode, Recording
 from parl_agents.training.trained import matched
 
 _Policy = Callable[[Nest, Any, bool], Nest]
@@ -59,11 +61,12 @@ def record(
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
         seed_everything(s.seed)
-        with contextlib.closing(environment.make()) as copy:
-            storage = None
+        with (
+            contextlib.closing(environment.make()) as copy,
+            contextlib.closing(Recording(folder, copy)) as data,
+        ):
             for episode in _episodes(copy, environment, act, s.steps, s.seed):
-                storage = storage or _new_storage(folder, copy)
-                storage.update_episodes([episode])
+                data.add(episode)
     return folder
 
 
@@ -111,11 +114,14 @@ def _of_agent(agent: Any, greedy: bool) -> _Policy:
 
 
 def _checked(action: Any, space: Any) -> Nest:
-    """In the space's shapes and dtypes."""
+    """In the space's shapes and dtypes, and clipped if it is a little outside its bounds."""
 
     def cast(part: Any, given: Any) -> np.ndarray:
-        own = np.asarray(given, part.dtype).reshape(part.shape)
-        if not (part.contains(own) and np.allclose(own, np.reshape(given, part.shape))):
+        given = np.reshape(given, part.shape)
+        if not (is_inside(part)(given) & np.isfinite(given)).all():
+            raise ValueError
+        given = given.clip(part.low, part.high) if isinstance(part, Box) else given
+        if not np.allclose(own := np.array(given, part.dtype), given):
             raise ValueError
         return own[()]
 
@@ -125,28 +131,27 @@ def _checked(action: Any, space: Any) -> Nest:
         raise InputError(f"The function chose {action!r}, which is not in {space}.") from None
 
 
-def _episodes(env: Any, environment: Environment, act: _Policy, steps: int, seed: int) -> Iterator[Any]:
+def _episodes(
+    env: Any, environment: Environment, act: _Policy, steps: int, seed: int
+) -> Iterator[RecordedEpisode]:
+    """Everything is copied as it comes, since a policy or an environment may reuse its arrays."""
     observations = batching.Observations(env.observation_space, "obs", environment.warn)
     first_seed: int | None = env_seeds(seed, Stream.TRAINING, 1)[0]
     while steps:
         obs, info = results.reset(env.reset, first_seed)
         seen, actions, rewards = [observations.copy(obs)], list[Nest](), list[float]()
-        terminated = truncated = False
+        allowed, terminated, truncated = [_mask(env, environment, info)], False, False
         while not (terminated or truncated):
-            actions.append(act(obs, _mask(env, environment, info), not actions))
-            obs, reward, terminated, truncated, info = results.step(env.step, actions[-1])
+            action = act(obs, allowed[-1], not actions)
+            actions.append(nests.map_leaves(np.array, action))
+            obs, reward, terminated, truncated, info = results.step(env.step, action)
             seen.append(observations.copy(obs))
+            allowed.append(np.ones_like(allowed[0]) if terminated else _mask(env, environment, info))
             rewards.append(reward)
             truncated = truncated or len(rewards) == steps
-        is_last = np.arange(len(rewards)) == len(rewards) - 1
-        yield imported("minari.data_collector").EpisodeBuffer(
-            seed=first_seed,
-            observations=observations.batch(seen),
-            actions=nests.stack(actions),
-            rewards=np.array(rewards, float),
-            terminations=is_last & bool(terminated),
-            truncations=is_last & (not terminated),
-            infos={},
+        batching.check_rewards(paid := np.array(rewards, float))
+        yield RecordedEpisode(
+            observations.batch(seen), nests.stack(actions), paid, nests.stack(allowed), terminated, first_seed
         )
         steps, first_seed = steps - len(rewards), None
 
@@ -158,23 +163,3 @@ def _mask(env: Any, environment: Environment, info: Any) -> np.ndarray | None:
     if mask is None and env.has_wrapper_attr(masks.METHOD):
         mask = masks.ask(env)
     return action_forms.flat_mask(env.action_space, mask)
-
-
-def _new_storage(folder: Path, env: Any) -> Any:
-    """Without Minari's JPEG compression, so that frames stay as the policy saw them."""
-    name = re.sub(r"[^\w-]", "_", folder.name)
-    is_whole = env.spec is not None and not env.spec.additional_wrappers  # So that Minari can make it again.
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        storage = imported("minari.dataset.minari_storage").MinariStorage.new(
-            folder / "data",
-            env.observation_space,
-            env.action_space,
-            env.spec if is_whole else None,
-            jpeg_encoding=False,
-        )
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}.") from error
-    identity = name if re.search(r"-v\d+$", name) else f"{name}-v0"
-    storage.update_metadata({"dataset_id": identity, "minari_version": imported("minari").__version__})
-    return storage

@@ -13,12 +13,15 @@ from parl_agents.actors.stored import StoredActors
 from parl_agents.config import recipes
 from parl_agents.config.config import Config, plan
 from parl_agents.config.recipes import Recipe
-from parl_agents.data.columns import KEYS, Columns
+from parl_agents.data.columns import KEYS, MASKS, Columns
 from parl_agents.data.dataset import Dataset
+from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.envs.absent import NO_ENV, Absent
 from parl_agents.envs.environment import Environment
+from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.settings.off_policy import OffPolicySettings
 from parl_agents.settings.offline import OfflineSettings
 from parl_agents.storage import dataset_files
 from parl_agents.storage.checkpoints import Checkpoint
@@ -80,13 +83,32 @@ def opened(
     columns = source if isinstance(source, Columns) else _read(source, config.recipe)
     both = environment.observation_space, environment.action_space
     needs_next, held_out = (offline.needs_rewards, offline.held_out) if offline else (True, 0.0)
-    dataset = Dataset(columns, *both, needs_next, held_out, config.environment.clip_rewards)
-    if checkpoint and checkpoint.state.get("dataset") != dataset.checksum:
+    needs_next_masks = not offline or offline.needs_next_masks
+    if config.env == NO_ENV and MASKS[0] in columns.arrays and spaces.options(environment.action_space):
+        environment.masked_agents = checkpoint.state["masked_agents"] if checkpoint else [SOLO]
+    if not environment.masked_agents:
+        columns = columns.without(MASKS)
+    elif needs_next_masks and not checkpoint and not columns.arrays.keys() & MASKS:
         raise columns.error(
-            "these are not the data that the run has learned from so far. Pass those as dataset, "
-            "or begin a new run on these with init_from"
+            f"it has no action masks, and the environment has, so {config.algorithm} would learn from the "
+            "values of forbidden actions. Record it again, add action_masks with a row for each observation, "
+            "or use iql"
         )
-    if config.replay and (rows := dataset.steps + dataset.episodes) > config.replay.buffer_size:
+    if needs_next and not checkpoint:
+        columns.check_ends(environment.time_limit)
+    rest = needs_next, held_out, config.environment.clip_rewards, environment.time_limit, needs_next_masks
+    dataset = Dataset(columns, *both, *rest)
+    if checkpoint and checkpoint.state["dataset"] != dataset.checksum:
+        if unread := set(columns.renamed) - set(
+            KEYS[:2]
+        ):  # The run may be of a release that passed over them.
+            dataset = Dataset(columns.without(tuple(unread)), *both, *rest)
+        if checkpoint.state["dataset"] != dataset.checksum:
+            raise columns.error(
+                "these are not the data that the run has learned from so far. Pass those as dataset, "
+                "or begin a new run on these with init_from"
+            )
+    if config.replay and (rows := _rows(dataset, environment)) > config.replay.buffer_size:
         raise columns.error(f"it needs a buffer_size of {rows:,} or more, not {config.replay.buffer_size:,}")
     return dataset
 
@@ -122,6 +144,17 @@ def prepare(agent: LearningAgent, dataset: Dataset, config: Config) -> None:
         absorb(given.measure_transitions(batch.obs, batch.reward))
         if fits_frames:
             given.observations.fit_frames(batch.obs)
+
+
+def _rows(dataset: Dataset, environment: Environment) -> int:
+    """How many it takes in a replay buffer. Stacks share frames only where they follow one another."""
+    if (stack := environment.settings.frame_stack or 1) == 1:
+        return dataset.steps + dataset.episodes
+    small = OffPolicySettings(learning_starts=0, buffer_size=100)
+    buffer = ReplayBuffer(environment.observation_space, environment.action_space, small, stack)
+    for rollout in dataset.rollouts():
+        buffer.add(rollout)
+    return buffer.storage.count
 
 
 def _read(source: Any, recipe: Recipe) -> Columns:
