@@ -44,6 +44,23 @@ class Shifts(ParallelEnv):
         )
 
 
+class Legacy(Shifts):
+    """The agent early leaves after two steps. Three steps later it is paid 1 if its last action was 1."""
+
+    def __init__(self):
+        self.spans = {"early": (0, 2), "late": (0, 5)}
+        self.possible_agents = list(self.spans)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents, self.choice = 0, list(self.spans), None
+        return dict.fromkeys(self.agents, np.zeros(1, np.float32)), {}
+
+    def step(self, actions):
+        self.choice = actions.get("early", self.choice)
+        obs, _, *rest = super().step(actions)
+        return obs, {"early": float(self.time == 5 and self.choice == 1)}, *rest
+
+
 class Signs(ParallelEnv):
     """One step. Pickers are paid for naming their sign, and a mover with mixed actions for going its way."""
 

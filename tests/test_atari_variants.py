@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.registration import WrapperSpec
 
+import parl_agents as pa
 from parl_agents.envs import Environment
 from parl_agents.envs.atari import AtariVector
 
@@ -82,18 +83,28 @@ def test_a_chosen_frameskip_is_honoured(register):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message", "frames"),
+    ("settings", "message"),
     [
-        ({"env_kwargs": {"frameskip": 2}, "frame_skip": 4}, "frameskip=2 is not used", 4),
-        ({"env_kwargs": {"frameskip": 1}}, "frameskip=1 is not used", 4),
-        ({"env_kwargs": {"repeat_action_probability": 0.1}, "sticky_actions": 0}, "sticky_actions=0", 4),
-        ({"wrappers": [{"gymnasium.wrappers:MaxAndSkipObservation": {"skip": 4}}]}, "16 frames.*MaxAnd", 16),
+        ({"env_kwargs": {"frameskip": 2}, "frame_skip": 4}, "frameskip=2 cannot be used"),
+        ({"env_kwargs": {"repeat_action_probability": 0.1}, "sticky_actions": 0}, "sticky_actions=0"),
+        ({"wrappers": [{"gymnasium.wrappers:MaxAndSkipObservation": {"skip": 4}}]}, "16 frames.*MaxAnd"),
     ],
 )
-def test_what_clashes_with_the_preprocessing_is_named(settings, message, frames):
-    with pytest.warns(UserWarning, match=message):
-        environment = Environment("ALE/Pong-v5", **settings, **PLAIN)
-    assert frames_of_a_step(environment) == frames
+def test_what_clashes_with_the_preprocessing_is_refused(settings, message):
+    with pytest.raises(pa.InputError, match=message):
+        Environment("ALE/Pong-v5", **settings, **PLAIN)
+
+
+def test_a_frameskip_of_1_leaves_the_skipping_to_the_preprocessing():
+    with pytest.warns(UserWarning, match="frame_skip=4"):
+        assert frames_of_a_step(Environment("ALE/Pong-v5", env_kwargs={"frameskip": 1}, **PLAIN)) == 4
+
+
+def test_vectorize_keeps_a_game_s_recipe_and_its_raw_scores():
+    plain = Environment("ALE/Pong-v5", vectorize=True, **PLAIN)
+    assert "atari" in plain.kinds and not plain.is_vector and plain.time_limit == 27_000
+    own = Environment("ALE/Pong-v5", vectorize=True, env_kwargs={"stack_num": 2})
+    assert own.observation_space.shape == (2, 84, 84) and own.settings.env_kwargs["reward_clipping"] is False
 
 
 def test_a_wrapper_may_do_the_skipping():

@@ -1,6 +1,8 @@
-"""What users' environments do at the boundary: it works, or is named in an error or a warning."""
+"""What users' environments do at the boundary: it works, or is refused with its cure."""
 
 import enum
+import re
+import traceback
 import warnings
 
 import gymnasium
@@ -76,12 +78,13 @@ def test_an_action_masks_method_is_obeyed_through_wrappers(train, algorithm):
     assert min(pa.evaluate(run.dir, episodes=3, env=make).lengths) >= 2
 
 
-def test_masks_from_the_method_and_from_info_both_hold():
+@pytest.mark.parametrize("key", ["action_mask", "action_masks"])
+def test_masks_from_the_method_and_from_info_both_hold(key):
     class Both(Odd):
         def action_masks(self):
             return [True, True, False]
 
-    info = {"action_mask": (0, 1, 1)}
+    info = {key: (0, 1, 1)}
     steps, said = play(lambda: Both(actions=spaces.Discrete(3), opening=info, info=info))
     assert steps[0].observed.action_mask.tolist() == [[False, True, False]] * 2 and not said
 
@@ -112,6 +115,7 @@ def observing(space, obs):
 
 
 BYTES, MASK = spaces.Box(0, 255, (2,), np.uint8), spaces.MultiBinary(2)
+GROWING = spaces.Dict(a=BYTES, items=spaces.Sequence(BYTES))
 
 
 @pytest.mark.parametrize(
@@ -120,9 +124,13 @@ BYTES, MASK = spaces.Box(0, 255, (2,), np.uint8), spaces.MultiBinary(2)
         (masked([0, 0]), "all zeros"),
         (masked([1, 1, 0, 0], actions=spaces.MultiDiscrete([2, 2])), "all zeros"),
         (observing(spaces.Dict(action_mask=MASK), {"action_mask": [0, 0]}), "all zeros"),
-        (masked(np.array([0, -np.inf])), "negative"),
+        (masked(np.array([0, -1e9])), "entry -1e+09"),
+        (masked(np.array([1, np.nan])), "entry nan"),
         (lambda: Odd(opening={"action_mask": [1, 0]}), "missing at some steps"),
-        (lambda: Odd(opening={"action_masks": [1, 0]}), "is read from action_mask"),
+        (
+            lambda: Odd(actions=spaces.Dict(arm=spaces.Discrete(2)), opening={"action_mask": {"am": [0, 1]}}),
+            "key 'am', which the action space lacks",
+        ),
         (
             lambda: FlattenObservation(Strict(spaces.Dict(action_mask=MASK), spaces.Discrete(2))),
             "not used as",
@@ -134,27 +142,52 @@ BYTES, MASK = spaces.Box(0, 255, (2,), np.uint8), spaces.MultiBinary(2)
         (observing(spaces.Discrete(3), 1.5), "fractions"),
         (observing(spaces.MultiDiscrete([2, 3], start=[1, 1]), [1, 0]), "not in MultiDiscrete"),
         (observing(spaces.Dict(a=BYTES), {"a": [1, 2], "action_mask": [0, 1]}), "obs/action_mask"),
+        (observing(spaces.Dict(a=BYTES), {"a": [1, 2], "b": 3}), "name the keys to use in observation_keys"),
+        (lambda: Strict(GROWING, spaces.Discrete(2)), "obs/items is a Sequence"),
+        (lambda: Strict(spaces.Dict(a=BYTES, b=spaces.Text(9)), spaces.Discrete(2)), "text that changes"),
         (lambda: gymnasium.wrappers.NormalizeObservation(Counter()), "normalize_observations"),
         (lambda: gymnasium.Wrapper(gymnasium.wrappers.NormalizeReward(Counter())), "scale_rewards"),
     ],
 )
-def test_a_doubtful_environment_gets_one_warning(env, message):
-    [said] = play(env)[1]
-    assert message in said
+def test_what_would_be_learned_wrongly_is_refused(env, message):
+    with pytest.raises(pa.InputError, match=re.escape(message)):
+        play(env)
 
 
-def test_copies_with_other_spaces_and_idle_settings_get_a_warning():
+def test_copies_with_other_spaces_and_idle_settings_are_refused():
     sizes = iter([3, 3, 2])
-    assert "differ in their spaces" in play(lambda: Odd(actions=spaces.Discrete(next(sizes))))[1][0]
-    assert "noop_max" in play(Counter, noop_max=5)[1][0]
+    with pytest.raises(pa.InputError, match="differ in their spaces"):
+        play(lambda: Odd(actions=spaces.Discrete(next(sizes))))
+    for setting in ({"noop_max": 5}, {"autoreset_mode": "same_step"}):
+        with pytest.raises(pa.InputError, match=next(iter(setting))):
+            Environment(Counter, **setting)
 
 
-def test_a_misspelt_key_of_a_nested_mask_gets_a_warning():
-    actions = spaces.Dict(arm=spaces.Discrete(2))
-    with pytest.warns(UserWarning, match="keys that the action space lacks"):
-        Environment(lambda: Odd(actions=actions, opening={"action_mask": {"am": [0, 1]}})).make_vector(
-            [0]
-        ).reset()
+@pytest.mark.parametrize("settings", [{"observation_keys": ["a"]}, {"as_trained": True}])
+@pytest.mark.parametrize("space", [GROWING, spaces.Dict(a=BYTES)])
+def test_keys_are_left_out_on_request_and_for_a_stored_run(space, settings):
+    [step], said = play(observing(space, {"a": [1, 2], "items": ()}), 1, **settings)
+    assert step.observed.obs.keys() == {"a"} and not said
+
+
+def test_a_wrapper_with_fixed_statistics_is_obeyed():
+    def make():
+        env = gymnasium.wrappers.NormalizeObservation(Odd(obs=np.float32([5])))
+        env.update_running_mean, env.obs_rms.mean, env.obs_rms.var = False, 1.0, 4.0
+        return env
+
+    np.testing.assert_allclose(play(make, 1)[0][0].observed.obs, 2)
+
+
+def test_a_time_limit_may_be_text_and_no_error_shows_an_argument():
+    assert Environment("CartPole-v1", env_kwargs={"max_episode_steps": "50"}).time_limit == 50
+    with pytest.raises(pa.InputError, match="max_episode_steps"):
+        Environment("CartPole-v1", env_kwargs={"max_episode_steps": "soon"})
+    arguments = {"api_key": "hush" * 2}
+    for env in ("CartPole-v1", Counter, Counter()):
+        with pytest.raises(pa.InputError, match="api_key") as caught:
+            Environment(env, env_kwargs=arguments)
+        assert "hushhush" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_values_that_fit_another_dtype_pass_in_silence():
@@ -163,17 +196,12 @@ def test_values_that_fit_another_dtype_pass_in_silence():
     assert not said
 
 
-def late_zeros():
-    return masked([0, 0])()
-
-
 @pytest.mark.parametrize("actors", [0, 2])
 def test_a_run_warns_once_wherever_its_actors_are(train, capfd, actors):
-    wrappers = ["gymnasium.wrappers:NormalizeObservation"]
     with pytest.warns(UserWarning) as caught:
-        train("a2c", late_zeros, wrappers=wrappers, actors=actors, eval_every=16, eval_episodes=1, **SHORT)
+        train("a2c", Counter, log_info=["cost"], actors=actors, eval_every=16, eval_episodes=1, **SHORT)
     said = "\n".join(str(one.message) for one in caught) + capfd.readouterr().err
-    assert said.count("all zeros") == said.count("NormalizeObservation are not saved") == 1
+    assert said.count("log_info names 'cost'") == 1
 
 
 @pytest.mark.parametrize("frame_skip", [1, 2])
@@ -211,14 +239,17 @@ def test_the_old_api_is_named_behind_a_wrapper():
         play(lambda: gymnasium.wrappers.TimeLimit(Four(), 9))
 
 
-@pytest.mark.filterwarnings("ignore:The environment gave a value")
 @pytest.mark.parametrize(
-    ("space", "obs", "message"),
-    [(spaces.Discrete(3), 3, r"obs that is not in Discrete\(3\)"), (BYTES, [np.nan, 1], "not finite")],
+    ("space", "obs", "error", "message"),
+    [
+        (spaces.Discrete(3), 3, pa.InputError, r"obs that is not in Discrete\(3\)"),
+        (BYTES, [np.nan, 1], pa.TrainingError, "not finite"),
+    ],
 )
-def test_an_observation_that_the_model_cannot_take_is_named(train, space, obs, message):
-    with pytest.raises(pa.TrainingError, match=message):
-        train("ppo", observing(space, obs), **SHORT)
+def test_an_observation_that_the_model_cannot_take_is_named(train, tmp_path, space, obs, error, message):
+    with pytest.raises(error, match=message):
+        train("ppo", observing(space, obs), out=tmp_path / "run", **SHORT)
+    assert not (tmp_path / "run").exists()
 
 
 def box(size):
@@ -291,21 +322,14 @@ def each(value):
     return lambda by_agent: dict.fromkeys(by_agent, value)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        (
-            {"opening": each({"action_mask": [0, 0]}), "info": each({"action_mask": [1, 1]})},
-            "of early is all",
-        ),
-        ({"reward": lambda paid: {name.upper(): 1.0 for name in paid}}, "rewards have keys"),
-        ({"terminated": lambda ended: ended | {"__all__": False}}, "terminations have keys"),
-        ({"reward": lambda paid: paid | {"early": 1.0}}, "did not act"),
-    ],
-)
-def test_a_doubtful_team_gets_one_warning(changes, message):
-    [said] = play(team(**changes))[1]
-    assert message in said
+def test_a_flag_for_all_ends_each_agent_s_episode():
+    [step], said = play(team(terminated=lambda ended: ended | {"__all__": True}), 1)
+    assert step["early"].terminated.all() and step["early"].over.all() and not said
+
+
+def test_a_team_s_masks_that_would_go_unread_are_refused():
+    with pytest.raises(pa.InputError, match="not called with several agents"):
+        Environment(type("Asked", (Shifts,), {"action_masks": lambda self: {}}))
 
 
 def test_agents_that_come_and_go_get_no_warning():
@@ -317,6 +341,10 @@ def test_agents_that_come_and_go_get_no_warning():
     ("changes", "message"),
     [
         ({"reward": each(np.ones(2))}, "reward must be one number"),
+        ({"reward": lambda paid: {name.upper(): 1.0 for name in paid}}, "rewards have the key 'EARLY'"),
+        ({"terminated": lambda ended: {"all": True}}, "terminations have the key 'all'"),
+        ({"opening": each({"action_mask": [0, 0]})}, "of early is all zeros"),
+        ({"opening": each({"action_mask": [0, 1]})}, "missing at some steps"),
         ({"reward": lambda paid: 1.0}, "rewards must be a dict"),
         ({"info": lambda infos: None}, "infos must be a dict"),
         ({"info": each(None)}, "info of an agent must be a dict"),

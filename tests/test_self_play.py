@@ -1,6 +1,7 @@
 """Turn-based games: what a player is paid, who it plays against, and how it is scored."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from parl_agents.agents.self_play import OpponentPool
 from parl_agents.cli import main
 from parl_agents.data.rollout import Episode
 from parl_agents.envs import Environment
+from parl_agents.envs.turn_based import TurnBasedVector
 
 SMALL = {"num_envs": 16, "rollout_steps": 8, "hidden_sizes": [32]}
 
@@ -156,19 +158,73 @@ def test_against_a_fixed_player_the_learner_keeps_its_side(train):
         pa.evaluate(run.dir, opponent="random", fixed_agents={"a": "inactive"})
 
 
-def test_a_game_that_pays_twice_and_a_script_that_cheats_are_named(train):
-    class PaysTwice(Scheduled):
-        def step(self, action):
-            kept = dict(self._cumulative_rewards)
-            super().step(action)
-            if action is not None:
-                self._cumulative_rewards = {name: kept[name] + self.rewards[name] for name in kept}
+class NeverClearsTotals(Scheduled):
+    def step(self, action):
+        kept = dict(self._cumulative_rewards)
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards = {name: kept[name] + self.rewards[name] for name in kept}
 
-    with pytest.warns(UserWarning, match="does not add up"):
-        train("a2c", PaysTwice, steps=4, num_envs=1, rollout_steps=4)
+
+class PaysAgainAsPlayersLeave(Scheduled):
+    """As OpenSpiel's games do through shimmy."""
+
+    def _was_dead_step(self, action):
+        kept = dict(self.rewards)
+        super()._was_dead_step(action)
+        self.rewards = {name: kept[name] for name in self.agents}
+        self._accumulate_rewards()
+
+
+class KeepsOnlyTotals(Scheduled):
+    def step(self, action):
+        super().step(action)
+        self._clear_rewards()
+
+
+class PaysThoseWhoLeft(Scheduled):
+    """Player a leaves after its only move."""
+
+    def move(self, agent, action):
+        super().move(agent, action)
+        self.rewards["a"] = 10.0 ** (self.moves - 1)
+        if agent == "a":
+            self.terminations["a"] = True
+            self._deads_step_first()
+
+    def _accumulate_rewards(self):
+        for name in self.agents:
+            self._cumulative_rewards[name] += self.rewards[name]
+
+
+@pytest.mark.parametrize(
+    "game", [NeverClearsTotals, PaysAgainAsPlayersLeave, KeepsOnlyTotals, PaysThoseWhoLeft]
+)
+def test_each_reward_of_a_game_counts_once(game):
+    environment = Environment(game, env_kwargs={"order": "abc"})
+    others = SimpleNamespace(begin=lambda _: None, act=lambda *_: np.zeros(1, int))
+    envs = TurnBasedVector(environment, environment.make, [0], {"a": "a"}, others)
+    envs.reset_all()
+    assert envs.step_all({"a": np.zeros(1, int)})["a"].reward == 111
+    assert game is PaysThoseWhoLeft or envs.ended[0].returns == {"a": 111, "b": 222, "c": 333}
+
+
+def test_a_game_whose_rewards_disagree_and_a_script_that_cheats_are_refused(train):
+    class Disagrees(Scheduled):
+        def step(self, action):
+            super().step(action)
+            self._cumulative_rewards["b"] += 0.5
+
+    with pytest.raises(pa.InputError, match="does not add up"):
+        train("a2c", Disagrees, steps=4, num_envs=1, rollout_steps=4)
     agent = train("a2c", "classic/tictactoe_v3", steps=4, num_envs=1, rollout_steps=4).agent
-    with pytest.warns(UserWarning, match="its mask forbids"):
+    with pytest.raises(pa.InputError, match="its mask forbids"):
         pa.evaluate(agent, 2, opponent=lambda obs: 0)
+
+
+def test_a_pool_may_begin_at_a_resume(train):
+    run = train("a2c", Nim, steps=4, num_envs=1, rollout_steps=4, opponent_pool=0)
+    assert pa.resume(run.dir, 12, opponent_pool=2, quiet=True).agent.pool.number == 1
 
 
 def test_eval_and_video_pit_a_run_against_another(train, tmp_path, capsys):

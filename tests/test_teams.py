@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from teams import Shifts, Signs, right_pick
+from teams import Legacy, Shifts, Signs, right_pick
 from toys import ValueIsObservation, same_weights
 
 import parl_agents as pa
@@ -75,6 +75,22 @@ def test_agents_come_and_go_and_each_has_its_own_targets(shifts):
         "1.0",
         "",
     ]
+
+
+@pytest.mark.parametrize("rollout_steps", [1, 3, 7])
+def test_what_an_agent_is_paid_after_it_has_left_goes_to_its_last_step(train, rollout_steps):
+    agent = train("a2c", Legacy, policies="separate", memory="gru", **TINY).agent
+    with start_actors(agent, None, Environment(Legacy), num_envs=4, rollout_steps=rollout_steps) as actors:
+        rollouts = [actors.next().by_policy["early"].rollouts[0] for _ in range(45 // rollout_steps)]
+    last_steps = 0
+    for rollout in rollouts[10 // rollout_steps :]:
+        is_last = rollout.valid & (rollout.obs[:-1, :, 0] == 1)
+        np.testing.assert_array_equal(rollout.reward, is_last * rollout.action)
+        assert rollout.terminated[is_last].all() and not rollout.first[:-1][is_last].any()
+        assert nests.leaves(rollout.state)[0][is_last[0]].any(-1).all()
+        assert rollout.final_obs is None or rollout.final_obs.tolist() == [[1]] * rollout.truncated.sum()
+        last_steps += is_last.sum()
+    assert last_steps >= 4 * 6
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "impala"])

@@ -1,6 +1,8 @@
 """Tasks as others publish them, and the figures in an episode's last info."""
 
 import contextlib
+import sys
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -125,6 +127,33 @@ def test_observation_keys_choose_and_the_mask_stays(keys, kept, is_vector, recwa
 def test_bad_observation_keys_are_named(space, keys, message):
     with pytest.raises(pa.InputError, match=message):
         Environment(lambda: Strict(space, spaces.Discrete(2)), observation_keys=keys)
+
+
+def test_a_mission_that_changes_is_refused_before_training(train, tmp_path):
+    with pytest.warns(UserWarning), pytest.raises(pa.InputError, match="obs/mission is text that changes"):
+        train("ppo", "MiniGrid-GoToDoor-5x5-v0", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("wrapper", ["OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"])
+def test_an_aec_wrapper_goes_around_a_game_whose_players_act_at_once(wrapper):
+    environment = Environment("classic/rps_v2", wrappers=[f"pettingzoo.utils:{wrapper}"])
+    envs = environment.make_vector([0])
+    envs.reset_all()
+    steps = envs.step_all({"player_0": np.array([0]), "player_1": np.array([1])})
+    assert [step.reward[0] for step in steps.values()] == [-1, 1]
+
+
+def test_a_robotics_package_that_does_not_fit_mujoco_is_named(monkeypatch, tmp_path):
+    (tmp_path / "gymnasium_robotics.py").write_text(
+        "import gymnasium\ndef make():\n    assert False\n"
+        "gymnasium.register('FrankaKitchen-v1', 'gymnasium_robotics:make')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules), mock.patch.dict(gymnasium.registry):
+        sys.modules.pop("gymnasium_robotics", None)
+        with pytest.raises(pa.InputError, match="does not fit this MuJoCo"):
+            Environment("FrankaKitchen-v1")
 
 
 def test_a_turn_based_game_is_found_by_id_or_as_an_instance():

@@ -2,11 +2,13 @@
 
 import contextlib
 import csv
+import itertools
 import threading
 
 import gymnasium
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -15,6 +17,7 @@ import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents.config.config import plan
 from parl_agents.envs import Environment
+from parl_agents.envs.instances import Instance
 
 MODES = list(AutoresetMode)
 
@@ -62,6 +65,11 @@ class AskedWalk(Walk):
 
     def info(self):
         return {}
+
+
+class PluralWalk(Walk):
+    def info(self):
+        return {"action_masks": self.mask()}
 
 
 class Batch(VectorEnv):
@@ -114,7 +122,8 @@ def episodes(run):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
-    ("mode", "kind"), [*((mode, Walk) for mode in MODES), (MODES[0], AskedWalk), (MODES[2], AskedWalk)]
+    ("mode", "kind"),
+    [*itertools.product(MODES, [Walk, PluralWalk]), (MODES[0], AskedWalk), (MODES[2], AskedWalk)],
 )
 def test_each_mode_gives_what_single_copies_give(mode, kind, count, recwarn):
     seeds = [5, 6, 7][:count]
@@ -209,6 +218,13 @@ def locked():
         (lambda: Batch(mode="sometimes"), {}, "autoreset_mode 'sometimes'"),
         (lambda: Batch(final=False), {}, "must give info..final_obs"),
         (lambda: Batch(mode=AutoresetMode.NEXT_STEP), {}, "gives final_obs.*SAME_STEP"),
+        (lambda: Batch(mode=None), {}, "no metadata.*Set autoreset_mode"),
+        (Batch, {"autoreset_mode": "next_step"}, "declares same_step"),
+        (lambda: Batch(mode="NextStep", final=False), {}, "pays for the step after"),
+        (lambda: Batch(1, "NextStep", final=False), {}, "pays for the step after"),
+        (lambda: Batch(mode="disabled", final=False), {}, "reset_mask"),
+        (lambda: gymnasium.wrappers.vector.NormalizeReward(walks()), {}, "scale_rewards"),
+        (lambda env=Walk(): env, {"num_envs": 1, "eval_every": 10}, "eval_every.*same environment"),  # noqa: B008
         ("Pendulum-v1", {"vectorize": True}, "vector_entry_point"),
     ],
 )
@@ -217,17 +233,97 @@ def test_what_cannot_be_served_is_named(train, env, settings, message):
         train("a2c", env, **settings)
 
 
-@pytest.mark.parametrize(
-    ("mode", "message"),
-    [(None, "no metadata"), ("NextStep", "pays for the step after"), ("disabled", "reset_mask")],
-)
-def test_a_vector_that_is_not_what_it_says_is_named(mode, message):
-    with pytest.warns(UserWarning) as caught:
-        envs = Environment(Batch(mode=mode, final=False)).make_vector([0, 1, 2])
-        envs.reset()
-        for _ in range(3):
-            envs.step(np.zeros(3, int))
-    assert any(message in str(warning.message) for warning in caught)
+@pytest.mark.parametrize("mode", ["same_step", "SameStep", AutoresetMode.SAME_STEP])
+def test_a_setting_gives_the_autoreset_mode(mode):
+    envs = Environment(Batch(1, mode=None), autoreset_mode=mode).make_vector([0])
+    envs.reset()
+    assert [envs.step(np.zeros(1, int)).over[0] for _ in range(4)] == [False, True] * 2
+
+
+class Pool(Batch, gymnasium.Env):
+    """Like EnvPool's: an Env as well, with a spec of its own kind, and deaf to the seed of `reset`."""
+
+    spec = object()
+
+    def __init__(self):
+        super().__init__(4)
+        self.random = np.random.default_rng(0)
+
+    def step(self, actions):
+        obs, _, *rest = super().step(actions)
+        return obs, self.random.random(4), *rest
+
+
+def test_evaluation_episodes_differ_although_reset_ignores_its_seed(train):
+    assert len(set(pa.evaluate(train("a2c", Pool, steps=8, rollout_steps=2).dir, 12).returns)) == 12
+
+
+def test_ale_s_vector_environments_keep_their_own_modes(monkeypatch):
+    monkeypatch.setattr(VectorEnv, "metadata", {})
+    theirs = AtariVectorEnv("pong", 1)
+    Environment("ALE/Pong-v5", fire_on_reset=False).make_vector([0]).close()
+    assert theirs.metadata["autoreset_mode"] == AutoresetMode.NEXT_STEP
+
+    def inheriting():
+        del (env := Batch()).metadata
+        return env
+
+    with pytest.raises(pa.InputError, match="no metadata"):
+        Environment(inheriting)
+    AtariVectorEnv("pong", 1, autoreset_mode="SameStep")
+    assert Environment(theirs).make_vector([0]).reset().present is not None  # As only in NEXT_STEP.
+
+
+class Device(gymnasium.Env):
+    """Awaits an action after each reset, and pays the first number that an episode's seed gives."""
+
+    observation_space, action_space = spaces.Box(0, 999, (1,)), spaces.Discrete(2)
+
+    def __init__(self, length=3):
+        self.length, self.t, self.steps = length, None, 0
+
+    def reset(self, *, seed=None, options=None):
+        assert self.t != 0, "two resets in a row"
+        super().reset(seed=seed)
+        self.t, self.pay = 0, self.np_random.random()
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t, self.steps = self.t + 1, self.steps + 1
+        return np.float32([self.t]), self.pay, self.t == self.length, False, {}
+
+
+def test_an_instance_is_reset_once_before_a_step_and_plays_the_seeds_of_a_callable(train):
+    settings = {"steps": 8, "num_envs": 1, "rollout_steps": 8}
+    run = train("a2c", Device(), **settings)
+    assert episodes(run) == episodes(train("a2c", Device, **settings))
+    assert pa.evaluate(run.dir, 3, env=Device()).returns == pa.evaluate(run.dir, 3, env=Device).returns
+
+
+def test_a_resume_sends_an_instance_only_new_actions(train):
+    run = train("a2c", Device(999), steps=16, rollout_steps=8)
+    pa.resume(run.dir, 24, env=(device := Device(999)), quiet=True)
+    assert device.steps == 8
+
+
+def test_a_copy_of_an_instance_has_the_changes_since_its_constructor():
+    env = gymnasium.make("InvertedPendulum-v5")
+    env.unwrapped.model.opt.gravity[2], env.unwrapped.model.body_mass[1], env.unwrapped.frame_skip = -3, 7, 5
+    reached = []
+    for one in (env, Instance(env).duplicate("A test")):
+        one.reset(seed=0)
+        reached.append(one.step(np.float32([1]))[0])
+    np.testing.assert_array_equal(*reached)
+
+
+@pytest.mark.parametrize("algorithm", ["reinforce", "es"])
+def test_whole_episodes_are_played_to_a_declared_limit(algorithm):
+    def make():
+        return gymnasium.wrappers.TimeLimit(Walk(), 1200)
+
+    for env, settings in ((make, {}), ("Pendulum-v1", {"env_kwargs": {"max_episode_steps": 1200}})):
+        assert plan(algorithm, env, None, settings)[0].actors.rollout_steps == 1200
+    assert plan(algorithm, make, None, {"rollout_steps": 50})[0].actors.rollout_steps == 50
 
 
 def test_an_id_is_vectorised_if_it_is_the_user_s_or_on_request(monkeypatch):
@@ -254,8 +350,7 @@ def test_evaluation_in_training_leaves_the_instance_alone(train):
         assert not env.is_closed
         return episodes(run)
 
-    with pytest.warns(UserWarning, match="pickled copy"):
-        assert played(eval_every=16, eval_episodes=3) == played()
+    assert played(eval_every=16, eval_episodes=3) == played()
 
 
 class Homing(gymnasium.Env):
@@ -292,12 +387,6 @@ def test_goals_come_with_terminal_observations_and_each_step_s_info(mode, count)
     assert arrivals > count
 
 
-def test_a_callable_that_shares_one_environment_with_evaluation_is_named():
-    env = Walk()
-    with pytest.warns(UserWarning, match="eval_every.*same environment"):
-        plan("a2c", lambda: env, None, {"num_envs": 1, "eval_every": 10})
-
-
 def test_workers_share_a_vector_id_and_the_run_resumes(train):
     run = train("ppo", "CartPole-v1", vectorize=True, num_envs=5, actors=2, rollout_steps=40, steps=300)
     run = pa.resume(run.dir, 800, actors=0, quiet=True)
@@ -311,7 +400,6 @@ def test_a_call_reaches_the_copies_or_else_the_batch(kind):
     with contextlib.closing(kind([Walk] * 2)) as env:
         env.speed = lambda: 7
         environment = Environment(env)
-        assert environment.method("set_level")(1) == 1
         with contextlib.closing(environment.make_vector([0, 1])) as envs:
             with pytest.raises(pa.InputError, match="set_lvl"):
                 envs.call("set_lvl")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.actors import stagger
+from parl_agents.actors.late_rewards import LateRewards
 from parl_agents.actors.self_play import open_runner
 from parl_agents.data.recording import for_replay
 from parl_agents.data.rollout import Episode, Experience, Rollout
@@ -19,6 +21,7 @@ from parl_agents.data.steps import ActionOutput
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import SOLO, EnvStep, Observed
 from parl_agents.preprocessors.rewards import RewardScaler
+from parl_agents.settings.joint import JointSettings
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -51,7 +54,7 @@ class Collector:
         self._waits = np.zeros(self._count, np.int64)
         self._warn = spec.environment.warn
         limit = spec.rollout_steps if self._whole_episodes else None
-        self._cuts = limit is not None and limit != spec.environment.time_limit
+        self._cuts = limit is not None and limit < (spec.environment.time_limit or math.inf)
         self._runner = open_runner(
             agent,
             spec.environment,
@@ -66,6 +69,9 @@ class Collector:
             for k, name in enumerate(agent.policy_of)
             if name in self._runner.observed
         }
+        can_leave = spec.environment.agents and not spec.environment.is_turn_based
+        is_joint = isinstance(agent.alg.settings, JointSettings)
+        self._late_rewards = {name: LateRewards(is_joint) for name in self._origins if can_leave}
         for scaler in self._scalers():
             scaler.returns = np.zeros(1)  # The agent may have served other environments before.
 
@@ -97,7 +103,10 @@ class Collector:
             self._warn(f"Episodes end at rollout_steps={self._steps:,}. If the task goes on, raise that.")
         rollouts = {}
         for name, origin in self._origins.items():
-            rollouts[name] = records[name].rollout(self._clip_rewards, version=version, origin=origin)
+            record = records[name]
+            rollouts[name] = record.rollout(self._clip_rewards, version=version, origin=origin)
+            if name in self._late_rewards:
+                rollouts[name] = self._late_rewards[name].credit(rollouts[name], record.states, record.over)
             self._origins[name] = np.add(origin, [0, len(rollouts[name].reward)])
         experience = policy_map.to_experience(rollouts, episodes, runner.steps - earlier)
         return dataclasses.replace(experience, warnings=list(self._warn.messages))
@@ -137,22 +146,28 @@ class _Record:
         self._seen = [(observed.obs, first, observed.action_mask)]
         self._taken: list[Any] = []
         self._finals: list[Any] = []
-        self._start_state, self._state, self._present = state, state, observed.present
+        self._present = observed.present
+        self.states = [state]
+        """The recurrent state before each step, and after the last."""
+        self.over: list[np.ndarray] = []
 
     def add(self, move: ActionOutput, step: EnvStep, first: np.ndarray, active: np.ndarray) -> None:
         valid = active if self._present is None else active & self._present
-        reward = step.reward if self._present is None else step.reward * valid
         self._seen.append((step.observed.obs, first, step.observed.action_mask))
-        extras = move.info | for_replay(self._settings, self._state, step)
-        self._taken.append((move.sampled, reward, step.terminated, step.truncated, valid, extras))
+        extras = move.info | for_replay(self._settings, self.states[-1], step)
+        self._taken.append((move.sampled, step.reward, step.terminated, step.truncated, valid, extras))
         if step.final_obs is not None:
             self._finals.append((step.final_obs, nests.index(move.state, step.truncated), step.final_mask))
-        self._state, self._present = move.state, step.observed.present
+        self._present = step.observed.present
+        self.states.append(move.state)
+        self.over.append(step.over)
 
     def rollout(self, clip_rewards: bool, **fields: Any) -> Rollout:
         obs, first, mask = nests.stack(self._seen)
         action, reward, *rest = nests.stack(self._taken)
         reward = (reward.clip(-1, 1) if clip_rewards else reward).astype(np.float32)
         finals = nests.concatenate(self._finals) if self._finals else (None, None, None)
-        steps = (obs, first, action, reward, *rest, self._start_state, mask, *finals[:2])
-        return dataclasses.replace(Rollout(*steps), last_state=self._state, final_mask=finals[2], **fields)
+        steps = (obs, first, action, reward, *rest, self.states[0], mask, *finals[:2])
+        return dataclasses.replace(
+            Rollout(*steps), last_state=self.states[-1], final_mask=finals[2], **fields
+        )

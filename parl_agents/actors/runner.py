@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents import _spaces as spaces
 from parl_agents.data.rollout import Episode
 from parl_agents.data.steps import ActionOutput, PolicyInput
 from parl_agents.envs.vector import SOLO, EnvStep, MultiAgentVectorEnv, Observed
-from parl_agents.errors import TrainingError
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -53,11 +51,7 @@ class EnvRunner:
             name: PolicyInput(seen.obs, self.first[name], self.state[name], seen.action_mask, seen.present)
             for name, seen in self.observed.items()
         }
-        try:
-            moves = self._act(turns)
-        except ValueError:
-            self._blame_observations()
-            raise
+        moves = self._act(turns)
         steps = self._envs.step_all({name: move.action for name, move in moves.items()}, active)
         counted = np.ones(self._count, bool) if active is None else active
         for k, (name, step) in enumerate(steps.items()):
@@ -110,15 +104,6 @@ class EnvRunner:
 
     def close(self) -> None:
         self._envs.close()
-
-    def _blame_observations(self) -> None:
-        """A value outside a discrete space has no one-hot form, but a user's model may take it."""
-        for name, policy in self._agent.policy_of.items():
-            space = self._agent.policies[policy].observation_space
-            parts = nests.named_leaves(spaces.as_nest(space), name or "obs")
-            for (path, part), batch in zip(parts.items(), nests.leaves(self.observed[name].obs), strict=True):
-                if spaces.choices(part) and spaces.is_outside(part, batch):
-                    raise TrainingError(f"The environment gave a value in {path} that is not in {part}.")
 
     def _begin(self, observed: dict[str, Observed]) -> None:
         self.observed, self.state = observed, self.policy_map.initial_states(self._count)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -97,7 +96,10 @@ class Scripted(Fixed):
                 raise InputError(f"A scripted agent chose {action!r}, which is not in {space}.")
         asked = slice(None) if given.present is None else given.present
         if not _are_allowed(space, chosen, mask)[asked].all():
-            warnings.warn("A scripted agent chose an action that its mask forbids.", stacklevel=2)
+            raise InputError(
+                "A scripted agent chose an action that its mask forbids. Give its function a parameter "
+                "action_mask, and let it choose among the actions that this allows."
+            )
         return chosen, ()
 
 

@@ -56,6 +56,11 @@ def from_environment(
     return chosen
 
 
+def for_whole_episodes(environment: Environment, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Where a rollout is one whole episode, make the recipe's long enough for a declared time limit."""
+    return {"rollout_steps": max(_count(recipe, "rollout_steps"), environment.time_limit or 0)}
+
+
 def check(flat: Mapping[str, Any], environment: Environment) -> None:
     """Refuse settings that the environment's copies cannot serve."""
     size, num_envs, actors = environment.most_copies, _count(flat, "num_envs"), _count(flat, "actors")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -25,7 +27,9 @@ class ActionLog:
         generator = getattr(self._env.unwrapped.np_random, "bit_generator", None)
         self._opening = {"seed": seed, "random": generator and generator.state}
         self._actions: list[nests.Nest] = []
-        return results.reset(self._env.reset, seed)
+        obs, info = results.reset(self._env.reset, seed)
+        self._opening["checksum"] = zlib.crc32(b"".join(np.asarray(x).tobytes() for x in nests.leaves(obs)))
+        return obs, info
 
     def step(self, action: nests.Nest) -> Any:
         if len(self._actions) <= _MOST_STEPS:
@@ -40,12 +44,14 @@ class ActionLog:
         return lambda: opening | {"actions": nests.leaves(nests.stack(actions[:count])) if count else []}
 
     def replay(self, snapshot: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The observation and info at its end; None if the episode ended sooner this time."""
+        """The observation and info at its end; None if the episode opened otherwise, or ended sooner."""
         if snapshot is None:
             return None
         if snapshot["seed"] is None:
             self._env.unwrapped.np_random.bit_generator.state = snapshot["random"]
         obs, info = self.reset(snapshot["seed"])
+        if snapshot.get("checksum") not in (None, self._opening["checksum"]):
+            return None
         for parts in zip(*snapshot["actions"], strict=True):
             obs, _, terminated, truncated, info = self.step(
                 nests.refill(spaces.as_nest(self._env.action_space), parts)

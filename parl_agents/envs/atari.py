@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -14,11 +15,12 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import copies
+from parl_agents.envs import copies, native
 from parl_agents.envs.gymnasium_vector import LIFE_LOST
 from parl_agents.envs.pixels import FrameWrapper
 from parl_agents.envs.vector import EnvStep, Observed, VectorEnv
 from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -48,12 +50,38 @@ def shows_screen(env: gymnasium.Env[Any, Any]) -> bool:
     )
 
 
-def is_stock(maker: object, settings: EnvSettings) -> bool:
-    """Whether it makes ALE's own class, with none of the user's code in it or around it."""
-    if not isinstance(maker, EnvSpec) or maker.additional_wrappers or settings.wrappers:
-        return False
-    entry = maker.entry_point
+def _is_ales(maker: object) -> bool:
+    entry = maker.entry_point if isinstance(maker, EnvSpec) else None
     return (load_env_creator(entry) if isinstance(entry, str) else entry) is ale_py.AtariEnv
+
+
+def is_stock(maker: Any, settings: EnvSettings) -> bool:
+    """Whether it makes ALE's own class, with none of the user's code in it or around it."""
+    return (
+        isinstance(maker, EnvSpec)
+        and not (maker.additional_wrappers or settings.wrappers)
+        and _is_ales(maker)
+    )
+
+
+def vectorized(maker: Any, s: EnvSettings, as_trained: bool) -> EnvSettings:
+    """What `vectorize` means for ALE's ids, whose vector environment clips rewards unless it is told not to.
+
+    A plain game runs in that environment anyway, so it is taken as without the setting. Earlier releases
+    learned from the clipped rewards, and their runs go on so.
+    """
+    if not (s.vectorize and _is_ales(maker)):
+        return s
+    of_one_game = {*inspect.signature(ale_py.AtariEnv).parameters, "max_episode_steps"}
+    if is_stock(maker, s) and s.env_kwargs.keys() <= of_one_game:
+        return s.model_copy(update={"vectorize": False, "clip_rewards": s.clip_rewards or as_trained})
+    return s if as_trained else s.model_copy(update={"env_kwargs": {"reward_clipping": False} | s.env_kwargs})
+
+
+def time_limit(env: Any, frame_skip: int) -> int | None:
+    """The steps after which the emulator ends a game."""
+    frames = env.unwrapped.ale.getInt("max_num_frames_per_episode")
+    return math.ceil(frames / frame_skip) if frames > 0 else None
 
 
 def vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None:
@@ -67,24 +95,32 @@ def vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None
     return game if game.keys() <= _VECTOR_KWARGS else None
 
 
-def completed(settings: EnvSettings, env: gymnasium.Env[Any, Any], warn: WarnOnce) -> EnvSettings:
+def completed(settings: EnvSettings, env: gymnasium.Env[Any, Any]) -> EnvSettings:
     """The settings with what was unset filled in, so that a run's config states what it did."""
     frameskip, sticky = cast(Any, env.unwrapped)._frameskip, _sticky_actions(env)
-    is_chosen = "frameskip" in settings.env_kwargs or frameskip not in _STOCK_FRAMESKIPS
     defaults = _FRAME_DEFAULTS | {"sticky_actions": sticky}
     # A frameskip of 1 is the usual way to leave the skipping to preprocessing.
     if isinstance(frameskip, int) and frameskip > 1:
         defaults["frame_skip"] = frameskip
     unset = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
-    s = settings.model_copy(update=unset | {"grayscale": True})
-    if is_chosen and frameskip != s.frame_skip:
-        warn(f"The game's frameskip={frameskip} is not used: the setting frame_skip={s.frame_skip} is.")
+    return settings.model_copy(update=unset | {"grayscale": True})
+
+
+def check_arguments(s: EnvSettings, env: gymnasium.Env[Any, Any], warn: WarnOnce) -> None:
+    """Refuse arguments of the game that the completed settings contradict."""
+    frameskip, sticky = cast(Any, env.unwrapped)._frameskip, _sticky_actions(env)
+    if ("frameskip" in s.env_kwargs or frameskip not in _STOCK_FRAMESKIPS) and frameskip != s.frame_skip:
+        if frameskip != 1:
+            raise InputError(
+                f"The game's frameskip={frameskip} cannot be used beside the setting "
+                f"frame_skip={s.frame_skip}. Give one whole number, in either place."
+            )
+        warn(f"frameskip=1 leaves the skipping to the preprocessing, where frame_skip={s.frame_skip}.")
     if "repeat_action_probability" in s.env_kwargs and sticky != round(s.sticky_actions or 0, 6):
-        warn(
-            f"The game's repeat_action_probability={sticky} is not used: "
-            f"the setting sticky_actions={s.sticky_actions} is."
+        raise InputError(
+            f"The game's repeat_action_probability={sticky} cannot be used beside the setting "
+            f"sticky_actions={s.sticky_actions}. Give only one of them."
         )
-    return s
 
 
 class Fire(NamedTuple):
@@ -125,20 +161,21 @@ class AtariVector(VectorEnv):
         s = settings
         assert s.frame_size and s.frame_stack and s.frame_skip
         game = game | {"frameskip": s.frame_skip, "repeat_action_probability": s.sticky_actions}
-        self._env = AtariVectorEnv(
-            **game,
-            num_envs=len(seeds),
-            num_threads=min(threads, len(seeds)),
-            autoreset_mode="SameStep",
-            img_height=s.frame_size,
-            img_width=s.frame_size,
-            stack_num=s.frame_stack,
-            maxpool=s.frame_skip > 1,
-            noop_max=s.noop_max,
-            use_fire_reset=s.fire_on_reset,
-            reward_clipping=False,
-            episodic_life=False,  # It would restart the whole game at each lost life.
-        )
+        with native.own_metadata():
+            self._env = AtariVectorEnv(
+                **game,
+                num_envs=len(seeds),
+                num_threads=min(threads, len(seeds)),
+                autoreset_mode="SameStep",
+                img_height=s.frame_size,
+                img_width=s.frame_size,
+                stack_num=s.frame_stack,
+                maxpool=s.frame_skip > 1,
+                noop_max=s.noop_max,
+                use_fire_reset=s.fire_on_reset,
+                reward_clipping=False,
+                episodic_life=False,  # It would restart the whole game at each lost life.
+            )
         self._seeds, self._lives_end_episodes = seeds, s.terminal_on_life_loss
         # ALE presses FIRE for one frame, and cannot step one game alone. So the first steps hold it.
         self._fire_action, self._fire_steps = fire.action, math.ceil(max(0, fire.frames - 1) / s.frame_skip)
@@ -200,16 +237,17 @@ class AtariWrapper(FrameWrapper):
         self._lives, self._steps = lives, self._steps + 1
         return obs, reward, terminated, truncated or self._steps >= self._limit, info
 
-    def name_repeats(self, warn: WarnOnce) -> None:
-        """Take one step, and warn if something inside skips frames as well."""
+    def check_repeats(self) -> None:
+        """Take one step, and refuse the game if something inside skips frames as well."""
         self.reset()
         before = self._game.ale.getFrameNumber()
         self.step(nests.index(spaces.blank(self.action_space, 1), 0))
         if (frames := self._game.ale.getFrameNumber() - before) > self._skip > 1:
             names = ", ".join(type(wrapper).__name__ for wrapper in copies.wrappers(self.env))
-            warn(
-                f"A step is {frames} frames, since frame_skip={self._skip} repeats each action and so does "
-                f"the environment or one of its wrappers ({names}). Remove that, or set frame_skip=1."
+            raise InputError(
+                f"A step would be {frames} frames, since frame_skip={self._skip} repeats each action and "
+                f"so does the environment or one of its wrappers ({names}). "
+                "Remove that, or set frame_skip=1."
             )
 
 

@@ -12,32 +12,31 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.envs.selection import Selection
-from parl_agents.envs.warn_once import WarnOnce
-from parl_agents.errors import TrainingError
+from parl_agents.errors import InputError, TrainingError
 
 
 class Observations:
     """Reads the elements of one space. Messages name their parts by paths that begin with `name`."""
 
-    def __init__(self, space: Any, name: str, warn: WarnOnce) -> None:
-        self._name, self._warn, self._may_have_more = name, warn, not isinstance(space, Selection)
+    def __init__(self, space: Any, name: str) -> None:
+        self._selection = space if isinstance(space, Selection) else None
         nest = spaces.as_nest(space)
         self._named = nests.named_leaves(nest, name)
-        self._parts = nests.refill(nest, (_Part(path, part, warn) for path, part in self._named.items()))
+        self._parts = nests.refill(nest, (_Part(path, part) for path, part in self._named.items()))
 
     def copy(self, obs: Nest, count: int | None = None) -> Nest:
         """In the space's dtypes, as an environment may reuse its arrays. With a `count`, of a batch."""
         copy = _Part.copy if count is None else functools.partial(_Part.copy, batch=(count,))
+        if self._selection:
+            self._selection.check_left_out(obs)
         try:
-            copied = nests.map_leaves(copy, self._parts, obs)
+            return nests.map_leaves(copy, self._parts, obs)
+        except InputError:
+            raise
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise TrainingError(
                 f"The environment gave an observation that is not like {self._named}: {error!r}"
             ) from None
-        if self._may_have_more:
-            self._may_have_more = False  # The first observation speaks for all.
-            self._name_undeclared(self._parts, obs, self._name)
-        return copied
 
     def batch(self, copies: Sequence[Nest]) -> Nest:
         return nests.map_leaves(_Part.batch, self._parts, *copies)
@@ -45,21 +44,12 @@ class Observations:
     def check(self, batch: Nest) -> None:
         nests.map_leaves(_Part.checked, self._parts, batch)
 
-    def _name_undeclared(self, parts: Nest, obs: Nest, path: str) -> None:
-        if isinstance(parts, tuple):
-            parts, obs = dict(enumerate(parts)), dict(enumerate(obs))
-        for key in obs if isinstance(parts, dict) and isinstance(obs, dict) else ():
-            if key in parts:
-                self._name_undeclared(parts[key], obs[key], f"{path}/{key}")
-            else:
-                self._warn(f"The environment gives {path}/{key}, which its space lacks, so it is ignored.")
-
 
 class _Part:
     """A simple space within an observation."""
 
-    def __init__(self, path: str, space: Any, warn: WarnOnce) -> None:
-        self._path, self._space, self._warn = path, space, warn
+    def __init__(self, path: str, space: Any) -> None:
+        self._path, self._space = path, space
         self._shape, self._dtype, self._is_float = space.shape, space.dtype, space.dtype.kind == "f"
         self._is_choice = bool(spaces.choices(space))
 
@@ -79,7 +69,10 @@ class _Part:
         if self._is_float:
             self._check_finite(batch)
         elif self._is_choice and spaces.is_outside(self._space, batch):
-            self._warn(f"The environment gave a value in {self._path} that is not in {self._space}.")
+            raise InputError(
+                f"The environment gave a value in {self._path} that is not in {self._space}. Declare a space "
+                "that holds all of its values, or a Box if they are quantities."
+            )
         return batch
 
     def _as_integers(self, given: np.ndarray) -> np.ndarray:
@@ -87,10 +80,10 @@ class _Part:
             self._check_finite(given)
         cast = given.astype(self._dtype)
         if (cast != given).any():
-            self._warn(
+            raise InputError(
                 f"The space of {self._path} has the dtype {self._dtype}, which cannot hold the values that "
-                "the environment gives: fractions are cut off, and large values wrap around. Declare the "
-                "space as float32, or scale the values to fit it."
+                "the environment gives: fractions would be cut off, and large values would wrap around. "
+                "Declare the space as float32, or scale the values to fit it."
             )
         return cast
 

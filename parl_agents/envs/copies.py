@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 
-from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError, unknown
 
 SAME = "The callable returns the same environment each time. Let it make a new one, or pass the instance."
 _MISSING = object()
 _seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_STATISTICS = {
-    "obs_rms": "each copy scales observations in its own way, and evaluation and resume start again from "
-    "none. Use the setting normalize_observations in its place.",
-    "return_rms": "resume starts again from none, and the reported returns are scaled too. "
-    "Use the setting scale_rewards in its place.",
-}
-"""By the attribute in which a normalising wrapper keeps its running statistics."""
+_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_cycles", "max_steps")
+"""The attributes in which Gymnasium, PettingZoo, MiniGrid and others keep an episode's time limit."""
 
 
 def make_all(make: Callable[[], Any], count: int) -> list[Any]:
@@ -32,7 +27,7 @@ def make_all(make: Callable[[], Any], count: int) -> list[Any]:
             try:
                 envs.append(make())
             except Exception as error:
-                if not envs:
+                if not envs or isinstance(error, InputError):
                     raise
                 raise InputError(
                     f"Copy {len(envs) + 1} of the environment cannot be made: {error!r}. If only one can be "
@@ -75,22 +70,32 @@ def call(envs: Sequence[Any], name: str, args: Sequence[Any], kwargs: Mapping[st
 def attribute(env: Any, name: str, default: Any = None) -> Any:
     """That of the outermost layer that has it, among Gymnasium's wrappers or PettingZoo's."""
     while not hasattr(env, name) and env is not env.unwrapped:
-        env = vars(env).get("env", vars(env).get("aec_env", env.unwrapped))
+        env = _inside(env)
     return getattr(env, name, default)
 
 
 def wrappers(env: Any) -> Iterator[Any]:
-    """From the outermost; in a `SyncVectorEnv`, on into its first copy."""
-    while isinstance(env, (gymnasium.Wrapper, gymnasium.vector.VectorWrapper)):
+    """From the outermost, Gymnasium's or PettingZoo's; in a `SyncVectorEnv`, on into its first copy."""
+    while env is not env.unwrapped:
         yield env
-        env = env.env
+        env = _inside(env)
     if isinstance(env, gymnasium.vector.SyncVectorEnv):
         yield from wrappers(env.envs[0])
 
 
-def name_normalizers(env: Any, warn: WarnOnce) -> None:
-    """Warn of wrappers whose running statistics no checkpoint holds."""
-    for wrapper in wrappers(env):
-        for held, effect in _STATISTICS.items():
-            if held in vars(wrapper) and getattr(wrapper, "update_running_mean", True):
-                warn(f"The statistics of the wrapper {type(wrapper).__name__} are not saved: {effect}")
+def innermost(env: Any) -> Any:
+    """The simulator inside all wrappers; in a `SyncVectorEnv`, that of its first copy."""
+    inner = env.unwrapped
+    return inner.envs[0].unwrapped if isinstance(inner, gymnasium.vector.SyncVectorEnv) else inner
+
+
+def _inside(wrapper: Any) -> Any:
+    return vars(wrapper).get("env", vars(wrapper).get("aec_env", wrapper.unwrapped))
+
+
+def time_limit(env: Any) -> int | None:
+    """The most steps of an episode, if the environment or one of its wrappers declares that."""
+    spec = getattr(env, "spec", None)
+    declared = [getattr(getattr(spec, "config", spec), "max_episode_steps", None)]  # EnvPool's has a config.
+    declared += [vars(layer).get(name) for layer in (*wrappers(env), innermost(env)) for name in _LIMITS]
+    return next((int(one) for one in declared if isinstance(one, numbers.Integral) and int(one) > 1), None)

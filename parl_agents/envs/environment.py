@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -22,6 +22,7 @@ from parl_agents.envs import (
     pixels,
     results,
     selection,
+    statistics,
     zoo,
 )
 from parl_agents.envs.figures import Figures
@@ -38,14 +39,25 @@ from parl_agents.settings.groups import EnvSettings
 
 
 class Environment:
-    """`env` is a Gymnasium or PettingZoo id, `module:Id`, callable or instance. Keywords are settings."""
+    """`env` is a Gymnasium or PettingZoo id, `module:Id`, callable or instance. Keywords are settings.
+
+    `as_trained` says that a stored run was trained on just this. What a new run is refused for then passes
+    wherever that run's policy acts as it did.
+    """
 
     def __init__(
-        self, env: Any, warn: WarnOnce | None = None, /, critic_only: Sequence[str] = (), **settings: Any
+        self,
+        env: Any,
+        warn: WarnOnce | None = None,
+        /,
+        critic_only: Sequence[str] = (),
+        as_trained: bool = False,
+        **settings: Any,
     ) -> None:
         self.warn = warn or WarnOnce()
-        self._maker, self._critic_only = lookup.find(env), critic_only
-        self.settings = EnvSettings.parse(settings)
+        self._maker, self._critic_only, self._as_trained = lookup.find(env), critic_only, as_trained
+        self.settings = atari.vectorized(self._maker, EnvSettings.parse(settings), as_trained)
+        self._select = selection.Selector(self.settings.observation_keys, self.warn, as_trained)
         self.agents: list[str] = []
         """The names of a PettingZoo environment's agents, by which its spaces are then Dicts."""
         self.kinds: list[str]
@@ -58,10 +70,13 @@ class Environment:
             """Whether `make` gives a PettingZoo AEC environment, which has no parallel form."""
             self.is_vector = isinstance(made, gymnasium.vector.VectorEnv)
             """Whether it is a `gymnasium.vector.VectorEnv`, which steps all its copies at once."""
-            self._is_listed = isinstance(made, gymnasium.Env) and agent_lists.is_team(made)
+            statistics.check_wrappers(made, as_trained)
+            is_single = isinstance(made, gymnasium.Env) and not self.is_vector  # EnvPool's are both.
+            self._is_listed = is_single and agent_lists.is_team(made)
             self._is_reused = copies.was_seen(made)
             self._count_copies(made, size is not None, needs_size)
-            self.time_limit: int | None = getattr(getattr(made, "spec", None), "max_episode_steps", None)
+            self.time_limit = copies.time_limit(made)
+            """The most steps of an episode, if that is declared."""
             probe = self._as_one(made)
             (self._examine if isinstance(probe, gymnasium.Env) else self._examine_team)(probe)
 
@@ -72,19 +87,35 @@ class Environment:
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """One copy of the environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
-        return self._with_frames(self._as_one(self._make_sized(1, **kwargs)))
+        env = self._as_one(self._make_sized(1, **kwargs))
+        if not kwargs and self._spaces_of(env) != self._first_spaces:
+            env.close()
+            raise InputError(
+                "The copies of the environment differ in their spaces, and one policy must serve all. Give "
+                "them the same spaces: pad the observations, and mask the actions that some lack."
+            )
+        return self._with_frames(env)
 
-    def method(self, name: str) -> Callable[..., Any] | None:
-        """Of a copy that is closed again: for a function that needs no state, such as `compute_reward`."""
-        with contextlib.closing(self._make_sized(1)) as env:
-            return (native.method if self.is_vector else copies.attribute)(env, name)
+    @contextlib.contextmanager
+    def kept_open(self, count: int) -> Iterator[Environment]:
+        """Give this environment such that all its vectors, of up to `count` copies, are one that stays open.
+
+        A vector environment may ignore the seed of `reset`, as EnvPool's do. Each new one would then play
+        the same episodes.
+        """
+        if self.is_instance or not self.is_vector:
+            yield self
+            return
+        with contextlib.closing(self._make_sized(count)) as env:
+            settings = self.settings.model_dump() | {"env_kwargs": {}, "wrappers": []}
+            yield Environment(env, self.warn, self._critic_only, self._as_trained, **settings)
 
     def check_duplicate(self, user: str) -> None:
-        """Name an environment of which `user`, such as a setting, cannot have a copy of its own."""
+        """Refuse an environment of which `user`, such as a setting, cannot have a copy of its own."""
         if isinstance(self._maker, Instance):
             self._maker.duplicate(user)
         elif self._is_reused:
-            self.warn(f"{user} resets the environment in which training plays. {copies.SAME}")
+            raise InputError(f"{user} would reset the environment in which training plays. {copies.SAME}")
 
     def make_vector(
         self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
@@ -110,15 +141,13 @@ class Environment:
             return ParallelVector(make, seeds, views, step_limit, self.warn, self.settings.log_info)
 
         def make_copy() -> gymnasium.Env[Any, Any]:
-            env = make()
-            is_alike = spaces.layout(env.observation_space) == spaces.layout(self.observation_space)
-            if not is_alike or env.action_space != self.action_space:
-                self.warn(
-                    "The copies of the environment differ in their spaces. The agent goes by the first."
-                )
-            return gymnasium.wrappers.TimeLimit(env, step_limit) if step_limit else env
+            return gymnasium.wrappers.TimeLimit(make(), step_limit) if step_limit else make()
 
-        return GymnasiumVector(make_copy, seeds, self.warn, self._asks_masks, self.settings.log_info)
+        # An instance, or what is registered as nondeterministic, may be a real device.
+        can_replay = not (self.is_instance or getattr(self._maker, "nondeterministic", False))
+        return GymnasiumVector(
+            make_copy, seeds, self.warn, self.asks_masks, self.settings.log_info, can_replay
+        )
 
     @property
     def _is_sized_by_kwargs(self) -> bool:
@@ -131,6 +160,8 @@ class Environment:
             )
         if self.is_vector:
             native.check_attributes(made)
+        elif self.settings.autoreset_mode and not self._as_trained:
+            raise InputError("autoreset_mode is for a vector environment, and this is none.")
         count = int(made.num_envs) if self.is_vector else 1
         self._takes_size = self.is_vector and (
             has_parameter or self._is_sized_by_kwargs or lookup.has_vector(self._maker)
@@ -148,14 +179,23 @@ class Environment:
             )
         spaces.check_supported(getattr(probe, "observation_space", None), "observation")
         spaces.check_supported(getattr(probe, "action_space", None), "action")
-        copies.name_normalizers(probe.vector if isinstance(probe, FirstCopy) else probe, self.warn)
-        info = results.reset(probe.reset, 0)[1]
+        self._first_spaces = self._spaces_of(probe)
+        whole = probe.env if isinstance(probe, selection.Selected) else probe
+        obs, info = results.reset(whole.reset, 0)
+        if isinstance(probe, FirstCopy):
+            self._select.check_declared(probe.vector.single_observation_space, probe.opening, "obs")
+        else:
+            self._select.check_declared(whole.observation_space, obs, "obs")
+        if isinstance(probe, selection.Selected):
+            probe.observation(obs)
         Figures(self.settings.log_info).check(info)
-        self._asks_masks = masks.can_ask(probe, self.warn)
-        self.masked_agents = [SOLO] * (_has_mask(info) or self._asks_masks)
+        self.asks_masks = self._can_ask_masks(probe)
+        """Whether masks come from the method `action_masks()`."""
+        self.masked_agents = [SOLO] * (masks.in_info(info) is not None or self.asks_masks)
         """Those that get an action mask apart from their observation."""
-        if not (self.masked_agents or spaces.MASK_KEY in getattr(probe.observation_space, "spaces", ())):
-            masks.name_unread(probe, info, self.warn)
+        inner = probe.simulator if isinstance(probe, FirstCopy) else probe.unwrapped
+        if self._is_unmasked(SOLO, probe.observation_space, probe.action_space):
+            masks.check_none_unread(getattr(inner, "observation_space", None), whole.observation_space)
         self._is_atari = atari.shows_screen(probe)
         self.kinds = kinds.of(probe, probe.observation_space, probe.action_space, self._critic_only)
         self.source_space: Any = probe.observation_space
@@ -166,7 +206,9 @@ class Environment:
         self._fire = atari.Fire.of(probe, self.settings) if self._is_atari else atari.Fire()
         framed = self._with_frames(probe)
         if isinstance(framed, atari.AtariWrapper):
-            framed.name_repeats(self.warn)
+            self.time_limit = self.time_limit or atari.time_limit(probe, self.settings.frame_skip or 1)
+            if not self._as_trained:
+                framed.check_repeats()
         self.observation_space: Any = framed.observation_space
         self.action_space: Any = framed.action_space
 
@@ -182,21 +224,48 @@ class Environment:
                 "central_critic and observe_others are for agents that act at once, and this game is "
                 "turn-based. critic_only keeps parts of a Dict observation for the critic."
             )
-        observed, acted = zoo.agent_spaces(probe, self.settings.observation_keys, self.warn)
-        if hasattr(probe.unwrapped, masks.METHOD):
-            self.warn(
-                f"{masks.METHOD}() is not called with several agents. Put each agent's mask in its info "
-                f"or its observation, as {spaces.MASK_KEY}."
-            )
-        masked = {str(agent): _has_mask(info) for agent, info in zoo.first_infos(probe).items()}
+        observed, acted = zoo.agent_spaces(probe, self._select)
+        self._first_spaces = self._spaces_of(probe)
+        first, infos = zoo.opened(probe)
+        masked = {str(agent): masks.in_info(info) is not None for agent, info in infos.items()}
         if self.is_turn_based:  # Only the player whose turn it is need have one.
             masked = dict.fromkeys(observed, any(masked.values()))
         self.masked_agents = [name for name in observed if masked.get(name, any(masked.values()))]
+        for name, agent in zip(observed, probe.possible_agents, strict=True):
+            self._select.check_declared(probe.observation_space(agent), first.get(agent), name)
+            if self._is_unmasked(name, observed[name], acted[name]):
+                zoo.check_no_mask_unread(probe, agent)
         state_space = zoo.state_space(probe, self.warn) if self.settings.central_critic else None
         self.agents, self.source_space = list(observed), gymnasium.spaces.Dict(list(observed.items()))
         self.observation_space = view_spaces(observed, state_space, self.settings, self._critic_only)
         self.action_space = gymnasium.spaces.Dict(list(acted.items()))
         self.kinds = kinds.of(probe, self.source_space, self.action_space, self._critic_only)
+
+    def _can_ask_masks(self, probe: gymnasium.Env[Any, Any]) -> bool:
+        if not (probe.has_wrapper_attr(masks.METHOD) and spaces.options(probe.action_space)):
+            return False
+        try:
+            masks.check_method(lambda: masks.Masks(probe.action_space).copy(masks.ask(probe)))
+        except InputError:
+            if self._as_trained:
+                return False
+            raise
+        return True
+
+    def _is_unmasked(self, name: str, observation_space: Any, action_space: Any) -> bool:
+        """Whether an agent is to learn discrete actions for which no mask is read."""
+        is_masked = name in self.masked_agents or spaces.MASK_KEY in getattr(observation_space, "spaces", ())
+        return spaces.options(action_space) > 0 and not (is_masked or self._as_trained)
+
+    @staticmethod
+    def _spaces_of(env: Any) -> list[Any]:
+        """What all copies must have in common."""
+        if isinstance(env, gymnasium.Env):
+            return [spaces.layout(env.observation_space), env.action_space]
+        return [
+            (one, spaces.layout(env.observation_space(one)), env.action_space(one))
+            for one in env.possible_agents
+        ]
 
     def _make_bare(self, **kwargs: Any) -> Any:
         s = self.settings
@@ -225,10 +294,12 @@ class Environment:
     def _native(self, env: Any, seed: int | None, step_limit: int | None = None) -> NativeVector:
         space = self._selected(env.single_observation_space)
         spaces.check_supported(space, "observation")
-        return NativeVector(env, space, seed and int(seed), self.warn, self.settings.log_info, step_limit)
+        s = self.settings
+        mode = native.autoreset_mode(env, s.autoreset_mode, self._as_trained)
+        return NativeVector(env, space, mode, seed and int(seed), self.warn, s.log_info, step_limit)
 
     def _selected(self, space: Any) -> Any:
-        return selection.select([space], self.settings.observation_keys, self.warn)[0]
+        return self._select([space])[0]
 
     def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         if self._is_atari:
@@ -242,16 +313,17 @@ class Environment:
     def _completed(self, probe: gymnasium.Env[Any, Any]) -> EnvSettings:
         s = self.settings
         if self._is_atari:
-            return atari.completed(s, probe, self.warn)
+            s = atari.completed(s, probe)
+            if not self._as_trained:
+                atari.check_arguments(s, probe, self.warn)
+            return s
         if s.sticky_actions or s.terminal_on_life_loss:
             raise InputError("sticky_actions and terminal_on_life_loss are for Atari games with raw screens.")
-        if s.noop_max not in (0, EnvSettings().noop_max):
-            self.warn("noop_max is for Atari games with raw screens, so it has no effect here.")
+        if s.noop_max not in (0, EnvSettings().noop_max) and not self._as_trained:
+            raise InputError(
+                "noop_max is for Atari games with raw screens, so it has no effect here. Leave it out."
+            )
         return s
-
-
-def _has_mask(info: Any) -> bool:
-    return isinstance(info, Mapping) and info.get(spaces.MASK_KEY) is not None
 
 
 class Stream(enum.IntEnum):

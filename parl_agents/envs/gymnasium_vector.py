@@ -21,7 +21,10 @@ LIFE_LOST = "parl_agents_life_lost"
 
 
 class GymnasiumVector(VectorEnv):
-    """With `asks_masks`, the environments' `action_masks()` is obeyed beside any mask in `info`."""
+    """With `asks_masks`, the environments' `action_masks()` is obeyed beside any mask in `info`.
+
+    Only environments that `can_replay` get the actions of their open episodes again after a resume.
+    """
 
     def __init__(
         self,
@@ -30,13 +33,14 @@ class GymnasiumVector(VectorEnv):
         warn: WarnOnce | None = None,
         asks_masks: bool = False,
         log_info: Sequence[str] = (),
+        can_replay: bool = True,
     ) -> None:
-        self._envs, self._seeds, warn = copies.make_all(make, len(seeds)), seeds, warn or WarnOnce()
+        self._can_replay = can_replay
+        self._envs, self._seeds = copies.make_all(make, len(seeds)), seeds
         self._figures = Figures(log_info, warn)
         self._action_logs = list(map(ActionLog, self._envs))
-        self._observations = batching.Observations(self._envs[0].observation_space, "obs", warn)
-        self._info_masks = masks.Masks(self._envs[0].action_space, warn)
-        self._method_masks = masks.Masks(self._envs[0].action_space, warn) if asks_masks else None
+        self._observations = batching.Observations(self._envs[0].observation_space, "obs")
+        self._mask_reader = masks.EnvMasks(self._envs[0].action_space, asks_masks)
         self._obs: list[nests.Nest] = [None] * len(seeds)
         self._masks: list[np.ndarray | None] = [None] * len(seeds)
         self._has_masks, self._has_goals = False, spaces.has_goals(self._envs[0].observation_space)
@@ -44,7 +48,7 @@ class GymnasiumVector(VectorEnv):
     def reset(self) -> Observed:
         for i, seed in enumerate(self._seeds):
             self._observe(i, *self._action_logs[i].reset(seed))
-        self._has_masks = self._info_masks.given or self._method_masks is not None
+        self._has_masks = self._mask_reader.given
         return self._observed()
 
     def step(self, actions: nests.Nest, active: np.ndarray | None = None) -> EnvStep:
@@ -63,7 +67,7 @@ class GymnasiumVector(VectorEnv):
                 if not terminated[i]:
                     truncated[i] = True
                     final_obs.append(self._observations.copy(obs))
-                    final_masks.append(self._mask(i, info, is_final=True))
+                    final_masks.append(self._mask_reader.read(self._envs[i], info, is_final=True))
                 obs, info = self._action_logs[i].reset()
             self._observe(i, obs, info)
         batching.check_rewards(reward)
@@ -74,7 +78,7 @@ class GymnasiumVector(VectorEnv):
             truncated,
             over,
             self._observations.batch(final_obs) if final_obs else None,
-            self._info_masks.batch(final_masks, self._has_masks) if final_obs else None,
+            self._mask_reader.from_info.batch(final_masks, self._has_masks) if final_obs else None,
             figures,
             self._observations.batch(terminal_obs) if terminal_obs else None,
             infos if self._has_goals else (),
@@ -87,7 +91,7 @@ class GymnasiumVector(VectorEnv):
         return [action_log.snapshot() for action_log in self._action_logs]
 
     def replay(self, snapshot: Any) -> dict[str, Observed] | None:
-        if snapshot is None or len(snapshot) != len(self._envs):
+        if snapshot is None or not self._can_replay or len(snapshot) != len(self._envs):
             return None
         for i, action_log in enumerate(self._action_logs):
             if (reached := action_log.replay(snapshot[i])) is None:
@@ -100,15 +104,11 @@ class GymnasiumVector(VectorEnv):
             env.close()
 
     def _observe(self, i: int, obs: nests.Nest, info: dict[str, Any]) -> None:
-        self._obs[i], self._masks[i] = self._observations.copy(obs), self._mask(i, info)
-
-    def _mask(self, i: int, info: dict[str, Any], is_final: bool = False) -> np.ndarray | None:
-        mask = self._info_masks.copy(info.get(spaces.MASK_KEY), is_final)
-        if self._method_masks is None:
-            return mask
-        return masks.both(mask, self._method_masks.copy(masks.ask(self._envs[i]), is_final))
+        self._obs[i] = self._observations.copy(obs)
+        self._masks[i] = self._mask_reader.read(self._envs[i], info)
 
     def _observed(self) -> Observed:
-        obs, mask = self._observations.batch(self._obs), self._info_masks.batch(self._masks, self._has_masks)
-        self._info_masks.check(obs, mask)
+        reader = self._mask_reader.from_info
+        obs, mask = self._observations.batch(self._obs), reader.batch(self._masks, self._has_masks)
+        reader.check(obs, mask)
         return Observed(obs, mask)

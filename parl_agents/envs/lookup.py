@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +17,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
 
 from parl_agents._references import import_module, resolve
-from parl_agents.envs import zoo
+from parl_agents.envs import native, zoo
 from parl_agents.envs.copies import SAME
 from parl_agents.envs.instances import Instance, is_environment
 from parl_agents.envs.results import OLD_API
@@ -25,11 +27,12 @@ gymnasium.register_envs(ale_py)
 
 Maker = EnvSpec | Callable[..., Any]
 
+_ROBOTICS = "gymnasium_robotics"
 _PACKAGES = {
     ("MiniGrid-", "BabyAI-"): "minigrid",
     ("MinAtar/",): "minatar.gym:register_envs",
     ("Foraging-",): "lbforaging",
-    ("PointMaze_", "AntMaze_", "Fetch", "Hand", "Adroit"): "gymnasium_robotics",
+    ("PointMaze_", "AntMaze_", "Fetch", "Hand", "Adroit", "FrankaKitchen"): _ROBOTICS,
 }
 """By the beginnings of well-known ids, the module or the function that registers them."""
 
@@ -65,9 +68,14 @@ def has_vector(maker: Maker) -> bool:
 
 def offers_vector(maker: Maker) -> bool:
     """Whether a user's id has both forms. The recipes for Gymnasium's own and ALE's are for single copies."""
-    entry = getattr(maker, "entry_point", None)
-    module = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
-    return has_vector(maker) and entry is not None and not module.startswith(("gymnasium.", "ale_py."))
+    return has_vector(maker) and _package(maker) not in (None, "gymnasium", "ale_py")
+
+
+def _package(maker: Maker) -> str | None:
+    """The one that holds an id's entry point."""
+    if (entry := getattr(maker, "entry_point", None)) is None:
+        return None
+    return re.split("[.:]", entry if isinstance(entry, str) else getattr(entry, "__module__", ""))[0]
 
 
 def size_parameter(maker: Maker) -> inspect.Parameter | None:
@@ -80,25 +88,15 @@ def size_parameter(maker: Maker) -> inspect.Parameter | None:
 
 def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any], vectorize: bool = False) -> Any:
     """One environment or vector environment, with the user's wrappers around it."""
-    if isinstance(maker, Instance) and kwargs.keys() - {"render_mode"}:
-        raise InputError(f"The environment is made already, so it cannot take env_kwargs={kwargs}.")
-    try:
-        with _quiet_mujoco(maker):
-            if not isinstance(maker, EnvSpec):
-                env = maker(**kwargs)
-            elif has_vector(maker) and (vectorize or maker.entry_point is None):
-                env = gymnasium.make_vec(dataclasses.replace(maker, kwargs=maker.kwargs | kwargs))
-            else:
-                env = gymnasium.make(maker, disable_env_checker=True, **kwargs)
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise InputError(f"The environment needs a package that is missing: {error}") from error
-    except TypeError as error:
-        if "gymnasium.Env" in str(error):
-            raise InputError(OLD_API) from error
-        if "argument" not in str(error):
-            raise
-        raise InputError(f"The environment cannot be made with env_kwargs={kwargs}: {error}") from error
-    env = zoo.as_parallel(env)
+    if isinstance(maker, Instance):
+        if kwargs.keys() - {"render_mode"}:
+            raise InputError(f"The environment is made already, so it cannot take env_kwargs {list(kwargs)}.")
+        env = maker(**kwargs)
+    else:
+        with _quiet_mujoco(maker), native.own_metadata() as metadata:
+            env = _constructed(maker, kwargs, vectorize)
+            if isinstance(env, gymnasium.vector.VectorEnv) and env.unwrapped.metadata is metadata:
+                env.unwrapped.metadata = metadata
     if not is_environment(env):
         raise InputError(
             OLD_API
@@ -114,7 +112,35 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any], vectorize: b
             for name, arguments in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
                 env = _wrapped(env, name, arguments)
         opened.pop_all()
-    return env
+    return zoo.as_parallel(env)
+
+
+def _constructed(maker: Maker, kwargs: dict[str, Any], vectorize: bool) -> Any:
+    """Errors show only the keys of `kwargs`, as the values may be secrets."""
+    try:
+        if not isinstance(maker, EnvSpec):
+            return maker(**kwargs)
+        if has_vector(maker) and (vectorize or maker.entry_point is None):
+            return gymnasium.make_vec(dataclasses.replace(maker, kwargs=maker.kwargs | kwargs))
+        return gymnasium.make(maker, disable_env_checker=True, **kwargs)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise InputError(f"The environment needs a package that is missing: {error}") from error
+    except TypeError as raised:
+        # Gymnasium raises the constructor's error anew, with all its arguments.
+        cause = raised.__cause__ if "was raised from the environment creator" in str(raised) else raised
+        assert cause is not None
+        if "gymnasium.Env" in str(cause):
+            raise InputError(OLD_API) from None
+        if "argument" not in str(cause):
+            raise cause from None
+        raise InputError(f"The environment cannot be made with env_kwargs {list(kwargs)}: {cause}") from None
+    except (AssertionError, AttributeError) as error:
+        if _package(maker) != _ROBOTICS or (kwargs and str(error)):
+            raise
+        raise InputError(
+            f"The package {_ROBOTICS} does not fit this MuJoCo, {importlib.metadata.version('mujoco')}: it "
+            f"fails with {error!r}. Upgrade gymnasium-robotics, or install a mujoco as old as that package."
+        ) from error
 
 
 def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
@@ -126,11 +152,11 @@ def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
             "Take one from gymnasium.wrappers.vector."
         )
     try:
-        wrapped = wrapper(env, **arguments)
-    except TypeError as error:
-        raise InputError(f"The wrapper {name} cannot be applied with {arguments}: {error}") from error
+        wrapped = wrapper(zoo.as_wrapped_by(wrapper, env), **arguments)
+    except (AssertionError, TypeError) as error:
+        raise InputError(f"The wrapper {name} cannot be applied with {list(arguments)}: {error}") from error
     if not hasattr(wrapped, "step"):
-        raise InputError(f"The wrapper {name} must return an environment, not {wrapped!r}.")
+        raise InputError(f"The wrapper {name} must return an environment, not a {type(wrapped).__name__}.")
     return wrapped
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,53 +11,49 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.actions import allowed, flat_mask
 
 METHOD = "action_masks"
 """As sb3-contrib's MaskablePPO names it."""
-ONLY_LATER = (
-    "The environment gives an action_mask in info only later on, so its first reset must give one too, "
-    "even if that allows everything."
-)
-_UNREAD = (
-    "{} is not used as an action mask. A mask is read from action_mask, in info or at the top of a Dict "
-    "observation as it leaves the wrappers."
+KEYS = (spaces.MASK_KEY, METHOD)
+"""Either names a mask in `info`."""
+MISSING = (
+    "An action mask is missing at some steps, so it is not known what is allowed there. The first reset must "
+    "give one, and so must every step that does not end an episode, even if it allows everything."
 )
 
 
 class Masks:
     """Reads and checks one agent's masks. `name` is that of an agent among several."""
 
-    def __init__(self, action_space: Any, warn: WarnOnce, name: str = "") -> None:
-        self._space, self._warn = action_space, warn
+    def __init__(self, action_space: Any, name: str = "") -> None:
+        self._space = action_space
         self._title = f"The action mask of {name}" if name else "The action mask"
         sizes = [size for part in nests.leaves(spaces.as_nest(action_space)) for size in spaces.choices(part)]
         self._starts, self._options = np.cumsum([0, *sizes])[:-1], sum(sizes)
+        self._was_missing = False
         self.given = False
         """Whether there has been a mask."""
 
     def copy(self, mask: Any, is_final: bool = False) -> np.ndarray | None:
         """As booleans [options]. Nothing is chosen after a final observation, so it needs no mask."""
+        self.given |= mask is not None
+        self._was_missing |= mask is None and not is_final
+        if self.given and self._was_missing:
+            raise InputError(MISSING)
         if mask is None:
-            if self.given and not is_final:
-                self._warn(f"{self._title} is missing at some steps. At those, every action is allowed.")
             return None
-        self.given = True
         if isinstance(mask, list):
             mask = np.array(mask) if mask and np.isscalar(mask[0]) else tuple(mask)
-        elif isinstance(mask, dict) and isinstance(self._space, Mapping) and mask.keys() - self._space.keys():
-            self._warn(f"{self._title} has keys that the action space lacks, so its parts are read in order.")
-        self._check_signs(mask)
         if isinstance(mask, np.ndarray) and mask.shape == (self._options,):
-            return mask.astype(bool)
+            return spaces.mask_flags(mask)
+        self._check_keys(self._space, mask)
         return flat_mask(self._space, mask)
 
     def copy_batch(self, masks: np.ndarray) -> np.ndarray:
         """`copy` of all rows at once."""
         self.given = True
-        self._check_signs(masks)
         return flat_mask(self._space, masks, masks.shape[:1])
 
     def batch(self, copies: Sequence[np.ndarray | None], expected: bool) -> np.ndarray | None:
@@ -65,28 +61,55 @@ class Masks:
         if expected:
             return np.array([np.ones(self._options, bool) if mask is None else mask for mask in copies])
         if self.given:
-            raise InputError(ONLY_LATER)
+            raise InputError(MISSING)
         return None
 
     def check(self, obs: Nest, mask: np.ndarray | None, present: np.ndarray | None = None) -> None:
-        """Warn if the masks of a batch, in `obs` or beside it, leave some choice with no option."""
+        """Refuse the masks of a batch, in `obs` or beside it, if they leave a discrete action no value."""
         if self._options and isinstance(obs, dict) and spaces.MASK_KEY in obs:
-            self._check_signs(obs[spaces.MASK_KEY])
+            self._check_keys(self._space, obs[spaces.MASK_KEY])
             mask = allowed(self._space, obs, mask)
         if mask is None:
             return
         if not np.logical_or.reduceat(mask if present is None else mask[present], self._starts, 1).all():
-            self._warn(
-                f"{self._title} is all zeros for a choice within an episode, so a forbidden action is "
-                "taken. Always allow one action, such as a no-op, or end the episode."
+            raise InputError(
+                f"{self._title} is all zeros for a discrete action within an episode, so whatever is chosen "
+                "is forbidden. Give 1 for each allowed value and always allow one, such as a no-op, or end "
+                "the episode."
             )
 
-    def _check_signs(self, mask: Any) -> None:
-        if any(np.asarray(part).min(initial=0) < 0 for part in nests.leaves(mask)):
-            self._warn(
-                f"{self._title} has negative entries, and any nonzero entry allows its action. "
-                "Give 1 for allowed and 0 for forbidden, not a term to add to the logits."
-            )
+    def _check_keys(self, space: Any, mask: Any) -> None:
+        if isinstance(mask, Mapping) and isinstance(space, gymnasium.spaces.Dict):
+            for key, part in mask.items():
+                if key not in space.spaces:
+                    raise InputError(
+                        f"{self._title} has the key {key!r}, which the action space lacks. Give it the keys "
+                        f"of the actions, {list(space.spaces)}, or make it one flat array."
+                    )
+                self._check_keys(space[key], part)
+
+
+class EnvMasks:
+    """Reads the masks of Gymnasium environments: from `info`, and if it `asks`, from `action_masks()` too."""
+
+    def __init__(self, action_space: Any, asks: bool) -> None:
+        self.from_info, self._from_method = Masks(action_space), Masks(action_space) if asks else None
+
+    @property
+    def given(self) -> bool:
+        return self.from_info.given or self._from_method is not None
+
+    def read(self, env: gymnasium.Env[Any, Any], info: Any, is_final: bool = False) -> np.ndarray | None:
+        """What all sources allow after a `reset` or a `step`, as booleans [options]."""
+        mask = self.from_info.copy(in_info(info), is_final)
+        return both(mask, self._from_method.copy(ask(env), is_final)) if self._from_method else mask
+
+
+def in_info(info: Any) -> Any:
+    """The mask in an `info`, or None."""
+    if not isinstance(info, (dict, Mapping)):
+        return None
+    return info.get(METHOD) if (mask := info.get(spaces.MASK_KEY)) is None else mask
 
 
 def ask(env: gymnasium.Env[Any, Any]) -> Any:
@@ -95,26 +118,27 @@ def ask(env: gymnasium.Env[Any, Any]) -> Any:
     return found() if callable(found) else found
 
 
-def can_ask(env: gymnasium.Env[Any, Any], warn: WarnOnce) -> bool:
-    """Whether an environment that was reset has a method whose masks fit its action space."""
-    if not env.has_wrapper_attr(METHOD):
-        return False
+def check_method(read: Callable[[], Any]) -> None:
+    """Refuse an `action_masks()` that fails, or whose masks do not fit, when `read` reads one."""
     try:
-        Masks(env.action_space, warn).copy(ask(env))
+        read()
     except Exception as error:
-        warn(f"The environment's {METHOD}() cannot be used, so it is ignored: {error!r}")
-        return False
-    return spaces.options(env.action_space) > 0
+        raise InputError(
+            f"The environment's {METHOD}() cannot be used: {error!r}. Called without arguments, it must give "
+            "1 or 0 for each value of each discrete action. If it is no such mask, rename it."
+        ) from error
 
 
-def name_unread(env: gymnasium.Env[Any, Any], info: Any, warn: WarnOnce) -> None:
-    """Of an environment from which no mask is read: warn if it seems to give one all the same."""
-    inner = nests.named_leaves(spaces.as_nest(getattr(env.unwrapped, "observation_space", None)), "obs")
-    for path in [*inner, *nests.named_leaves(spaces.as_nest(env.observation_space), "obs")]:
-        if {spaces.MASK_KEY, METHOD} & set(path.split("/")):
-            warn(_UNREAD.format(path))
-    if METHOD in info:
-        warn(_UNREAD.format(f"info/{METHOD}"))
+def check_none_unread(*observation_spaces: Any) -> None:
+    """Refuse what looks like a mask in the spaces of an agent for which no mask is read."""
+    for space in observation_spaces:
+        for path in nests.named_leaves(spaces.as_nest(space), "obs"):
+            if set(KEYS) & set(path.split("/")):
+                raise InputError(
+                    f"{path} is not used as an action mask, so forbidden actions would be taken. Give the "
+                    "mask as action_mask, in info or at the top of a Dict observation as it leaves the "
+                    "wrappers. A Dict needs no flattening. If it is no mask, rename it."
+                )
 
 
 def both(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorRewardWrapper
 
 from parl_agents.envs import copies, masks, results
-from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
+from parl_agents.settings.groups import autoreset_name
 
-_MODES = {mode.name.replace("_", "").lower(): mode for mode in AutoresetMode}
+_MODES = {autoreset_name(mode): mode for mode in AutoresetMode}
 
 
 def check_attributes(env: Any) -> None:
@@ -23,16 +23,50 @@ def check_attributes(env: Any) -> None:
             raise InputError(f"A vector environment must set {name}, and this one has not.")
 
 
-def autoreset_mode(env: Any, warn: WarnOnce) -> AutoresetMode:
-    if (mode := env.metadata.get("autoreset_mode")) is None:
-        warn(
-            'The vector environment has no metadata["autoreset_mode"], so it is taken for Gymnasium\'s '
-            "default, NEXT_STEP: the step after an episode's end ignores the action, and resets."
+@contextlib.contextmanager
+def own_metadata() -> Iterator[dict[str, Any]]:
+    """Give the vector environments that are made in this block a `metadata` apart from all others'.
+
+    Many, such as ALE's, write their autoreset mode into the one dict that they inherit from `VectorEnv`.
+    """
+    shared, VectorEnv.metadata = VectorEnv.metadata, {}
+    try:
+        yield VectorEnv.metadata
+    finally:
+        VectorEnv.metadata = shared
+
+
+def autoreset_mode(env: Any, setting: str | None, as_trained: bool) -> AutoresetMode:
+    """The mode that the environment declares, or else the setting's.
+
+    Earlier releases trained in NEXT_STEP where there was neither, so that holds `as_trained`.
+    """
+    declared, own = env.metadata.get("autoreset_mode"), vars(env.unwrapped).get("autoreset_mode")
+    if isinstance(own, AutoresetMode) and env.metadata is env.unwrapped.metadata:
+        declared = own
+    elif setting and env.metadata is VectorEnv.metadata:  # Any other environment may have written that.
+        declared = None
+    if declared is None:
+        if not (setting or as_trained):
+            raise InputError(
+                'The vector environment has no metadata["autoreset_mode"], so it is not known where its '
+                "episodes begin. Set autoreset_mode=next_step if the step after an episode's end only "
+                "resets, same_step if the step that ends one resets as well, or disabled if neither does."
+            )
+        return _MODES[setting or "next_step"]
+    if (name := autoreset_name(declared)) not in _MODES:
+        raise InputError(f"The autoreset_mode {declared!r} is none of NEXT_STEP, SAME_STEP and DISABLED.")
+    if setting not in (None, name) and not as_trained:
+        raise InputError(
+            f"The setting is autoreset_mode={setting}, but the vector environment declares {name}. "
+            "Leave the setting out, or correct the environment's metadata."
         )
-        return AutoresetMode.NEXT_STEP
-    if (name := str(getattr(mode, "name", mode)).replace("_", "").replace("-", "").lower()) not in _MODES:
-        raise InputError(f"The autoreset_mode {mode!r} is none of NEXT_STEP, SAME_STEP and DISABLED.")
     return _MODES[name]
+
+
+def may_pay_for_resets(env: Any) -> bool:
+    """Whether a reward in the step of a next-step reset can come from a wrapper, and so shows no fault."""
+    return any(isinstance(wrapper, VectorRewardWrapper) for wrapper in copies.wrappers(env))
 
 
 def step(env: Any, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
@@ -55,18 +89,19 @@ def step(env: Any, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarra
 def row(info: Mapping[Any, Any], i: int, count: int) -> dict[Any, Any]:
     """One copy's part of a batch's info, in which `_key` says which copies have `key`."""
     return {
-        key: _entry(value, i, count)
+        key: entry(value, i, count)
         for key, value in info.items()
         if not (str(key).startswith("_") and key[1:] in info)
         and (f"_{key}" not in info or info[f"_{key}"][i])
     }
 
 
-def _entry(value: Any, i: int, count: int) -> Any:
+def entry(value: Any, i: int, count: int) -> Any:
+    """One copy's part of a value in a batch's info."""
     if isinstance(value, Mapping):
         return row(value, i, count)
     if isinstance(value, tuple) and all(np.shape(part)[:1] == (count,) for part in value):
-        return tuple(_entry(part, i, count) for part in value)
+        return tuple(entry(part, i, count) for part in value)
     shape = (len(value),) if isinstance(value, (list, tuple)) else getattr(value, "shape", ())
     if tuple(shape[:1]) != (count,):
         return value  # It is the same for all.
@@ -95,4 +130,5 @@ def method(env: Any, name: str) -> Any:
     if isinstance(env.unwrapped, SyncVectorEnv):
         return copies.attribute(env.unwrapped.envs[0], name)
     with contextlib.closing(env.unwrapped.env_fns[0]()) as one:
+        one.reset(seed=0)
         return copies.attribute(one, name)

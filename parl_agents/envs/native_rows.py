@@ -6,12 +6,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.envs.registration import EnvSpec
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.envs import native
+from parl_agents.envs import copies, native
 from parl_agents.envs.native_vector import NativeVector
 from parl_agents.envs.vector import EnvStep, Observed, VectorEnv
 from parl_agents.preprocessors.actions import allowed, with_choices
@@ -64,13 +64,14 @@ class FirstCopy(gymnasium.Env[Any, Any]):
         self.vector, self._whole, self._first = whole.env, whole, SomeRows(whole, np.zeros(1, int))
         self.observation_space, self.action_space = space, whole.env.single_action_space
         self.metadata, self.render_mode = dict(whole.env.metadata), whole.env.render_mode
-        self.spec = whole.env.spec or self.simulator.spec
+        self.simulator = copies.innermost(whole.env)
+        specs = whole.env.spec, self.simulator.spec
+        self.spec = next((spec for spec in specs if isinstance(spec, EnvSpec)), None)  # EnvPool's is not.
 
     @property
-    def simulator(self) -> Any:
-        """What is inside all wrappers."""
-        inner = self.vector.unwrapped
-        return inner.envs[0].unwrapped if isinstance(inner, SyncVectorEnv) else inner
+    def opening(self) -> Any:
+        """The observations of all copies after the last `reset`, as they came."""
+        return self._whole.opening
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._whole.seed, self._whole.options = seed, options

@@ -28,6 +28,8 @@ class NativeVector(VectorEnv):
     """
 
     _obs: Nest
+    opening: Any
+    """The observations of the last `reset`, as they came."""
     _resetting: np.ndarray
     _steps: int
 
@@ -35,20 +37,18 @@ class NativeVector(VectorEnv):
         self,
         env: Any,
         space: Any,
+        mode: AutoresetMode,
         seed: int | None,
         warn: WarnOnce,
         log_info: Sequence[str] = (),
         step_limit: int | None = None,
     ) -> None:
-        self.env, self.seed, self._warn, self._limit = env, seed, warn, step_limit
+        self.env, self.seed, self._mode, self._limit = env, seed, mode, step_limit
         self.options: dict[str, Any] | None = None
-        self._count, self._mode = env.num_envs, native.autoreset_mode(env, warn)
-        self._observations, self._has_goals = (
-            batching.Observations(space, "obs", warn),
-            spaces.has_goals(space),
-        )
-        self._info_masks = masks.Masks(env.single_action_space, warn)
-        self._method_masks = masks.Masks(env.single_action_space, warn)
+        self._count, self._pays_for_resets = env.num_envs, native.may_pay_for_resets(env)
+        self._observations, self._has_goals = batching.Observations(space, "obs"), spaces.has_goals(space)
+        self._info_masks = masks.Masks(env.single_action_space)
+        self._method_masks = masks.Masks(env.single_action_space)
         self._ask = native.mask_method(env) if spaces.options(env.single_action_space) else None
         self._figures = Figures(log_info, warn)
         self.info: Mapping[str, Any] = {}
@@ -63,11 +63,7 @@ class NativeVector(VectorEnv):
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         spent, before = self._resetting, self._obs
         obs, reward, terminated, truncated, info = native.step(self.env, actions)
-        if reward[spent].any():
-            self._warn(
-                "The vector environment pays for the step after an episode's end. With the autoreset mode "
-                "NEXT_STEP, that step only resets, so its reward is ignored."
-            )
+        self._check_reset_step(reward[spent], terminated[spent] | truncated[spent])
         self._obs, self.info = self._observations.copy(obs, self._count), info
         self._steps += 1
         ended, counted = terminated | truncated, ~spent if active is None else active & ~spent
@@ -109,10 +105,20 @@ class NativeVector(VectorEnv):
 
     def _restart(self, seed: int | None) -> None:
         reset = functools.partial(self.env.reset, options=self.options) if self.options else self.env.reset
-        obs, self.info = results.reset(reset, seed)
-        self._obs, self._mask = self._observations.copy(obs, self._count), self._read_masks()
+        self.opening, self.info = results.reset(reset, seed)
+        if self._ask:
+            masks.check_method(functools.partial(self._asked_masks, np.ones(self._count, bool)))
+        self._obs, self._mask = self._observations.copy(self.opening, self._count), self._read_masks()
         self._has_masks = self._mask is not None
         self._resetting, self._steps = np.zeros(self._count, bool), 0
+
+    def _check_reset_step(self, reward: np.ndarray, ended: np.ndarray) -> None:
+        if ended.any() or (reward.any() and not self._pays_for_resets):
+            raise InputError(
+                "The vector environment pays for the step after an episode's end, or ends an episode in it, "
+                "although in the autoreset mode NEXT_STEP that step only resets. If it has reset a step "
+                "earlier, its mode is SAME_STEP. Otherwise let that step give 0 and no flag."
+            )
 
     def _reset_ended(self, ended: np.ndarray, actions: Nest, before: Nest) -> None:
         self._resetting = np.zeros(self._count, bool)
@@ -123,13 +129,14 @@ class NativeVector(VectorEnv):
             opened = self._observations.copy(obs, self._count)
             others = (nests.leaves(nests.index(one, ~ended)) for one in (opened, self._obs))
             if not all(map(np.array_equal, *others)):
-                self._warn(
+                raise InputError(
                     'The vector environment\'s reset(options={"reset_mask": ...}) changes the observations '
-                    "of other copies too. It must reset only those of the mask, or the others learn wrongly."
+                    "of other copies too. In the autoreset mode DISABLED, it must reset the mask's alone."
                 )
             self._obs, self._mask = _where(ended, (opened, self._read_masks(ended)), (self._obs, self._mask))
         elif ended.all():  # No copy would gain by the step, so the agent need not see it.
-            obs, *_, self.info = native.step(self.env, actions)
+            obs, reward, terminated, truncated, self.info = native.step(self.env, actions)
+            self._check_reset_step(reward, terminated | truncated)
             self._obs, self._mask = self._observations.copy(obs, self._count), self._read_masks()
         else:  # A terminal observation may hold anything, and the agent acts on it in vain.
             self._obs, self._resetting = _where(ended, before, self._obs), ended
@@ -141,11 +148,11 @@ class NativeVector(VectorEnv):
             if final is not None and self._mode == AutoresetMode.NEXT_STEP:
                 raise InputError(
                     "The vector environment gives final_obs, so it resets in the step that ends an episode. "
-                    'Say so: metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}.'
+                    "Its autoreset_mode, in its metadata or as a setting, must be SAME_STEP."
                 )
             if self._ask and is_truncated:
-                own = self._info_masks.copy(info.get(spaces.MASK_KEY), is_final=True)
-                asked = native.row({spaces.MASK_KEY: self._ask()}, i, self._count)[spaces.MASK_KEY]
+                own = self._info_masks.copy(masks.in_info(info), is_final=True)
+                asked = native.entry(self._ask(), i, self._count)
                 info[spaces.MASK_KEY] = masks.both(own, self._method_masks.copy(asked, is_final=True))
             return obs, info
         if final is None and (is_truncated or self._has_goals):
@@ -153,7 +160,7 @@ class NativeVector(VectorEnv):
                 'With the autoreset mode SAME_STEP, the vector environment must give info["final_obs"]: '
                 "the last observation of each episode that ends. Learning bootstraps from it."
             )
-        info.pop(spaces.MASK_KEY, None)  # That is already the next episode's.
+        info = {key: info[key] for key in info if key not in masks.KEYS}  # A mask is the next episode's.
         return obs if final is None else self._observations.copy(final), info.get("final_info", info)
 
     def _last_observations(self, rows: np.ndarray) -> Nest:
@@ -165,33 +172,36 @@ class NativeVector(VectorEnv):
     def _finals(self, truncated: np.ndarray) -> tuple[Nest, np.ndarray | None]:
         if not truncated.any():
             return None, None
-        given = [self.last[i][1].get(spaces.MASK_KEY) for i in np.flatnonzero(truncated).tolist()]
+        given = [masks.in_info(self.last[i][1]) for i in np.flatnonzero(truncated).tolist()]
         copied = [self._method_masks.copy(mask, is_final=True) for mask in given]
         return self._last_observations(truncated), self._info_masks.batch(copied, self._has_masks)
 
     def _read_masks(self, needed: np.ndarray | None = None) -> np.ndarray | None:
         """[B, options], or None if there never was a mask. Rows that are not `needed` allow everything."""
         needed = np.ones(self._count, bool) if needed is None else needed
-        given = {key: self.info[key] for key in (spaces.MASK_KEY, f"_{spaces.MASK_KEY}") if key in self.info}
-        mask = self._rows(self._info_masks, given, needed) if given or self._info_masks.given else None
-        if not self._ask:
-            return mask
-        return masks.both(mask, self._rows(self._method_masks, {spaces.MASK_KEY: self._ask()}, needed))
+        mask = None
+        if self._info_masks.given or masks.in_info(self.info) is not None:
+            key = spaces.MASK_KEY if spaces.MASK_KEY in self.info else masks.METHOD
+            mask = self._rows(self._info_masks, self.info.get(key), self.info.get(f"_{key}", needed), needed)
+        return masks.both(mask, self._asked_masks(needed))
 
-    def _rows(self, reader: masks.Masks, info: Mapping[str, Any], needed: np.ndarray) -> np.ndarray | None:
-        whole: Any = info.get(spaces.MASK_KEY)
-        is_given = info.get(f"_{spaces.MASK_KEY}", needed)
+    def _asked_masks(self, needed: np.ndarray) -> np.ndarray | None:
+        return self._rows(self._method_masks, self._ask(), needed, needed) if self._ask else None
+
+    def _rows(
+        self, reader: masks.Masks, whole: Any, is_given: np.ndarray, needed: np.ndarray
+    ) -> np.ndarray | None:
         if getattr(whole, "ndim", 0) == 2 and len(whole) == self._count and is_given[needed].all():
             return reader.copy_batch(np.asarray(whole)) | ~needed[:, None]
         rows = [
-            reader.copy(native.row(info, i, self._count).get(spaces.MASK_KEY)) if is_needed else None
+            reader.copy(native.entry(whole, i, self._count) if is_given[i] else None) if is_needed else None
             for i, is_needed in enumerate(needed)
         ]
         return reader.batch(rows, reader.given)
 
     def _observed(self) -> Observed:
         if self._mask is not None and not self._has_masks:
-            raise InputError(masks.ONLY_LATER)
+            raise InputError(masks.MISSING)
         self._observations.check(self._obs)
         present = ~self._resetting if self._mode == AutoresetMode.NEXT_STEP else None
         self._info_masks.check(self._obs, self._mask, present)

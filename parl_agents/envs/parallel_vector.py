@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from parl_agents.envs.figures import Figures
 from parl_agents.envs.vector import EnvStep, MultiAgentVectorEnv, Observed
 from parl_agents.envs.views import STATE, Views
 from parl_agents.envs.warn_once import WarnOnce
-from parl_agents.errors import TrainingError
+from parl_agents.errors import InputError, TrainingError
 
 _RESULTS = ("observations", "rewards", "terminations", "truncations", "infos")
+_EVERYONE = "__all__"
+"""As in RLlib, the flag under this key holds for all agents."""
 
 
 class ParallelVector(MultiAgentVectorEnv):
@@ -36,18 +38,18 @@ class ParallelVector(MultiAgentVectorEnv):
         log_info: Sequence[str] = (),
     ) -> None:
         self._envs, self._seeds = copies.make_all(make, len(seeds)), seeds
-        self._views, self._limit, self._warn = views, step_limit, warn
+        self._views, self._limit = views, step_limit
         self._agents = list(self._envs[0].possible_agents)
         self._names = list(map(str, self._agents))
         self._known = set(self._agents)
         action_spaces = list(map(self._envs[0].action_space, self._agents))
         self._has_choices = [spaces.options(space) > 0 for space in action_spaces]
         self._mask_readers = [
-            masks.Masks(space, warn, name) for name, space in zip(self._names, action_spaces, strict=True)
+            masks.Masks(space, name) for name, space in zip(self._names, action_spaces, strict=True)
         ]
-        self._readers = [batching.Observations(views.own_spaces[name], name, warn) for name in self._names]
+        self._readers = [batching.Observations(views.own_spaces[name], name) for name in self._names]
         self._state_reader = (
-            None if views.state_space is None else batching.Observations(views.state_space, STATE, warn)
+            None if views.state_space is None else batching.Observations(views.state_space, STATE)
         )
         self._blanks = [nests.index(spaces.blank(views.own_spaces[name], 1), 0) for name in self._names]
         self._present, self._seen = np.zeros((2, len(self._agents), len(seeds)), bool)
@@ -80,8 +82,8 @@ class ParallelVector(MultiAgentVectorEnv):
             self._lengths[i] += 1
             for k, agent in enumerate(self._agents):
                 reward[k, i] = results.reward(paid.get(agent, 0.0))
-                has_ended = results.flag(ended.get(agent), "termination of an agent")
-                is_cut = results.flag(cut.get(agent), "truncation of an agent")
+                has_ended = _flag(ended, agent, "termination of an agent")
+                is_cut = _flag(cut, agent, "truncation of an agent")
                 is_cut = is_cut or self._lengths[i] == self._limit
                 self._present[k, i] = agent in env.agents and not (has_ended or is_cut)
                 if acted[k, i] and not self._present[k, i]:
@@ -92,11 +94,6 @@ class ParallelVector(MultiAgentVectorEnv):
                     self._last_infos[i][agent] = {**common, **own}
             self._observe(i, obs, infos, self._present[:, i] | truncated[:, i])
         batching.check_rewards(reward)
-        if reward[~acted].any():
-            self._warn(
-                "The environment pays an agent for a step in which it did not act, as after it has left. "
-                "Such a reward counts in its return, but nothing is learned from it."
-            )
 
         finals = self._observed() if truncated.any() else {}
         over, figures = np.zeros(len(self._envs), bool), {}
@@ -130,11 +127,8 @@ class ParallelVector(MultiAgentVectorEnv):
         for name, by_agent in zip(_RESULTS, result, strict=True):
             by_agent = results.mapping(by_agent, name)
             # An observation or an info that belongs to no agent is common, and is no loss.
-            if name not in ("observations", "infos") and not by_agent.keys() <= self._known:
-                self._warn(
-                    f"The environment's {name} have keys that are not among its possible_agents, "
-                    "and those are ignored."
-                )
+            if name not in ("observations", "infos"):
+                check_names(by_agent, self._known, name)
         return result
 
     def _open(self, i: int, seed: int | None) -> None:
@@ -155,7 +149,7 @@ class ParallelVector(MultiAgentVectorEnv):
             self._obs[k][i] = self._readers[k].copy(obs[agent]) if seen[k] else self._blanks[k]
             self._masks[k][i] = None
             if seen[k]:
-                mask = results.mapping(infos.get(agent, {}), "info of an agent").get(spaces.MASK_KEY)
+                mask = masks.in_info(results.mapping(infos.get(agent, {}), "info of an agent"))
                 self._masks[k][i] = self._mask_readers[k].copy(mask, is_final=not self._present[k, i])
         if self._state_reader:
             self._states[i] = self._state_reader.copy(self._envs[i].state())
@@ -169,3 +163,17 @@ class ParallelVector(MultiAgentVectorEnv):
             reader.check(own[name], mask, self._present[k])
             observed[name] = Observed(views[name], mask, self._present[k].copy())
         return observed
+
+
+def check_names(by_agent: Mapping[Any, Any], agents: Collection[Any], name: str) -> None:
+    """Refuse a reward or a flag that would be lost, as it is for none of the `agents`."""
+    for key, value in by_agent.items():
+        if key not in agents and (key != _EVERYONE or name == "rewards") and np.any(value):
+            raise InputError(
+                f"The environment's {name} have the key {key!r}, which is not among its possible_agents. "
+                "Give each agent's under its own name, and anything else in the infos."
+            )
+
+
+def _flag(by_agent: Mapping[Any, Any], agent: Any, name: str) -> bool:
+    return results.flag(by_agent.get(agent), name) or results.flag(by_agent.get(_EVERYONE, False), name)

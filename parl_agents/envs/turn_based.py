@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -14,12 +14,9 @@ from parl_agents._nests import Nest
 from parl_agents.envs import batching, copies, masks, results
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.figures import Figures
+from parl_agents.envs.parallel_vector import check_names
 from parl_agents.envs.vector import EnvStep, MultiAgentVectorEnv, Observed
-from parl_agents.envs.warn_once import WarnOnce
-from parl_agents.errors import TrainingError
-
-_CHECKED_GAMES = 3
-"""In so many games of each copy, the two ways in which the AEC API tells rewards are compared."""
+from parl_agents.errors import InputError, TrainingError
 
 
 class Opponents(Protocol):
@@ -62,9 +59,7 @@ class TurnBasedVector(MultiAgentVectorEnv):
         self._figures = Figures(environment.settings.log_info, environment.warn)
         self._columns, self._opponents = columns, opponents
         self._players = {name: _Player(environment, name) for name in environment.agents}
-        self._games = [
-            _Game(env, self._players, environment.warn) for env in copies.make_all(make, len(seeds))
-        ]
+        self._games = [_Game(env, self._players) for env in copies.make_all(make, len(seeds))]
         self._sides = first_side + np.arange(len(seeds))
         self.ended: dict[int, Result] = {}
         """By copy, the games that ended in the last step."""
@@ -144,13 +139,13 @@ class _Player:
 
     def __init__(self, environment: Environment, name: str) -> None:
         space, action_space = environment.observation_space[name], environment.action_space[name]
-        self._observations = batching.Observations(space, name, environment.warn)
-        self._masks = masks.Masks(action_space, environment.warn, name)
+        self._observations = batching.Observations(space, name)
+        self._masks = masks.Masks(action_space, name)
         self._has_masks = bool(environment.masked_agents) and spaces.options(action_space) > 0
         self._blank = nests.index(spaces.blank(space, 1), 0), None
 
     def read(self, obs: Nest, info: Mapping[str, Any], is_final: bool) -> tuple[Nest, Any]:
-        return self._observations.copy(obs), self._masks.copy(info.get(spaces.MASK_KEY), is_final)
+        return self._observations.copy(obs), self._masks.copy(masks.in_info(info), is_final)
 
     def batch(self, seen: Sequence[Any]) -> tuple[Nest, np.ndarray | None]:
         obs, given = zip(*seen, strict=True)
@@ -178,9 +173,8 @@ class _Game:
     info: Mapping[str, Any]
     """The side's last."""
 
-    def __init__(self, env: Any, players: Mapping[str, _Player], warn: WarnOnce) -> None:
-        self.env, self._players, self._warn = env, players, warn
-        self._games = 0
+    def __init__(self, env: Any, players: Mapping[str, _Player]) -> None:
+        self.env, self._players, self._rewards = env, players, _Rewards(env)
 
     def begin(self, seed: int | None, side: str) -> None:
         self.env.reset(seed=seed)
@@ -188,10 +182,7 @@ class _Game:
         self.returns: dict[str, float] = {side: 0.0}
         self.moves: dict[str, int] = {}
         self._left: set[str] = set()
-        self._games += 1
-        self._announced: dict[str, float] | None = (
-            collections.defaultdict(float) if self._games <= _CHECKED_GAMES else None
-        )
+        self._pay(self._rewards.totals())
         self._advance(None)
 
     def move(self, action: Nest, limit: int | None) -> None:
@@ -200,10 +191,7 @@ class _Game:
         self.moves[self.turn] = self.moves.get(self.turn, 0) + 1
         if self.turn == self.side:
             self.reward = 0.0
-        self.env.step(action)
-        if self._announced is not None:
-            for agent, reward in self.env.rewards.items():
-                self._announced[str(agent)] += results.reward(reward)
+        self._pay(self._rewards.step(action))
         self._advance(limit)
 
     def _advance(self, limit: int | None) -> None:
@@ -212,10 +200,9 @@ class _Game:
             agent = env.agent_selection
             if (name := str(agent)) not in self._players:
                 raise TrainingError(f"The agent {agent!r} is not among the environment's possible_agents.")
-            _, reward, terminated, truncated, info = env.last(observe=False)
+            _, _, terminated, truncated, info = env.last(observe=False)
             terminated = results.flag(terminated, "termination of an agent")
             has_ended = terminated or results.flag(truncated, "truncation of an agent")
-            self._pay(name, reward)
             is_side, info = name == self.side, results.mapping(info, "info of an agent")
             if is_side:
                 self.info = dict(info)
@@ -233,19 +220,53 @@ class _Game:
             if is_side and not terminated:
                 self.final = self._players[name].read(env.observe(agent), info, True)
             self._left.add(name)
-            env.step(None)
+            self._pay(self._rewards.step(None))
         self.turn = None
-        for agent, reward in env._cumulative_rewards.items():  # noqa: SLF001 (part of the AEC API)
-            if str(agent) not in self._left:  # It was dropped without a last turn.
-                self._pay(str(agent), reward)
-        if not all(np.isclose(self.returns.get(name, 0), x) for name, x in (self._announced or {}).items()):
-            self._warn(
-                "What the game's last() pays does not add up to its rewards, and last() is what counts. In "
-                "step, set the mover's _cumulative_rewards to 0 first, and call _accumulate_rewards() last."
-            )
 
-    def _pay(self, name: str, reward: Any) -> None:
-        paid = results.reward(reward)
-        self.returns[name] = self.returns.get(name, 0.0) + paid
-        if name == self.side:
-            self.reward += paid
+    def _pay(self, rewards: Mapping[Any, float]) -> None:
+        for agent, reward in rewards.items():
+            if (name := str(agent)) in self._players:
+                self.returns[name] = self.returns.get(name, 0.0) + reward
+            if name == self.side:
+                self.reward += reward
+
+
+class _Rewards:
+    """Finds what each step of a game pays, also to players that have left.
+
+    The AEC API tells that twice: in `rewards`, and in the totals that `last()` gives. Games often keep only
+    one of the two, or forget to clear one, and then `last()` pays twice.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._has_rewards, self._has_totals = env, False, False
+
+    def totals(self) -> dict[Any, float]:
+        return _numbers(self._env._cumulative_rewards)  # noqa: SLF001 (part of the AEC API)
+
+    def step(self, action: Nest) -> dict[Any, float]:
+        """Step the game. `action` is None for a player that leaves."""
+        env = self._env
+        mover, before, standing = env.agent_selection, self.totals(), dict(env.rewards)
+        env.step(action)
+        paid, after = _numbers(env.rewards), self.totals()
+        check_names(paid, env.possible_agents, "rewards")
+        if action is None:  # The last move's rewards may still stand.
+            return {agent: reward for agent, reward in paid.items() if reward != standing.get(agent)}
+        self._has_rewards |= any(paid.values())
+        self._has_totals |= any(after.values())
+        if not self._has_rewards:
+            return {agent: after[agent] - (agent != mover) * before.get(agent, 0) for agent in after}
+        for agent, total in after.items() if self._has_totals else ():
+            sums = (paid.get(agent, 0) + earlier for earlier in (0, before.get(agent, 0)))
+            if not any(math.isclose(total, one, rel_tol=1e-4, abs_tol=1e-6) for one in sums):
+                raise InputError(
+                    f"What the game's last() pays {agent!r} does not add up to its rewards, so it is not "
+                    "known which counts. In step, set the mover's _cumulative_rewards to 0 and call "
+                    "_clear_rewards() first, and call _accumulate_rewards() last."
+                )
+        return paid
+
+
+def _numbers(rewards: Mapping[Any, Any]) -> dict[Any, float]:
+    return {agent: results.reward(reward) for agent, reward in rewards.items()}

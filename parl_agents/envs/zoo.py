@@ -11,8 +11,8 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import results
-from parl_agents.envs.selection import select
+from parl_agents.envs import copies, masks, results
+from parl_agents.envs.selection import Selector
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 
@@ -56,29 +56,52 @@ def wrapper_class(env: Any) -> type:
     return BaseWrapper if is_turn_based(env) else BaseParallelWrapper
 
 
-def first_infos(env: Any) -> Any:
-    """Reset an environment of either kind, and give its infos by agent."""
+def as_wrapped_by(wrapper: Any, env: Any) -> Any:
+    """In the form that `wrapper` takes: AEC for a wrapper class of that API, and else parallel if it can."""
+    if not (is_parallel(env) or is_turn_based(env)):
+        return env
+    from pettingzoo import AECEnv
+    from pettingzoo.utils.conversions import parallel_to_aec
+
+    if not (isinstance(wrapper, type) and issubclass(wrapper, AECEnv)):
+        return as_parallel(env)
+    return parallel_to_aec(env) if is_parallel(env) else env
+
+
+def opened(env: Any) -> tuple[Any, Any]:
+    """Reset an environment of either kind, and give its first observations and infos by agent."""
     if not is_turn_based(env):
-        return results.reset(env.reset, 0)[1]
+        obs, infos = results.reset(env.reset, 0)
+        return results.mapping(obs, "observations"), infos
     env.reset(seed=0)
-    return results.mapping(env.infos, "infos")
+    return {env.agent_selection: env.observe(env.agent_selection)}, results.mapping(env.infos, "infos")
 
 
-def agent_spaces(env: Any, keys: list[str] | None, warn: WarnOnce) -> tuple[dict[str, Any], dict[str, Any]]:
+def agent_spaces(env: Any, select: Selector) -> tuple[dict[str, Any], dict[str, Any]]:
     """The observation and action spaces, by the agents' names as text."""
     agents = getattr(env, "possible_agents", None)
     if not agents or len(set(map(str, agents))) < len(agents):
         raise InputError(
             "The environment needs possible_agents: a list of all its agents, with distinct names."
         )
-    observed = dict(
-        zip(map(str, agents), select(list(map(env.observation_space, agents)), keys, warn), strict=True)
-    )
+    observed = dict(zip(map(str, agents), select(list(map(env.observation_space, agents))), strict=True))
     acted = {str(agent): env.action_space(agent) for agent in agents}
     for name in observed:
         spaces.check_supported(observed[name], f"{name} observation")
         spaces.check_supported(acted[name], f"{name} action")
     return observed, acted
+
+
+def check_no_mask_unread(env: Any, agent: Any) -> None:
+    """Refuse an environment that seems to have a mask for an agent for which none is read."""
+    if copies.attribute(env, masks.METHOD) is not None:
+        raise InputError(
+            f"{masks.METHOD}() is not called with several agents, so forbidden actions would be taken. Put "
+            "each agent's mask in its info or its observation, as action_mask."
+        )
+    masks.check_none_unread(env.observation_space(agent))
+    if callable(inner := env.unwrapped.observation_space) and agent in env.unwrapped.possible_agents:
+        masks.check_none_unread(inner(agent))
 
 
 def state_space(env: Any, warn: WarnOnce) -> Any:

@@ -135,7 +135,7 @@ def _episodes(
     env: Any, environment: Environment, act: _Policy, steps: int, seed: int
 ) -> Iterator[RecordedEpisode]:
     """Everything is copied as it comes, since a policy or an environment may reuse its arrays."""
-    observations = batching.Observations(env.observation_space, "obs", environment.warn)
+    observations = batching.Observations(env.observation_space, "obs")
     first_seed: int | None = env_seeds(seed, Stream.TRAINING, 1)[0]
     while steps:
         obs, info = results.reset(env.reset, first_seed)

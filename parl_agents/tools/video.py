@@ -35,7 +35,10 @@ Shot = Callable[[], np.ndarray]
 
 def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, seconds: Any, **given: Any) -> None:
     s = VideoSettings.parse({"episodes": episodes, "seed": seed, "seconds": seconds})
-    path, name = output.checked_path(out, *_MOST_FPS), Config.read(folder := RunFolder(dir)).env
+    path, name = (
+        output.checked_path(out, *_MOST_FPS),
+        Config.read(folder := RunFolder(dir), trust=given.get("trust", False)).env,
+    )
     folder.checkpoints.read(given["best"])
     extras.require("video")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

@@ -6,7 +6,7 @@ import contextlib
 import math
 import statistics
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 _MOST_ENVS = 10
 MOST_STEPS = 100_000
-"""An episode that has not ended by now is scored as it stands: a greedy policy can loop for ever."""
+"""An episode that has not ended by now is scored as it stands: a greedy policy can loop for ever.
+
+A longer time limit that the environment declares takes its place.
+"""
 
 
 @dataclass(frozen=True)
@@ -103,33 +106,25 @@ class Match:
         seeds = env_seeds(seed, stream, episodes)
         copies = min(self.copies, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
         played: list[Episode] = []
-        with streams_preserved():
+        most = max(MOST_STEPS, self.environment.time_limit or 0)
+        with streams_preserved(), contextlib.ExitStack() as stack:
             seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))
+            with _opening(stream):
+                environment = stack.enter_context(self.environment.kept_open(min(copies, episodes)))
             for start in range(0, episodes, copies):
                 batch = seeds[start : start + copies]
-                with contextlib.closing(self._open(batch, start, greedy, stream)) as runner:
-                    played += _play_together(runner, len(batch))
-        if cut := sum(episode.length >= MOST_STEPS for episode in played):
+                with _opening(stream):
+                    runner = open_runner(
+                        self.agent, environment, batch, cores(), None, self.opponents, start, greedy=greedy
+                    )
+                with contextlib.closing(runner):
+                    played += _play_together(runner, len(batch), most)
+        if most != self.environment.time_limit and (cut := sum(one.length >= most for one in played)):
             warnings.warn(
-                f"{cut} of {episodes} episodes were cut off after {MOST_STEPS:,} steps, and scored so far.",
+                f"{cut} of {episodes} episodes were cut off after {most:,} steps, and scored so far.",
                 stacklevel=2,
             )
         return self._summed(played)
-
-    def _open(self, seeds: list[int], start: int, greedy: bool, stream: Stream) -> EnvRunner:
-        try:
-            return open_runner(
-                self.agent, self.environment, seeds, cores(), None, self.opponents, start, greedy=greedy
-            )
-        except Exception as error:
-            if stream != Stream.VALIDATION:
-                raise
-            raise TrainingError(
-                "eval_every needs a copy of the environment beside training's, which did not open: "
-                f"{error!r}. If the simulator allows one copy in a process, set actors to num_envs, which "
-                "moves training's into workers. If it allows one in all, set eval_every=null and evaluate "
-                "after the run."
-            ) from error
 
     def _summed(self, played: list[Episode]) -> Evaluation:
         agent, environment = self.agent, self.environment
@@ -146,9 +141,25 @@ class Match:
         )
 
 
-def _play_together(runner: EnvRunner, count: int) -> list[Episode]:
+@contextlib.contextmanager
+def _opening(stream: Stream) -> Iterator[None]:
+    """Name the cure if an evaluation during training cannot open its environments."""
+    try:
+        yield
+    except Exception as error:
+        if stream != Stream.VALIDATION:
+            raise
+        raise TrainingError(
+            "eval_every needs a copy of the environment beside training's, which did not open: "
+            f"{error!r}. If the simulator allows one copy in a process, set actors to num_envs, which "
+            "moves training's into workers. If it allows one in all, set eval_every=null and evaluate "
+            "after the run."
+        ) from error
+
+
+def _play_together(runner: EnvRunner, count: int, most_steps: int) -> list[Episode]:
     active, results = np.ones(count, bool), dict[int, Episode]()
-    for _ in range(MOST_STEPS):
+    for _ in range(most_steps):
         results |= runner.step(active)[2]
         active[list(results)] = False
         if not active.any():

@@ -36,11 +36,12 @@ def of(
         raise InputError("fixed_agents leaves no side for the opponent.")
     given = policy_mapping.RANDOM if given is None else agent if given == policy_mapping.SELF else given
     with streams_preserved():
-        make = _in_memory if hasattr(given, "policy_of") else _from_role
-        return {name: make(agent, environment, name, given) for name in players}
+        if hasattr(given, "policy_of"):
+            return {name: _in_memory(environment, name, given) for name in players}
+        return {name: _from_role(agent, environment, name, given, trust) for name in players}
 
 
-def _in_memory(_: LearningAgent, environment: Environment, player: str, other: LearningAgent) -> Fixed:
+def _in_memory(environment: Environment, player: str, other: LearningAgent) -> Fixed:
     from parl_agents.agents.fixed import Frozen
 
     policy = other.policies[other.policy_of.get(player, next(iter(other.policies)))]
@@ -50,7 +51,7 @@ def _in_memory(_: LearningAgent, environment: Environment, player: str, other: L
     return Frozen(lambda obs: obs, policy, is_wrapped=False)
 
 
-def _from_role(agent: LearningAgent, environment: Environment, player: str, given: Any) -> Fixed:
+def _from_role(agent: LearningAgent, environment: Environment, player: str, given: Any, trust: bool) -> Fixed:
     role = TeamSettings.parse({"eval_opponent": given}).eval_opponent
     earlier, weights = dict[str, AgentFactory](), frozen.Weights()
     if isinstance(role, dict):
@@ -58,7 +59,7 @@ def _from_role(agent: LearningAgent, environment: Environment, player: str, give
             raise InputError(
                 f"The opponent {folder} is no run's folder, nor random, self or module:function."
             )
-        earlier[player], weights = frozen.read(player, role, environment)
+        earlier[player], weights = frozen.read(player, role, environment, trust)
     elif role == NOT_IMPORTABLE and not callable(given):
         raise InputError(
             "This run's eval_opponent cannot be imported by name. Pass it again: as opponent= to evaluate, "

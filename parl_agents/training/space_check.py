@@ -31,7 +31,15 @@ def compare(name: str, trained: Any, found: Any, both: str) -> None:
         if name == "action_space":
             _compare_actions(part, theirs[path], both)
         elif spaces.image_shape(part) and (part.dtype == np.uint8) != (theirs[path].dtype == np.uint8):
-            warnings.warn(f"{both} Only one has uint8 images, so their scales may differ.", stacklevel=2)
+            _compare_images(part, theirs[path], both)
+
+
+def _compare_images(trained: Any, found: Any, both: str) -> None:
+    if not (isinstance(found, Box) and np.all((trained.low == found.low) & (trained.high == found.high))):
+        raise InputError(
+            f"{both} Only one has uint8 images, and their ranges differ. Convert the images in a wrapper to "
+            "the dtype and range that the policy was trained on."
+        )
 
 
 def _compare_actions(trained: Any, found: Any, both: str) -> None:
