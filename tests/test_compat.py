@@ -1,6 +1,9 @@
 """parl_agents.compat against PARL's own algorithms: the same seeds give the same losses and weights."""
 
 import copy
+import logging
+import re
+import runpy
 import subprocess
 import sys
 
@@ -10,6 +13,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
+from toys import ROOT
 
 import parl_agents as pa
 from parl_agents import compat
@@ -178,18 +182,40 @@ def test_q_learning(theirs, name, fast_paths):
     ],
 )
 def test_continuous_control(theirs, name, model, arguments, calls, fast_paths, warned):
-    both = agree(
+    agree(
         theirs, name, [Control(*model)], [0.9, 0.1, *arguments, 1e-2, 2e-2], continuous, ["predict", *calls]
     )
     assert fast_paths["graphs"] >= 9 and not warned()
-    for obs in (normal(OBS), normal(OBS)[:1]) if name == "OAC" else ():
-        same(*(seeded_call(1, alg.get_optimistic_exploration_action, obs) for alg in both))
 
 
-@pytest.mark.parametrize("options", [(True, False, 10.0, 3), (False, True, 1.0, 3), (False, False, 1.0, 2)])
+def test_oac_shifts_each_mean_by_its_own_kl_and_keeps_the_variance():
+    alg, obs = compat.OAC(Control(), 0.9, 0.1, 0.2, 4.66, 0.08, 1e-2, 1e-2), paddle.zeros([4000, OBS])
+    drawn = alg.get_optimistic_exploration_action(obs).atanh().clip(-9, 9).numpy()
+    loc, log_scale = (one.numpy() for one in alg.model.policy(obs))
+    noise = (drawn - loc) / np.exp(log_scale)
+    np.testing.assert_allclose(noise.var(0), 1, atol=0.1)
+    assert np.square(noise.mean(0)).sum() / 2 == pytest.approx(0.08, abs=0.02)
+
+
+@pytest.mark.parametrize("options", [(True, False, 10.0, 3), (False, True, 1.0, 2), (False, False, 1.0, 2)])
 def test_cql(theirs, options):
     arguments = [0.9, 0.1, 1e-2, 2e-2, 3, *options]
     agree(theirs, "CQL", [Control()], arguments, transitions(lambda: 0.9 * normal(ACT).tanh()), ["predict"])
+
+
+def test_cql_keeps_its_importance_weights_under_a_lagrange_multiplier():
+    model, batch = Control(), transitions(lambda: 0.9 * normal(ACT).tanh())()
+    both = [
+        compat.CQL(copy.deepcopy(model), 0.9, 0.1, 0.1, 0.1, 3, True, flag, 0.0) for flag in (False, True)
+    ]
+    same(*(seeded_call(1, alg.learn, *batch)[0].flatten() for alg in both))
+
+
+def test_ppo_stands_still_at_a_rate_of_zero():
+    alg = compat.PPO(ActorCritic(False))
+    before = alg.get_weights()
+    alg.learn(normal(OBS), choices(), normal(), normal(), normal(), normal(), 0.0)
+    same(alg.get_weights(), before, 0)
 
 
 @pytest.mark.parametrize("is_continuous", [False, True])
@@ -215,7 +241,7 @@ def test_qmix(theirs, double):
             normal(5, OBS),
             choices(5, 2),
             normal(5, 1),
-            flags(5, 1),
+            paddle.zeros([N, 5, 1]),  # PARL leaves out the step that ends an episode.
             normal(5, 2, OBS),
             allowed,
             flags(5, 1),
@@ -223,6 +249,20 @@ def test_qmix(theirs, double):
 
     arguments = [double, 0.9, 1e-2, 0.5]
     agree(theirs, "QMIX", [Recurrent(), Mixer()], arguments, batch, between=lambda alg: alg.sync_target())
+
+
+@pytest.mark.parametrize("length", [2, 3], ids=["padded", "full"])
+def test_qmix_learns_the_reward_of_the_last_step(length):
+    alg, steps = compat.QMIX(Recurrent(), Mixer(), gamma=0.5, lr=1e-3), paddle.arange(3.0).reshape([1, 3, 1])
+    padding, is_last = (steps >= length).astype("float32"), (steps == length - 1).astype("float32")
+    state, obs, allowed = paddle.ones([1, 3, OBS]), paddle.zeros([1, 3, 2, OBS]), paddle.ones([1, 3, 2, ACT])
+    allowed, action = allowed * (1 - padding[..., None]), paddle.zeros([1, 3, 2], "int64")
+    # With weights of zero, every value is 0 and the TD error is the reward.
+    for model in (alg.agent_model, alg.target_agent_model):
+        model.set_weights({name: 0 * array for name, array in model.get_weights().items()})
+    loss, error = alg.learn(state, action, 6 * is_last, is_last + padding, obs, allowed, padding)
+    assert (loss, error) == pytest.approx((36 / length, 6 / length))
+    assert alg.agent_model.head.bias[0] > 0
 
 
 @pytest.mark.parametrize("space", [gymnasium.spaces.Discrete(ACT), gymnasium.spaces.Box(-1, 1, (ACT,))])
@@ -309,6 +349,57 @@ def test_wrappers_have_the_old_calls():
     assert round(moments.count) == 51
 
 
+class Old:
+    """Has Gym's old calls."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 9, (1,)), gymnasium.spaces.Discrete(2)
+    start = 0
+
+    def seed(self, seed):
+        self.start = seed
+
+    def reset(self):
+        return np.float32([self.start])
+
+    def step(self, action):
+        return np.float32([action]), 2.0, action == 1, {"own": True}
+
+
+@pytest.mark.parametrize(
+    "make", [Old, type("Env", (Old, gymnasium.Env), {}), lambda: compat.CompatWrapper(Old())]
+)
+def test_an_environment_with_the_old_calls_is_passed_through(make):
+    env = compat.CompatWrapper(make())
+    env.seed(7)
+    assert env.reset() == [7] and env.start == 7
+    assert [env.step(action)[1:] for action in (0, 1)] == [(2, done, {"own": True}) for done in (False, True)]
+    normalized = compat.wrap_rms(make(), 0.9)
+    assert normalized.reset().shape == (1,) and normalized.step(1)[3]["episode"]["r"] == 2
+
+
+def test_the_manuals_sed_gives_imports_that_work(tmp_path):
+    utils = pytest.importorskip("parl.utils")
+    (tmp_path / "train.py").write_text(
+        "import parl\nfrom parl import Model\nfrom parl.utils.rl_utils import calc_discount_sum_rewards\n"
+        "from parl.utils import logger, tensorboard, machine_info, calc_gae, CSVLogger, np_softmax\n"
+    )
+    manual = (ROOT / "docs/parl.md").read_text()
+    subprocess.run(
+        re.search(r"^sed -E.*?\*\.py$", manual, re.M | re.S)[0], shell=True, cwd=tmp_path, check=True
+    )
+    names = runpy.run_path(str(tmp_path / "train.py"))
+    assert names["Model"] is pa.Model and names["parl"].utils.logger.INFO == logging.INFO
+    assert names["tensorboard"] is compat.summary and names["np_softmax"] is utils.np_softmax
+    assert names["machine_info"].is_gpu_available() == (paddle.device.cuda.device_count() > 0)
+    arguments = np.random.randn(5), np.random.randn(5), 0.3, 0.9, 0.8
+    np.testing.assert_allclose(names["calc_gae"](*arguments), utils.calc_gae(*arguments))
+    log = names["CSVLogger"](tmp_path / "log.csv")
+    log.log_dict({"a": 1, "b": 2})
+    log.log_dict({"b": 4, "a": 3})
+    log.close()
+    assert (tmp_path / "log.csv").read_text().split() == ["a,b", "1,2", "3,4"]
+
+
 def test_atari_lives_are_episodes_and_games_are_scored():
     env = compat.wrap_deepmind(gymnasium.make("BreakoutNoFrameskip-v4"), 42, test=True, test_episodes=1)
     env.seed(0)
@@ -326,7 +417,7 @@ def test_it_works_without_parl(tmp_path):
     program = """
 import sys; sys.modules["parl"] = None
 import paddle, parl_agents.compat as parl
-from parl_agents.compat import logger, summary
+from parl_agents.compat import CSVLogger, calc_gae, logger, machine_info, summary, tensorboard
 @parl.remote_class(wait=False)
 class Remote: ...
 model = paddle.nn.Sequential(paddle.nn.Linear(1, 2), paddle.nn.Softmax())

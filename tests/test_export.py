@@ -181,6 +181,21 @@ def test_an_export_that_disagrees_is_not_written(train, monkeypatch, capfd):
     assert "differs from the agent's" in capfd.readouterr().err and not list(run.dir.glob("p.*"))
 
 
+def test_an_export_overwrites_only_its_own_files_and_holds_no_secret(train, tmp_path):
+    wrappers = [{"gymnasium.wrappers:ClipReward": {"max_reward": 7654321}}]
+    run = train("a2c", "Pendulum-v1", env_kwargs={"g": 9.87654}, wrappers=wrappers, **TINY)
+    (tmp_path / "other.pdiparams").write_text("another's")
+    (tmp_path / "link").symlink_to(checkpoint := max((run.dir / "checkpoints").iterdir()))
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    taken = ("other.json", "link/p.json", checkpoint / "checkpoint.json", run.dir / "summary.json")
+    for out in (*taken, run.dir / "checkpoints/p.json"):
+        assert main(["export", str(run.dir), "--out", str(tmp_path / out)]) == 2
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert export(run, "p.json") == export(run, "p.json")
+    about = json.loads((run.dir / "p.json.about.json").read_text())
+    assert (about["env_kwargs"], about["wrappers"]) == (["g"], ["gymnasium.wrappers:ClipReward"])
+
+
 OFF_POLICY = TINY | {"learning_starts": 8, "hidden_sizes": [8], "minibatch_size": 4}
 STORED = {"steps": 2, "hidden_sizes": [8], "eval_every": None}
 

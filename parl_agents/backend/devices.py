@@ -19,7 +19,7 @@ def choose_device(device: str, make_models: Callable[[], Iterable[nn.Layer]]) ->
     `auto` takes a GPU only for a large model. A small one spends its time on starting operations, which the
     CPU does faster. `make_models` is called only to find that out.
     """
-    gpus = paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
+    gpus = gpu_count()
     if device == "auto":
         device = "gpu" if gpus and not _are_small(make_models) else "cpu"
     if device == "gpu" and paddle.get_device().startswith("gpu"):
@@ -30,6 +30,11 @@ def choose_device(device: str, make_models: Callable[[], Iterable[nn.Layer]]) ->
             "Set device=cpu."
         )
     paddle.set_device(device)
+
+
+def gpu_count() -> int:
+    """How many GPUs Paddle can use."""
+    return paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
 """PARL's algorithms on Paddle, and the utilities that its examples use, under PARL's names and calls.
 
-It stands in for `parl` itself and for `parl.algorithms`, `parl.env` and `parl.utils`. It does not need PARL.
+It stands in for `parl` itself and for `parl.algorithms`, `parl.env` and `parl.utils`. It does not need PARL,
+but passes on the other names of `parl.utils` where PARL is installed.
 """
 
-from parl_agents.compat import algorithms, logger, summary
+import sys
+
+from parl_agents.compat import algorithms, logger, machine_info, summary
 from parl_agents.compat.algorithms import (
     A2C,
     CQL,
@@ -20,12 +23,17 @@ from parl_agents.compat.algorithms import (
     PolicyGradient,
 )
 from parl_agents.compat.atari import MonitorEnv, get_wrapper_by_cls, wrap_deepmind
+from parl_agents.compat.machine_info import get_gpu_count, is_gpu_available
 from parl_agents.compat.remote import connect, remote_class
 from parl_agents.compat.replay_memory import ReplayMemory
+from parl_agents.compat.utilities import CSVLogger, calc_discount_sum_rewards, calc_gae
 from parl_agents.compat.wrappers import (
+    V_GYM_CHANGED,
+    V_NPRANDOM_CHANGED,
     ActionMappingWrapper,
     CompatWrapper,
     VectorEnv,
+    get_ob_rms,
     is_gym_version_ge,
     wrap_rms,
 )
@@ -34,10 +42,16 @@ from parl_agents.core.algorithm import Algorithm
 from parl_agents.core.model import Model
 from parl_agents.schedules import LinearDecayScheduler, PiecewiseScheduler
 
+tensorboard = visualdl = summary
+utils = env = sys.modules[__name__]
+__getattr__ = machine_info.from_parl
+
 __all__ = [
     "A2C", "CQL", "DDPG", "DDQN", "DQN", "IMPALA", "MADDPG", "OAC", "PPO", "QMIX", "SAC", "TD3",
-    "ActionMappingWrapper", "Agent", "Algorithm", "CompatWrapper", "LinearDecayScheduler", "Model",
-    "MonitorEnv", "PiecewiseScheduler", "PolicyGradient", "ReplayMemory", "VectorEnv",
-    "algorithms", "connect", "get_wrapper_by_cls", "is_gym_version_ge", "logger", "remote_class", "summary",
-    "wrap_deepmind", "wrap_rms",
+    "V_GYM_CHANGED", "V_NPRANDOM_CHANGED",
+    "ActionMappingWrapper", "Agent", "Algorithm", "CSVLogger", "CompatWrapper", "LinearDecayScheduler",
+    "Model", "MonitorEnv", "PiecewiseScheduler", "PolicyGradient", "ReplayMemory", "VectorEnv",
+    "algorithms", "calc_discount_sum_rewards", "calc_gae", "connect", "get_gpu_count", "get_ob_rms",
+    "get_wrapper_by_cls", "is_gpu_available", "is_gym_version_ge", "logger", "machine_info", "remote_class",
+    "summary", "tensorboard", "visualdl", "wrap_deepmind", "wrap_rms",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.spaces import Box
 
-from parl_agents.compat.wrappers import CompatWrapper, Forwarding
+from parl_agents.compat.wrappers import CompatWrapper, Forwarding, NewCalls
 from parl_agents.errors import unknown
 
 _NOOP, _FIRE, _UP = 0, 1, 2
@@ -114,7 +114,7 @@ def wrap_deepmind(
     if obs_format not in ("NHWC", "NCHW"):
         raise unknown("obs_format", obs_format, ("NHWC", "NCHW"))
     skip = 4 if env.spec and "NoFrameskip" in env.spec.id else 1
-    env = _Lives(wrappers.AtariPreprocessing(MonitorEnv(env), frame_skip=skip, screen_size=dim))
+    env = _Lives(wrappers.AtariPreprocessing(MonitorEnv(NewCalls(env)), frame_skip=skip, screen_size=dim))
     if framestack:
         env = wrappers.FrameStackObservation(env, 4)
     if framestack and obs_format == "NHWC":

@@ -12,14 +12,16 @@ _log = logging.Logger(__name__, logging.DEBUG)
 _folder: str | None = None
 
 debug, info, warning, warn, error = _log.debug, _log.info, _log.warning, _log.warning, _log.error
-exception, critical, set_level = _log.exception, _log.critical, _log.setLevel
+exception, critical, set_level, setLevel = _log.exception, _log.critical, _log.setLevel, _log.setLevel
+DEBUG, INFO, WARNING = logging.DEBUG, logging.INFO, logging.WARNING
+ERROR, CRITICAL, remove_handler = logging.ERROR, logging.CRITICAL, _log.removeHandler
 
 
 def set_dir(dirname: str | os.PathLike[str]) -> None:
     """What the folder holds stays."""
     global _folder
     os.makedirs(_folder := os.fspath(dirname), exist_ok=True)
-    for earlier in _log.handlers[1:]:
+    for earlier in [one for one in _log.handlers if isinstance(one, logging.FileHandler)]:
         _log.removeHandler(earlier)
         earlier.close()
     _add(logging.FileHandler(Path(_folder, "log.log"), encoding="utf-8"))
@@ -35,9 +37,14 @@ def get_dir() -> str | None:
     return _folder
 
 
-def _add(handler: logging.Handler) -> None:
+def add_stdout_handler() -> logging.Handler:
+    return _add(logging.StreamHandler(sys.stdout))
+
+
+def _add(handler: logging.Handler) -> logging.Handler:
     handler.setFormatter(_FORMAT)
     _log.addHandler(handler)
+    return handler
 
 
-_add(logging.StreamHandler(sys.stdout))
+add_stdout_handler()

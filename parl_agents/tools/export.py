@@ -31,16 +31,15 @@ Arrays = dict[str, np.ndarray]
 _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_version=17, optimize_tool=None)"
 
 
-def export(dir: str, out: str, best: bool, policy: str | None) -> None:
+def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = False) -> None:
     path, folder = output.checked_path(out, ".onnx", ".json"), RunFolder(dir)
-    config, state = Config.read(folder), folder.checkpoints.read(best).state
-    if path.resolve() == (folder.path / "summary.json").resolve():
-        raise InputError(f"{path} is the run's own summary. Choose another name.")
+    config, state = Config.read(folder, trust=trust), folder.checkpoints.read(best).state
     if path.suffix.lower() == ".onnx":
         extras.require("export")
     from parl_agents.tools.policy_graph import PolicyGraph
 
-    trained = load(dir, best=best)
+    # The export is checked on the CPU, and a GPU rounds otherwise.
+    trained = load(dir, best=best, device="cpu", trust=trust)
     if policy is not None and policy not in filter(None, trained.policies):
         raise unknown("policy", policy, filter(None, trained.policies))
     if (masked := state.get("masked_agents")) is None:  # Format 1 does not say.
@@ -50,13 +49,27 @@ def export(dir: str, out: str, best: bool, policy: str | None) -> None:
     tags = [re.sub(r"[^\w-]", "_", name) for name in chosen]
     if len(set(tags)) < len(tags):
         raise InputError("The policies' names give the same file name. Export each with --policy.")
-    for name, tag in zip(chosen, tags, strict=True):
-        target = path.with_stem(f"{path.stem}-{tag}") if len(chosen) > 1 else path
+    targets = [path.with_stem(f"{path.stem}-{tag}") if len(chosen) > 1 else path for tag in tags]
+    for target in targets:
+        _check_vacant(target)
+    for name, target in zip(chosen, targets, strict=True):
         agents = [agent for agent in trained.policy_of if trained.policy_of[agent] == name]
         about = _about(config) | ({"agents": agents} if config.team else {})
         takes_mask = any(agent in masked for agent in agents)
         _write(PolicyGraph(trained.policies[name], takes_mask, is_view), target, about)
         print(f"Wrote {target}, which agrees with the agent. {_sidecar(target).name} describes it.")
+
+
+def _check_vacant(path: Path) -> None:
+    """A Paddle model comes with a file that the user did not name. Only an earlier export's is replaced."""
+    output.checked_path(path, path.suffix.lower())
+    weights = path.with_suffix(".pdiparams")
+    if (
+        path.suffix.lower() == ".json"
+        and weights.exists()
+        and not (path.exists() and _sidecar(path).exists())
+    ):
+        raise InputError(f"Cannot write {path}: its weights would replace {weights}. Choose another name.")
 
 
 def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
@@ -151,12 +164,12 @@ def _forms(arrays: Arrays) -> dict[str, Any]:
 
 
 def _about(config: Config) -> dict[str, Any]:
-    """What has to happen before the graph."""
+    """What has to happen before the graph. Arguments may be secret, so only their names are given."""
     s = config.environment
     about = {
         "env": config.env,
-        "env_kwargs": _strict_json(s.env_kwargs),
-        "wrappers": _strict_json(s.wrappers),
+        "env_kwargs": list(map(str, s.env_kwargs)),
+        "wrappers": [name for one in s.wrappers for name in ([one] if isinstance(one, str) else one)],
         "frame_skip": s.frame_skip or 1,
     }
     if not pixels.changes_images(s):
@@ -166,11 +179,6 @@ def _about(config: Config) -> dict[str, Any]:
         "In this order. Resize by area; stack channels first, the newest last, and zeros before the first."
     )
     return about | {"frames": frames | {"stack": s.frame_stack or 1, "method": method}}
-
-
-def _strict_json(value: Any) -> Any:
-    """With infinities as text."""
-    return json.loads(json.dumps(value, skipkeys=True), parse_constant=str)
 
 
 def _sidecar(path: Path) -> Path:

@@ -158,10 +158,8 @@ class OAC(SAC):
         self._set_numbers(beta=beta, delta=delta)
 
     def get_optimistic_exploration_action(self, obs: Tensor) -> Tensor:
-        """As in PARL, a sample takes the place of the mean, and a batch shares one KL budget."""
+        """A sample of the policy, with its mean moved toward a higher upper bound on Q."""
         loc, log_scale = self.model.policy(obs)
-        scale = log_scale.exp().expand(loc.shape)
-        start = loc + scale * paddle.randn(loc.shape)
-        gradient = upper_bound_gradient(self.model, obs, start, self.beta)
-        shift = optimistic_shift(gradient.flatten(), scale.flatten(), self.delta)
-        return (start + shift.reshape(loc.shape) + scale * paddle.randn(loc.shape)).tanh().detach()
+        gradient = upper_bound_gradient(self.model, obs, loc, self.beta)
+        shift = optimistic_shift(gradient, log_scale.exp(), self.delta)
+        return squashed_sample(loc + shift, log_scale.expand(loc.shape))[0].detach()

@@ -38,7 +38,7 @@ class CQL(SAC):
         self._set_numbers(lagrange_thresh=lagrange_thresh, min_q_weight=min_q_weight, temp=1.0, alpha_prime=0)
         self.policy_eval_start, self.num_random, self._current_steps = policy_eval_start, 10, 0
         self.with_automatic_entropy_tuning, self.with_lagrange = with_automatic_entropy_tuning, with_lagrange
-        self.min_q_version = -1 if with_lagrange else min_q_version
+        self.min_q_version = min_q_version
         self.target_entropy: float | None = None
         self.target_action_gap = self.lagrange_thresh
         self.log_alpha, self.log_alpha_prime = (paddle.to_tensor([0.0], stop_gradient=False) for _ in "12")

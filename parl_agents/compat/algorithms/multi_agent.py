@@ -56,8 +56,13 @@ class QMIX(Adapter):
         filled_batch: Tensor,
     ) -> tuple[float, float]:
         """On episodes, [B, T, ...]. `filled_batch` is 1 at padding. Gives the loss and mean TD error."""
-        steps = [one[:, :-1] for one in (actions_batch, reward_batch, terminated_batch, filled_batch)]
-        allowed = available_actions_batch[:, 1:] != 0
+        allowed = available_actions_batch != 0
+        steps = (
+            actions_batch,
+            reward_batch,
+            terminated_batch.astype("float32"),
+            filled_batch.astype("float32"),
+        )
         loss, error = self._minimize(self.optimizer, self._loss, state_batch, obs_batch, allowed, *steps)
         return loss.item(), error.item()
 
@@ -85,11 +90,14 @@ class QMIX(Adapter):
         self._init_hidden_states(len(obs))
         q = self._unroll(self.agent_model, obs, self.hidden_states)
         with paddle.no_grad():
-            next_q = self._unroll(self.target_agent_model, obs, self.target_hidden_states)[:, 1:]
-            best = losses.greedy_value(next_q, q[:, 1:] if self.double_q else next_q, allowed)
-            y = one_step_target(reward, terminated, self.gamma, self.target_qmixer_model(best, state[:, 1:]))
-        total = self.qmixer_model(losses.action_value(q[:, :-1], action), state[:, :-1]).flatten()
-        weights = losses.mean_weights((1 - padding) * (1 - terminated)).flatten()  # PARL omits a last step.
+            next_q = self._unroll(self.target_agent_model, obs, self.target_hidden_states)
+            best = losses.greedy_value(next_q, q if self.double_q else next_q, allowed)
+            values = self.target_qmixer_model(best, state).reshape(reward.shape)
+            y = one_step_target(reward, terminated, self.gamma, values.roll(-1, 1))
+        total = self.qmixer_model(losses.action_value(q, action), state).flatten()
+        counts = (1 - padding) * (terminated.cumsum(1) == terminated).astype("float32")  # Up to the end.
+        counts[:, -1] *= terminated[:, -1]  # Unless the last row ends its episode, it only bootstraps.
+        weights = losses.mean_weights(counts).flatten()
         return (weights * 2 * losses.value_error(total, y)).sum(), (weights * (y - total)).sum()
 
 

@@ -83,7 +83,7 @@ class PPO(Adapter):
         lr: float | None = None,
     ) -> tuple[float, float, float]:
         """One step on a minibatch. Gives the value loss, the policy's loss and the entropy."""
-        if lr:
+        if lr is not None:
             self.optimizer.set_lr(float(lr))
         columns = [one.flatten() for one in (batch_value, batch_return, batch_logprob, batch_adv)]
         _, *terms = self._minimize(self.optimizer, self._loss, batch_obs, batch_action, *columns)
