@@ -19,8 +19,10 @@ from parl_agents.envs.environment import Environment
 from parl_agents.envs.vector import SOLO
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
-from parl_agents.settings.joint import JointSettings
-from parl_agents.settings.offline import OfflineSettings
+from parl_agents.settings.evolution import ESSettings
+from parl_agents.settings.joint import JointSettings, MADDPGSettings, QMIXSettings
+from parl_agents.settings.off_policy import OffPolicySettings
+from parl_agents.settings.offline import CQLSettings, OfflineSettings
 
 _BYTES_FOR_A_STEP, _BYTES_FOR_AN_ENV, _BYTES_FOR_A_WORKER, _BYTES_FOR_AN_EPISODE = 40, 2_000, 200_000_000, 400
 _BYTES_FOR_A_WEIGHT = 20
@@ -31,10 +33,15 @@ _OF_THE_NETWORK = (
     "hidden_sizes critics quantiles memory_size memory_window latent_size mixer_size critic_hidden_sizes"
 )
 _OF_A_MINIBATCH = "minibatch_size sequence_length burn_in action_samples quantiles"
+_LEARNERS = OffPolicySettings, OfflineSettings, CQLSettings, QMIXSettings, MADDPGSettings, ESSettings
+"""Those whose settings are sizes. A user's algorithm may mean something else by the same names."""
 
 
 def check(config: Config, environment: Environment) -> None:
-    s, estimate = config.flat(), _Estimate(config, environment)
+    s = dict(config.run) | dict(config.actors) | ({} if config.has_own_model else dict(config.network))
+    kinds = [kind for kind in _LEARNERS if isinstance(config.learner, kind)]
+    s |= {key: getattr(config.learner, key) for kind in kinds for key in kind.model_fields}
+    estimate = _Estimate(config, environment, s)
 
     def named(what: str, settings: str) -> str:
         return f"{what} ({', '.join(f'{key}={s[key]}' for key in settings.split() if key in s)})"
@@ -63,8 +70,8 @@ def check(config: Config, environment: Environment) -> None:
 class _Estimate:
     """The sizes of a run's parts. Settings that its algorithm or its model lacks count for nothing."""
 
-    def __init__(self, config: Config, environment: Environment) -> None:
-        self._config, self._environment, self._s = config, environment, config.flat()
+    def __init__(self, config: Config, environment: Environment, settings: dict[str, Any]) -> None:
+        self._config, self._environment, self._s = config, environment, settings
         both = environment.observation_space, environment.action_space
         self._policy_of = policy_mapping.assign(config.team, *both) if config.team else {SOLO: SOLO}
         self._spaces = {name: [one[name] if config.team else one for one in both] for name in self._policy_of}
@@ -101,7 +108,7 @@ class _Estimate:
             rows = -(-size // length) * (length + s["burn_in"]) if has_sequences else size
         if not spaces.options(acted):
             rows *= 1 + 2 * s.get("action_samples", 0)
-        activations = rows * (self.inputs + s.get("critics", 1) * sum(self._layers))
+        activations = rows * s.get("critics", 1) * sum(self._layers)
         activations += size * s.get("quantiles", 1) ** 2
         return rows * _observation_bytes(observed) + activations * _BYTES_FOR_AN_ACTIVATION
 

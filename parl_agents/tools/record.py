@@ -45,19 +45,20 @@ def record(
     out: str | os.PathLike[str],
     seed: int = 0,
     stochastic: bool = False,
+    trust: bool = False,
     **settings: Any,
 ) -> Path:
     """Play `steps` steps, and write them into the folder `out`, which it gives as an absolute path.
 
     `policy` is a run's folder or agent, a function from an observation to an action or its `module:name`,
     or `random`. A run acts greedily unless `stochastic`, and in its own environment unless there is an
-    `env`. Other keywords are as in `evaluate`. The last episode may end early, as at a time limit.
+    `env`. `trust` and other keywords are as in `evaluate`. The last episode may end early, as at a time limit.
     """
     s, folder = _RecordSettings.parse({"steps": steps, "seed": seed}), Path(out).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{out} is there already. Remove it, or choose another out.")
     imported("minari")
-    with streams_preserved(), _player(policy, env, stochastic, s.seed, settings) as (environment, act):
+    with streams_preserved(), _player(policy, env, stochastic, trust, s.seed, settings) as (environment, act):
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
         seed_everything(s.seed)
@@ -78,12 +79,12 @@ def command(policy: str, env: str | None, set: list[str], **given: Any) -> None:
 
 @contextlib.contextmanager
 def _player(
-    policy: Any, env: Any, stochastic: bool, seed: int, settings: dict[str, Any]
+    policy: Any, env: Any, stochastic: bool, trust: bool, seed: int, settings: dict[str, Any]
 ) -> Iterator[tuple[Environment, _Policy]]:
     if isinstance(policy, str) and ":" in policy and not Path(policy).expanduser().exists():
         policy = resolve(policy)
     if not (callable(policy) or (isinstance(policy, str) and policy == "random")):
-        with matched(policy, env=env, **settings) as match:
+        with matched(policy, env=env, trust=trust, **settings) as match:
             yield match.environment, _of_agent(match.agent, match.is_greedy(stochastic))
         return
     if env is None:

@@ -108,7 +108,7 @@ def opened(
                 "these are not the data that the run has learned from so far. Pass those as dataset, "
                 "or begin a new run on these with init_from"
             )
-    if config.replay and (rows := _rows(dataset, environment)) > config.replay.buffer_size:
+    if config.replay and not checkpoint and (rows := _rows(dataset, environment)) > config.replay.buffer_size:
         raise columns.error(f"it needs a buffer_size of {rows:,} or more, not {config.replay.buffer_size:,}")
     return dataset
 
