@@ -1,4 +1,4 @@
-"""The environment of the stored run `data/format-3/attention`."""
+"""The environment of the stored run `data/own-env/attention`."""
 
 import gymnasium
 import numpy as np

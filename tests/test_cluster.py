@@ -281,7 +281,7 @@ def test_data_parallel_learning_es_memory_teams_td3_and_a_users_dqn_run_there(ke
     assert bytes(keyed.key) in stored and keyed.key.read_bytes() not in stored
 
 
-def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed):
+def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed, monkeypatch):
     settings = ["num_envs=1", "rollout_steps=4", "checkpoint_seconds=0", "compile=false", "steps=1M"]
     run = keyed.train("a2c", "waiting:Waiting", "--seeds", "0,1", *(f"--set={one}" for one in settings))
 
@@ -297,6 +297,7 @@ def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed
     wait_for(lambda: all(now > then for now, then in zip(saved(), before, strict=True)))
     run.process.terminate()
     assert run.end() == 130 and "new ones begin" not in run.errors
+    monkeypatch.setenv("HOME", str(run.out.parent))  # That of the host on which the user began them.
     for seed, steps in enumerate(saved()):
         folder = run.out / f"seed-{seed}"
         assert json.loads((folder / "summary.json").read_text())["status"] == "interrupted"

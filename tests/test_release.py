@@ -85,8 +85,9 @@ def format_3(request, skip_without_particle_ids):
     """A run of release 0.4.0, what that release gave for it, and the keywords that open it."""
     if request.param == "qmix":
         skip_without_particle_ids()
-    given = {"env": lambda: Crowd()} if request.param == "attention" else {}
-    return DATA / "format-3" / request.param, FORMAT_3[request.param], given
+    if request.param == "attention":
+        return DATA / "own-env" / "attention", FORMAT_3["attention"], {"env": lambda: Crowd()}
+    return DATA / "format-3" / request.param, FORMAT_3[request.param], {}
 
 
 def as_arrays(tree):

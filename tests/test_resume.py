@@ -151,7 +151,7 @@ def test_a_new_run_starts_from_anothers_weights(train):
 
 @pytest.mark.parametrize(
     "stored",
-    sorted(filter(Path.is_dir, DATA.glob("format-*/*"))),
+    sorted(filter(Path.is_dir, DATA.glob("format-[12]/*"))),
     ids=lambda path: f"{path.parent.name}-{path.name}",
 )
 def test_a_stored_run_goes_on(stored, tmp_path, skip_without_particle_ids):

@@ -203,6 +203,7 @@ def test_a_search_finds_the_better_setting_prunes_goes_on_and_writes_a_config(tm
     )
     output = capsys.readouterr().out
     assert output.count("Trial ") == 12 and "pruned" in output and (out / "study.db").exists()
+    assert "reward" not in output and not any(path.stat().st_mode & 0o077 for path in out.glob("[!.]*"))
     assert cli("train", "--config", out / "best.yaml", "--out", tmp_path / "run") == 0
     assert pa.evaluate(tmp_path / "run", 1).returns == [15]
     assert cli(*command) == 2 and "other settings" in capsys.readouterr().err

@@ -23,7 +23,8 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, named, names_code
 from parl_agents.envs import lookup
 from parl_agents.envs.absent import NO_ENV
-from parl_agents.envs.environment import Environment
+from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.envs.instances import lent
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import AlgorithmSettings
@@ -145,7 +146,8 @@ class Config:
             settings["vectorize"] = False
         if is_other or "repeat_action_probability" in passed:
             settings["sticky_actions"] = None  # As this environment says.
-        return Environment(self._stored("env", given), critic_only=self.critic_only, **settings)
+        env, as_trained = self._stored("env", given), not (is_other or passed)
+        return Environment(env, critic_only=self.critic_only, as_trained=as_trained, **settings)
 
     def find_model(self, given: Any = None) -> Callable[..., Any] | None:
         """The factory of the user's model, or `given` in its place; None for the built-in one."""
@@ -193,6 +195,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     if NOT_IMPORTABLE in (env, model):
         raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
 
+    env = lent(env, env_seeds(RunSettings.parse(_part(settings, RunSettings)).seed, Stream.TRAINING, 1))
     probe = _probe(env, settings)
     if not probe.agents and (unused := _part(settings, TeamSettings)):
         raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
@@ -200,6 +203,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     chosen = recipe.settings_for(recipes.layer_names(probe.kinds, settings.get("memory"), has_own_model))
     chosen = recipes.fitted({key: chosen[key] for key in _names(recipe) if key in chosen}, settings)
     chosen |= TeamSettings().model_dump() if probe.agents else {}
+    chosen |= copy_counts.for_whole_episodes(probe, chosen) if recipe.settings_class.whole_episodes else {}
     keeps_rollout = recipe.settings_class.whole_episodes or "memory" in settings
     chosen |= data_parallel.adapted(chosen, settings, grows=not (probe.is_vector or probe.is_instance))
     chosen |= copy_counts.from_environment(probe, chosen, settings, keeps_rollout)

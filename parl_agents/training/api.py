@@ -9,18 +9,19 @@ import gymnasium
 
 from parl_agents._references import NOT_IMPORTABLE, name_of
 from parl_agents._runtime import streams_preserved
-from parl_agents.config import edits, env_arguments, idle, policy_mapping
+from parl_agents.config import copy_counts, edits, env_arguments, idle, policy_mapping
 from parl_agents.config.config import Config, replan
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
 from parl_agents.envs.absent import NO_ENV
-from parl_agents.envs.environment import Environment
+from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.envs.instances import lent
 from parl_agents.errors import InputError
 from parl_agents.storage.run_folder import RunFolder, working_directory
 from parl_agents.training import cloned, from_data
 from parl_agents.training.callbacks import Callback
 from parl_agents.training.signals import exit_as_error
-from parl_agents.training.start import Given, Run, start_run
+from parl_agents.training.start import Given, Run, actors_seed, start_run
 from parl_agents.training.stats import RunStats
 from parl_agents.training.trained import Folder, evaluate, load
 
@@ -90,7 +91,9 @@ def resume(
         policy_mapping.check_unchanged(config.team, fixed_agents)
         config = _trusted(config, env, model, fixed_agents, checkpoint is not None)
         env = from_data.stand_in(config, settings.get("dataset"), checkpoint) if env is None else env
-        config, environment = _with_env(config, env)
+        seeds = env_seeds(actors_seed(config, stats.steps), Stream.TRAINING, 1)
+        config, environment = _with_env(config, lent(env, seeds))
+        copy_counts.check_sharing(environment, config.actors.actors, config.run.eval_every)
         if checkpoint:
             edits.check_resume(config, checkpoint.state, folder)
         dataset = from_data.opened(settings.get("dataset"), config, environment, checkpoint)

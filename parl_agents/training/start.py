@@ -120,8 +120,7 @@ def start_run(
         played_on = held_out if config.run.eval_every else environment
         score = functools.partial(_score, factory, played_on, given.eval_opponent, folder)
         stats.best_return = saver.return_to_beat(folder, config, stats, score)
-    # Episodes that have to begin anew must not be those that the run began with.
-    seed = env_seeds([config.run.seed, stats.steps], Stream.RENEWAL, 1)[0] if stats.steps else config.run.seed
+    seed = actors_seed(config, stats.steps)
     with contextlib.ExitStack() as stack:
         with exit_as_error():
             actors = from_data.as_actors(given.dataset, config, stats.steps) or start_actors(
@@ -168,6 +167,11 @@ def start_run(
         summary = trainer.run()
     agent.eval()
     return Run(folder.root, agent, summary)
+
+
+def actors_seed(config: Config, steps: int) -> int:
+    """Episodes that have to begin anew after `steps` must not be those that the run began with."""
+    return env_seeds([config.run.seed, steps], Stream.RENEWAL, 1)[0] if steps else config.run.seed
 
 
 def _checked_factory(

@@ -16,7 +16,8 @@ from parl_agents.config import edits
 from parl_agents.config.config import Config
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.config.trust import Trust
-from parl_agents.envs.environment import Environment
+from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.envs.instances import lent
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
@@ -104,6 +105,7 @@ def evaluate(
     `trust` is as in `load`, and also holds for an opponent's run.
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
+    env = lent(env, env_seeds(s.seed, Stream.EVALUATION, s.episodes))
     given = dict(zip(_OF_LOADING, (best, device, algorithm, model, fixed_agents), strict=True))
     with matched(
         run, env=env, env_kwargs=env_kwargs, opponent=opponent, trust=trust, **given, **settings
