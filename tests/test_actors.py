@@ -146,7 +146,7 @@ def test_ctrl_c_saves_a_checkpoint_and_ends_the_workers(tmp_path):
     finally:
         os.killpg(learner.pid, signal.SIGINT)
     output, errors = learner.communicate(timeout=60)
-    assert (learner.returncode, errors) == (130, "") and "Interrupted" in output
+    assert (learner.returncode, errors) == (-signal.SIGINT, "") and "Interrupted" in output
     assert workers and gone(workers)
     steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
     assert (tmp_path / "checkpoints" / f"step-{steps:012d}").is_dir()
