@@ -163,7 +163,9 @@ def test_copies_with_other_spaces_and_idle_settings_are_refused():
             Environment(Counter, **setting)
 
 
-@pytest.mark.parametrize("settings", [{"observation_keys": ["a"]}, {"as_trained": True}])
+@pytest.mark.parametrize(
+    "settings", [{"observation_keys": ["a"]}, {"trained": "here"}, {"trained": "elsewhere"}]
+)
 @pytest.mark.parametrize("space", [GROWING, spaces.Dict(a=BYTES)])
 def test_keys_are_left_out_on_request_and_for_a_stored_run(space, settings):
     [step], said = play(observing(space, {"a": [1, 2], "items": ()}), 1, **settings)

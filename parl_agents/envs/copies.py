@@ -17,6 +17,8 @@ _MISSING = object()
 _seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _LIMITS = ("_max_episode_steps", "max_episode_steps", "max_cycles", "max_steps")
 """The attributes in which Gymnasium, PettingZoo, MiniGrid and others keep an episode's time limit."""
+_LONGEST_LIMIT = 10**6
+"""A larger number stands for no limit."""
 
 
 def make_all(make: Callable[[], Any], count: int) -> list[Any]:
@@ -98,4 +100,5 @@ def time_limit(env: Any) -> int | None:
     spec = getattr(env, "spec", None)
     declared = [getattr(getattr(spec, "config", spec), "max_episode_steps", None)]  # EnvPool's has a config.
     declared += [vars(layer).get(name) for layer in (*wrappers(env), innermost(env)) for name in _LIMITS]
-    return next((int(one) for one in declared if isinstance(one, numbers.Integral) and int(one) > 1), None)
+    limits = (int(one) for one in declared if isinstance(one, numbers.Integral))
+    return next((limit for limit in limits if 1 < limit <= _LONGEST_LIMIT), None)

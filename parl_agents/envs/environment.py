@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
@@ -41,8 +41,8 @@ from parl_agents.settings.groups import EnvSettings
 class Environment:
     """`env` is a Gymnasium or PettingZoo id, `module:Id`, callable or instance. Keywords are settings.
 
-    `as_trained` says that a stored run was trained on just this. What a new run is refused for then passes
-    wherever that run's policy acts as it did.
+    `trained` says that it is for a stored run, and whether that was trained on just this environment. Some
+    of what a new run is refused for then passes, as far as that run's policy acts as it did.
     """
 
     def __init__(
@@ -51,13 +51,14 @@ class Environment:
         warn: WarnOnce | None = None,
         /,
         critic_only: Sequence[str] = (),
-        as_trained: bool = False,
+        trained: Literal["here", "elsewhere"] | None = None,
         **settings: Any,
     ) -> None:
         self.warn = warn or WarnOnce()
-        self._maker, self._critic_only, self._as_trained = lookup.find(env), critic_only, as_trained
-        self.settings = atari.vectorized(self._maker, EnvSettings.parse(settings), as_trained)
-        self._select = selection.Selector(self.settings.observation_keys, self.warn, as_trained)
+        self._maker, self._critic_only, self._trained = lookup.find(env), critic_only, trained
+        self._as_trained = trained == "here"
+        self.settings = atari.vectorized(self._maker, EnvSettings.parse(settings), self._as_trained)
+        self._select = selection.Selector(self.settings.observation_keys, self.warn, trained)
         self.agents: list[str] = []
         """The names of a PettingZoo environment's agents, by which its spaces are then Dicts."""
         self.kinds: list[str]
@@ -70,7 +71,7 @@ class Environment:
             """Whether `make` gives a PettingZoo AEC environment, which has no parallel form."""
             self.is_vector = isinstance(made, gymnasium.vector.VectorEnv)
             """Whether it is a `gymnasium.vector.VectorEnv`, which steps all its copies at once."""
-            statistics.check_wrappers(made, as_trained)
+            statistics.check_wrappers(made, self._as_trained)
             is_single = isinstance(made, gymnasium.Env) and not self.is_vector  # EnvPool's are both.
             self._is_listed = is_single and agent_lists.is_team(made)
             self._is_reused = copies.was_seen(made)
@@ -108,7 +109,7 @@ class Environment:
             return
         with contextlib.closing(self._make_sized(count)) as env:
             settings = self.settings.model_dump() | {"env_kwargs": {}, "wrappers": []}
-            yield Environment(env, self.warn, self._critic_only, self._as_trained, **settings)
+            yield Environment(env, self.warn, self._critic_only, self._trained, **settings)
 
     def check_duplicate(self, user: str) -> None:
         """Refuse an environment of which `user`, such as a setting, cannot have a copy of its own."""
@@ -143,11 +144,7 @@ class Environment:
         def make_copy() -> gymnasium.Env[Any, Any]:
             return gymnasium.wrappers.TimeLimit(make(), step_limit) if step_limit else make()
 
-        # An instance, or what is registered as nondeterministic, may be a real device.
-        can_replay = not (self.is_instance or getattr(self._maker, "nondeterministic", False))
-        return GymnasiumVector(
-            make_copy, seeds, self.warn, self.asks_masks, self.settings.log_info, can_replay
-        )
+        return GymnasiumVector(make_copy, seeds, self.warn, self.asks_masks, self.settings.log_info)
 
     @property
     def _is_sized_by_kwargs(self) -> bool:
@@ -160,7 +157,7 @@ class Environment:
             )
         if self.is_vector:
             native.check_attributes(made)
-        elif self.settings.autoreset_mode and not self._as_trained:
+        elif self.settings.autoreset_mode and not self._trained:
             raise InputError("autoreset_mode is for a vector environment, and this is none.")
         count = int(made.num_envs) if self.is_vector else 1
         self._takes_size = self.is_vector and (
@@ -295,7 +292,7 @@ class Environment:
         space = self._selected(env.single_observation_space)
         spaces.check_supported(space, "observation")
         s = self.settings
-        mode = native.autoreset_mode(env, s.autoreset_mode, self._as_trained)
+        mode = native.autoreset_mode(env, s.autoreset_mode, self._trained)
         return NativeVector(env, space, mode, seed and int(seed), self.warn, s.log_info, step_limit)
 
     def _selected(self, space: Any) -> Any:
@@ -319,7 +316,7 @@ class Environment:
             return s
         if s.sticky_actions or s.terminal_on_life_loss:
             raise InputError("sticky_actions and terminal_on_life_loss are for Atari games with raw screens.")
-        if s.noop_max not in (0, EnvSettings().noop_max) and not self._as_trained:
+        if s.noop_max not in (0, EnvSettings().noop_max) and not self._trained:
             raise InputError(
                 "noop_max is for Atari games with raw screens, so it has no effect here. Leave it out."
             )

@@ -21,10 +21,7 @@ LIFE_LOST = "parl_agents_life_lost"
 
 
 class GymnasiumVector(VectorEnv):
-    """With `asks_masks`, the environments' `action_masks()` is obeyed beside any mask in `info`.
-
-    Only environments that `can_replay` get the actions of their open episodes again after a resume.
-    """
+    """With `asks_masks`, the environments' `action_masks()` is obeyed beside any mask in `info`."""
 
     def __init__(
         self,
@@ -33,9 +30,7 @@ class GymnasiumVector(VectorEnv):
         warn: WarnOnce | None = None,
         asks_masks: bool = False,
         log_info: Sequence[str] = (),
-        can_replay: bool = True,
     ) -> None:
-        self._can_replay = can_replay
         self._envs, self._seeds = copies.make_all(make, len(seeds)), seeds
         self._figures = Figures(log_info, warn)
         self._action_logs = list(map(ActionLog, self._envs))
@@ -91,7 +86,7 @@ class GymnasiumVector(VectorEnv):
         return [action_log.snapshot() for action_log in self._action_logs]
 
     def replay(self, snapshot: Any) -> dict[str, Observed] | None:
-        if snapshot is None or not self._can_replay or len(snapshot) != len(self._envs):
+        if snapshot is None or len(snapshot) != len(self._envs) or any(map(_may_be_a_device, self._envs)):
             return None
         for i, action_log in enumerate(self._action_logs):
             if (reached := action_log.replay(snapshot[i])) is None:
@@ -112,3 +107,8 @@ class GymnasiumVector(VectorEnv):
         obs, mask = self._observations.batch(self._obs), reader.batch(self._masks, self._has_masks)
         reader.check(obs, mask)
         return Observed(obs, mask)
+
+
+def _may_be_a_device(env: gymnasium.Env[Any, Any]) -> bool:
+    """Old actions must not be sent again to what was not made for this use, or says that it cannot repeat."""
+    return copies.was_seen(env) or getattr(env.unwrapped.spec, "nondeterministic", False)

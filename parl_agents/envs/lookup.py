@@ -97,6 +97,7 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any], vectorize: b
             env = _constructed(maker, kwargs, vectorize)
             if isinstance(env, gymnasium.vector.VectorEnv) and env.unwrapped.metadata is metadata:
                 env.unwrapped.metadata = metadata
+    env = zoo.as_parallel(env)
     if not is_environment(env):
         raise InputError(
             OLD_API
@@ -112,7 +113,7 @@ def make(maker: Maker, kwargs: dict[str, Any], wrappers: list[Any], vectorize: b
             for name, arguments in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
                 env = _wrapped(env, name, arguments)
         opened.pop_all()
-    return zoo.as_parallel(env)
+    return env
 
 
 def _constructed(maker: Maker, kwargs: dict[str, Any], vectorize: bool) -> Any:
@@ -152,7 +153,7 @@ def _wrapped(env: Any, name: str, arguments: dict[str, Any]) -> Any:
             "Take one from gymnasium.wrappers.vector."
         )
     try:
-        wrapped = wrapper(zoo.as_wrapped_by(wrapper, env), **arguments)
+        wrapped = zoo.wrapped(env, wrapper, arguments)
     except (AssertionError, TypeError) as error:
         raise InputError(f"The wrapper {name} cannot be applied with {list(arguments)}: {error}") from error
     if not hasattr(wrapped, "step"):

@@ -36,10 +36,11 @@ def own_metadata() -> Iterator[dict[str, Any]]:
         VectorEnv.metadata = shared
 
 
-def autoreset_mode(env: Any, setting: str | None, as_trained: bool) -> AutoresetMode:
+def autoreset_mode(env: Any, setting: str | None, trained: str | None) -> AutoresetMode:
     """The mode that the environment declares, or else the setting's.
 
-    Earlier releases trained in NEXT_STEP where there was neither, so that holds `as_trained`.
+    Earlier releases trained in NEXT_STEP where there was neither, so that holds for a run `trained` here.
+    The setting of a run that was trained elsewhere gives way to what this environment declares.
     """
     declared, own = env.metadata.get("autoreset_mode"), vars(env.unwrapped).get("autoreset_mode")
     if isinstance(own, AutoresetMode) and env.metadata is env.unwrapped.metadata:
@@ -47,7 +48,7 @@ def autoreset_mode(env: Any, setting: str | None, as_trained: bool) -> Autoreset
     elif setting and env.metadata is VectorEnv.metadata:  # Any other environment may have written that.
         declared = None
     if declared is None:
-        if not (setting or as_trained):
+        if not (setting or trained == "here"):
             raise InputError(
                 'The vector environment has no metadata["autoreset_mode"], so it is not known where its '
                 "episodes begin. Set autoreset_mode=next_step if the step after an episode's end only "
@@ -56,7 +57,7 @@ def autoreset_mode(env: Any, setting: str | None, as_trained: bool) -> Autoreset
         return _MODES[setting or "next_step"]
     if (name := autoreset_name(declared)) not in _MODES:
         raise InputError(f"The autoreset_mode {declared!r} is none of NEXT_STEP, SAME_STEP and DISABLED.")
-    if setting not in (None, name) and not as_trained:
+    if setting not in (None, name) and not trained:
         raise InputError(
             f"The setting is autoreset_mode={setting}, but the vector environment declares {name}. "
             "Leave the setting out, or correct the environment's metadata."

@@ -49,12 +49,12 @@ class _ConstantText:
 class Selector:
     """Keeps what `keys` name, where `a/b` is a key of a nested Dict, or else all that a model can take.
 
-    An action mask always stays. A policy that is trained already needs nothing that it never saw, so
-    `as_trained` leaves out the rest without a check.
+    An action mask always stays. A policy that is `trained` already, as `Environment` has it, needs
+    nothing that it never saw, so then the rest is left out without a check.
     """
 
-    def __init__(self, keys: Collection[str] | None, warn: WarnOnce, as_trained: bool) -> None:
-        self._keys, self._warn, self._as_trained = keys, warn, as_trained
+    def __init__(self, keys: Collection[str] | None, warn: WarnOnce, trained: str | None) -> None:
+        self._keys, self._warn, self._trained = keys, warn, trained
         self._texts: dict[tuple[int, _Path], _ConstantText] = {}
 
     def __call__(self, each: Sequence[Any]) -> list[Any]:
@@ -79,7 +79,7 @@ class Selector:
 
     def check_declared(self, space: Any, obs: Any, path: str) -> None:
         """Refuse an observation with a key that its space lacks, unless the user chose the keys."""
-        if self._as_trained:
+        if self._trained == "here":
             return
         if isinstance(space, gymnasium.spaces.Tuple) and isinstance(obs, (tuple, list)):
             for k, pair in enumerate(zip(space, obs, strict=False)):
@@ -87,7 +87,7 @@ class Selector:
         for key in obs if isinstance(space, Dict) and isinstance(obs, Mapping) else ():
             if key in space.spaces:
                 self.check_declared(space[key], obs[key], f"{path}/{key}")
-            elif self._keys is None or key == spaces.MASK_KEY:
+            elif (self._keys is None and not self._trained) or key == spaces.MASK_KEY:
                 raise InputError(
                     f"The environment gives {path}/{key}, which its observation space lacks, so the agent "
                     "would not get it. Add it to the space"
@@ -113,7 +113,7 @@ class Selector:
         return space if is_whole else Selection(list(kept.items()))
 
     def _leave_out(self, agent: int, path: _Path, space: Any) -> None:
-        if self._as_trained:
+        if self._trained:
             return
         what = f"obs/{_spelt(path)} is a {type(space).__name__}"
         if getattr(space.dtype, "kind", None) != "U":

@@ -17,12 +17,13 @@ def check_wrappers(env: Any, as_trained: bool) -> None:
     for wrapper in copies.wrappers(env):
         if not getattr(wrapper, "update_running_mean", vars(wrapper).get("training", True)):
             continue
-        for name in (name for name, value in vars(wrapper).items() if _is_running(name, value)):
-            is_of_rewards = "ret" in name or "rew" in name
-            if not (is_of_rewards and as_trained):
+        held = {name: value for name, value in vars(wrapper).items() if name not in ("env", "aec_env")}
+        for name, value in (held | {type(wrapper).__name__: wrapper}).items():
+            is_of_rewards = any(word in name.lower() for word in ("ret_", "return", "rew"))
+            if _is_running(name, value) and not (is_of_rewards and as_trained):
                 raise InputError(
-                    f"The wrapper {type(wrapper).__name__} keeps running statistics in {name}. No checkpoint "
-                    "holds them, so evaluation and resume would get other numbers than training did. Remove "
+                    f"The wrapper {type(wrapper).__name__} keeps running statistics, which no checkpoint "
+                    "holds, so evaluation and resume would get other numbers than training did. Remove "
                     f"it and set {'scale_rewards' if is_of_rewards else 'normalize_observations'}=true, or "
                     "give it fixed statistics and update_running_mean=False in a callable that makes it."
                 )

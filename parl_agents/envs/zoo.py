@@ -56,16 +56,14 @@ def wrapper_class(env: Any) -> type:
     return BaseWrapper if is_turn_based(env) else BaseParallelWrapper
 
 
-def as_wrapped_by(wrapper: Any, env: Any) -> Any:
-    """In the form that `wrapper` takes: AEC for a wrapper class of that API, and else parallel if it can."""
-    if not (is_parallel(env) or is_turn_based(env)):
-        return env
-    from pettingzoo import AECEnv
-    from pettingzoo.utils.conversions import parallel_to_aec
+def wrapped(env: Any, wrapper: Any, arguments: dict[str, Any]) -> Any:
+    """Apply a wrapper. One for the AEC API gets that form of a parallel environment."""
+    if is_parallel(env) and isinstance(wrapper, type):
+        from pettingzoo.utils import BaseWrapper, parallel_to_aec
 
-    if not (isinstance(wrapper, type) and issubclass(wrapper, AECEnv)):
-        return as_parallel(env)
-    return parallel_to_aec(env) if is_parallel(env) else env
+        if issubclass(wrapper, BaseWrapper):
+            return as_parallel(wrapper(parallel_to_aec(env), **arguments))
+    return wrapper(env, **arguments)
 
 
 def opened(env: Any) -> tuple[Any, Any]:
