@@ -74,7 +74,9 @@ class _Estimate:
         self._config, self._environment, self._s = config, environment, settings
         both = environment.observation_space, environment.action_space
         self._policy_of = policy_mapping.assign(config.team, *both) if config.team else {SOLO: SOLO}
-        self._spaces = {name: [one[name] if config.team else one for one in both] for name in self._policy_of}
+        self._spaces = {
+            name: (both[0][name], both[1][name]) if config.team else both for name in self._policy_of
+        }
         self._leaders = list({policy: name for name, policy in self._policy_of.items()}.values())
         self.inputs, self.outputs = (
             max(map(_width, each)) for each in zip(*self._spaces.values(), strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,7 +137,7 @@ class Columns(NamedTuple):
                 self.check(path, array, _is_of(part.dtype), f"a value of {part.dtype}, which {part} needs")
         return nests.refill(nest, found)
 
-    def frame_scale(self, path: str, space: Any, arrays: list[np.ndarray]) -> float:
+    def frame_scale(self, path: str, space: Any, arrays: Sequence[np.ndarray]) -> float:
         """The factor that brings stored images into the units of their space, where one of them is uint8."""
         if not spaces.image_shape(space) or (space.dtype == np.uint8) == (arrays[0].dtype == np.uint8):
             return 1.0

@@ -29,7 +29,7 @@ class JointView:
         views = self.view_spaces = Tuple([observation_space[name] for name in names])
         action_spaces = self.action_spaces = Tuple([action_space[name] for name in names])
         self._names, self._make_views = names, make_views
-        masks = Tuple([MultiBinary(spaces.options(space) or 1) for space in action_spaces])
+        masks = self._masks = Tuple([MultiBinary(spaces.options(space) or 1) for space in action_spaces])
         flags = [(name, MultiBinary(len(views))) for name in ("present", "first")]
         self.observation_space = Dict([("views", views), ("masks", masks), *flags])
         self.action_space = Box(-np.inf, np.inf, (sum(map(spaces.size, action_spaces)),))
@@ -62,8 +62,8 @@ class JointView:
             empty = {self._shared: spaces.blank(self.state(self.view_spaces), 0)}
             views[1:] = [view | empty for view in views[1:]]
         masks = [
-            mask if mask.size else np.ones((*batch, space.n), bool)
-            for mask, space in zip(obs["masks"], self.observation_space["masks"], strict=True)
+            mask if mask.size else np.ones((*batch, spaces.size(space)), bool)
+            for mask, space in zip(obs["masks"], self._masks, strict=True)
         ]
         return obs | {"views": tuple(views), "masks": tuple(masks)}
 

@@ -118,7 +118,7 @@ def _check_hdf5(part: Any, file: Any, name: str) -> None:
     """Refuse a group that holds itself or another twice, and arrays whose values lie in other files."""
     waiting, seen = [part], set()
     while waiting:
-        if isinstance(part := waiting.pop(), Mapping):
+        if hasattr(part := waiting.pop(), "keys"):
             if part in seen:
                 raise InputError(f"{name}: the group {part.name} is reached twice. Remove the link to it.")
             seen.add(part)

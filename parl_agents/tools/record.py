@@ -19,7 +19,7 @@ from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file
 from parl_agents.data.columns import is_inside
-from parl_agents.envs import batching, masks, results
+from parl_agents.envs import batching, instances, masks, results
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
@@ -52,12 +52,14 @@ def record(
 
     `policy` is a run's folder or agent, a function from an observation to an action or its `module:name`,
     or `random`. A run acts greedily unless `stochastic`, and in its own environment unless there is an
-    `env`. `trust` and other keywords are as in `evaluate`. The last episode may end early, as at a time limit.
+    `env`. `trust` and other keywords are as in `evaluate`. The last episode is cut off at `steps`.
     """
     s, folder = _RecordSettings.parse({"steps": steps, "seed": seed}), Path(out).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{out} is there already. Remove it, or choose another out.")
     imported("minari")
+    seeds = env_seeds(s.seed, Stream.TRAINING, 1)
+    env = instances.lent(env, seeds)
     with streams_preserved(), _player(policy, env, stochastic, trust, s.seed, settings) as (environment, act):
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
@@ -66,7 +68,7 @@ def record(
             contextlib.closing(environment.make()) as copy,
             contextlib.closing(Recording(folder, copy)) as data,
         ):
-            for episode in _episodes(copy, environment, act, s.steps, s.seed):
+            for episode in _episodes(copy, environment, act, s.steps, seeds[0]):
                 data.add(episode)
     return folder
 
@@ -133,34 +135,26 @@ def _checked(action: Any, space: Any) -> Nest:
 
 
 def _episodes(
-    env: Any, environment: Environment, act: _Policy, steps: int, seed: int
+    env: Any, environment: Environment, act: _Policy, steps: int, first_seed: int | None
 ) -> Iterator[RecordedEpisode]:
     """Everything is copied as it comes, since a policy or an environment may reuse its arrays."""
     observations = batching.Observations(env.observation_space, "obs")
-    first_seed: int | None = env_seeds(seed, Stream.TRAINING, 1)[0]
+    reader = masks.EnvMasks(env.action_space, environment.asks_masks)
     while steps:
         obs, info = results.reset(env.reset, first_seed)
         seen, actions, rewards = [observations.copy(obs)], list[Nest](), list[float]()
-        allowed, terminated, truncated = [_mask(env, environment, info)], False, False
+        allowed, terminated, truncated = [reader.read(env, info)], False, False
         while not (terminated or truncated):
             action = act(obs, allowed[-1], not actions)
             actions.append(nests.map_leaves(np.array, action))
             obs, reward, terminated, truncated, info = results.step(env.step, action)
             seen.append(observations.copy(obs))
-            allowed.append(np.ones_like(allowed[0]) if terminated else _mask(env, environment, info))
+            allowed.append(None if terminated else reader.read(env, info, is_final=truncated))
             rewards.append(reward)
             truncated = truncated or len(rewards) == steps
         batching.check_rewards(paid := np.array(rewards, float))
+        mask = reader.from_info.batch(allowed, bool(environment.masked_agents))
         yield RecordedEpisode(
-            observations.batch(seen), nests.stack(actions), paid, nests.stack(allowed), terminated, first_seed
+            observations.batch(seen), nests.stack(actions), paid, mask, terminated, first_seed
         )
         steps, first_seed = steps - len(rewards), None
-
-
-def _mask(env: Any, environment: Environment, info: Any) -> np.ndarray | None:
-    if not environment.masked_agents:
-        return None
-    mask = info.get(spaces.MASK_KEY)
-    if mask is None and env.has_wrapper_attr(masks.METHOD):
-        mask = masks.ask(env)
-    return action_forms.flat_mask(env.action_space, mask)

@@ -81,28 +81,29 @@ def opened(
     if checkpoint and not checkpoint.state.get("dataset"):
         raise InputError("This run began without a dataset. Begin a new one on it, with init_from.")
     columns = source if isinstance(source, Columns) else _read(source, config.recipe)
-    both = environment.observation_space, environment.action_space
     needs_next, held_out = (offline.needs_rewards, offline.held_out) if offline else (True, 0.0)
-    needs_next_masks = not offline or offline.needs_next_masks
-    if config.env == NO_ENV and MASKS[0] in columns.arrays and spaces.options(environment.action_space):
+    needs_next_masks, has_masks = not offline or offline.needs_next_masks, MASKS[0] in columns.arrays
+    if config.env == NO_ENV and has_masks and spaces.options(environment.action_space):
         environment.masked_agents = checkpoint.state["masked_agents"] if checkpoint else [SOLO]
-    if not environment.masked_agents:
-        columns = columns.without(MASKS)
-    elif needs_next_masks and not checkpoint and not columns.arrays.keys() & MASKS:
-        raise columns.error(
-            f"it has no action masks, and the environment has, so {config.algorithm} would learn from the "
-            "values of forbidden actions. Record it again, add action_masks with a row for each observation, "
-            "or use iql"
-        )
     if needs_next and not checkpoint:
         columns.check_ends(environment.time_limit)
-    rest = needs_next, held_out, config.environment.clip_rewards, environment.time_limit, needs_next_masks
-    dataset = Dataset(columns, *both, *rest)
+        if needs_next_masks and environment.masked_agents and not has_masks:
+            raise columns.error(
+                f"it has no action masks, and the environment has, so {config.algorithm} would learn from "
+                "the values of forbidden actions. Record it again, add action_masks with a row for each "
+                "observation, or use iql"
+            )
+
+    def without(keys: tuple[str, ...]) -> Dataset:
+        used = columns.without(keys if environment.masked_agents else keys + MASKS)
+        both = environment.observation_space, environment.action_space
+        clip, limit = config.environment.clip_rewards, environment.time_limit
+        return Dataset(used, *both, needs_next, held_out, clip, limit, needs_next_masks)
+
+    dataset = without(())
     if checkpoint and checkpoint.state["dataset"] != dataset.checksum:
-        if unread := set(columns.renamed) - set(
-            KEYS[:2]
-        ):  # The run may be of a release that passed over them.
-            dataset = Dataset(columns.without(tuple(unread)), *both, *rest)
+        # The run may be from a release that did not read optional arrays under their other names.
+        dataset = without(tuple(key for key in columns.renamed if key not in KEYS[:2]))
         if checkpoint.state["dataset"] != dataset.checksum:
             raise columns.error(
                 "these are not the data that the run has learned from so far. Pass those as dataset, "
@@ -150,7 +151,7 @@ def _rows(dataset: Dataset, environment: Environment) -> int:
     """How many it takes in a replay buffer. Stacks share frames only where they follow one another."""
     if (stack := environment.settings.frame_stack or 1) == 1:
         return dataset.steps + dataset.episodes
-    small = OffPolicySettings(learning_starts=0, buffer_size=100)
+    small = OffPolicySettings.parse({"learning_starts": 0, "buffer_size": 100})
     buffer = ReplayBuffer(environment.observation_space, environment.action_space, small, stack)
     for rollout in dataset.rollouts():
         buffer.add(rollout)
