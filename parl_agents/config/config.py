@@ -146,8 +146,8 @@ class Config:
             settings["vectorize"] = False
         if is_other or "repeat_action_probability" in passed:
             settings["sticky_actions"] = None  # As this environment says.
-        env, as_trained = self._stored("env", given), not (is_other or passed)
-        return Environment(env, critic_only=self.critic_only, as_trained=as_trained, **settings)
+        settings["trained"] = "elsewhere" if is_other or passed else "here"
+        return Environment(self._stored("env", given), critic_only=self.critic_only, **settings)
 
     def find_model(self, given: Any = None) -> Callable[..., Any] | None:
         """The factory of the user's model, or `given` in its place; None for the built-in one."""

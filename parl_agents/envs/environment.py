@@ -108,7 +108,7 @@ class Environment:
             yield self
             return
         with contextlib.closing(self._make_sized(count)) as env:
-            settings = self.settings.model_dump() | {"env_kwargs": {}, "wrappers": []}
+            settings: dict[str, Any] = self.settings.model_dump() | {"env_kwargs": {}, "wrappers": []}
             yield Environment(env, self.warn, self._critic_only, self._trained, **settings)
 
     def check_duplicate(self, user: str) -> None:

@@ -137,7 +137,7 @@ class EnvSettings(Settings):
     """Frames for which an action is repeated. Unset: 4 on Atari, 1 elsewhere."""
     grayscale: bool = False
     """Turn colour images grey. Atari frames always are."""
-    noop_max: Natural = Field(30, le=10_000)
+    noop_max: Natural = Field(default=30, le=10_000)
     """Atari: a game opens with fewer than this many idle frames, drawn at random."""
     fire_on_reset: bool = True
     """Atari: press FIRE as a game opens."""
@@ -183,7 +183,7 @@ class TeamSettings(Settings):
     """`auto` shares among agents with equal spaces. Or `shared`, `separate`, or `{agent: policy name}`."""
     fixed_agents: dict[str, str | dict[Literal["run", "agent"], str]] = Field(default_factory=dict)
     """By agent: `inactive`, `random`, a script as `module:function`, or a frozen `{run: DIR}`."""
-    opponent_pool: Natural = Field(20, le=10_000)
+    opponent_pool: Natural = Field(default=20, le=10_000)
     """Turn-based games: how many earlier policies self-play keeps as opponents."""
     pool_share: Fraction = 0.5
     """The share of games against one of those. The others are against the present policy."""
