@@ -92,10 +92,8 @@ def return_to_beat(
     """
     if not (best := folder.checkpoints.best()):
         return None
-    state, now = (
-        {"eval_episodes": config.run.eval_episodes, "eval_on": ""} | best.state,
-        _criterion(config, stats),
-    )
+    state: dict[str, Any] = {"eval_episodes": config.run.eval_episodes, "eval_on": ""} | best.state
+    now = _criterion(config, stats)
     if "best_by" not in state:  # Up to format 2, only the logs tell.
         evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
         state["best_by"] = "eval_return" if evaluated else "mean_return"
