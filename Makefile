@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := cluster,datasets,dev,export,plot,tune,video
 
-.PHONY: setup pong cluster test lowest lint docs
+.PHONY: setup pong cluster test resolve lowest lint docs
 
 setup: .venv/.ready
 
 # PARL goes in without its own pins: requirements.txt says why.
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -e ".[cluster,datasets,dev,export,plot,tune,video]"
+	$(BIN)/python -m pip install --quiet -e ".[$(EXTRAS)]"
 	$(BIN)/python -m pip install --quiet --no-deps parl==2.2.1
 	$(BIN)/python -m compileall -q parl_agents
 	touch $@
@@ -23,6 +24,13 @@ cluster: setup
 # Two files at a time, in their order, so that the others run while the cluster tests wait.
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# Whether what `make setup` installs exists for the oldest and the newest Python. It installs nothing.
+resolve: setup
+	for version in 3.10 3.13; do \
+		$(BIN)/uv pip compile --quiet --python $(BIN)/python --python-version $$version \
+			--extra $(EXTRAS) pyproject.toml > /dev/null || exit; \
+	done
 
 # The tests, on the lowest version of each package that pyproject.toml allows. TESTS picks some of them.
 LOWEST ?= build/lowest
