@@ -110,9 +110,8 @@ def _check_config_of_run(
     from parl_agents.storage.run_folder import RunFolder
 
     file = Path(arguments.config).absolute()
-    if (folder := RunFolder(file.parent)).config == file and (
-        folder.checkpoints.exist() or folder.metrics.exists()
-    ):
+    folder = RunFolder(file.parent)
+    if file == folder.config and (folder.checkpoints.exist() or folder.metrics.exists()):
         given = _settings(arguments, {}, *_NAMING_FLAGS)
         # `--set env_kwargs.KEY=VALUE` gives one entry anew, and the others still come from the file.
         anew = [key for key in given if given[key] == settings[key]]
@@ -283,7 +282,7 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
     record.set_defaults(action="command")
     record.add_argument("policy", metavar="POLICY", help="a run's DIR, module:function, or random")
     record.add_argument("env", metavar="ENV", nargs="?", help="default: the run's")
-    _add_trust(record, argparse.SUPPRESS)
+    _add_trust(record)
     record.add_argument("--steps", metavar="N", required=True)
     record.add_argument("--out", metavar="DIR", required=True)
     record.add_argument("--seed", metavar="S", default=0, help="default: 0")
@@ -329,12 +328,12 @@ def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="the run folder")
     parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
-    _add_trust(parser, argparse.SUPPRESS)
+    _add_trust(parser)
 
 
-def _add_trust(parser: argparse.ArgumentParser, default: Any = False) -> None:
+def _add_trust(parser: argparse.ArgumentParser) -> None:
     description = "use the code, files and hosts that someone else's run names"
-    parser.add_argument("--trust", action="store_true", default=default, help=description)
+    parser.add_argument("--trust", action="store_true", help=description)
 
 
 def _add_cluster(cluster: argparse.ArgumentParser) -> None:

@@ -61,7 +61,8 @@ def edit(run, **settings):
 def test_a_strangers_code_runs_only_if_it_is_trusted_or_named_again(train, hand_over, capsys, key, value):
     run = train(**{"algorithm": "a2c", "env": "CartPole-v1", key: value} | TINY).dir
     hand_over()
-    for command in (["eval", run], ["resume", run], ["train", "--config", run / "config.yaml"]):
+    record = ["record", run, "--steps", 1, "--out", run / "data"]
+    for command in (["eval", run], ["resume", run], record, ["train", "--config", run / "config.yaml"]):
         assert main(list(map(str, command))) == 2
         assert f"{key}: 'theirs:" in capsys.readouterr().err
     assert curves.read_history(curves.find_runs([run])[0], "updates") and "theirs" not in sys.modules
@@ -142,7 +143,6 @@ def test_a_strangers_calls_of_the_environment_are_not_repeated(train, hand_over)
         ({"model": "parl_agents.models:ActorCritic", "algorithm": "parl_agents.algorithms:PPO"}, []),
         ({"env": "Ant-v5", "eval_env_kwargs": {"xml_file": "../a.xml"}}, ["eval_env_kwargs.xml_file"]),
         ({"wrappers": [{"gymnasium.wrappers:RecordVideo": {"video_folder": "a"}}]}, ["wrappers"]),
-        ({"wrappers": [b"os:system"]}, ["wrappers"]),
         ({"env": "mpe2:os.system"}, ["env"]),
         ({"env": "parl_agents._references:resolve"}, ["env"]),
         ({"model": "parl_agents.models.default:Any"}, ["model"]),
@@ -153,6 +153,11 @@ def test_a_strangers_calls_of_the_environment_are_not_repeated(train, hand_over)
 )
 def test_what_needs_trust(settings, named):
     assert sorted(trust.named(settings)) == named
+
+
+def test_a_name_cannot_hide_as_bytes():
+    with pytest.raises(pa.InputError, match="binary"):
+        config_file.with_assignments({}, ["env_kwargs={!!binary eG1sX2ZpbGU=: a/b}"])
 
 
 def test_training_needs_no_home_folder_to_write_in(train, tmp_path, monkeypatch):

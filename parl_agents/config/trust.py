@@ -113,8 +113,8 @@ def is_plain(value: Any) -> bool:
 
 def texts(value: Any) -> list[str]:
     """All text in `value`, at any depth and with the keys of mappings."""
-    if isinstance(value, (str, bytes)):
-        return [str(value)]
+    if isinstance(value, str):
+        return [value]
     parts = (
         value.items() if isinstance(value, dict) else value if isinstance(value, (list, tuple, set)) else ()
     )

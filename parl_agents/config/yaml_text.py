@@ -44,6 +44,8 @@ class _Representer(SafeRepresenter):
 
 _Constructor.add_constructor(_TUPLE, _Constructor.construct_tuple)
 _Constructor.add_constructor("tag:yaml.org,2002:python/tuple", _Constructor.construct_tuple)
+# Validation would turn bytes into text after the check of what a run names.
+_Constructor.add_constructor("tag:yaml.org,2002:binary", _Constructor.construct_undefined)
 _Representer.add_representer(tuple, _Representer.represent_tuple)
 _Representer.add_representer(str, _Representer.represent_text)
 

@@ -120,19 +120,17 @@ def _trusted(config: Config, env: Any, model: Any, scripts: Scripts, has_checkpo
 
     The config keeps its doubts about a name that was only replaced, so that it is not sealed.
     """
-    passed = {"env": env, "model": model} | {
-        f"fixed_agents.{name}": one for name, one in (scripts or {}).items()
-    }
-    passed = {key: name_of(one) for key, one in passed.items() if one is not None}
+    passed = {key: name_of(one) for key, one in _by_setting(env, model, scripts).items() if one is not None}
+    stored = _by_setting(config.env, config.model, config.team.fixed_agents if config.team else None)
     trust = config.trust.without(*ENV_ARGUMENTS) if names_code(env) else config.trust
     trust.without(*passed, *["init_from"] * has_checkpoint).check_all()
-    roles = config.team.fixed_agents if config.team else {}
-    stored = {"env": config.env, "model": config.model} | {
-        f"fixed_agents.{name}": roles[name] for name in roles
-    }
-    return dataclasses.replace(
-        config, trust=trust.without(*(key for key in passed if passed[key] == stored[key]))
-    )
+    named_again = [key for key in passed if passed[key] == stored[key]]
+    return dataclasses.replace(config, trust=trust.without(*named_again))
+
+
+def _by_setting(env: Any, model: Any, roles: Scripts) -> dict[str, Any]:
+    scripts = {f"fixed_agents.{name}": role for name, role in (roles or {}).items()}
+    return {"env": env, "model": model} | scripts
 
 
 def _with_env(config: Config, env: Any) -> tuple[Config, Environment]:

@@ -83,7 +83,7 @@ def stored_calls(checkpoint: Checkpoint, trust: Trust, has_callback: bool) -> li
     written = yaml_text.parse(text, len(text), len(text))[0]["calls"]
     calls = _mapped(lambda named: checkpoint.arrays["calls"][named[_ARRAY]], written)
     if not trust.is_given and checkpoint.state.get("env_calls_seal") != seals.sign(text):
-        doubted = [call[0] for call in calls if not is_plain(call) or "__" in "".join(texts(call))]
+        doubted = [call[0] for call in calls if not _is_harmless(call)]
         doubts = {"calls of the environment's methods, in checkpoint.json": repr(doubted)} if doubted else {}
         dataclasses.replace(trust, doubts=doubts).check_all()
     # Earlier releases stored only the name of a call with other arguments.
@@ -93,6 +93,11 @@ def stored_calls(checkpoint: Checkpoint, trust: Trust, has_callback: bool) -> li
             "Resume in Python, with a callback that makes that call again."
         )
     return [call for call in calls if call[1] is not None]
+
+
+def _is_harmless(call: list[Any]) -> bool:
+    """Whether it reaches only public names, and passes no path or other name of code."""
+    return is_plain(call) and not any(text.startswith("_") for text in texts(call))
 
 
 def _copied(array: np.ndarray) -> np.ndarray:
