@@ -112,14 +112,14 @@ def test_an_array_in_a_call_is_kept_and_what_cannot_be_kept_is_refused(train):
         train("a2c", Counter, callback=lambda update: update.call("reset", options=object()), **TINY)
 
 
-def test_a_setting_that_a_callback_assigns_is_honoured_or_named(train):
+def test_a_setting_that_a_callback_assigns_is_honoured_or_refused(train):
     def assign(update):
-        update.agent.alg.entropy_coeff, update.agent.alg.tau = 0.9, 0.5
+        update.agent.alg.entropy_coeff = 0.9
+        with pytest.raises(pa.InputError, match=r"alg\.tau would have no effect"):
+            update.agent.alg.tau = 0.5
 
-    with pytest.warns(UserWarning, match="alg.tau has no effect"):
-        assert train("sac", "Pendulum-v1", callback=assign, **TINY).agent.alg.alpha.item() == pytest.approx(
-            0.9
-        )
+    run = train("sac", "Pendulum-v1", callback=assign, learning_starts=16, **TINY)
+    assert run.agent.alg.alpha.item() == pytest.approx(0.9)
 
 
 def test_a_script_that_chooses_a_fraction_is_refused(train):
