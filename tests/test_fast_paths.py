@@ -1,6 +1,7 @@
 """Each fast path against Paddle's stock way."""
 
 import copy
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -12,7 +13,7 @@ from gymnasium import spaces
 from paddle import nn
 
 import parl_agents as pa
-from parl_agents.backend import modes
+from parl_agents.backend import devices, modes
 from parl_agents.backend.layers import Linear
 from parl_agents.backend.onednn import dnnl, passes
 from parl_agents.backend.process import mkl_kernels
@@ -97,14 +98,38 @@ def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
     assert 0 < sum(plan.size for _, plan in passes.Pass._shelf._plans) <= 20e6
 
 
-def test_a_program_that_still_holds_an_output_ends_in_silence():
-    program = (
-        "import parl_agents, paddle\n"
-        "from parl_agents.models.image_encoders import small\n"
-        "y = small((4, 42, 42))(paddle.zeros([2, 4, 42, 42]))"
-    )
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert "Traceback" not in ended.stderr
+def test_a_program_starts_no_openmp_team_and_ends_in_silence_while_it_holds_an_output():
+    program = """
+import parl_agents, paddle, psutil
+from parl_agents._runtime import cores
+from parl_agents.models.image_encoders import small
+parl_agents.Model
+before = psutil.Process().num_threads()
+y = small((4, 42, 42))(paddle.zeros([256, 4, 42, 42]))
+assert psutil.Process().num_threads() <= before + cores() - 1
+"""
+    env = os.environ | {"OMP_NUM_THREADS": "4"}
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=env)
+    assert not ended.returncode and "Traceback" not in ended.stderr
+
+
+def test_weights_on_another_device_never_reach_onednn(fast_paths):
+    layer, x = Conv2D(2, 3, 3), paddle.ones([1, 2, 5, 5])
+    on_gpu = mock.Mock(is_cpu_place=lambda: False)
+    with mock.patch.object(type(layer.weight), "place", on_gpu, create=True):
+        stock = layer(x)
+    assert not fast_paths["oneDNN"]
+    np.testing.assert_allclose(layer(x), stock, atol=1e-5)
+    assert fast_paths["oneDNN"]
+
+
+@pytest.mark.parametrize(("layer", "device"), [(nn.Linear(4, 64), "cpu"), (nn.Conv2D(1, 1, 3), "gpu")])
+def test_auto_takes_a_gpu_only_for_a_large_model(monkeypatch, layer, device):
+    chosen = []
+    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(paddle, "set_device", chosen.append)
+    devices.choose_device("auto", lambda: [layer])
+    assert chosen[-1] == device
 
 
 def test_two_passes_that_wait_for_their_gradients_keep_their_own_activations():

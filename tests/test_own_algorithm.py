@@ -337,6 +337,26 @@ def test_a_graph_follows_a_models_number_and_an_attribute_that_comes_late(train)
     assert pa.load(compiled.dir).alg.model.temperature == pytest.approx(0.7**7)
 
 
+def test_a_shared_config_is_rewound_by_a_resume_but_not_by_loading_weights():
+    shared = {"scale": 1.0, "key": "hunter2"}
+
+    def make():
+        (model := Annealed(Box(0, 1, (1,)), Discrete(2))).config = shared
+        (alg := A2C(model)).refresh()
+        return alg
+
+    trained, loaded, resumed = make(), make(), make()
+    shared["scale"] = 2.0
+    weights, state = trained.get_weights(), trained.get_state()
+    assert not any(b"hunter2" in array.tobytes() for array in (weights | state).values())
+    shared["scale"] = 3.0
+    loaded.set_weights(weights)
+    assert loaded.model.config == {"scale": 2.0, "key": "hunter2"} and shared["scale"] == 3.0
+    resumed.set_weights(weights)
+    resumed.set_state(state)
+    assert resumed.model.config is shared and shared["scale"] == 2.0
+
+
 class Biased(DQN):
     """Acts by its target network, a layer of its own and a number that training changes."""
 

@@ -35,7 +35,7 @@ class Attributes:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The algorithm's numbers, arrays, tensors and layers."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for name, value in self._of_algorithm().items():
             if isinstance(value, nn.Layer):
                 found |= {f"{name}/{key}": array for key, array in get_weights(value).items()}
@@ -67,7 +67,7 @@ class Attributes:
                 "a list of layers; or save it yourself in get_state and set_state."
             ) from None
 
-    def changes(self, with_algorithm: bool, left_out: Collection[str]) -> dict[str, np.ndarray]:
+    def changes(self, with_algorithm: bool = False, left_out: Collection[str] = ()) -> dict[str, np.ndarray]:
         """What a new agent would lack: the Python values that have ever changed, and new kinds of layer."""
         encoded = self._encoded(self._in_model() | (self._python_values(left_out) if with_algorithm else {}))
         self._unchanged = {key: one for key, one in self._unchanged.items() if encoded.get(key, one) == one}
@@ -88,28 +88,37 @@ class Attributes:
             )
         self._kinds = None  # The run's first model may still be the one that its config names.
 
-    def set(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Take what the methods above gave. Other keys are passed over."""
+    def take(self, arrays: Mapping[str, np.ndarray], resuming: bool) -> None:
+        """Take what the methods above gave. Other keys are passed over.
+
+        Only a resumed run changes objects in place, as a global may be shared with an agent that is learning.
+        """
         algorithm, own = self._algorithm, vars(self._algorithm)
         for name in dict.fromkeys(key.partition("/")[0] for key in arrays if "/" in key):
             if name != "model" and isinstance(layer := getattr(algorithm, name, None), nn.Layer):
                 set_weights(layer, under(arrays, f"{name}/"))
+        self._set_python_values(under(arrays, _JSON), resuming)
         for key, array in arrays.items():
-            name = key.removeprefix(_TENSOR).removeprefix(_JSON)
-            if name.startswith(_IN_MODEL):
-                path, _, attribute = name.removeprefix(_IN_MODEL).rpartition(":")
-                if (layer := self._layers().get(path)) is not None:
-                    vars(layer)[attribute] = self._values.decode(json.loads(array.tobytes()), name)
-            elif not name.isidentifier():
+            if not (name := key.removeprefix(_TENSOR)).isidentifier():
                 continue
-            elif key.startswith(_JSON):
-                own[name] = self._values.decode(json.loads(array.tobytes()), name)
-            elif isinstance(own.get(name), Parameter):
+            if isinstance(own.get(name), Parameter):
                 own[name].set_value(array)
             elif key.startswith(_TENSOR):
                 own[name] = paddle.to_tensor(array)
             else:
                 own[name] = array.copy() if array.ndim else array.item()
+
+    def _set_python_values(self, arrays: Mapping[str, np.ndarray], in_place: bool) -> None:
+        if not arrays:
+            return
+        values = self._python_values() | self._in_model()
+        present, layers = self._encoded({key: values[key] for key in values.keys() & arrays}), self._layers()
+        for key, array in arrays.items():
+            path, is_in_model, name = key.removeprefix(_IN_MODEL).rpartition(":")
+            holder = layers.get(path) if is_in_model else None if name in _ELSEWHERE else self._algorithm
+            text = array.tobytes().decode()
+            if holder is not None and (in_place or text != present.get(key)):
+                vars(holder)[name] = self._values.decode(json.loads(text), key, in_place)
 
     def _python_values(self, left_out: Collection[str] = ()) -> dict[str, Any]:
         return {

@@ -193,17 +193,17 @@ class Learner(Algorithm, Generic[_Settings]):
         super().set_weights(
             {name: array for name, array in params.items() if not name.startswith(ATTRIBUTES)}
         )
-        self._attributes.set(own)
+        self._attributes.take(own, resuming=False)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """What learning needs beside the weights to go on as if it had never stopped."""
         self.refresh()
         own = self._attributes.arrays() | self._attributes.others(self._mentioned("get_state"))
-        return learner_state.gather(self, self._attributes.frozen_at_first) | own
+        return learner_state.gather(self, self._attributes.frozen_at_first) | own | self._attributes.changes()
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Take what `get_state` gave."""
-        self._attributes.set(state)
+        self._attributes.take(state, resuming=True)
         learner_state.restore(self, state)
         self.refresh()
 

@@ -1,31 +1,33 @@
 """The lists, dicts and helper objects of an algorithm or a model, as arrays that a checkpoint can hold.
 
 No class is ever looked up by a stored name. So plain data are rebuilt, while any other object has to be
-one that the constructor makes, and only its contents are put back.
+one that the constructor makes, and only its contents are stored.
 """
 
 from __future__ import annotations
 
 import base64
 import collections
+import copy
 import functools
 import inspect
 import logging
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from parl_agents.backend.python_state import is_constant, is_plain_object
+from parl_agents.backend.python_state import MISSING, is_constant, is_plain_object, refill
 from parl_agents.backend.tensors import Parameter
 from parl_agents.errors import InputError
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_MUTABLE = (list, set, dict, collections.deque)
 _DEEPEST = 20
 
 
@@ -50,15 +52,23 @@ class PythonValues:
 
     def encode(self, value: Any, path: str, saved: Collection[int] = (), depth: int = 0) -> Any:
         """`value` in JSON's types. `saved` has the ids of the objects whose contents are left out."""
-        kind, made = type(value), self._made.get(path)
+        made = self._made.get(path, MISSING)
+        # Text that the constructor sets may be a secret, and it will set it again.
+        is_same_text = isinstance(value, str) and isinstance(made, str) and value == made
+        if is_same_text or (value is made and (id(value) in saved or is_fixed(value))):
+            return ["made"]
+        encoded = self._contents(value, made, path, saved, depth)
+        is_mutable = isinstance(value, (*_MUTABLE, np.ndarray)) or _is_helper(value)
+        return ["in place", encoded] if value is made and is_mutable else encoded
+
+    def _contents(self, value: Any, made: Any, path: str, saved: Collection[int], depth: int) -> Any:
+        kind = type(value)
 
         def parts() -> list[Any]:
             return [self.encode(part, f"{path}/{key}", saved, depth + 1) for key, part in _parts(value)]
 
         if value is None or kind in (bool, int, float, str):
             return value
-        if path in self._made and (id(value) in saved or is_fixed(value)) and value is made:
-            return ["made"]
         if depth > _DEEPEST:
             raise Unsavable(f"{path.partition('/')[0]} is nested too deeply, or refers to itself")
         if isinstance(value, (np.ndarray, np.generic, Tensor)) and not isinstance(value, Parameter):
@@ -87,43 +97,52 @@ class PythonValues:
             return ["object", parts(), list(vars(value))]
         raise Unsavable(f"{path.replace('/', '.')} is a {kind.__name__}, which a checkpoint cannot hold")
 
-    def decode(self, encoded: Any, path: str) -> Any:
-        """What `encode` was given. Objects that the constructor made are changed in place."""
+    def decode(self, encoded: Any, path: str, in_place: bool) -> Any:
+        """What `encode` was given. With `in_place`, the constructor's own objects get their contents back.
+
+        Whatever else refers to them then stays in step. That may be a global, which other agents read too.
+        """
         if not isinstance(encoded, list):
             return encoded
         form, *fields = encoded
+
+        def parts(keys: Iterable[Any] | None = None) -> dict[Any, Any]:
+            pairs = enumerate(fields[0]) if keys is None else zip(keys, fields[0], strict=True)
+            return {key: self.decode(part, f"{path}/{key}", in_place) for key, part in pairs}
+
         if form in ("tensor", "array", "scalar"):
             array = np.frombuffer(base64.b64decode(fields[2]), str(fields[0])).reshape(fields[1]).copy()
             return paddle.to_tensor(array) if form == "tensor" else array if form == "array" else array[()]
         if form == "bytes":
             return bytes.fromhex(fields[0])
-        if form in _SEQUENCES or form == "deque":
-            items = [self.decode(part, f"{path}/{i}") for i, part in enumerate(fields[0])]
-            return collections.deque(items, fields[1]) if form == "deque" else _SEQUENCES[form](items)
+        if form in _SEQUENCES:
+            return _SEQUENCES[form](parts().values())
+        if form == "deque":
+            return collections.deque(parts().values(), fields[1])
+        made = self._made.get(path, MISSING)
         if form in _MAPPINGS or form == "defaultdict":
-            items = self._decoded(self.decode(fields[1], f"{path}/keys"), fields[0], path)
+            items = parts(self.decode(fields[1], f"{path}/keys", False))
             if form in _MAPPINGS:
-                return _MAPPINGS[form](dict(items))
-            factory = getattr(self._made.get(path), "default_factory", _FACTORIES.get(fields[2]))
-            return collections.defaultdict(factory, items)
-        if path not in self._made:
-            raise InputError(
-                f"The checkpoint has the state of {path}, which the constructor no longer makes."
-            )
-        made = self._made[path]
-        if form == "record":
-            return made._make(self.decode(part, f"{path}/{i}") for i, part in enumerate(fields[0]))
-        if form == "generator":
-            _GENERATORS[type(made)][1](made, self.decode(fields[0], path))
-        elif form == "object":
-            vars(made).update(self._decoded(fields[1], fields[0], path))
-        return made
-
-    def _decoded(self, keys: list[Any], parts: list[Any], path: str) -> list[tuple[Any, Any]]:
-        return [(key, self.decode(part, f"{path}/{key}")) for key, part in zip(keys, parts, strict=True)]
+                return _MAPPINGS[form](items)
+            return collections.defaultdict(getattr(made, "default_factory", _FACTORIES.get(fields[2])), items)
+        if form == "in place":
+            value = self.decode(fields[0], path, in_place)
+            return _refilled(made, value) if in_place else value
+        if form == "made" and made is not MISSING:
+            return made
+        if form == "record" and _is_record(made):
+            return made._make(parts().values())
+        if form == "generator" and type(made) in _GENERATORS:
+            value = made if in_place else copy.deepcopy(made)
+            _GENERATORS[type(made)][1](value, self.decode(fields[0], path, False))
+            return value
+        if form == "object" and _is_helper(made):
+            vars(value := copy.copy(made)).update(parts(fields[1]))
+            return value
+        raise InputError(f"The checkpoint has the state of {path}, which the constructor no longer makes.")
 
     def _note(self, value: Any, path: str, seen: set[int]) -> None:
-        if value is None or isinstance(value, (int, float, str, np.ndarray)):
+        if value is None or isinstance(value, (int, float)):
             return
         self._made[path] = value
         if id(value) not in seen:
@@ -149,6 +168,20 @@ def is_fixed(value: Any) -> bool:
     return is_code or is_constant(value) or isinstance(value, (logging.Logger, functools.partial))
 
 
+def _refilled(made: Any, value: Any) -> Any:
+    """`made` with the contents of `value`, if they fit into it."""
+    if type(made) is not type(value) or getattr(made, "shape", None) != getattr(value, "shape", None):
+        return value
+    if isinstance(made, np.ndarray):
+        if made.flags.writeable:
+            made[...] = value
+    elif isinstance(made, _MUTABLE):
+        refill(made, value)
+    else:
+        refill(vars(made), vars(value))
+    return made
+
+
 def _is_record(value: Any) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_make")
 
@@ -160,7 +193,7 @@ def _is_helper(value: Any) -> bool:
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, (*_SEQUENCES.values(), collections.deque)):
+    if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         return list(enumerate(value))
     return list(
         value.items() if isinstance(value, dict) else vars(value).items() if _is_helper(value) else ()

@@ -55,7 +55,7 @@ def obstacle(roots: Iterable[nn.Layer]) -> str | None:
 
 def is_small(model: nn.Layer) -> bool:
     """Whether its time goes to starting operations. Convolutions or many weights make it arithmetic."""
-    has_convolutions = any(isinstance(layer, (nn.Conv2D, nn.Conv3D)) for layer in model.sublayers())
+    has_convolutions = any(isinstance(layer, (nn.Conv2D, nn.Conv3D)) for layer in modes.layers_in([model]))
     return not has_convolutions and sum(math.prod(one.shape) for one in model.parameters()) <= _MOST_WEIGHTS
 
 

@@ -72,6 +72,12 @@ def own_attributes(layer: nn.Layer) -> dict[str, Any]:
     return {name: value for name, value in vars(layer).items() if name not in _LAYER_INTERNALS}
 
 
+def refill(container: Any, contents: Any) -> None:
+    """Give a list, deque, set or dict other contents."""
+    container.clear()
+    (container.update if hasattr(container, "update") else container.extend)(contents)
+
+
 def names_in(code: types.CodeType) -> set[str]:
     """The attributes, globals, keywords and strings that this code mentions."""
     return texts_in(code).union(*(one.co_names for one in _with_nested(code)))
@@ -253,10 +259,7 @@ class PythonState:
         self._places.append(_Place(name, read, write, read()))
 
     def _watch_contents(self, name: str, container: Any) -> None:
-        def write(earlier: Any) -> None:
-            container.clear()
-            (container.update if hasattr(container, "update") else container.extend)(earlier)
-
+        write = functools.partial(refill, container)
         self._places.append(_Place(name, lambda: container, write, copy.copy(container)))
 
     def _count(self, values: int, name: str) -> None:

@@ -27,6 +27,8 @@ def is_gym_version_ge(compare_version: str) -> bool:
 class Forwarding(gymnasium.Wrapper[Any, Any, Any, Any]):
     """As in Gym, it has the attributes of all that it wraps. That need not be a `gymnasium.Env`."""
 
+    env: Any
+
     def __init__(self, env: Any) -> None:
         super().__init__(gymnasium.Env())
         self.env = env
