@@ -126,6 +126,16 @@ def test_weights_of_a_layer_that_changed_its_kind_need_a_model_of_that_kind(trai
     assert same_weights(loaded.get_weights(), run.agent.get_weights())
 
 
+def test_weights_of_a_model_whose_activation_was_swapped_need_that_activation():
+    trained, new = (PPO(Layered()) for _ in range(2))
+    for alg in (trained, new):
+        alg.model.activation = nn.functional.relu
+        alg.refresh()
+    trained.model.activation = nn.functional.gelu
+    with pytest.raises(pa.InputError, match="activation was changed to gelu"):
+        new.set_weights(trained.get_weights())
+
+
 def test_a_resume_with_a_trunk_newly_frozen_goes_on(train):
     run = train("ppo", "CartPole-v1", model=Layered, steps=32, **TINY)
     agent = pa.resume(run.dir, 64, model=functools.partial(Layered, frozen=True), quiet=True).agent

@@ -1,6 +1,7 @@
 """Algorithms from outside the package: those of the manual, as a module `mine`, and some with state."""
 
 import collections
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -204,18 +205,24 @@ def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impur
         np.testing.assert_allclose(weights[key], array, atol=1e-5)
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    total: int
+
+
 class Remembering(A2C):
     def __init__(self, model, **settings):
         super().__init__(model, **settings)
         self.history, self.recent, self.phase = [], collections.deque(maxlen=2), None
         self.helper = types.SimpleNamespace(rng=np.random.default_rng(0), seen=collections.Counter(), act=abs)
+        self.last = Frozen(0)
         self.decay, self.aliases = LinearDecayScheduler(1.0, 9), model.parameters()
 
     def update(self, rollout):
         self.history.append({(1, "a"): np.float32(self.helper.rng.random()), 2: [math.inf, np.arange(2)]})
         self.recent.append({self.decay.step()})
         self.helper.seen[len(self.history) % 2] += 1
-        self.phase = f"after {len(self.history)}"
+        self.phase, self.last = f"after {len(self.history)}", Frozen(self.last.total + 1)
         return super().update(rollout)
 
 
@@ -223,7 +230,7 @@ def test_lists_and_helper_objects_are_kept_over_a_resume(train):
     run = functools.partial(train, Remembering, "CartPole-v1", **TINY)
     whole, resumed = run(steps=48).agent.alg, pa.resume(run(steps=32).dir, 48, quiet=True).agent.alg
     assert len(resumed.history) == 3 and resumed.aliases[0] is resumed.model.parameters()[0]
-    for read in ("history", "recent", "phase", "helper.seen", "helper.act"):
+    for read in ("history", "recent", "phase", "last", "helper.seen", "helper.act"):
         assert len({repr(operator.attrgetter(read)(alg)) for alg in (whole, resumed)}) == 1
 
 

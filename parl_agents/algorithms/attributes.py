@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -29,8 +30,8 @@ class Attributes:
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
         self.frozen_at_first = {name for name, one in algorithm.model.named_parameters() if one.stop_gradient}
-        self._kinds: dict[str, str] | None = self._present_kinds()
         self._values = PythonValues(self._of_algorithm() | self._in_model())
+        self._kinds: dict[str, str] | None = self._present_kinds()
         self._unchanged = self._encoded(self._python_values() | self._in_model())
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -82,7 +83,7 @@ class Attributes:
         theirs, ours = json.loads(arrays[_LAYERS].tobytes()), self._present_kinds()
         if odd := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
             raise InputError(
-                f"The layer {odd[0]} was changed to {theirs.get(odd[0])} during training, and this model "
+                f"The part {odd[0]} was changed to {theirs.get(odd[0])} during training, and this model "
                 f"has {ours.get(odd[0])}. Pass a model= that builds the layers as they were then. Worker "
                 "processes build their own model, so change layers only with actors=0."
             )
@@ -135,7 +136,12 @@ class Attributes:
         return dict(modes.named_layers(self._algorithm.model))
 
     def _present_kinds(self) -> dict[str, str]:
-        return {name: type(layer).__name__ for name, layer in self._layers().items() if name}
+        """Of the model's layers, and of the functions that it holds, such as an activation."""
+        return {name: type(layer).__name__ for name, layer in self._layers().items() if name} | {
+            key.removeprefix(_IN_MODEL).replace(":", ".").lstrip("."): value.__name__
+            for key, value in self._in_model().items()
+            if inspect.isfunction(value) and self._values.was_made(key)
+        }
 
     def _in_model(self) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import collections
 import copy
+import dataclasses
 import functools
 import inspect
 import logging
@@ -94,7 +95,7 @@ class PythonValues:
         elif kind is type(made) and kind in _GENERATORS:
             return ["generator", self.encode(_GENERATORS[kind][0](value), path)]
         elif kind is type(made) and _is_helper(value):
-            return ["object", parts(), list(vars(value))]
+            return ["object", parts(), list(_fields(value))]
         raise Unsavable(f"{path.replace('/', '.')} is a {kind.__name__}, which a checkpoint cannot hold")
 
     def decode(self, encoded: Any, path: str, in_place: bool) -> Any:
@@ -137,8 +138,7 @@ class PythonValues:
             _GENERATORS[type(made)][1](value, self.decode(fields[0], path, False))
             return value
         if form == "object" and _is_helper(made):
-            vars(value := copy.copy(made)).update(parts(fields[1]))
-            return value
+            return _with_fields(copy.copy(made), parts(fields[1]))
         raise InputError(f"The checkpoint has the state of {path}, which the constructor no longer makes.")
 
     def _note(self, value: Any, path: str, seen: set[int]) -> None:
@@ -178,7 +178,7 @@ def _refilled(made: Any, value: Any) -> Any:
     elif isinstance(made, _MUTABLE):
         refill(made, value)
     else:
-        refill(vars(made), vars(value))
+        _with_fields(made, _fields(value))
     return made
 
 
@@ -189,12 +189,28 @@ def _is_record(value: Any) -> bool:
 def _is_helper(value: Any) -> bool:
     """Paddle's optimisers keep their state under names that differ from process to process."""
     is_paddles = isinstance(value, (nn.Layer, Tensor, paddle.optimizer.Optimizer))
-    return is_plain_object(value) and not (is_paddles or is_fixed(value))
+    return (is_plain_object(value) or dataclasses.is_dataclass(value)) and not (is_paddles or is_fixed(value))
+
+
+def _fields(helper: Any) -> dict[str, Any]:
+    if hasattr(helper, "__dict__"):
+        return vars(helper)
+    return {field.name: getattr(helper, field.name) for field in dataclasses.fields(helper)}
+
+
+def _with_fields(helper: Any, fields: Mapping[str, Any]) -> Any:
+    """Past the checks of a frozen class."""
+    for name, value in fields.items():
+        if hasattr(helper, "__dict__"):
+            vars(helper)[name] = value
+        else:
+            object.__setattr__(helper, name, value)
+    return helper
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         return list(enumerate(value))
     return list(
-        value.items() if isinstance(value, dict) else vars(value).items() if _is_helper(value) else ()
+        value.items() if isinstance(value, dict) else _fields(value).items() if _is_helper(value) else ()
     )
