@@ -131,8 +131,8 @@ def test_weights_of_a_model_whose_activation_was_swapped_need_that_activation():
     for alg in (trained, new):
         alg.model.activation = nn.functional.relu
         alg.refresh()
-    trained.model.activation = nn.functional.gelu
-    with pytest.raises(pa.InputError, match="activation was changed to gelu"):
+    trained.model.activation = nn.functional.elu
+    with pytest.raises(pa.InputError, match="activation was changed to elu"):
         new.set_weights(trained.get_weights())
 
 

@@ -72,16 +72,17 @@ def _optimizer_of(group: str, kind: type) -> str:
     steps = [
         method.__code__
         for name, method in methods_of(kind.__mro__)
-        if name != "minimize" and {"minimize", "gradients"} & names_in(method.__code__)
+        if name == "objectives"
+        or (name != "minimize" and {"minimize", "gradients"} & names_in(method.__code__))
     ]
     named = set().union(*map(texts_in, steps))
-    # Keywords that are passed as a dict may have any name.
-    if group in named or any(
-        step.opname == "DICT_MERGE" for code in steps for step in dis.get_instructions(code)
-    ):
+    # Keywords that are passed as a dict may have any name, unless that dict is the one of `objectives`.
+    others = [code for code in steps if "objectives" not in code.co_names]
+    is_open = any(step.opname == "DICT_MERGE" for code in others for step in dis.get_instructions(code))
+    if group in named or is_open or not steps:
         return group
-    if "model" in named or not steps:
-        return "model" if steps else group
+    if "model" in named:
+        return "model"
     raise InputError(
         f"No loss of {kind.__name__} moves the group {group!r} of parameter_groups. Add its parameters to "
         f"another group, or call minimize(batch, {group}=LOSS) in train_step."
