@@ -33,7 +33,7 @@ CASES = {name: case.settings for name, case in speed.CASES.items()} | {
 MKL = "MKL's kernels"
 # By measure: its case, and what takes the place of each part of it. Text names the stand-in.
 BY_RUN = {
-    "static graphs": ("ppo-halfcheetah", {BACKEND + "graphs.is_worthwhile": lambda model: False}),
+    "static graphs": ("ppo-halfcheetah", {BACKEND + "graphs.is_small": lambda model: False}),
     "flat optimiser": ("ppo-halfcheetah", {BACKEND + "optimizer._Flat": BACKEND + "optimizer:_Stock"}),
     "oneDNN": ("ppo-pong", {BACKEND + "onednn.dnnl.library": lambda: None}),
     "oneDNN within graphs": ("sac-halfcheetah", {BACKEND + "onednn.sequential._LEAST_FOR_A_CALL": math.inf}),

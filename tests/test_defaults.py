@@ -144,20 +144,20 @@ def test_what_the_normalisers_hide_is_named(recwarn, warned):
 )
 def test_a_setting_without_effect_is_named(algorithm, settings, message):
     with pytest.warns(UserWarning, match=message):
-        idle.warn(*plan(algorithm, functools.partial(Cue, True), None, settings), settings)
+        idle.check(*plan(algorithm, functools.partial(Cue, True), None, settings), settings)
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "FrozenLake-v1", "ALE/Pong-v5"])
 def test_a_scale_for_observations_that_are_not_standardised_is_named(env, warned):
     settings = {"normalize_observations": True, "observation_scale": 0.5}
-    idle.warn(*plan("ppo", env, None, settings), settings)
+    idle.check(*plan("ppo", env, None, settings), settings)
     assert ("observation_scale: that has no effect" in warned()) == (env != "Pendulum-v1")
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "es"])
 def test_a_whole_config_has_no_such_setting(algorithm, warned):
     flat = plan(algorithm, "Pendulum-v1", None, {})[0].flat()
-    idle.warn(*plan(algorithm, "Pendulum-v1", None, flat), flat)
+    idle.check(*plan(algorithm, "Pendulum-v1", None, flat), flat)
     assert not warned()
 
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from parl_agents.actors.links import Host
 from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, by_policy, for_each_policy
 from parl_agents.data.rollout import Experience, Trial
 from parl_agents.errors import InputError
-from parl_agents.preprocessors.moments import Moments
 from parl_agents.settings.groups import ActorSettings
 
 if TYPE_CHECKING:
@@ -42,7 +41,10 @@ def draw_seeds(agent: LearningAgent) -> np.ndarray:
 
 
 def try_pairs(collector: Collector, seeds: np.ndarray) -> Experience:
-    """Whole episodes with each row's noise added to the weights, and subtracted."""
+    """Whole episodes with each row's noise added to the weights, and subtracted.
+
+    In a turn-based game, each of the two plays every side once, so that neither gains by moving first.
+    """
     policies, played = collector.agent.policies, []
     trials: dict[str, list[Trial]] = {name: [] for name in policies}
     for row in seeds.tolist():
@@ -51,10 +53,10 @@ def try_pairs(collector: Collector, seeds: np.ndarray) -> Experience:
             with contextlib.ExitStack() as stack:
                 for name, policy in policies.items():
                     stack.enter_context(policy.alg.perturbed(seed_of[name], sign))
-                experience = collector.collect(0)
-            for name, part in by_policy(experience).items():
+                games = [collector.collect(0) for _ in range(collector.agent.sides)]
+            for name, part in by_policy(Experience.join(games)).items():
                 returns[name].append(policies[name].alg.fitness(*part.rollouts))
-            played.append(for_each_policy(experience, lambda *_: {"rollouts": []}))
+            played += [for_each_policy(one, lambda *_: {"rollouts": []}) for one in games]
         for name in policies:
             if not np.isnan(returns[name]).any():
                 trials[name].append(Trial(seed_of[name], *returns[name]))
@@ -62,9 +64,11 @@ def try_pairs(collector: Collector, seeds: np.ndarray) -> Experience:
     return for_each_policy(joined, lambda name, part: {"trials": trials[name], "statistics": _merged(part)})
 
 
-def _merged(part: Experience) -> list[dict[str, Moments]]:
+def _merged(part: Experience) -> list[dict[str, Any]]:
     each = part.statistics
-    return [{path: functools.reduce(Moments.merge, (one[path] for one in each)) for path in each[0]}]
+    return [
+        {path: functools.reduce(type(each[0][path]).merge, (one[path] for one in each)) for path in each[0]}
+    ]
 
 
 class Population(Replicas):

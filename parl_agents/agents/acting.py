@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -24,13 +24,20 @@ from parl_agents.data.steps import ActionOutput, PolicyInput, Step
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
+from parl_agents.models.built_in import entity_sets
 from parl_agents.models.distributions.noise import CorrelatedNoise
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked
 from parl_agents.settings.groups import AgentSettings
+from parl_agents.settings.policy import SETTINGS
 
-NO_MASK = "This agent was trained with action masks. Without action_mask= it may take forbidden actions."
+NO_MASK = (
+    "This agent was trained with action masks, and without one it would take forbidden actions. Pass the "
+    "environment's mask as action_mask=, or a mask of ones if every action is allowed."
+)
+_JUMP = 5.0
+"""If the unit of rewards grows by this factor at once, gradients of earlier updates are no guide any more."""
 _RECORDED = ("log_prob", "dist_params", "value")
 
 
@@ -41,7 +48,7 @@ class ActingAgent(LearningAgent):
     members = 1
     """How many agents of an environment follow this policy."""
     expects_mask = False
-    """It was trained with action masks from `info`, so a call without one is warned of."""
+    """It was trained with action masks from `info`, so a call without one is refused."""
 
     def __init__(
         self, algorithm: Learner[Any], observation_space: Any, action_space: Any, **settings: Any
@@ -56,6 +63,7 @@ class ActingAgent(LearningAgent):
             AgentSettings.parse(settings),
             algorithm.settings.gamma,
             self.hooks.raw_inputs,
+            entity_sets(algorithm.model),
         )
         self.mask_in_obs = isinstance(observation_space, Dict) and spaces.MASK_KEY in observation_space.spaces
         self.resize: FramePreprocessor | None = None
@@ -71,6 +79,10 @@ class ActingAgent(LearningAgent):
     @property
     def policy_of(self) -> Mapping[str, str]:
         return {SOLO: SOLO}
+
+    @property
+    def has_memory(self) -> bool:
+        return bool(nests.leaves(self.state_form))
 
     def act(
         self,
@@ -104,7 +116,7 @@ class ActingAgent(LearningAgent):
         else:
             outputs.check_state(state, self.state_form, batch, "The state")
         if action_mask is None and self.expects_mask:
-            warnings.warn(NO_MASK, stacklevel=2)
+            raise InputError(NO_MASK)
         mask = (
             None if action_mask is None else action_forms.flat_mask(self.action_space, action_mask, (batch,))
         )
@@ -113,8 +125,13 @@ class ActingAgent(LearningAgent):
         )
 
     def update(self, experience: Experience) -> dict[str, float]:
-        with self.preprocessing.absorbing(experience.statistics), self.alg.updating():
-            return self._learn_from(experience)
+        rewards = self.preprocessing.rewards
+        unit = rewards.unit if rewards and rewards.moments.samples else math.inf
+        with self.preprocessing.absorbing(experience.statistics):
+            if rewards and rewards.unit > _JUMP * unit:  # A rare large reward has just proved to recur.
+                self._forget_gradients()
+            with self.alg.updating():
+                return self._learn_from(experience)
 
     def get_weights(self) -> Weights:
         """The model's weights, and the normalisers' statistics."""
@@ -122,7 +139,9 @@ class ActingAgent(LearningAgent):
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self.preprocessing.check(weights)
-        super().set_weights({name: array for name, array in weights.items() if not name.startswith(PREFIX)})
+        super().set_weights(
+            {name: array for name, array in weights.items() if not name.startswith((PREFIX, SETTINGS))}
+        )
         self.preprocessing.set_weights(weights)
 
     # The rest is for the package's actors and training loop.
@@ -192,6 +211,11 @@ class ActingAgent(LearningAgent):
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
         raise NotImplementedError
+
+    def _forget_gradients(self) -> None:
+        """Otherwise Adam would take steps that are too small for thousands of updates."""
+        self.alg.engine.set_state({})
+        self.alg.refresh()
 
     def _correlated_share(self) -> float:
         return self.alg.settings.correlated_noise * (1 - self.alg.progress)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 
 from parl_agents._nests import Nest
 from parl_agents.core.agent import Agent
 from parl_agents.data.rollout import Experience
 from parl_agents.data.steps import Step
+from parl_agents.errors import InputError
+from parl_agents.settings.policy import SETTINGS, policy_settings
 
 
 class LearningAgent(Agent):
@@ -20,6 +25,8 @@ class LearningAgent(Agent):
     action_space: Any
     pool: Any = None
     """In self-play, its `OpponentPool`."""
+    sides: int = 1
+    """In a turn-based game, how many players it moves for: in each game the next one."""
     config: Any = None
     """That of the run which it comes from, if any. An evaluation takes the environment from it."""
 
@@ -57,7 +64,19 @@ class LearningAgent(Agent):
 
     def predict(self, obs: Nest, action_mask: Any = None) -> Nest:
         """Greedy actions for a batch of raw observations. A model with memory needs `act`."""
+        if any(policy.has_memory for policy in self.policies.values()):
+            raise InputError(
+                "This policy has a memory, and predict would treat every step as an episode's first. Use "
+                "step = agent.act(obs, state, greedy=True), and pass step.state on to the next call."
+            )
         return self.act(obs, greedy=True, action_mask=action_mask).action
+
+    def save(self, save_path: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+        """Write the weights, or those of `model`. A run's agent adds the settings that `init_from` needs."""
+        if model is not None or self.config is None:
+            return super().save(save_path, model)
+        settings = np.frombuffer(json.dumps(policy_settings(self.config.flat())).encode(), np.uint8)
+        paddle.save(self.get_weights() | {SETTINGS: settings}, os.fspath(save_path))
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Learn from what actors collected. Returns the metrics."""

@@ -37,7 +37,7 @@ class PolicyAgent(ActingAgent):
         self, obs: Nest, actions: Nest, advantages: Any, target_values: Any, action_mask: Any = None
     ) -> dict[str, float]:
         """Learn from a flat batch that the caller collected. Returns the metrics."""
-        if nests.leaves(self.initial_state(1)):
+        if self.has_memory:
             raise InputError("A model with memory cannot learn from a flat batch. Use update, with actors.")
         obs = checked(self.observation_space, obs)
         actions = action_forms.from_env(self.action_space, actions)
@@ -66,9 +66,7 @@ class PolicyAgent(ActingAgent):
             metrics = self.alg.update_on_batch(batch)
             with self.alg.inference():
                 metrics |= mean_scale(self.alg.evaluate_actions(batch).policy.parameters(), batch.valid)
-        self.preprocessing.observations.absorb(
-            self.preprocessing.observations.measure(nests.index(obs, None), everywhere[None])
-        )
+        self.preprocessing.absorb(self.preprocessing.measure_transitions(obs))
         return metrics
 
     def _learn_from(self, experience: Experience) -> dict[str, float]:
@@ -84,7 +82,12 @@ class PolicyAgent(ActingAgent):
             metrics = self.alg.update(self.as_tensors(rollout)) | _mean_scale(rollout)
         for gradient, metrics in experience.gradients:
             metrics["grad_norm"] = self.alg.apply(to_tensor(gradient))
+            self.alg.track_advantages(metrics)
         return metrics
+
+    def _forget_gradients(self) -> None:
+        super()._forget_gradients()
+        self.alg.advantage_spread, self.alg.tracked_updates = -1.0, 0
 
     def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
         experience = super().to_experience(rollout, episodes)

@@ -10,83 +10,93 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
+from parl_agents.backend.tensors import uploaded
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
-from parl_agents.preprocessors.moments import Moments
-from parl_agents.preprocessors.observations import ObservationPreprocessor
-from parl_agents.preprocessors.outliers import OutlierWatch
-from parl_agents.preprocessors.rewards import RETURN, RewardScaler
+from parl_agents.preprocessors.observations import FLOAT64, ObservationPreprocessor
+from parl_agents.preprocessors.rewards import RETURN, REWARD, RewardScaler
 from parl_agents.settings.groups import AgentSettings
 
 PREFIX = "preprocessing/"
+Statistics = Mapping[str, Any]
+"""By path, the `Moments` of observations and of returns, and the `Extremes` of rewards."""
 
 
 class Preprocessing:
-    """Actors `measure` what they saw, and the learner merges it, so the statistics cover every step."""
+    """Actors `measure` what they saw, and the learner merges it, so the statistics cover every step.
+
+    `raw` and `sets` are those of `ObservationPreprocessor`.
+    """
 
     def __init__(
-        self, observation_space: Any, settings: AgentSettings, gamma: float, raw: Collection[str]
+        self,
+        observation_space: Any,
+        settings: AgentSettings,
+        gamma: float,
+        raw: Collection[str],
+        sets: Mapping[str, str | None] | None = None,
     ) -> None:
-        self._gamma, self._is_invariant = gamma, settings.unit_invariant
-        self.observations = ObservationPreprocessor(observation_space, settings, raw)
+        self._is_invariant, self._scale = settings.unit_invariant, settings.observation_scale
+        self.observations = ObservationPreprocessor(observation_space, settings, raw, sets, uploaded)
         self.rewards = RewardScaler(gamma, settings.unit_invariant) if settings.scale_rewards else None
-        self._watch, self._scale = OutlierWatch(), settings.observation_scale
 
-    def measure(self, rollout: Rollout) -> dict[str, Moments]:
-        measured = self.observations.measure(rollout.obs, rollout.valid)
-        if self.rewards:
-            measured[RETURN] = self.rewards.measure(rollout.reward, rollout.first, rollout.valid)
-        return measured
+    def measure(self, rollout: Rollout) -> dict[str, Any]:
+        """The statistics of one actor's next rollout."""
+        of_rewards = (
+            self.rewards.measure(rollout.reward, rollout.first, rollout.valid) if self.rewards else {}
+        )
+        return self.observations.measure(rollout.obs, rollout.valid) | of_rewards
 
-    def measure_transitions(self, obs: Nest, reward: np.ndarray) -> dict[str, Moments]:
-        """In no order, so a return is taken for a discounted sum of independent rewards."""
-        measured = self.observations.measure(nests.index(obs, None), np.ones((1, len(reward)), bool))
-        if self.rewards:
-            horizon = 1 / max(1 - self._gamma**2, 1e-4)
-            measured[RETURN] = self.rewards.moments_of(reward * np.sqrt(horizon))
-        return measured
+    def measure_transitions(self, obs: Nest, reward: np.ndarray | None = None) -> dict[str, Any]:
+        """The statistics of a flat batch of steps, which may be in any order."""
+        valid = np.ones((1, len(nests.leaves(obs)[0])), bool)
+        of_rewards = self.rewards.measure_unordered(reward) if self.rewards and reward is not None else {}
+        return self.observations.measure(nests.index(obs, None), valid) | of_rewards
 
-    def absorb(self, measured: Mapping[str, Moments]) -> None:
+    def unfitted(self) -> set[str]:
+        """The paths of the statistics that have seen nothing yet."""
+        paths = {path for path, one in self._statistics().items() if path != REWARD and not one.samples}
+        return paths | {REWARD} if RETURN in paths else paths
+
+    def absorb(self, measured: Statistics) -> None:
         self._merge([measured], measured.keys())
 
     @contextlib.contextmanager
-    def absorbing(self, statistics: Sequence[Mapping[str, Moments]]) -> Iterator[None]:
+    def absorbing(self, statistics: Sequence[Statistics]) -> Iterator[None]:
         """Around the update on the steps that were measured. After an error nothing has been absorbed.
 
-        Learning should see observations as acting did, so they are absorbed afterwards. Without
-        constants to fall back on, the first observations and all rewards have to be absorbed before.
+        Learning should see observations as acting did, so they are absorbed afterwards. Rewards are absorbed
+        before, and so are the first observations, if there are no constants to fall back on.
         """
-        earlier = self._moments()
-        is_due = {path: path == RETURN or not one.samples for path, one in earlier.items()}
-        first = {path for path in earlier if self._is_invariant and is_due[path]}
+        earlier = self._statistics()
+        first = {RETURN, REWARD} | (self.unfitted() if self._is_invariant else set())
         self._merge(statistics, first)
         try:
             yield
         except BaseException:
-            self._set_moments(earlier)
+            self._set_statistics(earlier)
             raise
         self._merge(statistics, earlier.keys() - first)
-        for measured in statistics:
-            self._watch.see(measured, self._moments())
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """A scale is in a name, so that weights which were learned with another are told apart."""
         is_scaled = self._scale != 1 and self.observations.is_standardizing
-        scale = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
-        return scale | _as_weights(self._moments())
+        marks = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
+        marks |= {FLOAT64: np.array(True)} if self.observations.needs_float64 else {}
+        return marks | _as_weights(self._statistics())
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         weights = self._completed(weights)
-        moments = {
-            path: Moments(*(np.array(weights[f"{PREFIX}{path}/{field}"]) for field in Moments._fields))
-            for path in self._moments()
+        statistics = {
+            path: one._make(np.array(weights[f"{PREFIX}{path}/{field}"]) for field in one._fields)
+            for path, one in self._statistics().items()
         }
-        self._set_moments(moments)
+        self._set_statistics(statistics, in_float32=FLOAT64 not in weights)
 
     def check(self, weights: Mapping[str, np.ndarray]) -> None:
         """Refuse weights that were learned with other preprocessing."""
         ours, theirs = (
-            {name: array.shape for name, array in side.items() if name.startswith(PREFIX)}
+            {name: one.shape for name, one in side.items() if name.startswith(PREFIX) and name != FLOAT64}
             for side in (self.get_weights(), self._completed(weights))
         )
         if ours != theirs:
@@ -99,28 +109,34 @@ class Preprocessing:
             )
 
     def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A missing scale of rewards does not change the policy, so ours stays."""
-        own = _as_weights({RETURN: self.rewards.moments}) if self.rewards else {}
-        return own | dict(weights)
+        """Missing statistics of rewards do not change the policy, so ours stay."""
+        return _as_weights(self._of_rewards()) | dict(weights)
 
-    def _merge(self, statistics: Sequence[Mapping[str, Moments]], paths: Collection[str]) -> None:
+    def _merge(self, statistics: Sequence[Statistics], paths: Collection[str]) -> None:
         for measured in statistics:
-            own = self._moments()
-            self._set_moments({path: own[path].merge(measured[path]) for path in measured if path in paths})
+            own = self._statistics()
+            self._set_statistics(
+                {path: own[path].merge(measured[path]) for path in measured if path in paths}
+            )
 
-    def _set_moments(self, moments: Mapping[str, Moments]) -> None:
-        if self.rewards and RETURN in moments:
-            self.rewards.moments = moments[RETURN]
-        if observed := {path: one for path, one in moments.items() if path != RETURN}:
-            self.observations.set_moments(observed)
+    def _set_statistics(self, statistics: Statistics, in_float32: bool = False) -> None:
+        if self.rewards and RETURN in statistics:
+            self.rewards.moments = statistics[RETURN]
+        if self.rewards and REWARD in statistics:
+            self.rewards.extremes = statistics[REWARD]
+        if observed := {path: one for path, one in statistics.items() if path not in (RETURN, REWARD)}:
+            self.observations.set_moments(observed, in_float32)
 
-    def _moments(self) -> dict[str, Moments]:
-        return self.observations.moments | ({RETURN: self.rewards.moments} if self.rewards else {})
+    def _statistics(self) -> dict[str, Any]:
+        return self.observations.moments | self._of_rewards()
+
+    def _of_rewards(self) -> dict[str, Any]:
+        return {RETURN: self.rewards.moments, REWARD: self.rewards.extremes} if self.rewards else {}
 
 
-def _as_weights(moments: Mapping[str, Moments]) -> dict[str, np.ndarray]:
+def _as_weights(statistics: Statistics) -> dict[str, np.ndarray]:
     return {
         f"{PREFIX}{path}/{field}": np.array(array)
-        for path, one in moments.items()
+        for path, one in statistics.items()
         for field, array in one._asdict().items()
     }

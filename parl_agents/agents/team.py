@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,6 +23,7 @@ from parl_agents.envs.views import Views
 from parl_agents.errors import InputError, unknown
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions, observations
+from parl_agents.settings.policy import SETTINGS
 
 
 class TeamAgent(LearningAgent):
@@ -46,7 +46,7 @@ class TeamAgent(LearningAgent):
         self._policies, self._policy_of = dict(policies), dict(policy_of)
         self.observation_space, self.action_space = observation_space, action_space
         self._views, self._fixed, self.pool = views, fixed, pool
-        self._policy_map = PolicyMap(self)
+        self._policy_map, self.sides = PolicyMap(self), len(policy_of) if takes_turns else 1
         for name, policy in policies.items():
             policy.members = 1 if takes_turns else list(policy_of.values()).count(name)
         for name, one in fixed.items():
@@ -107,7 +107,7 @@ class TeamAgent(LearningAgent):
             masks = action_mask and spaces.options(space)
             mask = actions.flat_mask(space, action_mask.get(agent), (size,)) if masks else None
             if mask is None and name in self.policy_of and self.policies[self.policy_of[name]].expects_mask:
-                warnings.warn(NO_MASK, stacklevel=2)
+                raise InputError(f"{name}: {NO_MASK}")
             return PolicyInput(views[name], opens, initial[name] if known is None else known, mask)
 
         value = value and not greedy and (global_state is not None or self._views.state_space is None)
@@ -149,10 +149,9 @@ class TeamAgent(LearningAgent):
             self.pool.set_state(state)
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        own = {key: array for key, array in weights.items() if not key.startswith(self_play.PREFIX)}
-        if self.pool and len(own) < len(weights):
+        if self.pool and any(key.startswith(self_play.PREFIX) for key in weights):
             self.pool.set_weights(weights)
-        weights = own
+        weights = {key: weights[key] for key in weights if not key.startswith((self_play.PREFIX, SETTINGS))}
         if odd := sorted(
             key for key in self.get_weights().keys() ^ weights.keys() if f"/{ATTRIBUTES}" not in key
         ):

@@ -53,11 +53,13 @@ class ES(OnPolicy[Any]):
         finally:
             self._set_parameters(theta)
 
-    def fitness(self, rollout: Rollout) -> float:
-        """The mean return of the whole episodes in a rollout of arrays. NaN if no agent took part."""
-        discounts = self.settings.gamma ** np.arange(len(rollout.reward))
-        returns = (discounts @ (rollout.reward * rollout.valid))[rollout.valid.any(0)]
-        return float(returns.mean()) if len(returns) else np.nan
+    def fitness(self, *rollouts: Rollout) -> float:
+        """The mean return of the whole episodes in rollouts of arrays. NaN if no agent took part."""
+        returns: list[float] = []
+        for one in rollouts:
+            discounts = self.settings.gamma ** np.arange(len(one.reward))
+            returns.extend((discounts @ (one.reward * one.valid))[one.valid.any(0)])
+        return float(np.mean(returns)) if returns else np.nan
 
     def update(self, trials: Sequence[Trial]) -> dict[str, float]:
         """Ascend g = 1/(nσ) Σ Fᵢ εᵢ, where Fᵢ is the rank of the i-th of n returns."""

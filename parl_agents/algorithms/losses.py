@@ -107,10 +107,15 @@ def mean_weights(valid: Tensor) -> Tensor:
     return flags / flags.sum().clip(min=1.0)
 
 
-def standardize(x: Tensor, weights: Tensor) -> Tensor:
-    """`x` less its weighted mean, over its standard deviation. No spread means dividing by 1."""
+def standardize(x: Tensor, weights: Tensor, spread: Tensor | float = -1.0) -> Tensor:
+    """`x` less its weighted mean, over `spread` if that is positive, and else over its standard deviation.
+
+    If the numbers are all alike, they are divided by 1.
+    """
     mean = (weights * x).sum()
     centred = x - mean
-    spread = (weights * centred.square()).sum().sqrt()
+    own = (weights * centred.square()).sum().sqrt()
+    ones = paddle.ones_like(own)
     # Rounding leaves equal numbers a spread of about 1e-7 of their size.
-    return centred / paddle.where(spread > 1e-8 + 1e-5 * mean.abs(), spread, paddle.ones_like(spread))
+    own = paddle.where(own > 1e-8 + 1e-5 * mean.abs(), own, ones)
+    return centred / paddle.where((given := spread * ones) > 0, given, own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -31,6 +32,10 @@ from parl_agents.models.network import Network
 from parl_agents.settings.algorithms import OnPolicySettings
 
 _Settings = TypeVar("_Settings", bound=OnPolicySettings)
+_RECENCY = 4
+"""In the running spread of advantages, the n-th update has the share 4 / (n + 3), so a weight of about n³."""
+_MOST_GROWTH = 10.0
+"""An update's variance of advantages counts as at most this many times the running one."""
 
 
 class ActionEvaluation(NamedTuple):
@@ -67,6 +72,8 @@ class OnPolicy(Learner[_Settings]):
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
         self.network = Network.of(model)
+        self.advantage_spread, self.tracked_updates = -1.0, 0
+        """The advantages' running standard deviation, or -1 until it is known, and the updates in it."""
         if self.needs_critic and not self.network.has_critic:
             raise InputError(
                 f"{type(self).__name__} needs a model with value(obs), which {type(model).__name__} lacks."
@@ -167,12 +174,31 @@ class OnPolicy(Learner[_Settings]):
         return Transitions(v_tm1, v_t, rollout.reward, rollout.terminated, rollout.truncated)
 
     def normalized(self, advantages: Tensor, valid: Tensor) -> Tensor:
-        """Standardised over the valid steps, if the settings say so."""
+        """If the settings say so: less their mean over the valid steps, and over their running spread.
+
+        A batch's own spread would shrink just those batches that hold a rare large reward, and the policy
+        would no longer go by expected return. It serves only until there is a running one.
+        """
         if not self.settings.normalize_advantages:
             return advantages
         if self.peers:
-            return self.peers.standardize(advantages, valid)
-        return losses.standardize(advantages, losses.mean_weights(valid))
+            return self.peers.standardize(advantages, valid, self.advantage_spread)
+        return losses.standardize(advantages, losses.mean_weights(valid), self.advantage_spread)
+
+    def advantage_terms(self, advantages: Tensor) -> dict[str, Tensor]:
+        """The metrics from which `normalized` learns the running spread."""
+        if not self.settings.normalize_advantages:
+            return {}
+        return {"advantage": advantages, "squared_advantage": advantages.square()}
+
+    def track_advantages(self, metrics: dict[str, float]) -> None:
+        """Move the means of `advantage_terms` out of an update's metrics, into the running spread."""
+        mean, square = metrics.pop("advantage", 0.0), metrics.pop("squared_advantage", 0.0)
+        if (variance := square - mean**2) > 1e-5 * square:  # Less than that is rounding.
+            self.tracked_updates += 1
+            share, earlier = _RECENCY / (_RECENCY + self.tracked_updates - 1), self.advantage_spread**2
+            variance = min(variance, _MOST_GROWTH * earlier) if self.advantage_spread > 0 else variance
+            self.advantage_spread = math.sqrt((1 - share) * earlier + share * variance)
 
     def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
         coeff = self.entropy_coeff
@@ -204,9 +230,9 @@ class OnPolicy(Learner[_Settings]):
         entropy = replay.policy.entropy()
         total = pi_loss + self.settings.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
         kl = {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
-        return self.mean_loss(
-            total, replay, valid, estimate.targets, pi_loss=pi_loss, vf_loss=vf_loss, entropy=entropy, **kl
-        )
+        terms = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy} | kl
+        terms |= self.advantage_terms(estimate.advantages)
+        return self.mean_loss(total, replay, valid, estimate.targets, **terms)
 
     # The update.
 
@@ -244,7 +270,8 @@ class OnPolicy(Learner[_Settings]):
             valid += [batch.valid.numpy()] if isinstance(batch, (Rollout, Batch)) else []
             if self.stops_early(output, batch):
                 break
-        return metrics.means(seen, valid)
+        self.track_advantages(found := metrics.means(seen, valid))
+        return found
 
     def _loss_on_batch(self, batch: Batch) -> LossOutput:
         return self.policy_gradient_loss(

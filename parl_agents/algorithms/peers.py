@@ -37,10 +37,10 @@ class Peers:
         size = len(parts[0])
         return output._replace(metrics=dict(zip(names, total[size:-1], strict=True))), to_tensor(total[:size])
 
-    def standardize(self, x: Tensor, valid: Tensor) -> Tensor:
+    def standardize(self, x: Tensor, valid: Tensor, spread: float) -> Tensor:
         """As `losses.standardize`, by the mean and the standard deviation over all members' valid steps."""
         own = x.numpy()[valid.numpy()].astype(np.float64)
         count, total, squares = self.all_reduce(np.array([own.size, own.sum(), np.square(own).sum()]))
         mean = float(total / max(count, 1))
-        spread = math.sqrt(max(squares / max(count, 1) - mean**2, 0))
-        return (x - mean) / (spread if spread > 1e-8 + 1e-5 * abs(mean) else 1.0)
+        found = math.sqrt(max(squares / max(count, 1) - mean**2, 0))
+        return (x - mean) / (spread if spread > 0 else found if found > 1e-8 + 1e-5 * abs(mean) else 1.0)

@@ -51,6 +51,7 @@ class PPO(OnPolicy[PPOSettings]):
             "vf_loss": vf_loss,
             "entropy": entropy,
             "kl": losses.sampled_kl(log_ratio),
+            **self.advantage_terms(batch.advantages),
         }
         return self.mean_loss(total, new, batch.valid, batch.targets, **terms)
 

@@ -54,25 +54,23 @@ class AttentionEncoder(nn.Layer):
     def __init__(self, space: Any, settings: NetworkSettings) -> None:
         super().__init__()
         self._parts = nests.named_leaves(spaces.as_nest(space), "obs")
-        self._sets = [
-            path
+        self.sets = {
+            path: mask if (mask := path + _MASK_SUFFIX) in self._parts else None
             for path, part in self._parts.items()
             if isinstance(part, Box) and len(part.shape) == 2 and not spaces.image_shape(part)
-        ]
-        if not self._sets:
+        }
+        if not self.sets:
             raise InputError(
                 f"encoder=attention needs entities, a Box of shape (entities, features), and {space} has "
                 "none. With several agents, observe_others=true adds them."
             )
-        self.masks = [mask for path in self._sets if (mask := path + _MASK_SUFFIX) in self._parts]
-        for mask in self.masks:
-            wanted = self._parts[mask.removesuffix(_MASK_SUFFIX)].shape[:1]
-            if self._parts[mask].shape != wanted:
-                raise InputError(f"The mask {mask} has shape {self._parts[mask].shape}; expected {wanted}.")
-        self._own = [path for path in self._parts if path not in self._sets + self.masks]
+        for path, name in self.sets.items():
+            if name and self._parts[name].shape != (wanted := self._parts[path].shape[:1]):
+                raise InputError(f"The mask {name} has shape {self._parts[name].shape}; expected {wanted}.")
+        self._own = [path for path in self._parts if path not in (*self.sets, *self.sets.values())]
         width, activation = settings.hidden_sizes[0], settings.activation
         self.entities = nn.LayerList(
-            [MLP(self._parts[path].shape[1], [width], activation) for path in self._sets]
+            [MLP(self._parts[path].shape[1], [width], activation) for path in self.sets]
         )
         self.own = MLP(sum(spaces.width(self._parts[path]) for path in self._own) or 1, [width], activation)
         self.attention = Attention(width, width, width)
@@ -82,12 +80,12 @@ class AttentionEncoder(nn.Layer):
     def forward(self, obs: nests.Nest) -> tuple[Tensor, Tensor]:
         """Features [N, width], and the weights [N, heads, entities], the sets side by side."""
         parts = nests.named_leaves(obs, "obs")
-        sets = [parts[path] for path in self._sets]
+        sets = [parts[path] for path in self.sets]
         exists = [
             (parts[mask].astype("float32") != 0).astype("float32")
-            if (mask := path + _MASK_SUFFIX) in self.masks
+            if mask
             else paddle.ones_like(parts[path][:, :, 0])
-            for path in self._sets
+            for path, mask in self.sets.items()
         ]
         known = [flat(self._parts[path], parts[path]) for path in self._own]
         own = self.own(side_by_side(known) if known else paddle.ones_like(exists[0][:, :1]))

@@ -19,11 +19,16 @@ class BuiltIn(Model):
 
     def _complete(self, settings: NetworkSettings, foreign: object = None) -> None:
         """Once all layers are there. `foreign` is a part that the user gave."""
-        attending = [layer for layer in self.sublayers() if isinstance(layer, AttentionEncoder)]
-        self.raw_inputs = [mask for layer in attending for mask in layer.masks]
+        self.raw_inputs = list(filter(None, entity_sets(self).values()))
         self.own_kinds = {type(layer) for layer in self.sublayers()} if foreign is None else set()
         if settings.precision == "mixed":
             allow_bfloat16(self)
+
+
+def entity_sets(model: nn.Layer) -> dict[str, str | None]:
+    """The path of each set of entities that the model attends to, with the path of its mask or None."""
+    attending = [layer for layer in model.sublayers() if isinstance(layer, AttentionEncoder)]
+    return {path: mask for layer in attending for path, mask in layer.sets.items()}
 
 
 def declares_compilable(one: object) -> bool:

@@ -19,6 +19,8 @@ from parl_agents.backend.modes import has_hooks
 from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
+_FIRST_BIAS = 0.1
+"""A constant observation is normalised to zeros. Without a bias, no hidden layer would learn from it."""
 
 
 def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Linear:
@@ -48,6 +50,7 @@ class MLP(nn.Layer):
     ) -> None:
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
+        self.layers[0].bias.set_value(np.full(widths[0], _FIRST_BIAS, np.float32))
         self.last = last
         self._activation = getattr(nn.functional, activation)
         self.width = widths[-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,28 +12,41 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.moments import Moments
+from parl_agents.preprocessors.winsorizing import winsorized
 from parl_agents.settings.groups import AgentSettings
 
+FLOAT64 = "preprocessing/float64"
+"""Among an agent's weights only if it has learned from a number that float32 would not resolve."""
 _CLIP = 10.0
-_FLOAT32 = np.finfo(np.float32)
+_FLOAT32, _FLOAT64 = np.finfo(np.float32), np.finfo(np.float64)
 _FRAME_SPREADS = 4.0
 """Centred frames are divided by this many standard deviations, as what moves is rare and bright."""
 
 
 class Normalizer(NamedTuple):
-    shift: np.ndarray
-    scale: np.ndarray
+    shift: Any
+    scale: Any
     limit: float | None
 
 
 class ObservationPreprocessor:
     """Casts each part of an observation, choices to int64 and the rest to float32, and normalises it.
 
-    Statistics change only through `absorb` and `fit_frames`, so acting and evaluation leave them be.
+    Statistics change only through `set_moments` and `fit_frames`, so acting and evaluation leave them be.
+    The paths in `raw` are never standardised. `sets` has the path of each set of entities, [entities,
+    features], with that of its mask or None. All its entities share the statistics of those that are present.
+    `upload` brings uint8 images to the device on which they are converted.
     """
 
-    def __init__(self, space: Any, settings: AgentSettings, raw: Collection[str] = ()) -> None:
-        self._nest = spaces.as_nest(space)
+    def __init__(
+        self,
+        space: Any,
+        settings: AgentSettings,
+        raw: Collection[str] = (),
+        sets: Mapping[str, str | None] | None = None,
+        upload: Callable[[np.ndarray], Any] = np.asarray,
+    ) -> None:
+        self._nest, self._sets, self._upload = spaces.as_nest(space), sets or {}, upload
         self._spaces = nests.named_leaves(self._nest, "obs")
         self._is_invariant, self._scale = settings.unit_invariant, settings.observation_scale
         self._running: list[str] = []
@@ -52,7 +65,7 @@ class ObservationPreprocessor:
         self.moments = {
             path: Moments.empty(self._spaces[path].shape) for path in self._running + self._frames
         }
-        self._refresh()
+        self.set_moments({})
 
     @property
     def is_standardizing(self) -> bool:
@@ -63,64 +76,91 @@ class ObservationPreprocessor:
         """Whether a mean frame has yet to be fitted."""
         return any(not self.moments[path].samples for path in self._frames)
 
+    @property
+    def needs_float64(self) -> bool:
+        """Whether a number is in use that varies too little for float32 at its size, as a timestamp does."""
+        return self._is_invariant and any(
+            (self._spread(path) > self._spread(path, in_float32=True)).any() for path in self._running
+        )
+
     def __call__(self, obs: nests.Nest) -> nests.Nest:
         """`obs` may have any leading axes."""
         paths = iter(self._spaces)
         return nests.map_leaves(lambda space, part: self._convert(next(paths), space, part), self._nest, obs)
 
     def measure(self, obs: nests.Nest, valid: np.ndarray) -> dict[str, Moments]:
-        """The moments of the observations [T or more, B] of the `valid` [T, B] steps."""
-        parts = nests.named_leaves(obs, "obs")
-        return {path: Moments.of(parts[path][: len(valid)][valid]) for path in self._running}
-
-    def absorb(self, measured: Mapping[str, Moments]) -> None:
-        self.set_moments({path: self.moments[path].merge(measured[path]) for path in self._running})
+        """The moments of the observations [T or more, B] of the `valid` [T, B] steps, without wild values."""
+        parts, measured = nests.named_leaves(obs, "obs"), {}
+        for path in self._running:
+            samples = parts[path][: len(valid)][valid]
+            mean, spread = self.moments[path].mean, self._spread(path)
+            if path in self._sets:
+                mask = self._sets[path]
+                is_present = (
+                    parts[mask][: len(valid)][valid] != 0 if mask else np.ones(samples.shape[:2], bool)
+                )
+                samples, mean, spread = samples[is_present], mean[0], spread[0]
+            found = Moments.of(winsorized(samples, mean if self.moments[path].samples else None, spread))
+            measured[path] = Moments(
+                found.samples, *(np.resize(x, self._spaces[path].shape) for x in found[1:])
+            )
+        return measured
 
     def fit_frames(self, obs: nests.Nest) -> None:
         """Take a batch of observations into the mean frame."""
         parts = nests.named_leaves(obs, "obs")
         self.set_moments({path: self.moments[path].merge(Moments.of(parts[path])) for path in self._frames})
 
-    def set_moments(self, moments: Mapping[str, Moments]) -> None:
+    def set_moments(self, moments: Mapping[str, Moments], in_float32: bool = False) -> None:
+        """`in_float32` leaves out the numbers whose variation float32 cannot resolve."""
         self.moments.update(moments)
-        self._refresh()
-
-    def _refresh(self) -> None:
-        affine: dict[str, tuple[Any, Any]] = dict.fromkeys(self._scaled, (0.0, 1 / 255))
+        self._in_float32 = in_float32
+        self.normalizers = dict.fromkeys(self._scaled, Normalizer(np.float32(0), np.float32(1 / 255), None))
         for path in self._running:
-            affine[path] = self.moments[path].mean, self._scale * self._standardizing(self.moments[path])
+            mean, scale = self.moments[path].mean, self._scale * self._standardizing(path)
+            # An export computes in float32, so it gets the same shift wherever that will do.
+            shift = np.where(self._spread(path, in_float32=True) > 0, mean.astype(np.float32), mean)
+            self.normalizers[path] = Normalizer(shift, np.float32(scale), _CLIP)
         for path in self._frames:
             samples, mean, variance = self.moments[path]
             # An image that never changed under random play gives no scale.
-            affine[path] = (
-                mean,
-                1 / max(_FRAME_SPREADS * np.sqrt(variance.mean()), 16.0) if samples else 1 / 255,
-            )
-        self.normalizers = {
-            path: Normalizer(
-                np.asarray(shift, np.float32),
-                np.asarray(scale, np.float32),
-                _CLIP if path in self._running else None,
-            )
-            for path, (shift, scale) in affine.items()
-        }
+            spread = max(_FRAME_SPREADS * np.sqrt(variance.mean()), 16.0) if samples else 255
+            self.normalizers[path] = Normalizer(mean.astype(np.float32), np.float32(1 / spread), None)
 
-    def _standardizing(self, moments: Moments) -> np.ndarray:
-        """The factor. If it is to be invariant, 0 for a number that has not varied, as float32 sees it."""
+    def _standardizing(self, path: str) -> np.ndarray:
+        """The factor. If it is to be invariant, it is 0 for a number that has not varied."""
         if not self._is_invariant:
-            return 1 / np.sqrt(moments.variance + 1e-8)
-        spread = np.sqrt(moments.variance) * bool(moments.samples)
-        return 1 / np.where(spread > _FLOAT32.tiny + _FLOAT32.eps * np.abs(moments.mean), spread, np.inf)
+            return 1 / np.sqrt(self.moments[path].variance + 1e-8)
+        spread = self._spread(path)
+        return 1 / np.where(spread > 0, spread, np.inf)
 
-    def _convert(self, path: str, space: Any, part: np.ndarray) -> np.ndarray:
-        x: np.ndarray = part.astype(spaces.input_dtype(space), order="C")
+    def _spread(self, path: str, in_float32: bool = False) -> np.ndarray:
+        """The standard deviation, or 0 where it is no more than rounding."""
+        samples, mean, variance = self.moments[path]
+        is_fine = _is_wide(self._spaces[path]) and not (in_float32 or self._in_float32)
+        resolution = 1e3 * _FLOAT64.eps if is_fine else _FLOAT32.eps
+        spread = np.sqrt(variance) * bool(samples)
+        return np.where(spread > _FLOAT32.tiny + resolution * np.abs(mean), spread, 0.0)
+
+    def _convert(self, path: str, space: Any, part: np.ndarray) -> Any:
         if path not in self.normalizers:
-            return x
+            return part.astype(spaces.input_dtype(space), order="C")
         shift, scale, limit = self.normalizers[path]
+        if limit is not None:  # In float64, a large offset costs no digits, and no wild value overflows.
+            return np.asarray(((part - shift) * scale).clip(-limit, limit), np.float32, order="C")
+        part, shift, scale = map(
+            self._upload, (np.ascontiguousarray(part), np.asarray(shift), np.asarray(scale))
+        )
+        x = part.astype("float32")
         if path not in self._scaled:
             x -= shift
         x *= scale
-        return x if limit is None else x.clip(-limit, limit)
+        return x
+
+
+def _is_wide(space: Any) -> bool:
+    """Whether its numbers have more digits than float32 has."""
+    return not np.can_cast(space.dtype, np.float32)
 
 
 def checked(space: Any, obs: nests.Nest) -> nests.Nest:

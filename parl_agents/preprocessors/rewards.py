@@ -2,43 +2,101 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 from parl_agents.preprocessors.moments import Moments
 
-RETURN = "return"
-"""The path of its moments, beside those of the observations."""
-_CLIP = 10.0
+RETURN, REWARD = "return", "reward"
+"""The paths of the returns' `Moments` and of the rewards' `Extremes`, beside those of the observations."""
 _TYPICAL_RETURN = 3.0
-"""Well above what an untrained critic gives."""
+"""The size of scaled returns. It is well above what an untrained critic gives."""
+_OCCURRENCES = 3
+"""A size of reward counts as part of the task, rather than as a bad reading, once it has come this often."""
+_LIMIT = 30.0
+"""A reward counts as at most this many times the usual return, or the largest reward that recurs."""
+
+
+class Extremes(NamedTuple):
+    """The largest absolute rewards so far, in ascending order, each from another time step."""
+
+    largest: np.ndarray
+
+    @staticmethod
+    def of(rewards: np.ndarray) -> Extremes:
+        """`rewards` is [T, ...]. A fault that hits all environments in the same step counts once."""
+        sizes = np.abs(rewards).max(tuple(range(1, rewards.ndim)), initial=0)
+        return Extremes(np.sort(np.append(np.zeros(_OCCURRENCES), sizes))[-_OCCURRENCES:])
+
+    def merge(self, other: Extremes) -> Extremes:
+        return Extremes.of(np.append(self.largest, other.largest))
+
+    @property
+    def recurring(self) -> float:
+        """The largest size that rewards have reached often enough to be believed."""
+        return float(self.largest[0])
 
 
 class RewardScaler:
-    """Divides rewards by the standard deviation of the running discounted return G, and clips them.
+    """Divides rewards by the size of the running discounted return G.
 
-    If `invariant`, it divides by E[G²] / E[|G|] instead. That is the size of the returns that are not
-    zero, however rare or alike they are, so it needs neither a floor nor clipping.
+    That size is G's standard deviation. If `invariant`, it is E[G²] / E[|G|] instead, which is the size of
+    the returns that are not zero, however rare or alike they are.
+
+    G is computed from winsorised rewards: the two largest so far count as the third largest. So one bad
+    reading cannot shrink all other rewards, while a rare large reward sets the scale once it has recurred.
     """
 
     def __init__(self, gamma: float, invariant: bool = False) -> None:
         self._gamma, self._is_invariant = gamma, invariant
-        self.moments = Moments.empty(())
+        self.moments, self.extremes = Moments.empty(()), Extremes.of(np.zeros(0))
         self.returns = np.zeros(1)
-        """Of each open episode of the actor that this scaler measures."""
+        """The running return of each open episode of the actor that this scaler measures."""
 
     def __call__(self, reward: np.ndarray) -> np.ndarray:
-        mean, variance = float(self.moments.mean), float(self.moments.variance)
-        if self._is_invariant:
-            return reward * (_TYPICAL_RETURN * mean / (mean**2 + variance) if mean else 1.0)
-        spread = variance**0.5
-        return (reward / (spread if spread > 1e-6 else 1.0)).clip(-_CLIP, _CLIP)
+        size, unit = self._size_and_unit()
+        limit = _LIMIT * max(size, self.extremes.recurring)
+        return reward.clip(-limit, limit) / unit
 
-    def measure(self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray) -> Moments:
-        """The moments of the returns along one actor's next rollout."""
+    @property
+    def unit(self) -> float:
+        """What rewards are divided by."""
+        return self._size_and_unit()[1]
+
+    def measure(
+        self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray
+    ) -> dict[str, Moments | Extremes]:
+        """The statistics of one actor's next rollout, [T, B]."""
+        reward, extremes = self._winsorized(reward * valid)
         returns = np.empty(reward.shape)
         for t in range(len(reward)):
             self.returns = returns[t] = reward[t] + self._gamma * self.returns * ~first[t]
-        return self.moments_of(returns[valid])
+        return {RETURN: self._moments_of(returns[valid]), REWARD: extremes}
 
-    def moments_of(self, returns: np.ndarray) -> Moments:
+    def measure_unordered(self, reward: np.ndarray) -> dict[str, Moments | Extremes]:
+        """Without an order, a return is taken for a discounted sum of independent rewards."""
+        reward, extremes = self._winsorized(reward)
+        horizon = 1 / max(1 - self._gamma**2, 1e-4)
+        return {RETURN: self._moments_of(reward * math.sqrt(horizon)), REWARD: extremes}
+
+    def _size_and_unit(self) -> tuple[float, float]:
+        """The size of the usual return, and the divisor of rewards."""
+        samples, mean, variance = map(float, self.moments)
+        if not (square := bool(samples) * (mean**2 + variance)):
+            # No reward has recurred yet, so the smallest that has come is the best guess.
+            size = float(min(filter(None, self.extremes.largest), default=1.0))
+            return size, size / _TYPICAL_RETURN
+        if self._is_invariant:
+            return square / mean, square / mean / _TYPICAL_RETURN
+        size = math.sqrt(square)
+        return size, max(math.sqrt(variance), size / 10)  # Returns that are all alike have no spread.
+
+    def _winsorized(self, reward: np.ndarray) -> tuple[np.ndarray, Extremes]:
+        extremes = Extremes.of(reward)
+        limit = self.extremes.merge(extremes).recurring
+        return reward.clip(-limit, limit), extremes
+
+    def _moments_of(self, returns: np.ndarray) -> Moments:
         return Moments.of(np.abs(returns) if self._is_invariant else returns)

@@ -14,6 +14,7 @@ layers:
   default+transformer:
     buffer_size: 100_000
 search:
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
   learning_rate: {low: 5.0e-5, high: 3.0e-3, log: true}
   minibatch_size: [64, 128, 256]
   n_step: [1, 3, 5]

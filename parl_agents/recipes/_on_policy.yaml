@@ -3,6 +3,7 @@ extends: _shared
 layers:
   default:
     stagger_episodes: true
+    unit_invariant: true
   continuous:
     normalize_observations: true
     scale_rewards: true
@@ -11,4 +12,8 @@ layers:
   mujoco: &lockstep
     stagger_episodes: false
   classic: *lockstep
-  atari: *lockstep
+  atari:
+    stagger_episodes: false
+    unit_invariant: false
+search:
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]

@@ -16,4 +16,3 @@ layers:
 # What `tune` searches. An algorithm's own entries come on top.
 search:
   learning_rate: {low: 5.0e-5, high: 1.0e-2, log: true}
-  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]

@@ -12,4 +12,5 @@ layers:
     action_samples: 2
     entropy_coeff: 0.05
 search:
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
   conservative_coeff: {low: 0.05, high: 10.0, log: true}

@@ -17,7 +17,6 @@ layers:
     exploration_steps: 15_000
     final_epsilon: 0.03
     precision: float32
-    # Unscaled, values reach the hundreds, and Huber's loss then ignores the rare steps that end an episode.
     scale_rewards: true
     unit_invariant: true
   built-in-model:

@@ -10,5 +10,6 @@ layers:
     beta: 2.0
     max_weight: 20.0
 search:
+  gamma: [0.9, 0.95, 0.98, 0.99, 0.995]
   expectile: [0.7, 0.8, 0.9]
   beta: [0.5, 1.0, 2.0, 4.0]

@@ -14,7 +14,6 @@ layers:
     optimizer_epsilon: 1.0e-5
     max_grad_norm: 0.5
     scale_rewards: true
-    unit_invariant: true
   built-in-model:
     normalize_observations: true
   continuous:
@@ -100,7 +99,6 @@ layers:
     entropy_schedule: linear
     vf_loss_coeff: 2.0
     clip_rewards: false
-    unit_invariant: false
   pong:
     clip_rewards: true
     scale_rewards: false

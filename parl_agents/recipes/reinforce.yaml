@@ -8,7 +8,7 @@ layers:
     rollout_steps: 1000
     learning_rate: 3.0e-3
     learning_rate_schedule: linear
-    max_grad_norm: 0.5
+    scale_rewards: true
   continuous:
     steps: 1_000_000
     baseline: true

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, PlainSerializer
+from pydantic import AfterValidator, Field, PlainSerializer
 
 from parl_agents import schedules
 from parl_agents._references import NOT_IMPORTABLE, name_of
@@ -77,10 +76,6 @@ class AlgorithmSettings(Settings):
 
     def check_intent(self, given: Collection[str]) -> None:
         """For a new run: refuse what is valid, but hardly what the user meant by the `given` settings."""
-        if "optimizer_epsilon" in given and self.optimizer not in OPTIMIZERS:
-            warnings.warn(
-                "optimizer_epsilon does not reach an optimizer factory. Set it there.", stacklevel=4
-            )
         for name, pieces in self:
             if name.endswith("_schedule") and isinstance(pieces, list):
                 pauses = name == "learning_rate_schedule" and any(not value for _, value in pieces[:-1])
@@ -103,7 +98,7 @@ class OnPolicySettings(AlgorithmSettings):
     vf_loss_coeff: NonNegative = 0.5
     """Coefficient of the value loss, which is half the squared error."""
     normalize_advantages: bool = False
-    """Standardise the advantages in each minibatch."""
+    """Centre the advantages in each minibatch, and divide them by their running standard deviation."""
 
 
 class A2CSettings(OnPolicySettings):
@@ -123,7 +118,7 @@ class A3CSettings(A2CSettings):
 
 
 class _MinibatchSettings(OnPolicySettings):
-    epochs: Count = 1
+    epochs: Count = Field(1, le=10_000)
     """Passes over each rollout."""
     minibatch_size: Count | None = None
     """Steps in a minibatch. IMPALA, and a model with memory, round it to whole sequences. Unset: all."""
@@ -143,10 +138,10 @@ class IMPALASettings(_MinibatchSettings):
 class PPOSettings(_MinibatchSettings):
     """PPO"""
 
-    epochs: Count = 4
+    epochs: Count = Field(4, le=10_000)
     """Passes over each rollout."""
     normalize_advantages: bool = True
-    """Standardise the advantages in each minibatch."""
+    """Centre the advantages in each minibatch, and divide them by their running standard deviation."""
     gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation."""
     clip_range: Positive = 0.2
@@ -167,6 +162,6 @@ class REINFORCESettings(OnPolicySettings):
     whole_episodes = True
 
     normalize_advantages: bool = True
-    """Standardise the returns, less any baseline, across the batch."""
+    """Centre the returns, less any baseline, in each batch, and divide them by their running deviation."""
     baseline: bool = False
     """Subtract a learned state-value baseline from each return."""

@@ -85,7 +85,7 @@ class _ReplayModelSettings(NetworkSettings):
 class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """The built-in model of SAC, TD3 and DDPG"""
 
-    critics: Count = 2
+    critics: Count = Field(2, le=1000)
     """Number of Q-networks. Targets take their minimum."""
 
 

@@ -27,7 +27,7 @@ NAMES = {
     "policy_kwargs": "the model's settings, such as `hidden_sizes` and `activation`, beside all others",
     "net_arch": "`hidden_sizes`",
     "activation_fn": "`activation`",
-    "log_std_init": "`initial_log_scale`",
+    "log_std_init": "`initial_log_scale`, which is log_std_init − log((high − low) / 2) of the action space",
     "share_features_extractor": "`shared_encoder`",
     "lstm_hidden_size": "`memory_size`, with `memory` set to lstm",
     "n_critics": "`critics`",

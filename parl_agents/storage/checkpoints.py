@@ -131,20 +131,15 @@ class Checkpoints:
         )
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """Of one checkpoint's folder, or the latest of a run's folder: its best, if it has no other."""
+def read_from(path: Path) -> Checkpoint:
+    """The one in this folder, or the latest of a run's folder: its best, if it has no other."""
     if not (path / _INDEX).exists():
         of_run = Checkpoints(path / "checkpoints")
-        return of_run.read(best=not of_run.exist()).arrays["weights"]
+        return of_run.read(best=not of_run.exist())
     try:
-        return _read(path).arrays["weights"]
+        return _read(path)
     except _DAMAGE as error:
         raise InputError(f"Cannot read the checkpoint {path}: {error}") from None
-
-
-def is_offline(path: Path) -> bool:
-    """Whether `path` is the folder of a checkpoint that was learned from a dataset alone."""
-    return (path / _INDEX).exists() and bool(_read(path).state.get("offline"))
 
 
 def _read(path: Path) -> Checkpoint:

@@ -52,9 +52,9 @@ def train(
     """
     cwd = working_directory()  # Planning makes an environment, which may change it.
     with exit_as_error():
-        settings = cloned.settings(algorithm, model, settings)
-        config, environment, dataset = from_data.planned(algorithm, env, model, settings)
-    idle.warn(config, environment, settings)
+        completed = cloned.settings(algorithm, model, settings)
+        config, environment, dataset = from_data.planned(algorithm, env, model, completed)
+    idle.check(config, environment, settings)
     folder = RunFolder.for_new_run(out, config.algorithm, config.env, cwd)
     config = dataclasses.replace(config, trust=Trust.of({}, folder.root, trust))
     given = Given(env, model, settings.get("fixed_agents"), settings.get("eval_opponent"), dataset)

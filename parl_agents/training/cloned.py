@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,23 +20,17 @@ from parl_agents.storage import checkpoints
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import warm_start
 
-_OF_THE_INPUTS = ("normalize_observations", "observation_scale", "unit_invariant", "frame_normalization")
-_OF_THE_FRAMES = ("frame_size", "frame_stack", "grayscale")
 _UNSEEN = 5.0
 """By how much the logit of an option that the data lacked begins below the others."""
 
 
 def settings(algorithm: Any, model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the `given` ones: that run's network and preprocessing, and the recipe's layer `cloned`."""
-    if not (folder := _offline_run(given.get("init_from"))):
+    """Under the `given` ones: those of `init_from`, and after a dataset the recipe's layer `cloned`."""
+    if not (source := given.get("init_from")) or not isinstance(source, (str, os.PathLike)):
         return dict(given)
-    recipe, stored = recipes.of(algorithm), config_file.read(folder.config, stored=True)
-    stored.setdefault("observation_scale", 1.0)
-    kind = recipe.model_settings if model is None else None
-    network = kind().model_dump() if kind and "hidden_sizes" in stored else {}
-    inherited = network | {key: stored[key] for key in (*network, *_OF_THE_INPUTS) if key in stored}
-    inherited |= {key: stored[key] for key in _OF_THE_FRAMES if stored.get(key)}
-    return inherited | recipe.layers.get("cloned", {}) | dict(given)
+    recipe = recipes.of(algorithm)
+    careful = recipe.layers.get("cloned", {}) if _offline_run(source) else {}
+    return warm_start.inherited(recipe, model is not None, given) | careful | dict(given)
 
 
 def fitted(
@@ -44,11 +38,10 @@ def fitted(
 ) -> dict[str, np.ndarray]:
     """The same policy in the environment's spaces, which may be wider than those that came from data."""
     weights, folder = dict(weights), _offline_run(source)
-    if not folder and checkpoints.is_offline(source):
-        warnings.warn(
-            f"{source} lies outside its run's folder, so its network settings and spaces are not taken over, "
-            "and the policy may act otherwise. Give that folder as init_from.",
-            stacklevel=2,
+    if not folder and source.is_dir() and checkpoints.read_from(source).state.get("offline"):
+        raise InputError(
+            f"Cannot start from {source} (init_from): it was learned from a dataset, and only its run's "
+            "folder tells how its spaces fit this environment. Give that folder as init_from."
         )
     if not folder or environment.agents:
         return weights

@@ -26,6 +26,7 @@ from parl_agents.data.goals import Goals
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.settings.offline import OfflineSettings
+from parl_agents.settings.policy import policy_settings
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
@@ -148,6 +149,7 @@ def start_run(
             "masked_agents": environment.masked_agents,
             "settings": edits.checksums(config),
             "dataset": given.dataset and given.dataset.checksum,
+            "policy_settings": policy_settings(config.flat()),
             "offline": isinstance(config.learner, OfflineSettings),
         }
         trainer = Trainer(
