@@ -125,6 +125,7 @@ GROWING = spaces.Dict(a=BYTES, items=spaces.Sequence(BYTES))
         (masked([1, 1, 0, 0], actions=spaces.MultiDiscrete([2, 2])), "all zeros"),
         (observing(spaces.Dict(action_mask=MASK), {"action_mask": [0, 0]}), "all zeros"),
         (masked(np.array([0, -1e9])), "entry -1e+09"),
+        (observing(spaces.Dict(action_mask=spaces.Box(-9, 1, (2,))), {"action_mask": [0, -9]}), "entry -9"),
         (masked(np.array([1, np.nan])), "entry nan"),
         (lambda: Odd(opening={"action_mask": [1, 0]}), "missing at some steps"),
         (

@@ -324,6 +324,8 @@ def test_whole_episodes_are_played_to_a_declared_limit(algorithm):
     for env, settings in ((make, {}), ("Pendulum-v1", {"env_kwargs": {"max_episode_steps": 1200}})):
         assert plan(algorithm, env, None, settings)[0].actors.rollout_steps == 1200
     assert plan(algorithm, make, None, {"rollout_steps": 50})[0].actors.rollout_steps == 50
+    assert Environment(make, frame_skip=7).time_limit == 172
+    assert Environment("CartPole-v1", vectorize=True, env_kwargs={"max_episode_steps": 9}).time_limit == 9
 
 
 def test_an_id_is_vectorised_if_it_is_the_user_s_or_on_request(monkeypatch):

@@ -97,8 +97,11 @@ def _inside(wrapper: Any) -> Any:
 
 def time_limit(env: Any) -> int | None:
     """The most steps of an episode, if the environment or one of its wrappers declares that."""
-    spec = getattr(env, "spec", None)
-    declared = [getattr(getattr(spec, "config", spec), "max_episode_steps", None)]  # EnvPool's has a config.
-    declared += [vars(layer).get(name) for layer in (*wrappers(env), innermost(env)) for name in _LIMITS]
-    limits = (int(one) for one in declared if isinstance(one, numbers.Integral))
-    return next((limit for limit in limits if 1 < limit <= _LONGEST_LIMIT), None)
+    layers, spec = [*wrappers(env), innermost(env)], getattr(env, "spec", None)
+    sources = [[vars(layer).get(name) for layer in layers] for name in _LIMITS]
+    sources.append([getattr(getattr(spec, "config", spec), "max_episode_steps", None)])  # As in EnvPool's.
+    for declared in sources:
+        counts = (int(one) for one in declared if isinstance(one, numbers.Integral))
+        if limits := [count for count in counts if 1 < count <= _LONGEST_LIMIT]:
+            return min(limits)
+    return None

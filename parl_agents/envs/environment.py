@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -77,7 +78,7 @@ class Environment:
             self._is_reused = copies.was_seen(made)
             self._count_copies(made, size is not None, needs_size)
             self.time_limit = copies.time_limit(made)
-            """The most steps of an episode, if that is declared."""
+            """The most steps that an agent can take in an episode, if that is declared."""
             probe = self._as_one(made)
             (self._examine if isinstance(probe, gymnasium.Env) else self._examine_team)(probe)
 
@@ -206,6 +207,8 @@ class Environment:
             self.time_limit = self.time_limit or atari.time_limit(probe, self.settings.frame_skip or 1)
             if not self._as_trained:
                 framed.check_repeats()
+        elif self.time_limit:
+            self.time_limit = math.ceil(self.time_limit / (self.settings.frame_skip or 1))
         self.observation_space: Any = framed.observation_space
         self.action_space: Any = framed.action_space
 
