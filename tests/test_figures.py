@@ -15,6 +15,7 @@ from parl_agents.agents import PolicyAgent
 from parl_agents.algorithms import A2C
 from parl_agents.cli import main
 from parl_agents.models import DefaultModel
+from parl_agents.storage.run_folder import RunFolder
 
 TINY = {"num_envs": 1, "rollout_steps": 4, "hidden_sizes": [8]}
 
@@ -134,12 +135,12 @@ def test_a_resume_repeats_the_call_for_each_attribute(train):
     assert float(episodes(run)[-1]["return"]) == 10 and float(episodes(run)[-1]["info/cost"]) > 100
 
 
-def test_a_call_that_cannot_be_stored_is_named_on_resume(train):
+def test_a_call_with_an_array_is_repeated_on_resume(train):
     run = train(
-        "a2c", Shop, steps=4, callback=lambda update: not update.call("set_price", np.ones(1)), **TINY
+        "a2c", Shop, steps=4, callback=lambda update: not update.call("set_price", np.full(1, 3)), **TINY
     )
-    with pytest.warns(UserWarning, match="set_price .* not repeated"):
-        pa.resume(run.dir, 8, quiet=True)
+    pa.resume(run.dir, 12, quiet=True)
+    assert float(episodes(run)[-1]["return"]) == 6
 
 
 @pytest.mark.parametrize("env", [Shop, functools.partial(Shop, price=1.0)])
@@ -157,8 +158,9 @@ def test_evaluate_and_eval_take_the_held_out_data_unless_told_otherwise(train, c
         assert pa.evaluate(subject, 2).returns == [6, 6]
     result = pa.evaluate(run.agent, 2, env_kwargs={"price": 4}, log_info=["price"])
     assert (result.returns, result.info, result.success_rate) == ([8, 8], {"price": [4, 4]}, None)
-    with pytest.warns(UserWarning, match="eval_env_kwargs do not apply"):
-        assert pa.evaluate(run.dir, 1, env=functools.partial(Shop, price=7)).returns == [14]
+    with pytest.raises(pa.InputError, match="eval_env_kwargs would not apply"):
+        pa.evaluate(run.dir, 1, env=functools.partial(Shop, price=7))
+    assert pa.evaluate(run.dir, 1, env=functools.partial(Shop, price=7), eval_env_kwargs={}).returns == [14]
 
     flags = ["--set", "env_kwargs.price=5", "--set", "log_info=[price]", "--episodes", "1", "--json"]
     assert main(["eval", str(run.dir), *flags]) == 0
@@ -167,12 +169,13 @@ def test_evaluate_and_eval_take_the_held_out_data_unless_told_otherwise(train, c
     assert "'gamma'" in capsys.readouterr().err
 
 
-def test_the_best_checkpoint_starts_anew_on_other_held_out_data(train):
+def test_the_best_checkpoint_is_scored_again_on_other_held_out_data(train):
     run = train("a2c", Shop, steps=4, eval_every=4, eval_env_kwargs={"price": 3}, **TINY)
     pa.resume(run.dir, 8, quiet=True)
     assert [path.name for path in run.dir.glob("checkpoints/best-*")] == [f"best-{4:012}"]
     pa.resume(run.dir, 12, eval_env_kwargs={"price": 2}, quiet=True)
-    assert [path.name for path in run.dir.glob("checkpoints/best-*")] == [f"best-{12:012}"]
+    assert [path.name for path in run.dir.glob("checkpoints/best-*")] == [f"best-{4:012}"]
+    assert RunFolder(run.dir).checkpoints.read().state["tally"]["best_return"] == 4
 
 
 def test_an_agent_made_by_hand_is_evaluated_on_the_environment_that_is_passed():

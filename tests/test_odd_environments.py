@@ -106,6 +106,12 @@ class NeedsPlayer(Counter):
         return [True, False]
 
 
+class Centred(gymnasium.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Counter())
+        self.mean, self.count = 0.0, 0
+
+
 def masked(mask, **arguments):
     return lambda: Odd(opening={"action_mask": np.ones(len(mask))}, info={"action_mask": mask}, **arguments)
 
@@ -147,6 +153,7 @@ GROWING = spaces.Dict(a=BYTES, items=spaces.Sequence(BYTES))
         (lambda: Strict(GROWING, spaces.Discrete(2)), "obs/items is a Sequence"),
         (lambda: Strict(spaces.Dict(a=BYTES, b=spaces.Text(9)), spaces.Discrete(2)), "text that changes"),
         (lambda: gymnasium.wrappers.NormalizeObservation(Counter()), "normalize_observations"),
+        (Centred, "Centred keeps running statistics"),
         (lambda: gymnasium.Wrapper(gymnasium.wrappers.NormalizeReward(Counter())), "scale_rewards"),
     ],
 )

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium import ObservationWrapper, RewardWrapper
 from gymnasium.vector import AsyncVectorEnv
 
 from parl_agents.envs import copies
@@ -18,8 +19,10 @@ def check_wrappers(env: Any, as_trained: bool) -> None:
         if not getattr(wrapper, "update_running_mean", vars(wrapper).get("training", True)):
             continue
         held = {name: value for name, value in vars(wrapper).items() if name not in ("env", "aec_env")}
-        for name, value in (held | {type(wrapper).__name__: wrapper}).items():
-            is_of_rewards = any(word in name.lower() for word in ("ret_", "return", "rew"))
+        if isinstance(wrapper, (ObservationWrapper, RewardWrapper)):  # It may keep the numbers itself.
+            held["rewards" if isinstance(wrapper, RewardWrapper) else "observations"] = wrapper
+        for name, value in held.items():
+            is_of_rewards = any(word in name for word in ("ret_", "return", "rew"))
             if _is_running(name, value) and not (is_of_rewards and as_trained):
                 raise InputError(
                     f"The wrapper {type(wrapper).__name__} keeps running statistics, which no checkpoint "
