@@ -217,19 +217,19 @@ def _minari_folder(path: Path) -> Path:
 def _from_minari_folder(folder: Path, name: str) -> Columns:
     """Minari itself would get a missing space by making the environment that the metadata name."""
     minari, metadata = imported("minari"), json.loads((folder / MINARI_METADATA).read_text())
-    has_spaces = all(metadata.get(key) for key in ("observation_space", "action_space"))
+    both, storage = None, folder
+    if all(described := [metadata.get(key) for key in ("observation_space", "action_space")]):
+        both = tuple(map(spaces.from_json, metadata.get(EXACT_SPACES, ())))
+        both = both or tuple(map(imported("minari.serialization").deserialize_space, described))
     if metadata["data_format"] == "hdf5":
         with imported("h5py").File(folder / MINARI_FILE, "r") as file:
             _check_hdf5(file, file, name)
-            if not has_spaces:
+            if not (both and metadata.get("jpeg_encoding", True)):  # Minari 0.5 takes all images for JPEGs.
                 forms = (_form(file["episode_0"][key]) for key in ("observations", "actions"))
                 storage = imported("minari.dataset._storages.hdf5_storage").HDF5Storage(folder, *forms)
-                return _from_minari(minari.MinariDataset(storage), name, None)
-    if not has_spaces:
+    elif not both:
         raise InputError(f"{name}: its metadata lack a space. Add observation_space and action_space there.")
-    dataset = minari.MinariDataset(folder)
-    exact = tuple(map(spaces.from_json, metadata.get(EXACT_SPACES, ())))
-    return _from_minari(dataset, name, exact or (dataset.observation_space, dataset.action_space))
+    return _from_minari(minari.MinariDataset(storage), name, both)
 
 
 def _form(part: Any) -> Any:
