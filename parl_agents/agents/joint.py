@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from parl_agents.data.transitions import SequenceBatch
 from parl_agents.models.heads import middle_and_radius
 from parl_agents.models.joint import JointModel
 from parl_agents.preprocessors.moments import Moments
-from parl_agents.preprocessors.rewards import RewardScaler
+from parl_agents.preprocessors.rewards import Extremes, RewardScaler
 
 
 class JointAgent(TeamAgent):
@@ -64,14 +65,15 @@ class JointAgent(TeamAgent):
 
     def update(self, experience: Experience) -> dict[str, float]:
         learner = self.learner
-        with learner.updating():
+        with contextlib.ExitStack() as stack:
+            for name, policy in self.policies.items():
+                stack.enter_context(policy.preprocessing.absorbing(experience.by_policy[name].statistics))
+            stack.enter_context(learner.updating())
             learner.steps = self._each[0].alg.steps
             loop = ReplayLoop(learner, self.buffer, self._preprocessed, self._reward_scaler())
             metrics = loop.learn_from([self._view.join(one) for one in self._by_agent(experience)])
-        for name, policy in self.policies.items():
+        for policy in self.policies.values():
             policy.alg.steps = learner.steps
-            for measured in experience.by_policy[name].statistics:
-                policy.preprocessing.absorb(measured)
         return metrics
 
     def get_state(self) -> Weights:
@@ -100,6 +102,8 @@ class JointAgent(TeamAgent):
             return None
         scaler = copy.copy(each[0])
         scaler.moments = functools.reduce(Moments.merge, [one.moments for one in each])
+        # A reward that the whole team gets counts once.
+        scaler.extremes = Extremes(np.max([one.extremes.largest for one in each], 0))
         return scaler
 
     def _preprocessed(self, batch: Any) -> Any:

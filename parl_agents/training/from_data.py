@@ -123,16 +123,12 @@ def as_actors(dataset: Dataset | None, config: Config, steps: int) -> Actors | N
 
 def prepare(agent: LearningAgent, dataset: Dataset, config: Config) -> None:
     """Fit the normalisers unless the weights came with theirs, and fill a replay buffer that is empty."""
-    from parl_agents.agents.preprocessing import PREFIX  # It loads Paddle.
-
     [policy] = agent.policies.values()
     given = policy.preprocessing
-    unfitted = {
-        name for name, array in given.get_weights().items() if name.endswith("/samples") and not array
-    }
+    unfitted = given.unfitted()
 
     def absorb(measured: Mapping[str, Any]) -> None:
-        given.absorb({path: one for path, one in measured.items() if f"{PREFIX}{path}/samples" in unfitted})
+        given.absorb({path: one for path, one in measured.items() if path in unfitted})
 
     if config.replay:
         for rollout in () if policy.buffer.steps else dataset.rollouts():
