@@ -196,6 +196,12 @@ def test_an_export_overwrites_only_its_own_files_and_holds_no_secret(train, tmp_
     assert (about["env_kwargs"], about["wrappers"]) == (["g"], ["gymnasium.wrappers:ClipReward"])
 
 
+def test_a_policy_that_needs_float64_is_refused(train, capfd):
+    run = train("a2c", lambda: Strict(spaces.Box(1e12, 1e12 + 9, (1,), float), spaces.Discrete(2)), **TINY)
+    assert main(["export", str(run.dir), "--out", str(run.dir / "p.json")]) == 2
+    assert "Subtract its offset" in capfd.readouterr().err
+
+
 OFF_POLICY = TINY | {"learning_starts": 8, "hidden_sizes": [8], "minibatch_size": 4}
 STORED = {"steps": 2, "hidden_sizes": [8], "eval_every": None}
 

@@ -1,6 +1,7 @@
 """Each fast path against Paddle's stock way."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -11,9 +12,10 @@ import paddle
 import pytest
 from gymnasium import spaces
 from paddle import nn
+from toys import Strict
 
 import parl_agents as pa
-from parl_agents.backend import devices, modes
+from parl_agents.backend import devices, modes, tensors
 from parl_agents.backend.layers import Linear
 from parl_agents.backend.onednn import dnnl, passes
 from parl_agents.backend.process import mkl_kernels
@@ -130,6 +132,26 @@ def test_auto_takes_a_gpu_only_for_a_large_model(monkeypatch, layer, device):
     monkeypatch.setattr(paddle, "set_device", chosen.append)
     devices.choose_device("auto", lambda: [layer])
     assert chosen[-1] == device
+
+
+@pytest.mark.parametrize(("algorithm", "settings"), [("a2c", {}), ("dqn", {"learning_starts": 8})])
+def test_frames_go_to_a_gpu_as_uint8(train, monkeypatch, algorithm, settings):
+    def run():
+        env = functools.partial(Strict, spaces.Box(0, 255, (1, 42, 42), np.uint8, 0), spaces.Discrete(2))
+        tiny = {"steps": 16, "num_envs": 2, "rollout_steps": 4, "compile": False, "encoder": "small"}
+        return train(algorithm, env, **tiny, **settings).agent.get_weights()
+
+    def to_tensor(data, *arguments, **keywords):
+        if isinstance(data, np.ndarray) and data.shape[-2:] == (42, 42) and data.ndim > 3:
+            uploads.add(data.dtype.name)
+        return stock(data, *arguments, **keywords)
+
+    on_cpu, uploads, stock = run(), set(), paddle.to_tensor
+    monkeypatch.setattr(tensors, "uses_gpu", lambda: True)
+    monkeypatch.setattr(paddle, "to_tensor", to_tensor)
+    for name, array in run().items():
+        np.testing.assert_allclose(array, on_cpu[name], atol=1e-5)
+    assert uploads == {"uint8"}
 
 
 def test_two_passes_that_wait_for_their_gradients_keep_their_own_activations():

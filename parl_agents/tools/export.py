@@ -50,8 +50,13 @@ def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = Fal
     if len(set(tags)) < len(tags):
         raise InputError("The policies' names give the same file name. Export each with --policy.")
     targets = [path.with_stem(f"{path.stem}-{tag}") if len(chosen) > 1 else path for tag in tags]
-    for target in targets:
+    for name, target in zip(chosen, targets, strict=True):
         _check_vacant(target)
+        if trained.policies[name].preprocessing.observations.needs_float64:
+            raise InputError(
+                "An export takes float32, and this policy reads a float64 number that varies too little for "
+                "that, as a timestamp does. Subtract its offset in the environment, and train again."
+            )
     for name, target in zip(chosen, targets, strict=True):
         agents = [agent for agent in trained.policy_of if trained.policy_of[agent] == name]
         about = _about(config) | ({"agents": agents} if config.team else {})
