@@ -147,7 +147,7 @@ def test_fixed_agents_act_and_never_learn(train):
     returns = pa.evaluate(run.dir, 20).agent_returns
     assert returns["mover"] == returns["picker_1"] == [1.0] * 20
     assert collect(agent, Signs).by_policy["picker"].rollouts[0].valid.shape == (10, 1)
-    info = agent.act(OBS).info
+    info = agent.act(OBS, action_mask={"picker_0": [[0, 1, 1]] * 2}).info
     assert info["picker_1"].keys() == info["picker_0"].keys()
     assert nests.map_leaves(np.ndarray.tolist, info["mover"]["dist_params"]) == {
         "go": {"loc": [[0]] * 2, "scale": [[0]] * 2},
