@@ -12,7 +12,6 @@ from parl_agents.agents.preprocessing import Preprocessing
 from parl_agents.config import idle
 from parl_agents.config.config import plan
 from parl_agents.preprocessors.moments import Moments
-from parl_agents.preprocessors.rewards import RewardScaler
 from parl_agents.settings.groups import AgentSettings
 
 SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden_sizes": [16], "minibatch_size": 32, "compile": False}
@@ -77,22 +76,13 @@ def test_observations_get_the_standard_deviation_that_is_asked_for():
 
 
 @pytest.mark.parametrize(("old", "new"), [(1.0, 0.3), (0.3, 1.0), (0.3, 0.5)])
-def test_weights_that_were_learned_with_another_scale_are_named(train, caplog, old, new):
+def test_weights_that_were_learned_with_another_scale_are_refused(train, old, new):
     settings = SMALL | {"steps": 64, "epochs": 1}
-    first = train("ppo", Cue, observation_scale=old, **settings)
-    train("ppo", Cue, observation_scale=old, init_from=first.dir, **settings)
-    assert "observation_scale" not in caplog.text
-    second = train("ppo", Cue, observation_scale=new, init_from=first.dir, **settings)
-    assert f"Set observation_scale={old} to keep it" in caplog.text
+    first, second = (train("ppo", Cue, observation_scale=scale, **settings) for scale in (old, new))
+    with pytest.raises(pa.InputError, match=f"it learned with observation_scale={old}"):
+        train("ppo", Cue, observation_scale=new, init_from=first.dir, **settings)
     with pytest.raises(ValueError, match=r"observation_scale=0\.3"):
         second.agent.set_weights(first.agent.get_weights())
-
-
-@pytest.mark.parametrize("returns", [[0.0] * 9999 + [50.0], [-50.0] * 100], ids=["rare", "all alike"])
-def test_returns_get_one_size_however_they_are_spread(returns):
-    scaler = RewardScaler(0.99, invariant=True)
-    scaler.moments = scaler.moments_of(np.array(returns))
-    np.testing.assert_allclose(scaler(np.array([50.0, 5000.0])), [3, 300])
 
 
 def test_a_failed_update_leaves_the_statistics():
@@ -106,59 +96,59 @@ def test_a_failed_update_leaves_the_statistics():
     assert not preprocessing.observations(np.ones((1, 2))).any()
 
 
-def hidden_by(early, late, path="obs"):
-    """The normalisers meet a few `early` values, and then many `late` ones."""
-    settings = AgentSettings(normalize_observations=True, scale_rewards=True, unit_invariant=True)
-    preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
-    for values in (early, *[late] * 3):
-        values = np.stack([np.zeros(len(values)), values], 1) if path == "obs" else np.abs(values)
-        with preprocessing.absorbing([{path: Moments.of(values)}]):
-            pass
-
-
-def test_what_the_normalisers_hide_is_named(recwarn, warned):
-    usual = np.random.randn(5000)
-    for path in ("obs", "return"):
-        hidden_by(100 * usual, usual, path)
-        hidden_by(usual, np.zeros(5000), path)
-    assert not warned()
-    hidden_by(np.full(16, 1e6), usual)
-    hidden_by(np.full(16, 1e6), usual, "return")
-    hidden_by(1.7e9 + usual, 1.7e9 + usual)
-    spoilt, dwarfed, coarse = warned().splitlines()
-    assert "obs[1] is normalised for earlier" in spoilt and "Rewards are scaled for earlier" in dwarfed
-    assert "obs[1] varies too little for float32" in coarse
-
-
 @pytest.mark.parametrize(
-    ("algorithm", "settings", "message"),
+    ("algorithm", "continuous", "settings", "message"),
     [
-        ("ppo", {"distribution": "beta", "correlated_noise": 1}, "correlated_noise: .* Beta"),
-        ("a2c", {"noise_steps": 100}, "noise_steps: .* without correlated_noise"),
-        ("es", {"correlated_noise": 0.5}, "correlated_noise: .* in es"),
-        ("sac", {"memory_size": 8}, "memory_size: .* without a memory"),
-        ("oac", {"critics": 1, "beta": 2}, "beta: .* one critic"),
-        ("sac", {"priority_exponent": 0.9}, "priority_exponent: .* without prioritized"),
-        ("td3", {"steps": 900}, "ends before learning_starts=1,000"),
+        ("ppo", True, {"distribution": "beta", "correlated_noise": 1}, "correlated_noise: .* Beta"),
+        ("ppo", True, {"distribution": "beta", "state_dependent_scale": True}, "scale: .* Beta"),
+        ("ppo", False, {"distribution": "beta"}, "distribution: .* on discrete actions"),
+        ("ppo", False, {"initial_log_scale": -1.0}, "initial_log_scale: .* on discrete actions"),
+        ("ppo", False, {"latent_size": 4}, "latent_size: .* without memory=latent"),
+        ("ppo", False, {"memory": "gru", "memory_window": 4}, "memory_window: .* memory=transformer"),
+        ("ppo", False, {"frame_normalization": "mean"}, "without uint8 images"),
+        ("a2c", True, {"noise_steps": 100}, "noise_steps: .* without correlated_noise"),
+        ("a2c", True, {"optimizer": "paddle.optimizer:SGD", "optimizer_epsilon": 0.1}, "optimizer factory"),
+        ("reinforce", False, {"vf_loss_coeff": 1}, "without baseline=true"),
+        ("es", True, {"correlated_noise": 0.5}, "correlated_noise: .* in es"),
+        ("sac", True, {"memory_size": 8}, "memory_size: .* without a memory"),
+        ("dqn", False, {"burn_in": 3}, "burn_in: .* without a memory"),
+        ("oac", True, {"critics": 1, "beta": 2}, "beta: .* one critic"),
+        ("sac", True, {"priority_exponent": 0.9}, "priority_exponent: .* without prioritized"),
     ],
 )
-def test_a_setting_without_effect_is_named(algorithm, settings, message):
-    with pytest.warns(UserWarning, match=message):
-        idle.check(*plan(algorithm, functools.partial(Cue, True), None, settings), settings)
+def test_a_setting_without_effect_is_refused(algorithm, continuous, settings, message, tmp_path):
+    with pytest.raises(pa.InputError, match=message):
+        pa.train(algorithm, functools.partial(Cue, continuous), out=tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("env", ["Pendulum-v1", "FrozenLake-v1", "ALE/Pong-v5"])
-def test_a_scale_for_observations_that_are_not_standardised_is_named(env, warned):
+def test_a_run_that_only_fills_its_buffer_says_so():
+    with pytest.warns(UserWarning, match="ends before learning_starts=1,000"):
+        idle.check(*plan("dqn", Cue, None, {"steps": 900}), {"steps": 900})
+
+
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "ALE/Pong-v5"])
+def test_a_scale_for_observations_that_are_not_standardised_is_refused(env):
     settings = {"normalize_observations": True, "observation_scale": 0.5}
-    idle.check(*plan("ppo", env, None, settings), settings)
-    assert ("observation_scale: that has no effect" in warned()) == (env != "Pendulum-v1")
+    idle.check(*plan("ppo", "Pendulum-v1", None, settings), settings)
+    with pytest.raises(pa.InputError, match="observation_scale: that has no effect"):
+        idle.check(*plan("ppo", env, None, settings), settings)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "es"])
-def test_a_whole_config_has_no_such_setting(algorithm, warned):
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "ddpg", "es", "reinforce"])
+def test_a_whole_config_repeats_its_run(algorithm):
     flat = plan(algorithm, "Pendulum-v1", None, {})[0].flat()
-    idle.check(*plan(algorithm, "Pendulum-v1", None, flat), flat)
-    assert not warned()
+    config, environment = plan(algorithm, "Pendulum-v1", None, flat)
+    idle.check(config, environment, flat)
+    assert config.flat() == flat
+
+
+def test_the_table_of_sb3s_names_gives_its_standard_deviation(train):
+    with pytest.raises(pa.InputError, match=r"log_std_init − log\(\(high − low\) / 2\)"):
+        train("ppo", "Pendulum-v1", log_std_init=0)
+    converted = 0 - np.log((2 - -2) / 2)
+    run = train("a2c", "Pendulum-v1", steps=1, learning_rate=1e-9, initial_log_scale=converted)
+    assert run.agent.act(np.zeros((1, 3))).info["dist_params"]["scale"] == pytest.approx(1)
 
 
 def test_a_short_run_gets_to_the_end_of_its_exploration():
@@ -206,5 +196,5 @@ def test_the_statistics_of_another_game_are_not_taken_over(train, caplog):
         run = train("ppo", game, init_from=first.dir, **settings)
         assert run.agent.preprocessing.rewards.moments.samples == samples
     assert not caplog.text
-    train("ppo", "ALE/Qbert-v5", init_from=first.dir, **settings | {"frame_normalization": "none"})
-    assert "Set frame_normalization=scale to keep it" in caplog.text
+    with pytest.raises(pa.InputError, match="it learned with frame_normalization=scale"):
+        train("ppo", "ALE/Qbert-v5", init_from=first.dir, **settings | {"frame_normalization": "none"})

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from games import Nim
 from scipy.stats import rankdata
 from teams import Signs
 from toys import Counter, Target, ValueIsObservation, same_weights
@@ -93,3 +94,13 @@ def test_a_worker_gets_the_weights_once_and_learns_what_this_process_does(train,
 def test_bad_settings_are_named(train, settings, message):
     with pytest.raises(pa.InputError, match=message):
         train("es", Counter, **settings)
+
+
+@pytest.mark.parametrize("policies", ["shared", "separate"])
+def test_both_of_a_pair_play_every_side(train, policies):
+    updates = []
+    run = train("es", Nim, steps=1, population=4, policies=policies, callback=updates.append)
+    assert [next(iter(episode.scores)) for episode in updates[0].episodes] == ["a", "b"] * 4
+    assert len([name for name in updates[0].metrics if name.endswith("return_spread")]) == len(
+        run.agent.policies
+    )

@@ -18,6 +18,8 @@ from parl_agents.preprocessors.rewards import RETURN, REWARD, RewardScaler
 from parl_agents.settings.groups import AgentSettings
 
 PREFIX = "preprocessing/"
+_OPTIONAL = (FLOAT64, f"{PREFIX}{REWARD}/largest")
+"""These arrays are among the weights only once they are not zero."""
 Statistics = Mapping[str, Any]
 """By path, the `Moments` of observations and of returns, and the `Extremes` of rewards."""
 
@@ -82,8 +84,9 @@ class Preprocessing:
         """A scale is in a name, so that weights which were learned with another are told apart."""
         is_scaled = self._scale != 1 and self.observations.is_standardizing
         marks = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
-        marks |= {FLOAT64: np.array(True)} if self.observations.needs_float64 else {}
-        return marks | _as_weights(self._statistics())
+        marks[FLOAT64] = np.array(self.observations.needs_float64)
+        weights = marks | _as_weights(self._statistics())
+        return {name: array for name, array in weights.items() if name not in _OPTIONAL or array.any()}
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         weights = self._completed(weights)
@@ -96,7 +99,11 @@ class Preprocessing:
     def check(self, weights: Mapping[str, np.ndarray]) -> None:
         """Refuse weights that were learned with other preprocessing."""
         ours, theirs = (
-            {name: one.shape for name, one in side.items() if name.startswith(PREFIX) and name != FLOAT64}
+            {
+                name: one.shape
+                for name, one in side.items()
+                if name.startswith(PREFIX) and name not in _OPTIONAL
+            }
             for side in (self.get_weights(), self._completed(weights))
         )
         if ours != theirs:

@@ -16,6 +16,7 @@ from parl_agents.agents.acting import NO_MASK, ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.policy_map import PolicyMap
+from parl_agents.agents.preprocessing import PREFIX
 from parl_agents.core.model import ATTRIBUTES, Weights
 from parl_agents.data.rollout import Experience
 from parl_agents.data.steps import PolicyInput, Step
@@ -104,7 +105,7 @@ class TeamAgent(LearningAgent):
                 outputs.check_state(known, initial[name], size, f"The state of {name}")
             opens = first.get(agent, False) if isinstance(first, Mapping) else first
             opens = np.broadcast_to(known is None or (False if opens is None else opens), size).astype(bool)
-            masks = action_mask and spaces.options(space)
+            masks = action_mask and action_mask.get(agent) is not None and spaces.options(space)
             mask = actions.flat_mask(space, action_mask.get(agent), (size,)) if masks else None
             if mask is None and name in self.policy_of and self.policies[self.policy_of[name]].expects_mask:
                 raise InputError(f"{name}: {NO_MASK}")
@@ -152,9 +153,8 @@ class TeamAgent(LearningAgent):
         if self.pool and any(key.startswith(self_play.PREFIX) for key in weights):
             self.pool.set_weights(weights)
         weights = {key: weights[key] for key in weights if not key.startswith((self_play.PREFIX, SETTINGS))}
-        if odd := sorted(
-            key for key in self.get_weights().keys() ^ weights.keys() if f"/{ATTRIBUTES}" not in key
-        ):
+        differing = self.get_weights().keys() ^ weights.keys()  # Each policy checks its own preprocessing.
+        if odd := sorted(key for key in differing if f"/{ATTRIBUTES}" not in key and f"/{PREFIX}" not in key):
             raise InputError(f"The weights are of other policies: only one side has {', '.join(odd[:3])}.")
         prefixes = [prefix for prefix, _ in self._parts()]
         owner = {

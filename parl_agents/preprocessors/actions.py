@@ -63,7 +63,7 @@ def flat_mask(space: Any, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
             np.asarray(leaf).reshape(*batch, -1)
             for leaf in (nests.leaves(mask) if isinstance(mask, (tuple, dict)) else [mask])
         ]
-    flat = np.concatenate(parts, -1).astype(bool)
+    flat = spaces.mask_flags(np.concatenate(parts, -1))
     if flat.shape[-1] != options:
         raise InputError(
             f"The action mask has {flat.shape[-1]} entries, but {space} has {options} options to mask: "

@@ -1,0 +1,53 @@
+"""A policy acts as it was trained: after `init_from`, and when the user calls it."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from toys import Counter
+
+import parl_agents as pa
+
+STILL = {"steps": 1, "num_envs": 2, "rollout_steps": 20, "learning_rate": 1e-12, "seed": 1}
+OBS = np.random.default_rng(0).normal(size=(20, 4))
+
+
+def logits(agent):
+    return agent.act(OBS).info["dist_params"]["logits"]
+
+
+@pytest.mark.parametrize("network", [{"activation": "relu", "hidden_sizes": [8]}, {"memory": "gru"}])
+def test_init_from_takes_the_network_and_the_normalisers(train, tmp_path, caplog, network):
+    first = train("ppo", "CartPole-v1", steps=4000, epochs=1, observation_scale=0.5, compile=False, **network)
+    first.agent.save(tmp_path / "agent.pdparams")
+    loose = shutil.copytree(max(first.dir.glob("checkpoints/step-*")), tmp_path / "checkpoint")
+    for source in (first.dir, loose, tmp_path / "agent.pdparams"):
+        agent = train("reinforce", "CartPole-v1", init_from=source, compile=False, **STILL).agent
+        np.testing.assert_allclose(logits(agent), logits(first.agent), rtol=0.05, atol=2e-3)
+    assert "init_from" not in caplog.text
+    agent.restore(tmp_path / "agent.pdparams")
+    np.testing.assert_array_equal(logits(agent), logits(first.agent))
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_bare_arrays_bring_the_normalisers_that_they_have(train, tmp_path, normalizes):
+    first = train("a2c", "CartPole-v1", steps=2000, normalize_observations=normalizes)
+    safetensors.numpy.save_file(first.agent.get_weights(), tmp_path / "weights.safetensors")
+    other = "reinforce" if normalizes else "a2c"
+    agent = train(other, "CartPole-v1", init_from=tmp_path / "weights.safetensors", **STILL).agent
+    np.testing.assert_allclose(logits(agent), logits(first.agent), rtol=0.05, atol=2e-2)
+
+
+def test_another_activation_is_refused(train):
+    first = train("a2c", Counter, steps=1, activation="relu")
+    with pytest.raises(pa.InputError, match="it learned with activation=relu"):
+        train("a2c", Counter, init_from=first.dir, activation="tanh")
+
+
+@pytest.mark.parametrize("algorithm", ["a2c", "dqn"])
+@pytest.mark.filterwarnings("ignore:The run ends before")
+def test_predict_refuses_a_memory(train, algorithm):
+    agent = pa.load(train(algorithm, Counter, steps=1, memory="gru", compile=False).dir)
+    with pytest.raises(pa.InputError, match=r"agent\.act\(obs, state"):
+        agent.predict([[0.0]])
