@@ -19,8 +19,9 @@ from parl_agents.backend.modes import has_hooks
 from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
-_FIRST_BIAS = 0.1
-"""A constant observation is normalised to zeros. Without a bias, no hidden layer would learn from it."""
+_FIRST_BIASES = {"tanh": (-0.5, 0.5), "relu": (0.1, 0.1)}
+"""The range of the first layer's biases. Without them, no hidden layer would learn from an observation
+that is constant, as that is normalised to zeros."""
 
 
 def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Linear:
@@ -50,7 +51,7 @@ class MLP(nn.Layer):
     ) -> None:
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
-        self.layers[0].bias.set_value(np.full(widths[0], _FIRST_BIAS, np.float32))
+        self.layers[0].bias.set_value(np.linspace(*_FIRST_BIASES[activation], widths[0], dtype=np.float32))
         self.last = last
         self._activation = getattr(nn.functional, activation)
         self.width = widths[-1]
