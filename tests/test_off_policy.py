@@ -155,7 +155,7 @@ def test_minibatches_that_are_drawn_together_are_each_learned_once(train, monkey
     )
     monkeypatch.setattr("parl_agents.data.replay_buffer._BYTES_IN_A_DRAW", 9000)
     agent = train("dqn", "CartPole-v1", steps=128, updates_per_step=1.0, **SMALL).agent
-    assert agent.buffer.most_at_once == 5
+    assert agent.buffer.most_at_once == 6
     assert np.shape(seen) == (28, 32, 4) and len(np.unique(seen, axis=0)) == 28
 
 

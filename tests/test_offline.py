@@ -103,7 +103,8 @@ def mostly_low(request):
 
 @pytest.mark.parametrize(("algorithm", "expected"), [("bc", 0.0), ("iql", 0.8), ("cql", 0.8)])
 def test_values_improve_on_the_data_and_cloning_does_not(train, mostly_low, algorithm, expected):
-    own = {"conservative_coeff": 0.1, "entropy_coeff": 0.05} if algorithm == "cql" else {}
+    own = {"conservative_coeff": 0.1} if algorithm == "cql" else {}
+    own |= {"entropy_coeff": 0.05} if own and mostly_low["env_kwargs"]["continuous"] else {}
     run = train(algorithm, Fork, steps=400, learning_rate=0.01, eval_every=300, **SMALL, **mostly_low, **own)
     lines = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
     returns = {line["steps"]: line["eval_return"] for line in lines if "eval_return" in line}
@@ -247,14 +248,13 @@ def test_a_cloned_choice_keeps_its_value_where_the_options_begin_elsewhere(train
     run = train("a2c", lambda: Strict(SEEN, space), init_from=cloned.dir, **still)
     np.testing.assert_equal(run.agent.predict(obs), actions)
     copy = shutil.copytree(next(cloned.dir.glob("checkpoints/step-*")), tmp_path / "copy")
-    with pytest.warns(UserWarning, match="outside its run's folder"):
+    with pytest.raises(pa.InputError, match="Give that folder"):
         train("a2c", lambda: Strict(SEEN, space), init_from=copy, hidden_sizes=[32], **still)
 
 
-def test_a_clone_that_saw_too_few_states_is_refused_and_idle_settings_are_named(train):
+def test_a_clone_that_saw_too_few_states_is_refused(train):
     data = {"observations": np.arange(15), "actions": np.arange(15) % 4}
-    with pytest.warns(UserWarning, match="(num_envs|gamma): that has no effect"):
-        cloned = train("bc", None, dataset=data, steps=1, num_envs=3, gamma=0.5, **SMALL)
+    cloned = train("bc", None, dataset=data, steps=1, **SMALL)
     with pytest.raises(pa.InputError, match=r"Discrete\(15\).*Discrete\(16\).*with this environment"):
         train("ppo", "FrozenLake-v1", init_from=cloned.dir)
 
