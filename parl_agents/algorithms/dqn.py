@@ -36,7 +36,7 @@ class DQN(OffPolicy[DQNSettings]):
             )
         q = losses.action_value(_leading(self.model(batch.obs)), batch.action)
         if q.ndim == 1:
-            errors = losses.value_error(q, y)
+            errors = (losses.huber if self.settings.huber_loss else losses.value_error)(q, y)
         else:
             errors, q, y = quantile_huber(q, y), q.mean(0), y.mean(0)
         loss = batch.mean(errors)

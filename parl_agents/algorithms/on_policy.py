@@ -34,8 +34,8 @@ from parl_agents.settings.algorithms import OnPolicySettings
 _Settings = TypeVar("_Settings", bound=OnPolicySettings)
 _RECENCY = 4
 """In the running spread of advantages, the n-th update has the share 4 / (n + 3), so a weight of about n³."""
-_MOST_GROWTH = 10.0
-"""An update's variance of advantages counts as at most this many times the running one."""
+_MOST_GROWTH = 2.0
+"""One update multiplies that spread by at most this, so that one bad reading cannot stall the policy."""
 
 
 class ActionEvaluation(NamedTuple):
@@ -196,9 +196,9 @@ class OnPolicy(Learner[_Settings]):
         mean, square = metrics.pop("advantage", 0.0), metrics.pop("squared_advantage", 0.0)
         if (variance := square - mean**2) > 1e-5 * square:  # Less than that is rounding.
             self.tracked_updates += 1
-            share, earlier = _RECENCY / (_RECENCY + self.tracked_updates - 1), self.advantage_spread**2
-            variance = min(variance, _MOST_GROWTH * earlier) if self.advantage_spread > 0 else variance
-            self.advantage_spread = math.sqrt((1 - share) * earlier + share * variance)
+            share, earlier = _RECENCY / (_RECENCY + self.tracked_updates - 1), self.advantage_spread
+            spread = math.sqrt((1 - share) * earlier**2 + share * variance)
+            self.advantage_spread = min(spread, _MOST_GROWTH * earlier) if earlier > 0 else spread
 
     def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
         coeff = self.entropy_coeff

@@ -19,6 +19,7 @@ layers:
     precision: float32
     scale_rewards: true
     unit_invariant: true
+    huber_loss: false
   built-in-model:
     normalize_observations: true
   pixels:
@@ -36,6 +37,7 @@ layers:
     n_step: 5
     learning_rate: 7.0e-4
     scale_rewards: false
+    huber_loss: true
     unit_invariant: false
     buffer_size: 1_000_000
     num_envs: 16

@@ -10,7 +10,7 @@ from pydantic import Field
 from parl_agents.settings.base import Count, NonNegative, Positive
 from parl_agents.settings.continuous import ControlSettings
 from parl_agents.settings.models import MemberModelSettings
-from parl_agents.settings.off_policy import DQNSettings, OffPolicySettings
+from parl_agents.settings.off_policy import OffPolicySettings, QLearningSettings
 
 
 class JointSettings(OffPolicySettings):
@@ -19,7 +19,7 @@ class JointSettings(OffPolicySettings):
     model_settings = MemberModelSettings
 
 
-class QMIXSettings(DQNSettings, JointSettings):
+class QMIXSettings(QLearningSettings, JointSettings):
     """QMIX and VDN"""
 
     model_settings = MemberModelSettings

@@ -62,8 +62,8 @@ class OffPolicySettings(AlgorithmSettings):
         return isinstance(action_space, (Discrete, Box))
 
 
-class DQNSettings(OffPolicySettings):
-    """DQN"""
+class QLearningSettings(OffPolicySettings):
+    """DQN, QMIX and VDN"""
 
     model_settings: ClassVar[type[NetworkSettings]] = QModelSettings
     action_kind = "one Discrete action"
@@ -82,3 +82,10 @@ class DQNSettings(OffPolicySettings):
     @staticmethod
     def takes(action_space: Any) -> bool:
         return isinstance(action_space, Discrete)
+
+
+class DQNSettings(QLearningSettings):
+    """DQN"""
+
+    huber_loss: bool = True
+    """The paper's loss, which suits clipped rewards. False is the squared error, which fits the mean."""
