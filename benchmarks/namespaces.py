@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -49,6 +49,8 @@ class Host:
         self.address, self.home = address, home
         home.mkdir(parents=True, exist_ok=True)
         self.env = {"HOME": str(home), "XDG_STATE_HOME": str(home), "TMPDIR": str(home), "no_proxy": "*"}
+        self.env["XDG_CONFIG_HOME"] = str(home / ".config")
+        self.key = home / ".config" / "parl-agents" / "cluster.key"
         self._keeper = subprocess.Popen(
             ["unshare", "--net", "--uts", "sh", "-c", "echo; exec cat"],
             stdin=subprocess.PIPE,
@@ -93,6 +95,11 @@ class Host:
                 if Path(process.cwd()).parent == self.home:
                     found.append(process)
         return found
+
+    def take_key(self, other: "Host") -> None:
+        """As `scp -p` would."""
+        self.key.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(other.key, self.key)
 
     def ports(self) -> list[int]:
         """Those on which it listens."""
@@ -145,19 +152,19 @@ def network(folder: Path) -> Iterator[Network]:
 
 
 class Cluster:
-    """The master on the learner's host, and a worker on each other one. With a key, unless it `is_open`."""
+    """The master on the learner's host, and a worker on each other one. It has a key unless it `is_open`."""
 
     def __init__(self, net: Network, *cpus: int, is_open: bool = False) -> None:
         self.learner = net.add_host()
-        self.master, self.key = f"{self.learner.address}:8010", self.learner.home / "key"
-        self.key.touch(0o600)
-        self.key.write_text(secrets.token_hex())
-        self._key_flag = () if is_open else ("--key", self.key)
+        self.master, self.key = f"{self.learner.address}:8010", self.learner.key
+        self._key_flag = ("--no-key",) if is_open else ()
         self.flags = ("--cluster", self.master, *self._key_flag)
         self.learner.run(*CLI, "cluster", "start", "--cpus", 0, *self._key_flag)
         self.workers = [self.join(net.add_host(), count) for count in cpus]
 
     def join(self, host: Host, cpus: int) -> Host:
+        if not self._key_flag:
+            host.take_key(self.learner)
         host.run(*CLI, "cluster", "join", self.master, "--cpus", cpus, *self._key_flag)
         return host
 

@@ -25,7 +25,11 @@ _SETTING_FLAGS = {
     "seed": ("S", "default: 0"),
     "actors": ("N", "worker processes; 0 stays in one process"),
     "cluster": ("HOST:PORT", "an xparl master, on whose cluster the actors run"),
-    "cluster_key": ("FILE", "the file that holds the cluster's key"),
+    "cluster_key": (
+        "FILE",
+        "the cluster's key file (default: the one that `cluster start` makes)",
+    ),
+    "cluster_files": ("PATTERN", "data files to send to the cluster with the code; may be repeated"),
 }
 _NAMING_FLAGS = ("algorithm", "env", "model", "init_from", "dataset")
 
@@ -209,7 +213,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
 
     tune = command("tune", _tune, "search for good settings, and write them as a config")
-    _add_new_run(tune, "steps", "actors", "cluster", "cluster_key")
+    _add_new_run(tune, "steps", "actors", "cluster", "cluster_key", "cluster_files")
     tune.add_argument(
         "--out", metavar="DIR", required=True, help="for study.db and best.yaml; a search there goes on"
     )
@@ -248,11 +252,27 @@ def _add_new_run(parser: argparse.ArgumentParser, *flags: str) -> None:
 
 def _add_settings(parser: argparse.ArgumentParser, *flags: str) -> None:
     for name in flags:
+        if name == "cluster_key":
+            _add_key(parser, name)
+            continue
         metavar, description = _SETTING_FLAGS[name]
         flag = name.removeprefix("cluster_").replace("_", "-")
-        parser.add_argument(f"--{flag}", dest=name, metavar=metavar, help=description)
+        action = "append" if name == "cluster_files" else "store"
+        parser.add_argument(f"--{flag}", dest=name, action=action, metavar=metavar, help=description)
     parser.add_argument(
         "--set", metavar="KEY=VALUE", action="append", default=[], help="one setting; may be repeated"
+    )
+
+
+def _add_key(parser: argparse.ArgumentParser, dest: str) -> None:
+    either, (metavar, description) = parser.add_mutually_exclusive_group(), _SETTING_FLAGS["cluster_key"]
+    either.add_argument("--key", dest=dest, metavar=metavar, help=description)
+    either.add_argument(
+        "--no-key",
+        dest=dest,
+        action="store_const",
+        const=False,
+        help="for a cluster without a key, whose ports run any code that is sent to them",
     )
 
 
@@ -303,7 +323,7 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
 
     doctor = tool("doctor", "check the installation, and perhaps an environment")
     doctor.add_argument("env", metavar="ENV", nargs="?")
-    _add_cluster(tool("cluster", "run an xparl cluster; its ports run any code that is sent to them"))
+    _add_cluster(tool("cluster", "run an xparl cluster"))
 
 
 def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
@@ -353,6 +373,4 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     join.add_argument("--cpus", metavar="N", help="for actors (default: all)")
     status.add_argument("master", metavar="HOST:PORT", nargs="?", help="default: this host's")
     for action in (start, join, status):
-        action.add_argument(
-            "--key", metavar="FILE", help="the cluster's secret; without one, its ports run any code"
-        )
+        _add_key(action, "key")

@@ -30,6 +30,7 @@ from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
 from parl_agents.settings.groups import (
+    CLUSTER_SETTINGS,
     ActorSettings,
     AgentSettings,
     EnvSettings,
@@ -212,7 +213,7 @@ def plan(algorithm: Any, env: Any, model: Any, settings: Mapping[str, Any]) -> t
     copy_counts.check(flat, probe)
     config = Config.parse(flat, recipe)
     config.learner.check_intent(settings)
-    _check_key(config, settings)
+    _check_cluster(config, settings)
     env_arguments.overridden(env, config.environment.env_kwargs)
     environment = Environment(env, critic_only=config.critic_only, **config.environment.model_dump())
     copy_counts.check_sharing(environment, config.actors.actors, config.run.eval_every)
@@ -241,7 +242,9 @@ def replan(
     if s.until_return is not None and mean_return is not None and mean_return >= s.until_return:
         flat["until_return"] = None
     if changes.get("actors") in (0, "0") or not changes.get("cluster", flat["cluster"]):
-        flat["cluster"] = flat["cluster_key"] = None
+        flat = {key: value for key, value in flat.items() if key not in CLUSTER_SETTINGS}
+    elif flat["cluster_key"] is False:  # Only the user, and no stored run, decides to do without a key.
+        flat["cluster_key"] = None
     flat |= changes
     if "wrappers" in changes:
         flat["wrappers"] = _as_stored("wrappers", changes["wrappers"])
@@ -256,8 +259,9 @@ def replan(
         raise InputError(f"steps is the new total, and the run has {steps:,} already.")
     if "minutes" in changes and new.run.minutes is not None:  # From now.
         new = Config.parse(flat | {"minutes": new.run.minutes + seconds / 60}, config.recipe)
-    _check_key(new, changes)
-    unused = () if new.actors.cluster else ("cluster", "cluster_key")
+    _check_cluster(new, changes)
+    unused: tuple[str, ...] = () if new.actors.cluster else CLUSTER_SETTINGS
+    unused += ("cluster_key",) * (new.actors.cluster_key is None)
     return dataclasses.replace(new, trust=config.trust.without(*changes, *unused))
 
 
@@ -267,11 +271,10 @@ def _as_stored(key: str, value: Any) -> Any:
     return name_of(value) if callable(value) else value
 
 
-def _check_key(config: Config, given: Mapping[str, Any]) -> None:
-    if given.get("cluster_key") and not config.actors.cluster:
-        raise InputError(
-            "cluster_key has no effect without cluster. Give --cluster too, or leave out the key."
-        )
+def _check_cluster(config: Config, given: Mapping[str, Any]) -> None:
+    for name in CLUSTER_SETTINGS[1:]:
+        if given.get(name) not in (None, []) and not config.actors.cluster:
+            raise InputError(f"{name} has no effect without cluster. Give --cluster too, or leave it out.")
 
 
 def _stored_recipe(name: Any, given: Any) -> Recipe:

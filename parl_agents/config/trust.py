@@ -16,12 +16,12 @@ from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, resolve
 from parl_agents.errors import InputError
-from parl_agents.settings.groups import EnvSettings, RunSettings, TeamSettings
+from parl_agents.settings.groups import CLUSTER_SETTINGS, EnvSettings, RunSettings, TeamSettings
 from parl_agents.settings.models import ModelSettings
 from parl_agents.storage import seals
 
 ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
-_PLACES = ("cluster", "cluster_key", "dataset", "init_from")
+_PLACES = (*CLUSTER_SETTINGS, "dataset", "init_from")
 _REGISTERING_PACKAGES = ("ale_py", "gymnasium_robotics", "lbforaging", "minigrid", "mpe2")
 """The packages of environments that the manual names. Importing one only registers its ids."""
 
@@ -78,7 +78,7 @@ class Trust:
 
 def named(flat: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that can run code, read a file or contact a host. `flat` need not be valid."""
-    found = {key: flat[key] for key in _PLACES if flat.get(key) not in (None, NOT_IMPORTABLE)}
+    found = {key: flat[key] for key in _PLACES if flat.get(key) not in (None, [], NOT_IMPORTABLE)}
     if _is_reference(name := flat.get("algorithm")) and not _is_class_of("parl_agents.algorithms", name):
         found["algorithm"] = name
     if _is_reference(name := flat.get("model")) and not _is_class_of("parl_agents.models", name):

@@ -55,6 +55,10 @@ class RunSettings(Settings):
     """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
 
 
+CLUSTER_SETTINGS = ("cluster", "cluster_key", "cluster_files")
+"""They say where a run's work goes, and have no effect without the first."""
+
+
 class ActorSettings(Settings):
     """Actors"""
 
@@ -68,8 +72,10 @@ class ActorSettings(Settings):
     """Worker processes collect the next rollout while the learner learns, which costs policy lag."""
     cluster: Address | None = None
     """`HOST:PORT` of an xparl master, on whose cluster the actors run."""
-    cluster_key: str | None = None
-    """The file with [the cluster's key](cluster.md#the-key). A run stores the path, never the secret."""
+    cluster_key: str | Literal[False] | None = None
+    """The file with [the cluster's key](cluster.md#the-key), or `false` for none. Unset: the default file."""
+    cluster_files: list[str] = Field(default_factory=list)
+    """Paths or glob patterns of the [data files to send](cluster.md#your-own-code) along with the code."""
     data_parallel: bool = False
     """On-policy: [each actor learns](data-parallel.md) from its own rollouts, and gradients are averaged."""
     max_lag: Natural | None = None
@@ -92,6 +98,13 @@ class ActorSettings(Settings):
         """So that a run resumes from any directory."""
         is_path = path and isinstance(path, (str, os.PathLike))
         return os.path.abspath(os.path.expanduser(path)) if is_path else path
+
+    @field_validator("cluster_files", mode="before")
+    @classmethod
+    def _are_texts(cls, given: Any) -> Any:
+        """One path stands for a list of one."""
+        paths = given if isinstance(given, (list, tuple)) else [given]
+        return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
 
     @field_validator("cluster")
     @classmethod

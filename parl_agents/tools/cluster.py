@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from parl_agents._runtime import cores
-from parl_agents.actors.cluster import xparl
+from parl_agents.actors.cluster import keys, xparl
 from parl_agents.actors.cluster.sockets import Unreachable
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import NodeSettings
@@ -21,6 +21,8 @@ _SECONDS_TO_START, _SECONDS_FOR_EACH_CPU = 90.0, 10.0
 
 def start(port: Any, cpus: Any, key: str | None = None) -> None:
     """A master on this host, and a worker unless `cpus` is 0. `key` is the path of the key file."""
+    if key is None and (path := keys.file_of(key)):
+        keys.make(path)
     s, secret = NodeSettings.parse({"port": port, "cpus": cpus}), xparl.read_key(key)
     master = xparl.Master(f"{own_address()}:{s.port}", secret)
     try:
@@ -30,7 +32,6 @@ def start(port: Any, cpus: Any, key: str | None = None) -> None:
     with _undone_on_failure(launch("master", master, s.port)) as record:
         _wait(record, lambda: master.answers(seconds=3), _SECONDS_TO_START)
         print(f"The master is at {master.address}.")
-        xparl.warn_if_open(master)
         if s.cpus != 0:
             _add_worker(master, s.cpus or cores())
     reached = master.address + (f" --key {shlex.quote(key)}" if key else "")
@@ -45,7 +46,6 @@ def join(master: str, cpus: Any, key: str | None = None) -> None:
         raise InputError("A host joins with at least one CPU.")
     found = xparl.check_master(master, key)
     _add_worker(found, s.cpus or cores())
-    xparl.warn_if_open(found)
 
 
 def status(master: str | None, key: str | None = None) -> None:
@@ -62,7 +62,6 @@ def status(master: str | None, key: str | None = None) -> None:
         print(f"Master {address}: {len(hosts)} workers, {free} CPUs free, {used} used")
         for worker, free, used in hosts:
             print(f"  {worker.rpartition(':')[0]}: {free} free, {used} used")
-        xparl.warn_if_open(found)
 
 
 def stop() -> None:

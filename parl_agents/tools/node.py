@@ -12,7 +12,7 @@ import sys
 import time
 
 from parl_agents.actors.cluster import programs, xparl
-from parl_agents.actors.cluster.sockets import Key
+from parl_agents.actors.cluster.keys import Key
 
 _SECONDS_OF_SILENCE = 8.0
 """PARL's worker gives a request up after 10 s, and from then on frees no CPU, though it may live on."""

@@ -11,9 +11,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from parl_agents.actors.cluster import xparl
-from parl_agents.actors.cluster.sockets import Key, KeyedZmq
+from parl_agents.actors.cluster.keys import Key
+from parl_agents.actors.cluster.sockets import KeyedZmq, Site
 
 _FIRST_ANSWER_MS = 10_000
+_site: Site | None = None
+
+
+def site_of_job() -> Site:
+    """Inside a job: the address that it announces, and its key. A job of xparl's own worker has no key."""
+    return _site or Site(str(xparl.own_address()), None)
 
 
 def _program(name: str, key: Key | None) -> Any:
@@ -71,4 +78,7 @@ def run_worker(master: xparl.Master, cpus: int, launcher: Sequence[str]) -> None
 
 def run_job(arguments: Sequence[str], key: Key | None) -> None:
     """`arguments` are those with which PARL's worker would start its script."""
-    _program("job", key).Job(arguments[arguments.index("--worker_address") + 1], "none")
+    global _site
+    module = _program("job", key)
+    _site = Site(str(xparl.own_address()), key)
+    module.Job(arguments[arguments.index("--worker_address") + 1], "none")

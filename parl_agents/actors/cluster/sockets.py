@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import codecs
-import functools
-import hashlib
 import os
-import shlex
+import socket
+import threading
 import uuid
-import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from parl_agents.errors import InputError
+from parl_agents.actors.cluster.keys import Key
 
-_LEAST_BYTES, _MOST_BYTES = 20, 1 << 20
 _SILENT_MS = 10_000
 """A peer that has answered no ping of ZeroMQ's for this long is frozen or cut off."""
+_guards: dict[tuple[int, bytes], Any] = {}
+_guards_lock = threading.Lock()
 
 
 class Unreachable(ConnectionError):
@@ -28,56 +25,61 @@ class HungUp(Unreachable):
     """It took the connection and then ended it, as it does for a wrong key."""
 
 
-class Key:
-    """The two CURVE key pairs, of all servers and of all clients, that follow from the secret in a file."""
+class Site(NamedTuple):
+    """Where a process of a cluster listens, and for whom."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
-        secret = _read_secret(self.path)
-        self.server, self.client = _pair(b"server", secret), _pair(b"client", secret)
+    address: str
+    """The IPv4 address that it announces."""
+    key: Key | None
 
-    def callback(self, domain: str, public: bytes) -> bool:
-        """ZeroMQ's authenticator asks whether to admit a client."""
-        return public == self.client[0]
-
-
-def _read_secret(path: Path) -> bytes:
-    quoted = shlex.quote(str(path))
-    how = f"Make one with: (umask 077; head -c 32 /dev/urandom | base64 > {quoted})"
-    try:
-        with path.open("rb") as file:
-            mode, content = os.fstat(file.fileno()).st_mode, file.read(_MOST_BYTES)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the key file {path}: {error.strerror}. Copy the master's with scp -p. "
-            f"For a new cluster: {how}"
-        ) from None
-    if mode & 0o077:
-        raise InputError(f"Others can read or change the key file {path}. Run: chmod 600 {quoted}")
-    if not (secret := content.removeprefix(codecs.BOM_UTF8).strip()):
-        raise InputError(f"The key file {path} is empty. {how}")
-    if len(secret) < _LEAST_BYTES:
-        warnings.warn(f"The key in {path} is short enough to be guessed. {how}", stacklevel=1)
-    return secret
+    def listen(self, kind: int, port: int | None = None) -> tuple[Any, str]:
+        """A socket of ZeroMQ's `kind` on this address alone, for those with the key, and its `IP:PORT`."""
+        server = server_socket(self.key, kind)
+        server.bind(f"tcp://{self.address}:{port or '*'}")
+        return server, server.last_endpoint.decode().removeprefix("tcp://")
 
 
-def _pair(role: bytes, secret: bytes) -> tuple[bytes, bytes]:
-    """The public key and the private one."""
-    import zmq
-    from zmq.utils import z85
+def address_towards(host: str) -> str:
+    """The address of this host from which it reaches `host`. Nothing is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        ours, theirs = probe.getsockname()[0], probe.getpeername()[0]
+    return theirs if theirs.startswith("127.") else ours
 
-    private = z85.encode(hashlib.sha256(role + secret).digest())
-    return zmq.curve_public(private), private
 
-
-def client_socket(key: Key | None) -> Any:
+def client_socket(key: Key | None, kind: int | None = None) -> Any:
+    """A socket of ZeroMQ's `kind`, or else for requests, which talks only to servers with the key."""
     import zmq
 
-    socket: Any = zmq.Context.instance().socket(zmq.REQ)
-    socket.linger = 0
+    client: Any = zmq.Context.instance().socket(zmq.REQ if kind is None else kind)
+    client.linger = 0
     if key:
-        socket.curve_serverkey, (socket.curve_publickey, socket.curve_secretkey) = key.server[0], key.client
-    return socket
+        client.curve_serverkey, (client.curve_publickey, client.curve_secretkey) = key.server[0], key.client
+    return client
+
+
+def server_socket(key: Key | None, kind: int) -> Any:
+    """One that is not bound yet."""
+    import zmq
+
+    server: Any = (_guarded_context(key) if key else zmq.Context.instance()).socket(kind)
+    server.linger = 0
+    if key:
+        server.curve_server, server.curve_secretkey = True, key.server[1]
+    return server
+
+
+def _guarded_context(key: Key) -> Any:
+    """Its servers admit only clients with `key`. It lasts as long as the process."""
+    import zmq
+    from zmq.auth.thread import ThreadAuthenticator
+
+    with _guards_lock:
+        if (guard := _guards.get(name := (os.getpid(), key.client[0]))) is None:
+            guard = _guards[name] = ThreadAuthenticator(zmq.Context())
+            guard.configure_curve_callback(credentials_provider=key)
+            guard.start()
+    return guard.context
 
 
 class KeyedZmq:
@@ -100,21 +102,7 @@ class KeyedZmq:
     __call__ = instance
 
     def socket(self, kind: int) -> Any:
-        if kind == self._zmq.REQ:
-            return client_socket(self._key)
-        socket = self._guarded_context.socket(kind)
-        socket.curve_server, socket.curve_secretkey = True, self._key.server[1]
-        return socket
-
-    @functools.cached_property
-    def _guarded_context(self) -> Any:
-        """Not made sooner, as PARL's worker forks first."""
-        from zmq.auth.thread import ThreadAuthenticator
-
-        self._authenticator = ThreadAuthenticator(context := self._zmq.Context())
-        self._authenticator.configure_curve_callback(credentials_provider=self._key)
-        self._authenticator.start()
-        return context
+        return client_socket(self._key) if kind == self._zmq.REQ else server_socket(self._key, kind)
 
 
 class Connection:

@@ -16,14 +16,15 @@ import sys
 import threading
 import time
 import uuid
-import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from parl_agents import _install
 from parl_agents._runtime import silent_logs
-from parl_agents.actors.cluster.sockets import Connection, HungUp, Key, Unreachable
+from parl_agents.actors.cluster import keys
+from parl_agents.actors.cluster.keys import Key, KeyChoice
+from parl_agents.actors.cluster.sockets import Connection, HungUp, Unreachable
 from parl_agents.errors import InputError
 
 PARL_VERSION = "2.2.1"
@@ -90,29 +91,30 @@ class Master(NamedTuple):
         return sorted((address, one["vacant_cpus"], one["used_cpus"]) for address, one in workers.items())
 
 
-def read_key(path: str | None) -> Key | None:
+def read_key(choice: KeyChoice) -> Key | None:
+    """The key that `cluster_key` stands for. Only False gives None."""
     if not (importlib.util.find_spec("parl") and importlib.util.find_spec("zmq")):
         load(with_paddle=False)  # It fails, and says what to install.
-    return None if path is None else Key(path)
+    return Key(path) if (path := keys.file_of(choice)) else None
 
 
 def warn_if_open(master: Master) -> None:
-    if not master.key:
-        warnings.warn(
-            f"The cluster at {master.address} has no key, so whoever reaches its hosts can run code on them. "
-            "Start it with --key FILE, or keep it behind a firewall.",
-            stacklevel=1,
-        )
+    """To be deleted with its call in `host`."""
 
 
-def check_master(address: str, key_file: str | None = None) -> Master:
+def check_master(address: str, choice: KeyChoice = None) -> Master:
     """Refuse an address with no master, with another key, or with one whose pickles we could not read."""
-    master = Master(address, key := read_key(key_file))
+    master = Master(address, key := read_key(choice))
     try:
         theirs = [frame.decode() for frame in master.ask(b"[CHECK_VERSION]", seconds=7)[1:4]]
     except HungUp:
-        cause = f"another key than that in {key.path}, or none" if key else "a key: give its file with --key"
-        raise InputError(f"The master at {address} hung up. Most likely its cluster has {cause}.") from None
+        cause = (
+            f"another key than that in {key.path}, or none. Copy the key file of the master's host there, or "
+            f"name it with --key. {keys.NO_KEY}"
+            if key
+            else "a key. Leave out --no-key, and copy the key file of the master's host to this one."
+        )
+        raise InputError(f"The master at {address} hung up. Most likely its cluster has {cause}") from None
     except Unreachable:
         raise InputError(
             f"No xparl master answers at {address}. Check the address, the firewall and the key, or start "
