@@ -6,7 +6,7 @@ import shlex
 import sys
 
 EXTRAS = {
-    "cluster": "click flask flask-cors grpcio nvidia-ml-py protobuf==3.20.3 psutil pyzmq requests "
+    "cluster": "click flask flask-cors grpcio nvidia-ml-py protobuf psutil pyzmq requests "
     "scipy>=1.14 setuptools<81 six termcolor",
     "datasets": "h5py>=3.8 minari>=0.5.3 pillow>=10",
     "export": "onnxruntime>=1.20 paddle2onnx>=2.1,<2.2",
