@@ -49,15 +49,17 @@ def test_a_member_that_is_killed_within_an_update_costs_that_update_and_is_repla
     assert expected.items() <= result("loss").items()
 
 
-def test_the_recipe_grows_with_the_members_unless_the_user_has_set_the_batch():
-    def planned(**settings):
-        config = plan("ppo", "CartPole-v1", None, settings)[0]
-        return config.actors.num_envs, config.learner.minibatch_size, config.learner.learning_rate
+def test_the_recipe_keeps_the_minibatch_and_the_rate_and_takes_more_minibatches():
+    def planned(algorithm="ppo", **settings):
+        config = plan(algorithm, "CartPole-v1", None, settings)[0]
+        return config.actors.num_envs, config.run.steps, config.learner
 
-    envs, minibatch, rate = planned()
-    assert planned(data_parallel=True, actors=8) == (4 * envs, 4 * minibatch, 2 * rate)
-    assert planned(data_parallel="true", actors="8", minibatch_size=32) == (4 * envs, 32, rate)
-    assert planned(data_parallel=True, actors=8, num_envs=24) == (24, minibatch, rate)
+    envs, steps, learner = planned()
+    assert planned(data_parallel=True) == (2 * envs, round(2**0.5 * steps), learner)
+    assert planned(data_parallel="true", actors="8", steps=5000) == (2 * envs, 5000, learner)
+    assert planned(data_parallel=True, actors=4 * envs) == (4 * envs, 2 * steps, learner)
+    assert planned(data_parallel=True, actors=8, num_envs=24) == (24, steps, learner)
+    assert planned("a2c", data_parallel=True) == planned("a2c")  # Its whole batch is its minibatch.
 
 
 @pytest.mark.parametrize(

@@ -36,12 +36,29 @@ def _portable_errors() -> Iterator[None]:
         raise
 
 
+class SharedMemory:
+    """The bytes behind a file descriptor that several processes hold. They grow as needed."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._view = descriptor, memoryview(bytearray())
+
+    def span(self, start: int, stop: int) -> memoryview:
+        if stop > len(self._view):
+            if os.fstat(self._descriptor).st_size < stop:
+                os.ftruncate(self._descriptor, 2 * stop)
+            self._view = memoryview(mmap.mmap(self._descriptor, 0))
+        return self._view[start:stop]
+
+    def close(self) -> None:
+        self._view = memoryview(bytearray())
+        os.close(self._descriptor)
+
+
 class Channel:
     """One end. The memory holds one message, so the next is sent only after an answer to the last."""
 
     def __init__(self, pipe: IO[bytes], memory: int | None) -> None:
-        self._pipe, self._memory = pipe, memory
-        self._view = memoryview(bytearray())
+        self._pipe, self._memory = pipe, None if memory is None else SharedMemory(memory)
 
     def send(self, message: Any) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -65,18 +82,11 @@ class Channel:
         return pickle.loads(body, buffers=[bytearray(slot) for slot in self._slots(sizes)])
 
     def close(self) -> None:
-        self._view = memoryview(bytearray())
         if self._memory is not None:
-            os.close(self._memory)
+            self._memory.close()
         with contextlib.suppress(BrokenPipeError), _portable_errors():
             self._pipe.close()
 
     def _slots(self, sizes: list[int]) -> list[memoryview]:
-        if sum(sizes) > len(self._view):
-            assert self._memory is not None
-            if os.fstat(self._memory).st_size < sum(sizes):
-                os.ftruncate(self._memory, 2 * sum(sizes))
-            self._view = memoryview(mmap.mmap(self._memory, 0))
-        return [
-            self._view[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
-        ]
+        whole = self._memory.span(0, sum(sizes)) if self._memory else memoryview(b"")
+        return [whole[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]

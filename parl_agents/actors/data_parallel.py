@@ -18,8 +18,10 @@ import numpy as np
 from parl_agents._runtime import limit_cores
 from parl_agents.actors.collector import ActorSpec
 from parl_agents.actors.links import Host, Link
+from parl_agents.actors.local_mesh import LocalMesh
 from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, by_policy, for_each_policy
 from parl_agents.actors.supervisor import ActorSlot
+from parl_agents.backend.mesh import SECONDS_TO_WAIT, GroupBroken, Mesh
 from parl_agents.data.rollout import Experience, Learned, Rollout
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.algorithms import OnPolicySettings
@@ -27,11 +29,10 @@ from parl_agents.settings.groups import ActorSettings
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
-    from parl_agents.backend.gloo import Place
 
 _log = logging.getLogger(__name__)
-_SECONDS_OF_GRACE = 45.0
-"""The others wait 30 s for a member that is frozen or cut off, and must not be taken for lost themselves."""
+_SECONDS_OF_GRACE = 1.5 * SECONDS_TO_WAIT
+"""The others wait for a worker that is frozen or cut off, and must not be taken for lost themselves."""
 
 
 class Outcome(NamedTuple):
@@ -60,7 +61,7 @@ class DataParallel(Replicas):
         self._supervisor.grace["learn"] = _SECONDS_OF_GRACE
         self._max_restarts = settings.max_restarts
         self._group: list[Link | None] = []
-        self._groups, self._learning_share = 0, 0.0
+        self._learning_share = 0.0
 
     def next(self) -> Experience:
         """Collect and learn. What it gives holds the result, which `agent.update` takes over."""
@@ -85,16 +86,17 @@ class DataParallel(Replicas):
 
     def _learn(self, members: list[ActorSlot], experience: Experience) -> Outcome:
         lost, links = Outcome("one of them was lost"), [slot.link for slot in members]
-        places = [None] * len(members) if links == self._group else self._places(members)
-        if not places or links != [slot.link for slot in members]:
-            return lost
+        addresses = None
+        if links != self._group:
+            self._group = []
+            opened = self._ask_each("open_mesh", {slot: {"on_cluster": bool(slot.host)} for slot in members})
+            if links != [slot.link for slot in members]:
+                return lost
+            addresses = [opened[slot] for slot in members]
         statistics = {name: part.statistics for name, part in by_policy(experience).items() if part.steps}
+        common = {"addresses": addresses, "statistics": statistics}
         answers: dict[ActorSlot, Outcome] = self._ask_each(
-            "learn",
-            {
-                slot: {"place": place, "statistics": statistics, "reports": slot is members[0]}
-                for slot, place in zip(members, places, strict=True)
-            },
+            "learn", {slot: common | {"reports": slot is members[0]} for slot in members}
         )
         first, whole = (
             answers.get(members[0], lost),
@@ -105,20 +107,15 @@ class DataParallel(Replicas):
         self._group = links if whole == list(answers) else []
         return first
 
-    def _places(self, members: list[ActorSlot]) -> list[Any]:
-        """In a new group, which meets at its first member. Empty if that one is lost."""
-        from parl_agents.backend.gloo import Place
-
-        if not (ports := self._ask_each("open_store", {members[0]: {}})):
-            return []
-        self._groups += 1
-        addresses = [slot.host or "127.0.0.1" for slot in members]
-        store = addresses[0], ports[members[0]]
-        return [Place(store, self._groups, rank, len(members), own) for rank, own in enumerate(addresses)]
-
 
 def _with_learned(experience: Experience, learned: dict[str, Learned]) -> Experience:
     return for_each_policy(experience, lambda name, _: {"learned": learned.get(name)})
+
+
+def _cluster_mesh() -> Mesh:
+    from parl_agents.actors.cluster.mesh import ClusterMesh  # It needs the `cluster` extra.
+
+    return ClusterMesh()
 
 
 class Member(Replica):
@@ -130,6 +127,7 @@ class Member(Replica):
         limit_cores(spec.threads)
         super().__init__(spec)
         self._peers = Peers()
+        self._mesh: Mesh | None = None
         for policy in self.agent.policies.values():
             policy.alg.peers = self._peers
             if size := getattr(policy.alg.settings, "minibatch_size", None):
@@ -141,25 +139,26 @@ class Member(Replica):
         self._experience = self.collector.collect(0)
         return for_each_policy(self._experience, lambda *_: {"rollouts": []})
 
-    def open_store(self) -> int:
-        from parl_agents.backend import gloo
+    def open_mesh(self, on_cluster: bool) -> Any:
+        """Leave the last group, and return the address at which this worker waits for the next one."""
+        if self._mesh:
+            self._mesh.close()
+        self._mesh = self._peers.mesh = _cluster_mesh() if on_cluster else LocalMesh()
+        return self._mesh.address
 
-        return gloo.open_store()
-
-    def learn(self, place: Place | None, statistics: dict[str, list[Any]], reports: bool) -> Outcome:
-        """`place` is in a new group. `statistics` are all members', for each policy that has steps."""
-        from parl_agents.backend import gloo
-
+    def learn(self, addresses: list[Any] | None, statistics: dict[str, list[Any]], reports: bool) -> Outcome:
+        """`addresses` are those of a new group. `statistics` are all workers', for each policy with steps."""
         metrics = {}
         try:
-            if place:
-                self._peers.group = gloo.Group(place) if place.size > 1 else None
+            if addresses:
+                self._peers.mesh.join(addresses)
             for name, measured in statistics.items():
                 own = by_policy(self._experience)[name]
                 rollout = self._as_large_as_any(Rollout.join(own.rollouts))
                 own = dataclasses.replace(own, rollouts=[rollout], statistics=measured)
                 metrics[name] = self.agent.policies[name].update(own)
-        except gloo.GroupBroken as error:
+        except GroupBroken as error:
+            self._peers.mesh.close()
             return Outcome(str(error))
         if not reports:
             return Outcome()
@@ -172,7 +171,7 @@ class Member(Replica):
 
     def _as_large_as_any(self, rollout: Rollout) -> Rollout:
         """Padded with steps that are not valid, so that all members cut equally many minibatches."""
-        steps, columns = self._peers.all_reduce(np.array(rollout.valid.shape, np.int64), "MAX").tolist()
+        steps, columns = self._peers.mesh.all_gather(np.array(rollout.valid.shape)).max(0).tolist()
         one = rollout.select(lambda x: x[:, :1], lambda x: x[:1], None)
         one = dataclasses.replace(one, valid=np.zeros_like(one.valid), truncated=np.zeros_like(one.valid))
         return Rollout.join([rollout, *[one] * (columns - rollout.valid.shape[1])]).padded(steps)

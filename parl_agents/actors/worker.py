@@ -27,7 +27,6 @@ def main(request_memory: int | None, answer_memory: int | None, lifeline: int | 
     # An environment that prints, or reads, must not touch the channels.
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle would tell of each connection that it makes.
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     if (spec := inbox.get()) is not None:

@@ -10,10 +10,12 @@ from parl_agents.settings.groups import ActorSettings
 
 
 def adapted(recipe: Mapping[str, Any], given: Mapping[str, Any], grows: bool) -> dict[str, Any]:
-    """What changes in `recipe` if the user's settings have `data_parallel`. The batch `grows` if it can.
+    """Return what changes in `recipe` if the user's settings have `data_parallel`.
 
-    For N members the batch grows by k = min(N, √(2N)), as a larger one makes less of each step. The rate
-    grows by √k, which keeps Adam's noise (Hilton et al., 2022), and so does the number of steps.
+    The minibatch and the learning rate stay, so each gradient step is the one that the recipe was tuned for.
+    If `num_envs` `grows`, it is rounded up to equal shares. Where an update has minibatches it is doubled
+    first, so that each worker acts on more environments at once, and the update takes more minibatches.
+    With k times the environments the policy is renewed less often, so the run gets √k times the steps.
     """
     wanted = {"data_parallel": given.get("data_parallel", False), "num_envs": 10**9}
     s = ActorSettings.parse(wanted | {"actors": given.get("actors", max(2, recipe.get("actors", 0)))})
@@ -23,10 +25,8 @@ def adapted(recipe: Mapping[str, Any], given: Mapping[str, Any], grows: bool) ->
     if s.actors < 2 or "num_envs" in given or not grows:
         return changed
     usual = ActorSettings.parse({key: recipe[key] for key in recipe.keys() & {"num_envs"}}).num_envs
-    changed["num_envs"] = s.actors * math.ceil(usual * min(s.actors, math.sqrt(2 * s.actors)) / s.actors)
-    k = changed["num_envs"] / usual
-    factors = {"steps": math.sqrt(k)}
-    if "minibatch_size" not in given:
-        factors |= {"minibatch_size": k, "learning_rate": math.sqrt(k)}
-    scaled = {key: recipe[key] * factor for key, factor in factors.items() if recipe.get(key)}
-    return changed | {key: value if key == "learning_rate" else round(value) for key, value in scaled.items()}
+    least = 2 * usual if given.get("minibatch_size", recipe.get("minibatch_size")) else usual
+    changed["num_envs"] = s.actors * math.ceil(least / s.actors)
+    if "steps" in recipe:
+        changed["steps"] = round(recipe["steps"] * math.sqrt(changed["num_envs"] / usual))
+    return changed
