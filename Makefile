@@ -17,9 +17,9 @@ setup: .venv/.ready
 pong: setup
 	$(BIN)/parl-agents train ppo PongNoFrameskip-v4 --until-return 18
 
-# In a network namespace of its own, so that xparl's ports are open to nobody.
+# In a network namespace of its own, so that it meets no other cluster of this machine, and stops none.
 cluster: setup
-	unshare --map-root-user --net --uts benchmarks/one_machine.sh $(BIN)/parl-agents
+	unshare --map-root-user --net benchmarks/one_machine.sh $(BIN)/parl-agents
 
 # Two files at a time, in their order, so that the others run while the cluster tests wait.
 test: setup

@@ -19,6 +19,8 @@ parser.add_argument("--env", default="PongNoFrameskip-v4")
 parser.add_argument("--steps", type=int, default=1_000_000)
 parser.add_argument("--actors", type=int, default=1)
 parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
+parser.add_argument("--key", help="the cluster's key file, if it is not the default one")
+parser.add_argument("--no-key", dest="key", action="store_const", const=False, help="the cluster has no key")
 parser.add_argument("--save", help="where to write the weights at the end")
 args = parser.parse_args()
 
@@ -50,6 +52,7 @@ with start_actors(
     env,
     actors=args.actors,
     cluster=args.cluster,
+    cluster_key=args.key,
     num_envs=16,
     rollout_steps=32,
     overlap=True,

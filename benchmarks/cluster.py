@@ -1,6 +1,6 @@
 """Runs on an xparl cluster whose hosts are network namespaces of this machine. It needs root.
 
-python benchmarks/cluster.py pong speed scaling faults
+python benchmarks/cluster.py pong speed scaling faults closed
 """
 
 import argparse
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from namespaces import CLI, Cluster, Network, Training, network, wait_for
+
+from parl_agents.actors.cluster import keys
 
 PONG = ("impala", "PongNoFrameskip-v4", "--set", "rollout_steps=32")
 WAITING = ("waiting:Waiting", "--set", "rollout_steps=16")
@@ -105,8 +107,37 @@ def faults(net: Network) -> None:
     print(f"The master is gone: status {status} after {time.monotonic() - started:.0f} s.\n{run.errors}")
 
 
+def closed(net: Network) -> None:
+    """What listens during runs with default flags, and how soon a host without the key is turned away."""
+    cluster = Cluster(net, 1, 1)
+    hosts = [cluster.learner, *cluster.workers]
+    for name, flags in {"a cluster run": (), "with data_parallel": ("--set", "data_parallel=true")}.items():
+        run, seen = cluster.train("ppo", *WAITING, "--actors", 2, "--minutes", 0.1, *flags), set()
+        while run.process.poll() is None:
+            seen |= {(host.address, *place) for host in hosts for place in host.listening()}
+            time.sleep(0.5)
+        finished(run)
+        everywhere = sum(address in ("0.0.0.0", "::") for _, address, _ in seen)
+        announced = sum(address == own for own, address, _ in seen)
+        print(
+            f"{name}: {len(seen)} ports, {announced} on the host's address, {everywhere} on every interface"
+        )
+        cluster.wait_until_free()
+
+    stranger = net.add_host()
+    commands = {"join": ("cluster", "join", cluster.master), "train": ("train", *PONG, *cluster.flags)}
+    for case in ("no key", "another key"):
+        for name, command in commands.items():
+            started = time.monotonic()
+            is_named = str(stranger.key) in stranger.run(*CLI, *command, status=2)
+            print(
+                f"{name} with {case}: status 2 after {time.monotonic() - started:.1f} s; names it: {is_named}"
+            )
+        keys.make(stranger.key)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (pong, speed, scaling, faults)}
+    parts = {part.__name__: part for part in (pong, speed, scaling, faults, closed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:

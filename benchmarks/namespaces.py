@@ -1,6 +1,8 @@
 """Several hosts on one machine: network namespaces on a bridge, with no way out. It needs root."""
 
+import array
 import contextlib
+import ipaddress
 import json
 import os
 import shutil
@@ -11,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from textwrap import wrap
 from typing import Any
 
 import psutil
@@ -101,11 +104,20 @@ class Host:
         self.key.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(other.key, self.key)
 
-    def ports(self) -> list[int]:
-        """Those on which it listens."""
+    def listening(self) -> list[tuple[str, int]]:
+        """The address and the number of each TCP port on which it listens."""
         tables = (Path(f"/proc/{self.pid}/net/{name}") for name in ("tcp", "tcp6"))
         rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()]
-        return [int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"]
+        found = []
+        for words, port in (row[1].split(":") for row in rows if row[3] == "0A"):
+            address = ipaddress.ip_address(
+                array.array("I", (int(one, 16) for one in wrap(words, 8))).tobytes()
+            )
+            found.append((str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)))
+        return found
+
+    def ports(self) -> list[int]:
+        return [port for _, port in self.listening()]
 
     def crash(self) -> None:
         while processes := self.processes():
@@ -152,20 +164,18 @@ def network(folder: Path) -> Iterator[Network]:
 
 
 class Cluster:
-    """The master on the learner's host, and a worker on each other one. It has a key unless it `is_open`."""
+    """The master on the learner's host, and a worker on each other one, all with the default key."""
 
-    def __init__(self, net: Network, *cpus: int, is_open: bool = False) -> None:
+    def __init__(self, net: Network, *cpus: int) -> None:
         self.learner = net.add_host()
         self.master, self.key = f"{self.learner.address}:8010", self.learner.key
-        self._key_flag = ("--no-key",) if is_open else ()
-        self.flags = ("--cluster", self.master, *self._key_flag)
-        self.learner.run(*CLI, "cluster", "start", "--cpus", 0, *self._key_flag)
+        self.flags = ("--cluster", self.master)
+        self.learner.run(*CLI, "cluster", "start", "--cpus", 0)
         self.workers = [self.join(net.add_host(), count) for count in cpus]
 
     def join(self, host: Host, cpus: int) -> Host:
-        if not self._key_flag:
-            host.take_key(self.learner)
-        host.run(*CLI, "cluster", "join", self.master, "--cpus", cpus, *self._key_flag)
+        host.take_key(self.learner)
+        host.run(*CLI, "cluster", "join", self.master, "--cpus", cpus)
         return host
 
     def train(self, *arguments: Any, local: bool = False) -> "Training":

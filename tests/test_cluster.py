@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import site
 import sys
 import time
@@ -39,7 +40,7 @@ def stock(net):
         if not worker.processes("start.py"):
             worker.crash()
             worker.run("env", "-u", "PARL_BACKEND", *XPARL, "connect", "--address", address, "--cpu_num", 2)
-        return "2 CPUs free" in learner.run(*CLI, "cluster", "status", address)
+        return "2 CPUs free" in learner.run(*CLI, "cluster", "status", address, "--no-key")
 
     wait_for(has_joined)
     yield learner, address, worker
@@ -65,8 +66,13 @@ from mine.worlds.corridor import make
 
 common = dict(steps=256, num_envs=4, rollout_steps=16, actors=2, quiet=True)
 pa.train("ppo", make, out="local", **common)
-pa.train("ppo", make, out="remote", cluster=sys.argv[1], **common)
-pa.train(Mine, make, model=Network, out="own", cluster=sys.argv[1], **common | dict(actors=1))
+common |= dict(cluster=sys.argv[1], cluster_key=False, cluster_files=["mine/worlds/limit"])
+pa.train("ppo", make, out="remote", **common)
+pa.train(Mine, make, model=Network, out="own", **common | dict(actors=1))
+try:
+    pa.resume("remote", 512)
+except pa.InputError as error:
+    print("Not resumed:", error)
 """
 LEARNING = """
 import paddle
@@ -108,7 +114,8 @@ def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_
         (tmp_path / "mine" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "mine" / name).write_text(text)
     (tmp_path / "program.py").write_text(PROGRAM)
-    learner.run(sys.executable, "program.py", address, cwd=tmp_path)
+    output = learner.run(sys.executable, "program.py", address, cwd=tmp_path)
+    assert re.search("Not resumed: .*--no-key", output)
     wait_for(lambda: not worker.actors())
     assert same_weights(*(pa.load(tmp_path / name).get_weights() for name in ("local", "remote")))
     assert (tmp_path / "remote" / "episodes.csv").read_text().splitlines()[-1].endswith(",7.0,7")
@@ -118,15 +125,22 @@ def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_
 
 
 @pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"])
-def test_a_script_trains_on_the_cluster(stock, script):
-    learner, address, _ = stock
-    output = learner.run(sys.executable, ROOT / script, "--steps", 1000, "--actors", 1, "--cluster", address)
+def test_a_script_trains_on_a_default_cluster(keyed, script):
+    output = keyed.learner.run(sys.executable, ROOT / script, "--steps", 1000, "--actors", 1, *keyed.flags)
     assert re.search(r"^1024 steps", output, re.MULTILINE)
 
 
 def test_an_environments_exception_arrives_with_its_traceback(stock):
     learner, address, worker = stock
-    arguments = ["a2c", "toys:Faulty", "--set", "env_kwargs.fault=exception", "--cluster", address]
+    arguments = [
+        "a2c",
+        "toys:Faulty",
+        "--set",
+        "env_kwargs.fault=exception",
+        "--cluster",
+        address,
+        "--no-key",
+    ]
     output = learner.run(*CLI, "train", *arguments, status=1, **OWN_MODULES)
     assert re.search(rf"(?s)Actor 0 on {worker.address} failed.*toys.py.*the gearbox broke", output)
 
@@ -137,14 +151,15 @@ def test_a_module_that_is_installed_only_here_is_named_with_the_host(stock, tmp_
     installed.mkdir(parents=True)
     shutil.copy(ROOT / "benchmarks" / "waiting.py", installed / "rare.py")
     env = {"PYTHONUSERBASE": str(tmp_path), "PYTHONPATH": str(installed)}
-    arguments = ["a2c", "rare:Waiting", "--cluster", address, "--out", tmp_path / "run"]
+    arguments = ["a2c", "rare:Waiting", "--cluster", address, "--no-key", "--out", tmp_path / "run"]
     output = learner.run(*CLI, "train", *arguments, status=2, env=env)
     assert re.search(f"On {worker.address}: .*'rare'", output) and not (tmp_path / "run").exists()
 
 
 def test_a_killed_learner_frees_its_cpus(stock, tmp_path):
     learner, address, worker = stock
-    run = Training(learner, tmp_path, "impala", "waiting:Waiting", "--cluster", address, **OWN_MODULES)
+    arguments = ["impala", "waiting:Waiting", "--cluster", address, "--no-key"]
+    run = Training(learner, tmp_path, *arguments, **OWN_MODULES)
     run.wait_until(actors=1)
     assert len(worker.actors()) == 1
     run.process.kill()
@@ -153,18 +168,22 @@ def test_a_killed_learner_frees_its_cpus(stock, tmp_path):
 
 def test_bad_addresses_are_named(net):
     host = net.add_host()
-    output = host.run(*CLI, "train", "a2c", "CartPole-v1", "--cluster", f"{host.address}:9", status=2)
+    arguments = ["a2c", "CartPole-v1", "--cluster", f"{host.address}:9", "--no-key"]
+    output = host.run(*CLI, "train", *arguments, status=2)
     assert output.startswith(f"error: No xparl master answers at {host.address}:9")
     assert "HOST:PORT" in host.run(*CLI, "cluster", "join", "somewhere", status=2)
     host.run("hostname", "127.0.0.1")
-    assert "/etc/hosts" in host.run(*CLI, "cluster", "start", status=2)
+    for flags in ([], ["--address", "0.0.0.0"], ["--address", "10.77.0.250"]):
+        assert re.search("--address|for address", host.run(*CLI, "cluster", "start", *flags, status=2))
     assert not host.processes()
 
 
 def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     learner, first, second, stale = (net.add_host() for _ in range(4))
     address = f"{learner.address}:8010"
-    learner.run(*CLI, "cluster", "start", "--cpus", 0)
+    assert f"scp -p {learner.key} HOST:.config/" in learner.run(*CLI, "cluster", "start", "--cpus", 0)
+    for host in (first, second, stale):
+        host.take_key(learner)
     arguments = ["a2c", "waiting:Waiting", "--cluster", address, "--actors", 2, "--set", "num_envs=2"]
 
     shutil.copytree(ROOT / "parl_agents", stale.home / "old" / "parl_agents")
@@ -182,7 +201,6 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     run.wait_until(actors=1)
     began = time.monotonic()
     wait_for(lambda: re.search("1 of 2 actors are missing.*0 free CPUs", run.errors))
-    assert "has no key" in run.errors
     second.run(*CLI, "cluster", "join", address, "--cpus", 1)
     run.wait_until(actors=2)
 
@@ -206,41 +224,63 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     assert (tmp_path / "checkpoints" / f"step-{run.summary()['steps']:012d}").is_dir()
 
 
-def test_a_missing_or_wrong_key_is_named(keyed, tmp_path):
+def test_in_the_foreground_a_host_waits_for_its_master_and_all_ends_with_the_command(net):
+    """Without a key, so that our programs' heartbeats over gRPC run too."""
+    first, second = net.add_host(), net.add_host()
+    first.run("ip", "address", "add", "10.77.0.201/24", "dev", "eth0")
+    flags = ["--foreground", "--no-key"]
+    worker = second.start(*CLI, "cluster", "join", "10.77.0.201:8010", "--cpus", 1, "--wait", 300, *flags)
+    master = first.start(*CLI, "cluster", "start", "--cpus", 0, "--address", "10.77.0.201", *flags)
+    wait_for(lambda: len(second.ports()) == 9)  # The spare job comes once the master has taken the worker.
+    assert first.listening() == [("10.77.0.201", 8010)]
+    assert {address for address, _ in second.listening()} == {second.address}
+    assert "1 workers" in first.run(*CLI, "cluster", "status", "localhost:8010", "--no-key")
+    master.send_signal(signal.SIGTERM)
+    assert master.wait(60) == 0 and not first.processes()
+    worker.kill()
+    wait_for(lambda: not second.processes())
+
+
+def test_a_missing_or_wrong_key_is_named(net, keyed, tmp_path):
     (wrong := tmp_path / "wrong").touch(0o600)
     wrong.write_text("another secret, of a good length")
+    stranger = net.add_host()
     for command, cause in [
-        (["cluster", "status", keyed.master], "has a key: give its file with --key"),
-        (["cluster", "join", keyed.master, "--key", wrong], f"another key than that in {wrong}"),
+        (["cluster", "join", keyed.master], f"Cannot read the key file {stranger.key}"),
+        (["cluster", "status", keyed.master, "--no-key"], "has a key"),
+        (
+            ["cluster", "join", keyed.master, "--key", wrong, "--wait", 900],
+            f"another key than that in {wrong}",
+        ),
         (["train", "a2c", "CartPole-v1", "--cluster", keyed.master, "--key", wrong], "another key"),
     ]:
-        assert cause in keyed.learner.run(*CLI, *command, status=2)
-    output = keyed.learner.run(*CLI, "cluster", "status", "--key", keyed.key)
-    assert "2 workers" in output and "warning" not in output
+        assert cause in stranger.run(*CLI, *command, status=2)
+    assert "2 workers" in keyed.learner.run(*CLI, "cluster", "status")
 
 
 GREETINGS = """
 import socket, sys
 
-for port in sys.argv[1:]:
-    with socket.create_connection(("127.0.0.1", int(port)), 60) as one:
-        first = one.recv(10, socket.MSG_WAITALL)
-        if first[0] == 0xFF:  # ZeroMQ names its mechanism once it knows our version.
-            one.sendall(first + bytes([3, 1]))
-            print(one.recv(22, socket.MSG_WAITALL)[2:].strip(bytes(1)).decode())
-        else:
-            print("gRPC" if first[3] == 4 else first)  # HTTP/2 opens with a frame of settings.
+for port in sys.argv[2:]:
+    with socket.create_connection((sys.argv[1], int(port)), 60) as one:
+        one.sendall(one.recv(10, socket.MSG_WAITALL) + bytes([3, 1]))  # ZeroMQ then names its mechanism.
+        print(one.recv(22, socket.MSG_WAITALL)[2:].strip(bytes(1)).decode())
 """
 
 
-def test_with_a_key_each_port_is_encrypted_or_takes_only_heartbeats(keyed):
-    [worker, _] = keyed.workers
-    wait_for(
-        lambda: len(worker.ports()) == 9
-    )  # Three for the worker, and for each of its job and a spare one.
-    assert keyed.learner.run(sys.executable, "-c", GREETINGS, *keyed.learner.ports()).split() == ["CURVE"]
-    found = worker.run(sys.executable, "-c", GREETINGS, *worker.ports()).split()
-    assert sorted(found) == ["CURVE"] * 6 + ["gRPC"] * 3
+def test_each_port_of_a_run_is_on_the_announced_address_and_needs_the_key(keyed):
+    run = keyed.train("impala", "waiting:Waiting", "--actors", 2)
+    run.wait_until(actors=2)
+    # The master and the learner have one each. A worker has three, its spare job three, and one at work two.
+    for host, count in [(keyed.learner, 2), (keyed.workers[0], 8)]:
+        wait_for(lambda: len(host.ports()) == count)  # noqa: B023 (it is called at once)
+        assert {address for address, _ in host.listening()} == {host.address}
+        assert (
+            host.run(sys.executable, "-c", GREETINGS, host.address, *host.ports()).split()
+            == ["CURVE"] * count
+        )
+    run.process.kill()
+    keyed.wait_until_free()
 
 
 EVERYTHING = """
@@ -257,7 +297,7 @@ class Mine(DQN):
 def levels(update):
     update.metrics["copies"] = len(update.call("state"))
 
-common = dict(cluster=sys.argv[1], cluster_key=sys.argv[2], actors=1, num_envs=2, steps=200, quiet=True)
+common = dict(cluster=sys.argv[1], actors=1, num_envs=2, steps=200, quiet=True)
 off_policy = dict(learning_starts=50, minibatch_size=16, hidden_sizes=[8], compile=False)
 members = dict(data_parallel=True, actors=2, compile=False, rollout_steps=25)
 pa.train("ppo", "CartPole-v1", out="members", **common | members)
@@ -270,7 +310,7 @@ pa.train(Mine, Shifts, out="dqn", callback=levels, **common, **off_policy)
 
 def test_data_parallel_learning_es_memory_teams_td3_and_a_users_dqn_run_there(keyed, tmp_path):
     (tmp_path / "program.py").write_text(EVERYTHING)
-    keyed.learner.run(sys.executable, "program.py", keyed.master, keyed.key, cwd=tmp_path, **OWN_MODULES)
+    keyed.learner.run(sys.executable, "program.py", keyed.master, cwd=tmp_path, **OWN_MODULES)
     ppo, td3, dqn = (last_metrics(tmp_path / name) for name in ("ppo", "td3", "dqn"))
     assert min(one["steps"] for one in (ppo, td3, dqn)) >= 200 and td3["gradient_updates"] > 0
     assert "mean_return/mover" in ppo and (dqn["mine"], dqn["copies"]) == (7, 2)
@@ -278,7 +318,7 @@ def test_data_parallel_learning_es_memory_teams_td3_and_a_users_dqn_run_there(ke
     assert (members["actors"], members["updates"], members["dropped_rollouts"]) == (2, 4, 0)
     assert last_metrics(tmp_path / "es")["updates"] == 2
     stored = b"".join(path.read_bytes() for path in (tmp_path / "td3").rglob("*") if path.is_file())
-    assert bytes(keyed.key) in stored and keyed.key.read_bytes() not in stored
+    assert keyed.key.read_bytes().strip() not in stored
 
 
 def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed, monkeypatch):

@@ -102,8 +102,8 @@ class ActorSettings(Settings):
     @field_validator("cluster_files", mode="before")
     @classmethod
     def _are_texts(cls, given: Any) -> Any:
-        """One path stands for a list of one."""
-        paths = given if isinstance(given, (list, tuple)) else [given]
+        """One path stands for a list of one, and None for an empty one."""
+        paths = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
         return [os.fspath(path) if isinstance(path, os.PathLike) else path for path in paths]
 
     @field_validator("cluster")

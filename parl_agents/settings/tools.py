@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
 from typing import Annotated
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from parl_agents.settings.base import Address, Count, Integer, Natural, Number, Positive, Settings
+from parl_agents.settings.base import (
+    Address,
+    Count,
+    Integer,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    Settings,
+)
 
 
 class EvaluationSettings(Settings):
@@ -19,9 +30,22 @@ class VideoSettings(EvaluationSettings):
 
 
 class NodeSettings(Settings):
-    address: Address | None = None
+    master: Address | None = None
+    address: str | None = None
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8010
     cpus: Annotated[Natural, Field(le=10_000)] | None = None
+    wait: NonNegative = 0.0
+    foreground: bool = False
+
+    @field_validator("address")
+    @classmethod
+    def _is_one_address(cls, address: str | None) -> str | None:
+        with contextlib.suppress(ValueError):
+            if address is None or not (
+                (ip := ipaddress.IPv4Address(address)).is_unspecified or ip.is_multicast
+            ):
+                return address
+        raise ValueError("Input should be one IPv4 address of this host, at which the others reach it")
 
 
 class GroupSettings(Settings):

@@ -131,10 +131,7 @@ def _parl() -> str:
     try:
         xparl.load()
     except InputError as error:
-        cure = f" A current pyarrow breaks PARL: run `{_install.pip('uninstall', 'pyarrow')}`." * bool(
-            importlib.util.find_spec("pyarrow")
-        )
-        raise InputError(f"{error}{cure} All but clusters works without it.") from None
+        raise InputError(f"{error} All but clusters works without it.") from None
     return "imports, so Model, Algorithm and Agent are its subclasses"
 
 

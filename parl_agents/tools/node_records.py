@@ -1,4 +1,4 @@
-"""Starts a cluster's programs in the background, and records them so that only they are ever ended."""
+"""Starts a cluster's programs, and records them so that only they are ever ended."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import os
 import socket
 import subprocess
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parl_agents.actors.cluster.xparl import Master
+from parl_agents.actors.cluster.sockets import Site
 from parl_agents.tools import node
 
 _MARK = "PARL_AGENTS_NODE"
@@ -43,29 +44,38 @@ class Record:
     def stop(self) -> None:
         import psutil
 
+        self.path.unlink(missing_ok=True)  # First, so a command in the foreground sees that this is meant.
         while processes := self.processes():  # One may have started another meanwhile.
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-        self.path.unlink(missing_ok=True)
         self.log.unlink(missing_ok=True)
 
 
-def launch(role: str, master: Master, *arguments: object) -> Record:
+@contextlib.contextmanager
+def launched(site: Site, role: str, master: str, *arguments: object, foreground: bool) -> Iterator[Record]:
+    """The program is ended if the block fails. In the `foreground` it has our output, and ends with us."""
     _folder().mkdir(parents=True, exist_ok=True)
     path = _folder() / f"{uuid.uuid4().hex}.json"
     with path.with_suffix(".log").open("wb") as log:
         process = subprocess.Popen(
-            node.command(master.key, role, *arguments),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            node.command(site, role, *arguments),
+            stdin=subprocess.PIPE if foreground else subprocess.DEVNULL,
+            stdout=None if foreground else log,
+            stderr=None if foreground else log,
             cwd=_folder(),
             env=os.environ | {_MARK: path.stem},
             start_new_session=True,
         )
-    path.write_text(json.dumps({"role": role, "master": master.address, "pid": process.pid}))
-    return Record(path, role, master.address, process.pid)
+    record = Record(path, role, master, process.pid)
+    try:
+        path.write_text(json.dumps({"role": role, "master": master, "pid": process.pid}))
+        yield record
+    except BaseException:
+        record.stop()
+        raise
+    if foreground:
+        record.stop()
 
 
 def records() -> list[Record]:

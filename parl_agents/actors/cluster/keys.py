@@ -35,14 +35,18 @@ class Key:
         return public == self.client[0]
 
 
+def default_file() -> Path:
+    if not (path := _private_files.in_config_folder("cluster.key")).is_absolute():
+        raise InputError("There is no home folder for the cluster's key. Name its file with --key.")
+    return path
+
+
 def file_of(choice: KeyChoice) -> Path | None:
     """The key file that `choice` stands for, which need not exist."""
     if choice is False:
         return None
     if choice is None:
-        if not (path := _private_files.in_config_folder("cluster.key")).is_absolute():
-            raise InputError("There is no home folder for the cluster's key. Name its file with --key.")
-        return path
+        return default_file()
     if not (choice and isinstance(choice, (str, os.PathLike))):
         raise InputError(f"cluster_key is the path of a key file, None or False, and not {choice!r}.")
     return Path(choice).expanduser().absolute()
@@ -51,7 +55,8 @@ def file_of(choice: KeyChoice) -> Path | None:
 def make(path: Path) -> None:
     """Write a random secret to `path`, unless there is a file."""
     try:
-        _private_files.create(path, f"{secrets.token_hex(32)}\n".encode())
+        if not path.exists():  # Its folder may be read-only, as in a container.
+            _private_files.create(path, f"{secrets.token_hex(32)}\n".encode())
     except OSError as error:
         raise InputError(f"Cannot make the key file {path}: {error.strerror}. Name one with --key.") from None
 

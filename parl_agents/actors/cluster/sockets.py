@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from parl_agents.actors.cluster.keys import Key
 
-_SILENT_MS = 10_000
+EVERY_INTERFACE = "0.0.0.0"
+_SECONDS_OF_SILENCE = 10.0
 """A peer that has answered no ping of ZeroMQ's for this long is frozen or cut off."""
 _guards: dict[tuple[int, bytes], Any] = {}
 _guards_lock = threading.Lock()
@@ -32,10 +35,10 @@ class Site(NamedTuple):
     """The IPv4 address that it announces."""
     key: Key | None
 
-    def listen(self, kind: int, port: int | None = None) -> tuple[Any, str]:
+    def listen(self, kind: int) -> tuple[Any, str]:
         """A socket of ZeroMQ's `kind` on this address alone, for those with the key, and its `IP:PORT`."""
         server = server_socket(self.key, kind)
-        server.bind(f"tcp://{self.address}:{port or '*'}")
+        server.bind(f"tcp://{self.address}:*")
         return server, server.last_endpoint.decode().removeprefix("tcp://")
 
 
@@ -44,7 +47,30 @@ def address_towards(host: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         ours, theirs = probe.getsockname()[0], probe.getpeername()[0]
-    return theirs if theirs.startswith("127.") else ours
+    return theirs if is_loopback(theirs) else ours
+
+
+def listening_on(port: int) -> set[str]:
+    """The IPv4 addresses of this host on which something listens at `port`."""
+    import psutil
+
+    found = psutil.net_connections("tcp4")
+    return {one.laddr.ip for one in found if one.status == psutil.CONN_LISTEN and one.laddr.port == port}
+
+
+def located(address: str) -> str:
+    """`HOST:PORT`, in which `localhost` stands for the one address at which this host has that port."""
+    host, _, port = address.rpartition(":")
+    with contextlib.suppress(OSError):
+        if is_loopback(ip := socket.gethostbyname(host)):
+            found = listening_on(int(port))
+            if len(found) == 1 and not found & {ip, EVERY_INTERFACE}:
+                return f"{found.pop()}:{port}"
+    return address
+
+
+def is_loopback(ip: str) -> bool:
+    return ip.startswith("127.")
 
 
 def client_socket(key: Key | None, kind: int | None = None) -> Any:
@@ -82,41 +108,29 @@ def _guarded_context(key: Key) -> Any:
     return guard.context
 
 
-class KeyedZmq:
-    """Stands for the module `zmq` in one of PARL's programs, and for its contexts.
-
-    So PARL's sockets have the key, and those of a user's simulator in the same process are left alone.
-    """
-
-    def __init__(self, key: Key) -> None:
-        import zmq
-
-        self._key, self._zmq, self.Context = key, zmq, self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._zmq, name)
-
-    def instance(self) -> KeyedZmq:
-        return self
-
-    __call__ = instance
-
-    def socket(self, kind: int) -> Any:
-        return client_socket(self._key) if kind == self._zmq.REQ else server_socket(self._key, kind)
-
-
 class Connection:
     """Requests to one peer, from one thread. One that `must_listen` is given up if it refuses to connect."""
 
-    def __init__(self, address: str, key: Key | None, must_listen: bool = True) -> None:
+    def __init__(
+        self,
+        address: str,
+        key: Key | None,
+        must_listen: bool = True,
+        seconds_of_silence: float = _SECONDS_OF_SILENCE,
+    ) -> None:
         import zmq
 
         self._address, self._socket = address, client_socket(key)
-        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = _SILENT_MS // 5, _SILENT_MS
-        self._socket.connect_timeout = _SILENT_MS
+        self._socket.heartbeat_timeout = self._socket.connect_timeout = int(1000 * seconds_of_silence)
+        self._socket.heartbeat_ivl = int(200 * seconds_of_silence)
         events = zmq.EVENT_DISCONNECTED | (zmq.EVENT_CONNECT_RETRIED if must_listen else 0)
         self._ends = self._socket.get_monitor_socket(events, f"inproc://{uuid.uuid4().hex}")
         self._socket.connect(f"tcp://{address}")
+
+    def ask(self, frames: Sequence[bytes], seconds: float) -> list[bytes]:
+        deadline = time.monotonic() + seconds
+        self.send(frames)
+        return self.receive(lambda: time.monotonic() < deadline)
 
     def send(self, frames: Sequence[bytes]) -> None:
         import zmq

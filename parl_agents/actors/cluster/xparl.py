@@ -11,18 +11,15 @@ import contextlib
 import importlib.util
 import os
 import pickle
-import socket
 import sys
 import threading
-import time
 import uuid
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from parl_agents import _install
 from parl_agents._runtime import silent_logs
-from parl_agents.actors.cluster import keys
+from parl_agents.actors.cluster import heartbeats, keys, sockets
 from parl_agents.actors.cluster.keys import Key, KeyChoice
 from parl_agents.actors.cluster.sockets import Connection, HungUp, Unreachable
 from parl_agents.errors import InputError
@@ -32,6 +29,8 @@ _PARL = _install.pip("install", "--no-deps", f"parl=={PARL_VERSION}")
 _INSTALL = f"Run: {_install.command('cluster')} && {_PARL}"
 _SECONDS_TO_ANSWER = 20.0
 """A CPU that is given while nobody waits for the answer is never free again."""
+KEYED_HEARTBEATS = b"[KEYED_HEARTBEATS]"
+"""Our master adds this to its versions. Those of earlier releases send heartbeats without the key."""
 _local = threading.local()
 
 
@@ -66,10 +65,8 @@ def ask(
     address: str, key: Key | None, *frames: bytes, seconds: float, must_listen: bool = True
 ) -> list[bytes]:
     """One request on a socket of its own, so that a lost answer spoils no later one."""
-    deadline = time.monotonic() + seconds
     with contextlib.closing(Connection(address, key, must_listen)) as connection:
-        connection.send(frames)
-        return connection.receive(lambda: time.monotonic() < deadline)
+        return connection.ask(frames, seconds)
 
 
 class Master(NamedTuple):
@@ -91,10 +88,14 @@ class Master(NamedTuple):
         return sorted((address, one["vacant_cpus"], one["used_cpus"]) for address, one in workers.items())
 
 
-def read_key(choice: KeyChoice) -> Key | None:
-    """The key that `cluster_key` stands for. Only False gives None."""
+def check_installed() -> None:
     if not (importlib.util.find_spec("parl") and importlib.util.find_spec("zmq")):
         load(with_paddle=False)  # It fails, and says what to install.
+
+
+def read_key(choice: KeyChoice) -> Key | None:
+    """The key that `cluster_key` stands for. Only False gives None."""
+    check_installed()
     return Key(path) if (path := keys.file_of(choice)) else None
 
 
@@ -104,9 +105,10 @@ def warn_if_open(master: Master) -> None:
 
 def check_master(address: str, choice: KeyChoice = None) -> Master:
     """Refuse an address with no master, with another key, or with one whose pickles we could not read."""
-    master = Master(address, key := read_key(choice))
+    key = read_key(choice)
+    master = Master(sockets.located(address), key)
     try:
-        theirs = [frame.decode() for frame in master.ask(b"[CHECK_VERSION]", seconds=7)[1:4]]
+        versions = master.ask(b"[CHECK_VERSION]", seconds=7)
     except HungUp:
         cause = (
             f"another key than that in {key.path}, or none. Copy the key file of the master's host there, or "
@@ -120,6 +122,12 @@ def check_master(address: str, choice: KeyChoice = None) -> Master:
             f"No xparl master answers at {address}. Check the address, the firewall and the key, or start "
             "one with `parl-agents cluster start`."
         ) from None
+    if key and KEYED_HEARTBEATS not in versions:
+        raise InputError(
+            f"The master at {address} was begun by an earlier version of parl-agents. Install this one on "
+            "every host, run `parl-agents cluster stop` there, and start the cluster anew."
+        )
+    theirs = [frame.decode() for frame in versions[1:4]]
     ours = [PARL_VERSION, *map(str, sys.version_info[:2])]
     if theirs != ours:
         form = "PARL {} on Python {}.{}"
@@ -131,24 +139,13 @@ class Client:
     """Takes CPUs from a master. A job ends by itself once this no longer answers its heartbeats."""
 
     def __init__(self, master: Master, files: Mapping[str, bytes]) -> None:
-        import grpc
         from parl.remote import remote_wrapper
-        from parl.remote.grpc_heartbeat import heartbeat_pb2, heartbeat_pb2_grpc
 
         self.master, self.jobs = master, set[str]()
         self.files = pickle.dumps({"python_files": {}, "other_files": files, "empty_subfolders": set()})
-        self._name, jobs = f"parl-agents-{uuid.uuid4().hex}".encode(), self.jobs
-
-        class Heartbeats:
-            def Send(self, request: Any, context: Any) -> Any:
-                if request.client_id not in jobs:
-                    context.abort(grpc.StatusCode.ABORTED, "This job is no longer wanted.")
-                return heartbeat_pb2.Reply(tag=b"[HEARTBEAT]")
-
-        self._server = grpc.server(ThreadPoolExecutor(2))
-        heartbeat_pb2_grpc.add_GrpcHeartbeatServicer_to_server(Heartbeats(), self._server)
-        self.port = self._server.add_insecure_port("[::]:0")
-        self._server.start()
+        self._name = f"parl-agents-{uuid.uuid4().hex}".encode()
+        self._servers: dict[str, str] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
         stock = load().remote.client.get_global_client
         remote_wrapper.get_global_client = lambda: getattr(_local, "job", None) or stock()
 
@@ -164,7 +161,15 @@ class Client:
 
     def close(self) -> None:
         self.jobs.clear()
-        self._server.stop(0).wait(2)
+        self._closed.set()
+
+    def heartbeat_address(self, host: str) -> str:
+        """Where the jobs of `host` send their heartbeats: a port on our address that faces it."""
+        site = sockets.Site(sockets.address_towards(host), self.master.key)
+        with self._lock:
+            if site.address not in self._servers:
+                self._servers[site.address] = heartbeats.serve(site, self.jobs.__contains__, self._closed)
+            return self._servers[site.address]
 
 
 class Job:
@@ -180,12 +185,10 @@ class Job:
         self._connection: Connection | None = None
         client.jobs.add(self._name)
 
-    def greet(self) -> None:
+    def greet(self, max_memory: float | None = None) -> None:
         """Tell it where its heartbeats go. For a while the master still gives out those of a dead host."""
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((self.host, 9))  # Sends nothing. It picks our address on the way to the job.
-            heartbeats = f"{probe.getsockname()[0]}:{self._client.port}".encode()
-        greeting = (b"[HEARTBEAT]", heartbeats, b"None", b"", self._name.encode())
+        ours = self._client.heartbeat_address(self.host)
+        greeting = (b"[HEARTBEAT]", ours.encode(), str(max_memory).encode(), b"", self._name.encode())
         with contextlib.suppress(
             HungUp
         ):  # The job closes that socket without waiting for its answer to leave.
