@@ -372,14 +372,12 @@ def _add_cluster(cluster: argparse.ArgumentParser) -> None:
     join.add_argument("master", metavar="HOST:PORT")
     join.add_argument("--cpus", metavar="N", help="for actors (default: all)")
     status.add_argument("master", metavar="HOST:PORT", nargs="?", help="default: this host's")
-    for action, usual, awaited in [
-        (start, "that of the default route", "the address and the port"),
-        (join, "the one that faces the master", "the master"),
-    ]:
+    for action, usual in [(start, "that of the default route"), (join, "the one that faces the master")]:
         action.add_argument("--address", metavar="IP", help=f"to listen on and announce (default: {usual})")
-        action.add_argument("--wait", metavar="SECONDS", default=0, help=f"wait this long for {awaited}")
         action.add_argument(
             "--foreground", action="store_true", help="stay until Ctrl-C or SIGTERM, and then end it all"
         )
     for action in (start, join, status):
+        awaited = "the address and the port" if action is start else "the master"
+        action.add_argument("--wait", metavar="SECONDS", default=0, help=f"wait this long for {awaited}")
         _add_key(action, "key")

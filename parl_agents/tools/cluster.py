@@ -46,30 +46,22 @@ def join(master: str, key: KeyChoice = None, **settings: Any) -> None:
     if s.cpus == 0:
         raise InputError("A host joins with at least one CPU.")
     xparl.check_installed()
-
-    def knock() -> None:
-        host, _, port = sockets.located(master).rpartition(":")
-        socket.create_connection((host, int(port)), timeout=3).close()
-
     with _supervised(s) as programs:
-        # The key is read afterwards, as the master may make it in a home that this host shares.
-        if s.wait and (error := _keep_trying(knock, s.wait)):
-            raise InputError(f"No xparl master answers at {master} after {s.wait:g} s: {error}.")
-        found = xparl.check_master(master, key)
+        found = _find(master, key, s.wait)
         site = Site(_address_for(found, s.address), found.key)
         _check_free(site.address, 0, s.wait)
         programs.add_worker(site, found)
 
 
-def status(master: str | None, key: KeyChoice = None) -> None:
+def status(master: str | None, key: KeyChoice = None, wait: Any = 0) -> None:
     """Of the cluster at `master`, or of those that this host belongs to."""
-    NodeSettings.parse({"master": master})
+    s = NodeSettings.parse({"master": master, "wait": wait})
     xparl.check_installed()
     masters = [master] if master else sorted({record.master for record in records() if record.processes()})
     if not masters:
         print("This host is in no cluster. For any other, give the master's HOST:PORT.")
     for address in masters:
-        hosts = xparl.check_master(address, key).hosts()
+        hosts = _find(address, key, s.wait).hosts()
         free, used = sum(host[1] for host in hosts), sum(host[2] for host in hosts)
         print(f"Master {address}: {len(hosts)} workers, {free} CPUs free, {used} used")
         for worker, free, used in hosts:
@@ -95,6 +87,18 @@ def own_address() -> str:
         "127.0.0.1 or to 127.0.1.1. Give `cluster start` the address with --address IP, or put it in "
         "/etc/hosts. For a cluster on this machine alone, give --address 127.0.0.1."
     )
+
+
+def _find(address: str, key: KeyChoice, seconds: float) -> xparl.Master:
+    """The key is read after the wait, as the master may make it in a home that this host shares."""
+
+    def knock() -> None:
+        host, _, port = sockets.located(address).rpartition(":")
+        socket.create_connection((host, int(port)), timeout=3).close()
+
+    if seconds and (error := _keep_trying(knock, seconds)):
+        raise InputError(f"No xparl master answers at {address} after {seconds:g} s: {error}.")
+    return xparl.check_master(address, key)
 
 
 def _address_for(master: xparl.Master, given: str | None) -> str:
