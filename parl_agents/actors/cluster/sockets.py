@@ -62,9 +62,9 @@ def located(address: str) -> str:
     """`HOST:PORT`, in which `localhost` stands for the one address at which this host has that port."""
     host, _, port = address.rpartition(":")
     with contextlib.suppress(OSError):
-        if is_loopback(ip := socket.gethostbyname(host)):
+        if is_loopback(socket.gethostbyname(host)):
             found = listening_on(int(port))
-            if len(found) == 1 and not found & {ip, EVERY_INTERFACE}:
+            if len(found) == 1 and EVERY_INTERFACE not in found:
                 return f"{found.pop()}:{port}"
     return address
 
