@@ -1,4 +1,4 @@
-"""Data-parallel runs for `test_data_parallel`, which starts this in a network namespace.
+"""Data-parallel runs for `test_data_parallel`, which starts this as a program.
 
 What each gave goes to results.json. The workers are forks of one process, so Paddle is imported once.
 """
@@ -12,6 +12,7 @@ import threading
 import traceback
 
 import numpy as np
+import psutil
 from teams import Shifts
 
 import parl_agents as pa
@@ -93,9 +94,11 @@ def against_one_learner(algorithm, env, **settings):
 
 def with_a_callback():
     """Minibatches over unequal shares, an early stop, and a rate of 0 for the third update alone."""
-    weights = []
+    weights, ports = [], []
 
     def callback(update):
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        ports.append(sum(len(one.net_connections("inet")) for one in processes))
         weights.append(update.agent.alg.get_weights())
         if len(weights) == 2:
             update.agent.alg.learning_rate = 0.0
@@ -109,11 +112,12 @@ def with_a_callback():
     moved = [any((old[key] != new[key]).any() for key in old) for old, new in zip(weights, weights[1:])]  # noqa: B905, RUF007
     sent = SENT[::2]
     resumed = [pa.resume(run.dir, steps, actors=count, quiet=True) for steps, count in [(240, 3), (280, 0)]]
-    return {"moved": moved, "sent": sent, "updates": [one.summary["updates"] for one in resumed]}
+    updates = [one.summary["updates"] for one in resumed]
+    return {"moved": moved, "sent": sent, "ports": ports, "updates": updates}
 
 
 class Doomed(PPO):
-    """One member is killed within its second update. It may be compiled, which a newcomer does later."""
+    """One worker is killed within its second update. It may be compiled, which a newcomer does later."""
 
     compilable = True
 

@@ -1,11 +1,12 @@
-"""Actors that learn and average their gradients. Gloo opens ports, so they run in a network namespace."""
+"""Actors that learn and average their gradients."""
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
-from namespaces import OWN_MODULES, network, why_impossible
+from namespaces import OWN_MODULES
 from toys import ROOT
 
 import parl_agents as pa
@@ -14,11 +15,9 @@ from parl_agents.config.config import plan
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
-    if reason := why_impossible():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No network namespaces: {reason}")
-    with network(tmp_path_factory.mktemp("net")) as net:
-        (host := net.add_host()).run(sys.executable, ROOT / "tests" / "members.py", **OWN_MODULES)
-    results = json.loads((host.home / "results.json").read_text())
+    folder, program = tmp_path_factory.mktemp("workers"), ROOT / "tests" / "members.py"
+    subprocess.run([sys.executable, program], cwd=folder, env=os.environ | OWN_MODULES["env"], check=True)
+    results = json.loads((folder / "results.json").read_text())
 
     def result(name):
         assert isinstance(results[name], dict), results[name]
@@ -28,23 +27,27 @@ def result(tmp_path_factory):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "a2c"])
-def test_members_with_unequal_shares_learn_what_one_learner_does_on_the_joined_batch(result, algorithm):
+def test_workers_with_unequal_shares_learn_what_one_learner_does_on_the_joined_batch(result, algorithm):
     found = result(algorithm)
     assert found["differs"] < 2e-6 and found["moved"] > 1e-3
     for alone, together in (found["losses"], found["statistics"]):
         assert alone and together == pytest.approx(alone, rel=1e-4, abs=1e-5)
 
 
-def test_weights_go_to_the_members_only_when_a_callback_has_changed_the_learner(result):
+def test_weights_go_to_the_workers_only_when_a_callback_has_changed_the_learner(result):
     assert result("callback")["moved"] == [True, False, True, True]
     assert result("callback")["sent"] == [True, False, True, True, False]
 
 
-def test_a_run_resumes_with_another_number_of_members(result):
+def test_workers_on_one_machine_open_no_port(result):
+    assert result("callback")["ports"] == [0] * 5
+
+
+def test_a_run_resumes_with_another_number_of_workers(result):
     assert result("callback")["updates"] == [6, 7]
 
 
-def test_a_member_that_is_killed_within_an_update_costs_that_update_and_is_replaced(result):
+def test_a_worker_that_is_killed_within_an_update_costs_that_update_and_is_replaced(result):
     expected = {"status": "stopped", "actors": 2, "actor_restarts": 1, "dropped_rollouts": 2}
     assert expected.items() <= result("loss").items()
 

@@ -1,6 +1,6 @@
 """Data-parallel learning, as in DD-PPO (Wijmans et al., 2020): actors learn, and average their gradients.
 
-The run's own process is no member of their group, so no member can block it. It keeps the last whole update.
+The run's own process is not in their group, so no worker can block it. It keeps the last whole update.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import logging
 import math
+import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,7 +37,7 @@ _SECONDS_OF_GRACE = 1.5 * SECONDS_TO_WAIT
 
 
 class Outcome(NamedTuple):
-    """Of an update. Only the first member sends what was learned."""
+    """A worker's answer to an update. Only the first worker sends what was learned."""
 
     broken_by: str = ""
     learned: dict[str, Learned] | None = None
@@ -50,6 +51,8 @@ def check(agent: LearningAgent, settings: ActorSettings) -> None:
         raise InputError(
             "With data_parallel the actors do the learning, so nothing overlaps. Set overlap=false."
         )
+    if settings.actors and not settings.cluster and sys.platform != "linux":
+        raise InputError(f"data_parallel needs Linux, and this is {sys.platform}. Set data_parallel=false.")
 
 
 class DataParallel(Replicas):
@@ -57,7 +60,7 @@ class DataParallel(Replicas):
         self, agent: LearningAgent, host: Host, specs: Sequence[ActorSpec], settings: ActorSettings
     ) -> None:
         share = settings.envs_per_process / settings.num_envs
-        super().__init__(agent, host, functools.partial(Member, share=share), specs, settings)
+        super().__init__(agent, host, functools.partial(LearningWorker, share=share), specs, settings)
         self._supervisor.grace["learn"] = _SECONDS_OF_GRACE
         self._max_restarts = settings.max_restarts
         self._group: list[Link | None] = []
@@ -68,13 +71,13 @@ class DataParallel(Replicas):
         for _ in range(self._max_restarts + 1):
             started = time.perf_counter()
             collected, halfway = self._collect(lambda *_: {}), time.perf_counter()
-            experience, members = Experience.join(list(collected.values())), list(collected)
-            slowest, outcome = dict(self._supervisor.slowest), self._learn(members, experience)
+            experience, workers = Experience.join(list(collected.values())), list(collected)
+            slowest, outcome = dict(self._supervisor.slowest), self._learn(workers, experience)
             if outcome.learned is not None:
                 self._learning_share = 1 - (halfway - started) / (time.perf_counter() - started)
                 return _with_learned(experience, outcome.learned)
             self._supervisor.slowest = slowest  # Waiting in vain says nothing of how long an update takes.
-            self._dropped += len(members)
+            self._dropped += len(workers)
             _log.warning("An update is lost. The actors that are left go on from the one before.")
         raise TrainingError(
             f"The actors failed to average their gradients {self._max_restarts + 1} times in a row: "
@@ -84,25 +87,25 @@ class DataParallel(Replicas):
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"learning_share": self._learning_share}
 
-    def _learn(self, members: list[ActorSlot], experience: Experience) -> Outcome:
-        lost, links = Outcome("one of them was lost"), [slot.link for slot in members]
+    def _learn(self, workers: list[ActorSlot], experience: Experience) -> Outcome:
+        lost, links = Outcome("one of them was lost"), [slot.link for slot in workers]
         addresses = None
         if links != self._group:
-            self._group = []
-            opened = self._ask_each("open_mesh", {slot: {"on_cluster": bool(slot.host)} for slot in members})
-            if links != [slot.link for slot in members]:
+            self._group = []  # Asking for new meshes ends the old group, even if no new one comes of it.
+            opened = self._ask_each("open_mesh", {slot: {"on_cluster": bool(slot.host)} for slot in workers})
+            if links != [slot.link for slot in workers]:
                 return lost
-            addresses = [opened[slot] for slot in members]
+            addresses = [opened[slot] for slot in workers]
         statistics = {name: part.statistics for name, part in by_policy(experience).items() if part.steps}
         common = {"addresses": addresses, "statistics": statistics}
         answers: dict[ActorSlot, Outcome] = self._ask_each(
-            "learn", {slot: common | {"reports": slot is members[0]} for slot in members}
+            "learn", {slot: common | {"reports": slot is workers[0]} for slot in workers}
         )
         first, whole = (
-            answers.get(members[0], lost),
+            answers.get(workers[0], lost),
             [slot for slot in answers if not answers[slot].broken_by],
         )
-        for slot in members:
+        for slot in workers:
             slot.version = first.checksum if slot in whole else None
         self._group = links if whole == list(answers) else []
         return first
@@ -118,8 +121,8 @@ def _cluster_mesh() -> Mesh:
     return ClusterMesh()
 
 
-class Member(Replica):
-    """Keeps its rollouts. It has at most `share` of the environments, and takes that share of a minibatch."""
+class LearningWorker(Replica):
+    """It has at most `share` of the environments, and takes that share of each minibatch from them."""
 
     def __init__(self, spec: ActorSpec, share: float) -> None:
         from parl_agents.algorithms.peers import Peers
@@ -170,7 +173,7 @@ class Member(Replica):
         return Outcome("", learned, copy.checksum())
 
     def _as_large_as_any(self, rollout: Rollout) -> Rollout:
-        """Padded with steps that are not valid, so that all members cut equally many minibatches."""
+        """Pad it with steps that are not valid, so that all workers cut equally many minibatches."""
         steps, columns = self._peers.mesh.all_gather(np.array(rollout.valid.shape)).max(0).tolist()
         one = rollout.select(lambda x: x[:, :1], lambda x: x[:1], None)
         one = dataclasses.replace(one, valid=np.zeros_like(one.valid), truncated=np.zeros_like(one.valid))

@@ -9,7 +9,7 @@ import struct
 from typing import Any
 
 from parl_agents.actors.channel import SharedMemory
-from parl_agents.backend.mesh import SECONDS_TO_WAIT, Mesh
+from parl_agents.backend.mesh import SECONDS_TO_WAIT, Mesh, Span
 
 _RANK, _SPAN, _CREDENTIALS = struct.Struct("i"), struct.Struct("qq"), struct.Struct("iII")
 
@@ -52,9 +52,10 @@ class LocalMesh(Mesh):
             self._sockets[rank] = connection
             self._add_outboxes(rank, theirs)
 
-    def _exchange(self, data: memoryview, spans: list[tuple[int, int]]) -> dict[int, memoryview]:
+    def _exchange(self, data: memoryview, spans: list[Span]) -> dict[int, memoryview]:
         self._turn = turn = 1 - self._turn
-        self._outboxes[self.rank][turn].span(0, len(data))[:] = data
+        for start, stop in {spans[rank] for rank in self._sockets}:
+            self._outboxes[self.rank][turn].span(start, stop)[:] = data[start:stop]
         for rank, connection in self._sockets.items():
             connection.sendall(_SPAN.pack(*spans[rank]))
         return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,12 +33,11 @@ class LearnerCopy(NamedTuple):
         return LearnerCopy(agent.actor_weights(), states)
 
     def checksum(self) -> int:
-        digest = hashlib.sha256()
+        found = 0
         for arrays in (self.weights, *self.states.values()):
             for name in sorted(arrays):
-                digest.update(name.encode())
-                digest.update(np.ascontiguousarray(arrays[name]).data)
-        return int.from_bytes(digest.digest(), "big")
+                found = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), found))
+        return found
 
 
 def by_policy(experience: Experience) -> dict[str, Experience]:

@@ -141,7 +141,7 @@ class Learner(Algorithm, Generic[_Settings]):
             raise InputError(
                 "Pass each loss as a function of the batch, such as model=self.loss, not its result."
             )
-        # This loss talks to the peers, and a new member would run it once more than they to check a graph.
+        # This loss talks to the peers, and a new worker would run it once more than they to check a graph.
         talks = self.peers is not None and getattr(self.settings, "normalize_advantages", False)
         functions = [
             self.engine.value_and_grad(loss, name, LossOutput.of, self.suits_a_graph(batch) and not talks)

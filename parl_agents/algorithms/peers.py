@@ -1,4 +1,4 @@
-"""Data-parallel learning: each member computes what one learner would on the steps of all."""
+"""Data-parallel learning: each worker computes what one learner would on the steps of all."""
 
 from __future__ import annotations
 
@@ -20,22 +20,22 @@ class Peers:
     """The connections of the group that this worker is in now."""
 
     def average(self, output: LossOutput, gradient: Tensor, batch: Any) -> tuple[LossOutput, Tensor]:
-        """g = Σ nᵢ gᵢ / Σ nᵢ, where member i has nᵢ valid steps.
+        """g = Σ nᵢ gᵢ / Σ nᵢ, where worker i has nᵢ valid steps.
 
-        The metrics are averaged with it, so all members agree on when to stop early.
+        The metrics are averaged with it, so all workers agree on when to stop early.
         """
         valid = [batch.valid.numpy()] if hasattr(batch, "valid") else []
         own, names = means([LossOutput(output.loss, output.metrics)], valid), sorted(output.metrics)
-        count, size = int(valid[0].sum()) if valid else 1, gradient.shape[0]
-        total = np.empty(size + len(names) + 1, np.float32)
-        np.multiply(np.from_dlpack(gradient.detach()), count, out=total[:size])
-        total[size:] = [*(count * own.get(name, 0.0) for name in names), count]
+        count = int(valid[0].sum()) if valid else 1
+        rows = self.mesh.all_gather(np.array([count, *(own.get(name, 0.0) for name in names)], np.float64))
+        shares = rows[:, 0] / max(rows[:, 0].sum(), 1)
+        total = np.from_dlpack(gradient.detach()) * np.float32(shares[self.mesh.rank])
         self.mesh.all_reduce(total)
-        total *= 1 / max(total[-1], 1.0)
-        return output._replace(metrics=dict(zip(names, total[size:-1], strict=True))), to_tensor(total[:size])
+        metrics = (shares[:, None] * rows[:, 1:]).sum(0)
+        return output._replace(metrics=dict(zip(names, metrics, strict=True))), to_tensor(total)
 
     def standardize(self, x: Tensor, valid: Tensor, spread: float) -> Tensor:
-        """As `losses.standardize`, by the mean and the standard deviation over all members' valid steps."""
+        """As `losses.standardize`, by the mean and the standard deviation over all workers' valid steps."""
         own = x.numpy()[valid.numpy()].astype(np.float64)
         sums = np.array([own.size, own.sum(), np.square(own).sum()])
         count, total, squares = self.mesh.all_gather(sums).sum(0)

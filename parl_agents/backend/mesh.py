@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+Span = tuple[int, int]
 SECONDS_TO_WAIT = 30
 """A worker that has kept another waiting for this long is taken to be frozen or cut off."""
 
@@ -47,37 +47,39 @@ class Mesh(abc.ABC):
 
     def all_gather(self, array: np.ndarray) -> np.ndarray:
         """Return all workers' vectors, one in each row."""
-        return np.stack(self._swap(array, [slice(0, len(array))] * self.size, [len(array)] * self.size))
+        rows = np.tile(array, (self.size, 1))
+        for rank, theirs in self._swap(array, [(0, len(array))] * self.size, [len(array)] * self.size):
+            rows[rank] = theirs
+        return rows
 
     def all_reduce(self, array: np.ndarray) -> None:
         """Replace a vector by the sum of all workers' vectors.
 
         Each worker adds up one part and hands it to the others, so all end with the very same bits.
         """
-        edges = [len(array) * rank // self.size for rank in range(self.size + 1)]
-        parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
-        lengths = np.diff(edges).tolist()
-        total = functools.reduce(np.add, self._swap(array, parts, [lengths[self.rank]] * self.size))
-        np.concatenate(self._swap(total, [slice(0, len(total))] * self.size, lengths), out=array)
+        spans = list(itertools.pairwise(len(array) * rank // self.size for rank in range(self.size + 1)))
+        parts = [array[start:stop] for start, stop in spans]
+        own = parts[self.rank]
+        for _, theirs in self._swap(array, spans, [len(own)] * self.size):
+            own += theirs
+        for rank, theirs in self._swap(array, [spans[self.rank]] * self.size, list(map(len, parts))):
+            parts[rank][:] = theirs
 
-    def _swap(self, array: np.ndarray, parts: list[slice], lengths: list[int]) -> list[np.ndarray]:
-        """Give worker i `array[parts[i]]`, and return the `lengths[i]` numbers that it gives in turn."""
-        spans = [(part.start * array.itemsize, part.stop * array.itemsize) for part in parts]
+    def _swap(self, array: np.ndarray, spans: list[Span], lengths: list[int]) -> list[tuple[int, np.ndarray]]:
+        """Give worker i `spans[i]` of `array`, for `lengths[i]` numbers. Return those, sorted by rank."""
+        width = array.itemsize
         with _breaking():
-            received = self._exchange(array.data.cast("B"), spans)
-        if any(len(data) != lengths[rank] * array.itemsize for rank, data in received.items()):
+            received = self._exchange(array.data.cast("B"), [(width * a, width * b) for a, b in spans])
+        if any(len(data) != width * lengths[rank] for rank, data in received.items()):
             raise GroupBroken("they sent arrays of different sizes")
-        return [
-            np.frombuffer(received[rank], array.dtype) if rank in received else array[part]
-            for rank, part in enumerate(parts)
-        ]
+        return [(rank, np.frombuffer(received[rank], array.dtype)) for rank in sorted(received)]
 
     @abc.abstractmethod
     def _connect(self, others: dict[int, Any]) -> None:
         """Connect to these addresses, which are given by rank."""
 
     @abc.abstractmethod
-    def _exchange(self, data: memoryview, spans: list[tuple[int, int]]) -> dict[int, memoryview]:
+    def _exchange(self, data: memoryview, spans: list[Span]) -> dict[int, memoryview]:
         """Send each other worker its span of `data`. Return what each sent, valid until the next call."""
 
     @abc.abstractmethod

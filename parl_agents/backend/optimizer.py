@@ -166,8 +166,8 @@ class _Flat:
 
         def joined(kind: str) -> Tensor:
             pairs = zip(parameters, self.sizes, strict=True)
-            parts = [state.get(name, {}).get(kind, np.zeros(size)).ravel() for name, size in pairs]
-            return paddle.to_tensor(np.concatenate(parts), "float32")
+            parts = [state.get(name, {}).get(kind, np.broadcast_to(0.0, size)) for name, size in pairs]
+            return paddle.to_tensor(np.concatenate(parts, axis=None, dtype=np.float32))
 
         kinds = ("moment1", "moment2") if is_adam else ("mean_square", "momentum", "mean_grad")
         self._moments = {kind: joined(kind) for kind in kinds}

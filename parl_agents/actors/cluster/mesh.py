@@ -10,7 +10,7 @@ import zmq
 
 from parl_agents.actors.cluster import programs
 from parl_agents.actors.cluster.sockets import client_socket
-from parl_agents.backend.mesh import SECONDS_TO_WAIT, Mesh
+from parl_agents.backend.mesh import SECONDS_TO_WAIT, Mesh, Span
 
 
 class ClusterMesh(Mesh):
@@ -42,7 +42,7 @@ class ClusterMesh(Mesh):
             self._sender.connect_routing_id = b"%d" % rank
             self._sender.connect(f"tcp://{address}")
 
-    def _exchange(self, data: memoryview, spans: list[tuple[int, int]]) -> dict[int, memoryview]:
+    def _exchange(self, data: memoryview, spans: list[Span]) -> dict[int, memoryview]:
         for rank in self._unread:
             self._sender.send_multipart([b"%d" % rank, b"%d" % self.rank, data[slice(*spans[rank])]])
         while not all(self._unread.values()):
