@@ -11,6 +11,7 @@ from parl_agents._runtime import cores
 from parl_agents.actors import data_parallel, evolution
 from parl_agents.actors.base import Actors
 from parl_agents.actors.cluster.host import ClusterHost
+from parl_agents.actors.cluster.shipping import Shipment
 from parl_agents.actors.collector import ActorSpec, Collector
 from parl_agents.actors.pool import ActorPool
 from parl_agents.actors.process import ProcessHost
@@ -48,7 +49,11 @@ def start_actors(
     if not s.actors:
         return (PopulationInProcess if agent.alg.perturbs_weights else InProcess)(Collector(agent, specs[0]))
     frames = environment.settings.frame_stack or 1
-    host = ClusterHost(s.cluster, s.cluster_key, frames) if s.cluster else ProcessHost()
+    host = (
+        ClusterHost(s.cluster, s.cluster_key, Shipment(s.cluster_files), frames)
+        if s.cluster
+        else ProcessHost()
+    )
     if agent.alg.perturbs_weights:
         return evolution.Population(agent, host, specs, s)
     if s.data_parallel:

@@ -17,22 +17,22 @@ from typing import Any
 import cloudpickle
 
 from parl_agents.actors.cluster.host import ClusterHost
+from parl_agents.actors.cluster.shipping import Shipment
 from parl_agents.actors.links import Failure, Link, Lost, Placed, Ready, Request, Waiting
 from parl_agents.config import trust
 from parl_agents.config.config import Config, plan
 from parl_agents.errors import TrainingError
-from parl_agents.settings.groups import ActorSettings
+from parl_agents.settings.groups import CLUSTER_SETTINGS, ActorSettings
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools.cluster_job import Files, Report, RunJob, Task, pack, seal, unpack
 from parl_agents.training.signals import Interrupts, exit_as_error
 
 _log = logging.getLogger(__name__)
-WHERE = ("cluster", "cluster_key")
-"""These settings say where the runs go, and are none of their own."""
+_NO_CLUSTER: dict[str, Any] = {"cluster": None, "cluster_key": None, "cluster_files": []}
 
 
 def own_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in WHERE}
+    return {key: value for key, value in settings.items() if key not in CLUSTER_SETTINGS}
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,13 +60,13 @@ class ClusterRuns:
     """`settings` name the cluster, and `example` is one of the runs. Leaving it saves those under way."""
 
     def __init__(self, settings: Mapping[str, Any], example: RemoteRun) -> None:
-        names = (*WHERE, "max_restarts", "cluster_timeout")
+        names = (*CLUSTER_SETTINGS, "max_restarts", "cluster_timeout")
         self._settings = s = ActorSettings.parse(
             {"actors": 1} | {key: settings[key] for key in names if key in settings}
         )
         assert s.cluster
         _import_named_modules(_config(example))  # The modules that are loaded here go to the jobs.
-        self._host = ClusterHost(s.cluster, s.cluster_key)
+        self._host = ClusterHost(s.cluster, s.cluster_key, Shipment(s.cluster_files))
         self._runs: dict[Link, RemoteRun] = {}
         self._inbox: queue.SimpleQueue[tuple[Link, Any]] = queue.SimpleQueue()
         self._exit, self._interrupts = contextlib.ExitStack(), Interrupts()
@@ -100,7 +100,7 @@ class ClusterRuns:
         if run.folder.config.exists():
             self._claim(run)
             run.files = dict.fromkeys(files := pack(run.folder.root, {}))
-            settings = run.settings | dict.fromkeys(WHERE)
+            settings = run.settings | _NO_CLUSTER
         else:
             files, settings = {}, _for_one_cpu(run.settings)
         task = Task(files, settings, run.evaluation, max(1, config.actors.actors), run.trust)
@@ -142,7 +142,8 @@ class ClusterRuns:
             link.request(Request("advance", {"order": run.order}))
         if isinstance(report, Ready):
             return None
-        run.report = report._replace(files=None)
+        failure = message if isinstance(message, Failure) else self._host.explained(report.failure)
+        run.report = report._replace(files=None, failure=failure)
         if report.has_ended:
             self._drop(link)
         if report.files:
@@ -209,7 +210,7 @@ def _config(run: RemoteRun) -> Config:
     if run.folder.config.exists():
         config = Config.read(run.folder, trust=run.trust)
         unused = ["init_from"] * run.folder.checkpoints.exist()
-        config.trust.without(*run.settings, *WHERE, *unused).check_all()
+        config.trust.without(*run.settings, *CLUSTER_SETTINGS, *unused).check_all()
         return config
     settings = _for_one_cpu(run.settings)
     with warnings.catch_warnings(), exit_as_error():

@@ -84,8 +84,10 @@ def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, A
             else:
                 api.train(**_planned(run, changes, trust), out=run.root, trust=trust)
     except (KeyboardInterrupt, TrainingError):
-        flags = {"--cluster": changes.get("cluster"), "--key": changes.get("cluster_key")}
-        where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags.items() if value)
+        flags = [("--cluster", changes.get("cluster")), ("--key", changes.get("cluster_key"))]
+        flags += [("--files", pattern) for pattern in changes.get("cluster_files", ())]
+        where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags if value)
+        where += " --no-key" * (changes.get("cluster_key") is False)
         progress.say(f"To go on with every seed: {progress.resume_command(group.path)}{where}")
         raise
     finally:

@@ -8,8 +8,9 @@ import threading
 import time
 from typing import Any
 
-import parl_agents
-from parl_agents.actors.cluster import shipping, xparl
+from parl_agents.actors.cluster import xparl
+from parl_agents.actors.cluster.keys import KeyChoice
+from parl_agents.actors.cluster.shipping import Shipment
 from parl_agents.actors.cluster.sockets import Unreachable
 from parl_agents.actors.cluster.wire import Wire
 from parl_agents.actors.links import Deliver, Failure, Host, Link, Lost, Placed, Request, Traffic, Waiting
@@ -21,12 +22,12 @@ class ClusterHost(Host):
     is_elastic = True
     traffic: Traffic
 
-    def __init__(self, address: str, key_file: str | None, frame_stack: int = 1) -> None:
-        self.master = xparl.check_master(address, key_file)
-        xparl.warn_if_open(self.master)
+    def __init__(self, address: str, key: KeyChoice, shipment: Shipment, frame_stack: int = 1) -> None:
+        self.master = xparl.check_master(address, key)
         xparl.load()
         self.frame_stack, self.traffic = frame_stack, Traffic()
-        self._client = xparl.Client(self.master, shipping.own_files())
+        self.library = _actor_class()().library()
+        self._shipment, self._client = shipment, xparl.Client(self.master, shipment.files)
         self._lock = threading.Lock()
         self._next_try, self._why_not = 0.0, ""
 
@@ -35,6 +36,12 @@ class ClusterHost(Host):
 
     def close(self) -> None:
         self._client.close()
+
+    def explained(self, message: Any) -> Any:
+        """The same message from a job, unless it is a failure for want of a file that is only here."""
+        if isinstance(message, Failure) and (advice := self._shipment.advice(message.description)):
+            return Failure(f"{message.description.rstrip()}\n{advice}", is_bad_input=True)
+        return message
 
     def take_job(self) -> xparl.Job | Waiting:
         """However many actors wait, the master is asked once a second."""
@@ -100,30 +107,45 @@ class _ClusterLink(Link):
         return None
 
     def _serve(self, actor: Any, pickled_spec: bytes) -> None:
-        if problem := actor.check(parl_agents.__version__):
+        if problem := actor.check(self._host.library):
             self._deliver(self, Failure(problem, is_bad_input=True))
             return
         wire = Wire(self._host.frame_stack)
-        self._deliver(self, pickle.loads(actor.start(pickled_spec, self._host.frame_stack)))
+        started = pickle.loads(actor.start(pickled_spec, self._host.frame_stack))
+        self._deliver(self, self._host.explained(started))
         while request := self._requests.get():
             data = actor.answer(sent := pickle.dumps(request, protocol=5))
             self._host.traffic.add(sent=len(sent), received=len(data))
-            self._deliver(self, wire.decode(data))
+            self._deliver(self, self._host.explained(wire.decode(data)))
 
 
 def _actor_class() -> type:
     """It travels by value and names no global, so it runs even where parl-agents is missing."""
 
     class Actor:
-        def check(self, version: str) -> str | None:
-            try:
-                import parl_agents
+        def library(self) -> dict[str, bytes]:
+            """A hash of each source file and recipe of parl-agents, whatever its line endings are."""
+            import hashlib
+            from importlib.resources import files
+            from pathlib import Path
 
-                if parl_agents.__version__ != version:
-                    return f"parl-agents has version {parl_agents.__version__} there, and {version} here."
-                import parl_agents.actors.remote
+            root = Path(str(files("parl_agents")))
+            paths = {path.relative_to(root).as_posix(): path for path in root.rglob("*")}
+            return {
+                name: hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).digest()
+                for name, path in paths.items()
+                if name.endswith((".py", ".yaml")) and "/." not in f"/{name}"
+            }
+
+        def check(self, learners: dict[str, bytes]) -> str | None:
+            cure = "Install the same release or commit on every host."
+            try:
+                if changed := sorted(dict(self.library().items() ^ learners.items())):
+                    others = f" and {len(changed) - 1} more files" * (len(changed) > 1)
+                    return f"parl-agents has other code there than here, in {changed[0]}{others}. {cure}"
+                import parl_agents.actors.remote  # noqa: F401
             except ImportError as error:
-                return f"parl-agents does not import there ({error}). Install version {version}."
+                return f"parl-agents does not import there ({error}). {cure}"
             return None
 
         def start(self, pickled_spec: bytes, frame_stack: int) -> bytes:
