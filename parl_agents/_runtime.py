@@ -35,7 +35,8 @@ def silent_logs() -> Iterator[None]:
     try:
         yield
     finally:
-        logging.disable(earlier)
+        if earlier != logging.WARNING:  # Or else another thread is in here too, and restores it.
+            logging.disable(earlier)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from parl_agents.compat.atari import MonitorEnv, get_wrapper_by_cls, wrap_deepmi
 from parl_agents.compat.machine_info import get_gpu_count, is_gpu_available
 from parl_agents.compat.remote import connect, remote_class
 from parl_agents.compat.replay_memory import ReplayMemory
-from parl_agents.compat.utilities import CSVLogger, calc_discount_sum_rewards, calc_gae
+from parl_agents.compat.utilities import CSVLogger, TimeStat, WindowStat, calc_discount_sum_rewards, calc_gae
 from parl_agents.compat.wrappers import (
     V_GYM_CHANGED,
     V_NPRANDOM_CHANGED,
@@ -50,7 +50,8 @@ __all__ = [
     "A2C", "CQL", "DDPG", "DDQN", "DQN", "IMPALA", "MADDPG", "OAC", "PPO", "QMIX", "SAC", "TD3",
     "V_GYM_CHANGED", "V_NPRANDOM_CHANGED",
     "ActionMappingWrapper", "Agent", "Algorithm", "CSVLogger", "CompatWrapper", "LinearDecayScheduler",
-    "Model", "MonitorEnv", "PiecewiseScheduler", "PolicyGradient", "ReplayMemory", "VectorEnv",
+    "Model", "MonitorEnv", "PiecewiseScheduler", "PolicyGradient", "ReplayMemory", "TimeStat",
+    "VectorEnv", "WindowStat",
     "algorithms", "calc_discount_sum_rewards", "calc_gae", "connect", "get_gpu_count", "get_ob_rms",
     "get_wrapper_by_cls", "is_gpu_available", "is_gym_version_ge", "logger", "machine_info", "remote_class",
     "summary", "tensorboard", "visualdl", "wrap_deepmind", "wrap_rms",

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import itertools
 import os
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +28,43 @@ def calc_gae(rewards: Any, values: Any, next_value: Any, gamma: float, lam: floa
     """The generalised advantages of one episode. `next_value` follows its last step, and is 0 at its end."""
     errors = np.ravel(rewards) + gamma * np.append(values[1:], next_value) - np.ravel(values)
     return calc_discount_sum_rewards(errors, gamma * lam)
+
+
+class WindowStat:
+    """The `mean`, `min` and `max` of the latest `window_size` values. Each is None before the first value."""
+
+    def __init__(self, window_size: int) -> None:
+        self.items: collections.deque[Any] = collections.deque(maxlen=window_size)
+        self.count = 0
+
+    def add(self, obj: Any) -> None:
+        self.items.append(obj)
+        self.count += 1
+
+    @property
+    def mean(self) -> Any:
+        return np.mean(self.items.copy()) if self.items else None  # Another thread may add meanwhile.
+
+    @property
+    def min(self) -> Any:
+        return np.min(self.items.copy()) if self.items else None
+
+    @property
+    def max(self) -> Any:
+        return np.max(self.items.copy()) if self.items else None
+
+
+class TimeStat(WindowStat):
+    """Its values are the seconds that each `with` block on it has taken."""
+
+    def __init__(self, window_size: int = 1) -> None:
+        super().__init__(window_size)
+
+    def __enter__(self) -> None:
+        self._began = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        self.add(time.perf_counter() - self._began)
 
 
 class CSVLogger:

@@ -1,0 +1,247 @@
+"""`compat.connect` and `compat.remote_class`: their rules in this process, and a program on a cluster."""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+
+import pytest
+from namespaces import Cluster, network, why_impossible
+
+import parl_agents as pa
+from parl_agents import compat
+from parl_agents.actors.links import Link, Waiting
+from parl_agents.actors.remote import Server
+from parl_agents.compat import remote, remote_calls
+
+errors = pytest.importorskip("parl.remote.exceptions")
+GATE = threading.Event()
+
+
+class ThreadLink(Link):
+    """An actor in a thread. A job for each exception would take seconds to start."""
+
+    def __init__(self, pickled_spec, deliver):
+        self.requests, self.stopped = queue.SimpleQueue(), threading.Event()
+        self.request = self.requests.put
+
+        def serve(server):
+            deliver(self, server.start(pickled_spec))
+            while request := self.requests.get():
+                deliver(self, server.answer(request))
+
+        threading.Thread(target=serve, args=(Server(),), daemon=True).start()
+
+    def stop(self):
+        self.stopped.set()
+        self.requests.put(None)
+
+    request = join = lambda *_: None
+
+
+class ThreadHost(list):
+    def start(self, pickled_spec, deliver):
+        self.append(ThreadLink(pickled_spec, deliver))
+        return self[-1]
+
+    def explained(self, message):
+        return message
+
+
+@pytest.fixture
+def links(monkeypatch):
+    host = ThreadHost()
+    monkeypatch.setattr(remote, "_host_of", lambda pid: host)
+    monkeypatch.setattr(pa._runtime, "_most_cores", pa._runtime._most_cores)
+    GATE.clear()
+    return host
+
+
+class Counter:
+    unit = "m"
+
+    def __init__(self, count=0):
+        self.count = int(count)
+
+    @property
+    def double(self):
+        return 2 * self.count
+
+    def add(self, name):
+        self.count += name
+        self.last = name
+        return self.count
+
+    def wait(self):
+        return GATE.wait(60)
+
+    def lock(self):
+        return threading.Lock()
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_attributes_are_read_and_set_and_deletion_frees_the_cpu(links, wait):
+    cls = compat.remote_class(wait=wait)(Counter)
+    counter = cls(count=1)
+    counter.count += 2
+    result = counter.add(name=4)
+    assert (result if wait else result.get()) == 7 and isinstance(counter, cls)
+    assert (counter.last, counter.double, counter.unit) == (4, 14, "m")
+    assert not links[0].stopped.is_set()
+    del counter
+    assert links[0].stopped.wait(60)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda counter: counter.add("x"), errors.RemoteError, r"(?s)`add`.*self.count \+= name.*TypeError"),
+        (lambda counter: counter.subtract(), errors.RemoteAttributeError, "subtract"),
+        (lambda counter: counter.lock(), errors.RemoteSerializeError, "lock"),
+        (lambda counter: setattr(counter, "double", 1), errors.RemoteAttributeError, "double"),
+    ],
+)
+def test_an_exception_has_parls_class_and_ends_the_object(links, call, error, text):
+    counter = compat.remote_class(Counter)()
+    for attempt in (call, lambda counter: counter.count):
+        with pytest.raises(errors.RemoteError, match=text) as caught:
+            attempt(counter)
+        assert caught.type is error and links[0].stopped.is_set()
+
+
+def test_an_object_that_cannot_be_made_raises(links):
+    with pytest.raises(compat.remote.RemoteError, match=r"(?s)__init__.*ValueError"):
+        compat.remote_class(Counter)("x")
+    with pytest.raises(errors.RemoteSerializeError):
+        compat.remote_class(Counter)(threading.Lock())
+    counter = compat.remote_class(wait=False)(Counter)("x")
+    for _ in range(2):
+        with pytest.raises(errors.FutureFunctionError, match="ValueError"):
+            counter.add(1)
+
+
+def test_a_future_gives_its_result_once_and_outlives_its_object(links):
+    future = compat.remote_class(wait=False)(Counter)().wait()
+    assert future.empty() and not links[0].stopped.is_set()
+    for get in (future.get_nowait, lambda: future.get(timeout=0.01)):
+        with pytest.raises(errors.FutureObjectEmpty):
+            get()
+    GATE.set()
+    assert links[0].stopped.wait(60) and not future.empty() and future.get_nowait() is True
+    with pytest.raises(errors.FutureGetRepeatedlyError):
+        future.get()
+    failed = compat.remote_class(wait=False)(Counter)().add("x")
+    for _ in range(2):
+        with pytest.raises(errors.FutureFunctionError, match="TypeError"):
+            failed.get()
+
+
+def test_an_object_that_gets_no_cpu_raises(links, monkeypatch):
+    monkeypatch.setattr(remote_calls, "_SECONDS_FOR_A_CPU", 0.01)
+    monkeypatch.setattr(Server, "start", lambda *_: Waiting("all are taken"))
+    with pytest.raises(errors.ResourceError, match="all are taken"):
+        compat.remote_class(Counter)()
+
+
+@compat.remote_class
+class Base:
+    pass
+
+
+def test_a_decorated_class_can_be_a_base_and_travels_by_name():
+    class Derived(Base):
+        pass
+
+    assert Derived.__bases__ == (Base._original,) and pickle.loads(pickle.dumps(Base)) is Base
+
+
+def test_window_and_time_stats_give_what_parls_do():
+    from parl.utils.window_stat import WindowStat
+
+    ours, theirs, timer = compat.WindowStat(3), WindowStat(3), compat.TimeStat(2)
+    for value in (9, -1, 2, 5, 4):
+        assert all(getattr(ours, name) == getattr(theirs, name) for name in ("mean", "min", "max", "count"))
+        with timer:
+            ours.add(value)
+            theirs.add(value)
+    assert 0 < timer.min <= timer.mean <= timer.max
+
+
+WORKER = """
+import time
+import parl_agents.compat as parl
+
+@parl.remote_class(wait=False, max_memory=100)
+class Worker:
+    def read(self, name):
+        return open(name).read()
+
+    def work(self, seconds):
+        time.sleep(seconds)
+        return seconds
+
+    def grow(self):
+        self.ballast = bytearray(b"x") * 200_000_000
+        time.sleep(60)
+"""
+PROGRAM = """
+import os, time
+import gymnasium
+import parl_agents.compat as parl
+from parl.remote.exceptions import FutureFunctionError, RemoteError
+from worker import Worker
+
+gymnasium.register("Short-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=3)
+parl.connect("localhost:8010", distributed_files=["*.txt"], recursive_watch=True)
+
+@parl.remote_class
+class Player:
+    def __init__(self):
+        super(Player, self).__init__()
+        self.limit = gymnasium.make("Short-v0").spec.max_episode_steps
+
+    def files(self):
+        return {os.path.join(folder, name) for folder, _, names in os.walk(".") for name in names}
+
+    def read(self, name):
+        return open(name).read()
+
+worker, player = Worker(), Player()
+assert worker.read("map.txt").get() == "walls"
+assert player.files() >= {"./map.txt", "./worker.py", "./later/unused.py"}
+assert "./credentials.json" not in player.files()
+
+# With PARL's own client, an object falls silent within the first minute.
+began, busy = time.monotonic(), worker.work(35)
+while busy.empty():
+    assert player.limit == 3
+    time.sleep(1)
+assert busy.get() == 35
+time.sleep(max(0, 65 - (time.monotonic() - began)))
+assert worker.work(0).get() == 0 and player.limit == 3
+
+try:
+    worker.grow().get()
+except FutureFunctionError as error:
+    print(error)
+try:
+    player.read("credentials.json")
+except RemoteError as error:
+    print(error)
+"""
+
+
+@pytest.mark.timeout(1200)
+def test_a_program_of_parls_kind_outlasts_a_minute_on_a_default_cluster(tmp_path):
+    if reason := why_impossible():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No network namespaces: {reason}")
+    files = {"program.py": PROGRAM, "worker.py": WORKER, "later/unused.py": "", "map.txt": "walls"}
+    for name, text in (files | {"credentials.json": "{}"}).items():
+        (path := tmp_path / "project" / name).parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    with network(tmp_path / "net") as net:
+        cluster = Cluster(net, 2)
+        output = cluster.learner.run(sys.executable, "program.py", cwd=tmp_path / "project")
+        assert "max_memory=100" in output and "distributed_files=['credentials.json']" in output
+        cluster.wait_until_free()
