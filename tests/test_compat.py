@@ -382,6 +382,8 @@ def test_the_manuals_sed_gives_imports_that_work(tmp_path):
     (tmp_path / "train.py").write_text(
         "import parl\nfrom parl import Model\nfrom parl.utils.rl_utils import calc_discount_sum_rewards\n"
         "from parl.utils import logger, tensorboard, machine_info, calc_gae, CSVLogger, np_softmax\n"
+        "from parl.utils.window_stat import WindowStat\nfrom parl.utils.time_stat import TimeStat\n"
+        "import numpy as np\nshape = None\nscalar = np.zeros(shape)\n"
     )
     manual = (ROOT / "docs/parl.md").read_text()
     subprocess.run(
@@ -389,6 +391,8 @@ def test_the_manuals_sed_gives_imports_that_work(tmp_path):
     )
     names = runpy.run_path(str(tmp_path / "train.py"))
     assert names["Model"] is pa.Model and names["parl"].utils.logger.INFO == logging.INFO
+    assert (names["WindowStat"], names["TimeStat"]) == (compat.WindowStat, compat.TimeStat)
+    assert names["scalar"].shape == ()
     assert names["tensorboard"] is compat.summary and names["np_softmax"] is utils.np_softmax
     assert names["machine_info"].is_gpu_available() == (paddle.device.cuda.device_count() > 0)
     arguments = np.random.randn(5), np.random.randn(5), 0.3, 0.9, 0.8
@@ -398,6 +402,12 @@ def test_the_manuals_sed_gives_imports_that_work(tmp_path):
     log.log_dict({"b": 4, "a": 3})
     log.close()
     assert (tmp_path / "log.csv").read_text().split() == ["a,b", "1,2", "3,4"]
+
+
+def test_paddles_loader_takes_a_generator_as_in_paddle_2():
+    loader = paddle.io.DataLoader.from_generator(capacity=2)
+    loader.set_batch_generator(lambda: ([np.float32([step]), np.array([step == 1])] for step in range(2)))
+    assert [(obs.item(), done.item()) for obs, done in loader()] == [(0, False), (1, True)]
 
 
 def test_atari_lives_are_episodes_and_games_are_scored():

@@ -1,11 +1,12 @@
 """PARL's algorithms on Paddle, and the utilities that its examples use, under PARL's names and calls.
 
-It stands in for `parl` itself and for `parl.algorithms`, `parl.env` and `parl.utils`. It does not need PARL,
-but passes on the other names of `parl.utils` where PARL is installed.
+It stands in for `parl` itself and for `parl.algorithms`, `parl.env` and `parl.utils`. Only remote classes
+need PARL. Where it is installed, the other names of `parl.utils` are passed on.
 """
 
 import sys
 
+from parl_agents.backend import generator_loader
 from parl_agents.compat import algorithms, logger, machine_info, summary
 from parl_agents.compat.algorithms import (
     A2C,
@@ -42,6 +43,7 @@ from parl_agents.core.algorithm import Algorithm
 from parl_agents.core.model import Model
 from parl_agents.schedules import LinearDecayScheduler, PiecewiseScheduler
 
+generator_loader.restore()
 tensorboard = visualdl = summary
 utils = env = sys.modules[__name__]
 __getattr__ = machine_info.from_parl
