@@ -1,12 +1,11 @@
 """Data-parallel learning, in network namespaces of this machine. It needs root.
 
-python benchmarks/data_parallel.py ports speed steps projection faults
+python benchmarks/data_parallel.py ports speed steps faults
 """
 
 import argparse
 import itertools
 import json
-import math
 import os
 import statistics
 import sys
@@ -18,9 +17,6 @@ from typing import Any
 from cluster import finished
 from namespaces import CLI, OWN_MODULES, Cluster, Network, Training, network, wait_for
 from stalling import Stalling
-
-import parl_agents as pa
-from parl_agents.config.config import plan
 
 PONG = ("ppo", "PongNoFrameskip-v4")
 PARALLEL = ("--set", "data_parallel=true")
@@ -82,26 +78,6 @@ def summary(out: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if (path := out / "summary.json").exists() else {}
 
 
-def projection(net: Network, options: argparse.Namespace) -> None:
-    """From one learner's CPU time and the bytes of the all-reduce, with no delay and no straggler."""
-    marks = []
-    with tempfile.TemporaryDirectory() as out:
-        note = lambda update: marks.append((time.process_time(), update.steps))  # noqa: E731
-        run = pa.train(*PONG, actors=0, steps=options.steps, callback=note, out=out, quiet=True)
-    seconds = (marks[-1][0] - marks[1][0]) / (marks[-1][1] - marks[1][1])
-    size = sum(array.nbytes for array in run.agent.alg.get_weights().values())
-    print(f"One learner: {1 / seconds:,.0f} steps for each CPU second. A gradient has {size:,} bytes.")
-    print("| hosts | Gbit/s | steps/s | times one learner's |\n|---|---|---|---|")
-    for hosts in (8, 64):
-        config = plan(*PONG, None, {"data_parallel": True, "actors": hosts})[0]
-        batch = config.actors.num_envs * config.actors.rollout_steps
-        gradients = config.learner.epochs * math.ceil(batch / config.learner.minibatch_size)
-        sent = size * (gradients * 2 * (hosts - 1) / hosts + 3)  # And the weights with Adam's two moments.
-        for gigabits in (1, 10):
-            rate = batch / (seconds * batch / hosts + 8 * sent / (gigabits * 1e9))
-            print(f"| {hosts} | {gigabits} | {rate:,.0f} | {rate * seconds:.1f} |")
-
-
 def faults(net: Network, options: argparse.Namespace) -> None:
     """Each strikes within an update, while the other worker waits for the gradient."""
     cluster = Cluster(net, 1, 1)
@@ -127,10 +103,10 @@ def faults(net: Network, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ports, speed, steps, projection, faults)}
+    parts = {part.__name__: part for part in (ports, speed, steps, faults)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--steps", type=int, default=30_000, help="for each core, in speed and projection")
+    parser.add_argument("--steps", type=int, default=30_000, help="for each core, in speed")
     parser.add_argument("--rounds", type=int, default=3, help="of speed")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="of steps")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 8], help="of steps")

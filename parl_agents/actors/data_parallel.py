@@ -72,11 +72,10 @@ class DataParallel(Replicas):
             started = time.perf_counter()
             collected, halfway = self._collect(lambda *_: {}), time.perf_counter()
             experience, workers = Experience.join(list(collected.values())), list(collected)
-            slowest, outcome = dict(self._supervisor.slowest), self._learn(workers, experience)
+            outcome = self._learn(workers, experience)
             if outcome.learned is not None:
                 self._learning_share = 1 - (halfway - started) / (time.perf_counter() - started)
                 return _with_learned(experience, outcome.learned)
-            self._supervisor.slowest = slowest  # Waiting in vain says nothing of how long an update takes.
             self._dropped += len(workers)
             _log.warning("An update is lost. The actors that are left go on from the one before.")
         raise TrainingError(
@@ -86,6 +85,13 @@ class DataParallel(Replicas):
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"learning_share": self._learning_share}
+
+    def _poll(self) -> tuple[ActorSlot, Any] | None:
+        """Waiting in vain says nothing of how long an update takes, so it extends no worker's deadline."""
+        slowest, delivery = dict(self._supervisor.slowest), super()._poll()
+        if delivery and isinstance(delivery[1], Outcome) and delivery[1].broken_by:
+            self._supervisor.slowest = slowest
+        return delivery
 
     def _learn(self, workers: list[ActorSlot], experience: Experience) -> Outcome:
         lost, links = Outcome("one of them was lost"), [slot.link for slot in workers]

@@ -29,7 +29,7 @@ class Peers:
         count = int(valid[0].sum()) if valid else 1
         rows = self.mesh.all_gather(np.array([count, *(own.get(name, 0.0) for name in names)], np.float64))
         shares = rows[:, 0] / max(rows[:, 0].sum(), 1)
-        total = np.from_dlpack(gradient.detach()) * np.float32(shares[self.mesh.rank])
+        total = np.multiply(np.from_dlpack(gradient.detach()), float(shares[self.mesh.rank]))
         self.mesh.all_reduce(total)
         metrics = (shares[:, None] * rows[:, 1:]).sum(0)
         return output._replace(metrics=dict(zip(names, metrics, strict=True))), to_tensor(total)
