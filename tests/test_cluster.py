@@ -188,10 +188,10 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
 
     shutil.copytree(ROOT / "parl_agents", stale.home / "old" / "parl_agents")
     init = stale.home / "old" / "parl_agents" / "__init__.py"
-    init.write_text(init.read_text().replace(pa.__version__, "0.0.7"))
+    init.write_text(init.read_text() + "OTHER_COMMIT = True\n")
     stale.run(*CLI, "cluster", "join", address, "--cpus", 1, env={"PYTHONPATH": str(stale.home / "old")})
     output = learner.run(*CLI, "train", *arguments, status=2, **OWN_MODULES)
-    assert f"On {stale.address}: parl-agents has version 0.0.7 there" in output
+    assert f"On {stale.address}: parl-agents has other code there" in output
     bystander = stale.start("sleep", 600)
     stale.run(*CLI, "cluster", "stop")
     assert [process.pid for process in stale.processes()] == [bystander.pid]

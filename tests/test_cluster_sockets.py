@@ -83,11 +83,11 @@ def test_only_heartbeats_with_the_key_keep_a_program_alive(key, monkeypatch):
     sender.start()
     while listener._heard_at == heard_at:
         time.sleep(0.01)
-    sender.stop()
-    sender.join()
-    monkeypatch.setattr(heartbeats, "_SECONDS_OF_SILENCE", 0.1)
+    assert ends == ["stranger"]
+    monkeypatch.setattr(heartbeats, "_SECONDS_OF_SILENCE", 0.0)
     listener.run()
-    assert ends == ["stranger", "friend", "listener"]
+    sender.join()
+    assert sorted(ends) == ["friend", "listener", "stranger"]
 
 
 def test_localhost_finds_a_master_on_another_address_and_one_of_an_earlier_release_is_refused(key):

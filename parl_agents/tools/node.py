@@ -65,7 +65,7 @@ def _allow_many_sockets() -> None:
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    context = zmq.Context.instance()
+    context: zmq.Context = zmq.Context.instance()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
 
 

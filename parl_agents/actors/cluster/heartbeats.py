@@ -103,16 +103,10 @@ class Sender(threading.Thread):
         super().__init__(daemon=True)
         self._key, self._address, self._sender = key, heartbeat_server_addr, client_id.encode()
         self._call_back = lambda: heartbeat_exit_callback_func(*exit_func_args)
-        self._ended = threading.Event()
 
     def run(self) -> None:
         connection = Connection(self._address, self._key, seconds_of_silence=_SECONDS_OF_SILENCE)
         with contextlib.closing(connection), contextlib.suppress(Unreachable):
             while connection.ask([self._sender], _SECONDS_OF_SILENCE) == [_BEAT]:
-                if self._ended.wait(_SECONDS_BETWEEN):
-                    break
+                time.sleep(_SECONDS_BETWEEN)
         self._call_back()
-
-    def stop(self, *reason: object) -> None:
-        """PARL's job calls this when it has passed `max_memory`."""
-        self._ended.set()

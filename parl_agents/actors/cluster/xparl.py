@@ -99,10 +99,6 @@ def read_key(choice: KeyChoice) -> Key | None:
     return Key(path) if (path := keys.file_of(choice)) else None
 
 
-def warn_if_open(master: Master) -> None:
-    """To be deleted with its call in `host`."""
-
-
 def check_master(address: str, choice: KeyChoice = None) -> Master:
     """Refuse an address with no master, with another key, or with one whose pickles we could not read."""
     key = read_key(choice)
@@ -185,10 +181,10 @@ class Job:
         self._connection: Connection | None = None
         client.jobs.add(self._name)
 
-    def greet(self, max_memory: float | None = None) -> None:
+    def greet(self) -> None:
         """Tell it where its heartbeats go. For a while the master still gives out those of a dead host."""
         ours = self._client.heartbeat_address(self.host)
-        greeting = (b"[HEARTBEAT]", ours.encode(), str(max_memory).encode(), b"", self._name.encode())
+        greeting = (b"[HEARTBEAT]", ours.encode(), b"None", b"", self._name.encode())
         with contextlib.suppress(
             HungUp
         ):  # The job closes that socket without waiting for its answer to leave.
