@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -62,14 +63,13 @@ def speed(net: Network, options: argparse.Namespace) -> None:
 
 def steps(net: Network, options: argparse.Namespace) -> None:
     """Until Pong is solved. The runs stay in `--out`, and go on from there if this is called again."""
-    host = net.add_host()
     for seed, workers in itertools.product(options.seeds, options.workers):
         out = options.out.absolute() / f"workers-{workers}-seed-{seed}"
         flags = (*PARALLEL, "--actors", workers) if workers > 1 else ALONE
         begin = ("train", *PONG, *flags, "--seed", seed, "--until-return", 18, "--out", out)
         if summary(out).get("status") not in ("reached_return", "finished"):
-            command = ("resume", out) if any(out.glob("checkpoints/step-*")) else begin
-            if host.start(*CLI, *command, stdout=sys.stderr, **OWN_MODULES).wait():
+            command = ("resume", out) if (out / "config.yaml").exists() else begin
+            if subprocess.Popen([*CLI, *map(str, command)], stdout=sys.stderr).wait():  # It saves on Ctrl-C.
                 raise SystemExit(f"The run in {out} failed.")
         print("{}: {status} at {steps:,} steps".format(out.name, **summary(out)), flush=True)
 
