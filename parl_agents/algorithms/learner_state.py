@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import math
 import warnings
@@ -67,6 +68,7 @@ def grouped(algorithm: Any) -> dict[str, tuple[dict[str, Tensor], dict[str, Rule
     return found
 
 
+@functools.lru_cache
 def _optimizer_of(group: str, kind: type) -> str:
     """A group that no step of the algorithm names joins `model`, whose loss then moves it."""
     steps = [
@@ -122,13 +124,16 @@ def restore(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
         optimizer, rest = key.split(":", 1)
         name, kind = rest.rsplit(":", 1)
         states.setdefault(optimizer, {}).setdefault(name, {})[kind] = array
-    if _are_equal(states, algorithm.engine.get_state(make=False)):
+    if _are_equal(states, current := algorithm.engine.get_state(make=False)):
         return  # The graphs that have been recorded stay.
-    algorithm.engine.set_state({})
-    stored, needed = (_kinds(one) for one in (states, algorithm.engine.get_state()))
-    if stored and stored != needed:
-        warnings.warn("The stored state is that of another optimizer, so this one begins anew.", stacklevel=1)
-    algorithm.engine.set_state(states if stored == needed else {})
+    if states and _kinds(states) != _kinds(current):
+        algorithm.engine.set_state({})
+        if _kinds(states) != _kinds(algorithm.engine.get_state()):
+            warnings.warn(
+                "The stored state is that of another optimizer, so this one begins anew.", stacklevel=1
+            )
+            states = {}
+    algorithm.engine.set_state(states)
 
 
 def _from_flat(algorithm: Any, state: Mapping[str, np.ndarray]) -> dict[str, State]:

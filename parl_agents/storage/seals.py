@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import hmac
-import os
 import secrets
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from parl_agents import _private_files
 from parl_agents.errors import TrainingError
 from parl_agents.storage.files import write_atomic
 
@@ -20,8 +19,7 @@ _KEY_BYTES = 32
 
 def sign(text: str) -> str:
     """An HMAC of `text`. Nobody else can make it, or use it to guess the text."""
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    key = _key(Path(home, "parl-agents", "signing.key"))
+    key = _key(_private_files.in_config_folder("signing.key"))
     return hmac.new(key, text.encode(errors="surrogatepass"), "sha256").hexdigest()
 
 
@@ -50,10 +48,7 @@ def _key(path: Path) -> bytes:
     if not path.is_absolute():  # There is no home folder, and the working directory may be a stranger's.
         return key
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file:  # Only its owner can read it.
-            file.write(key)
-            os.link(file.name, path)  # This fails if there is a key, so runs begun together agree on one.
+        _private_files.create(path, key)
     with contextlib.suppress(OSError):
         if len(stored := path.read_bytes()) == _KEY_BYTES:
             return stored
