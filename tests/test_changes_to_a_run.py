@@ -81,7 +81,7 @@ def preferring(action):
     ("before", "after", "reward"),
     [
         ({"eval_every": 16}, {"eval_episodes": 1}, 1.0),
-        ({"eval_every": 16}, {"eval_every": None}, 1.0),
+        ({"eval_every": 32}, {"eval_every": None}, 1.0),
         ({}, {"eval_every": 16}, 1.0),
         ({}, {}, 0.5),
     ],

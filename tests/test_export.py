@@ -106,6 +106,7 @@ def test_nested_spaces_with_a_mask_and_a_privileged_part(train, distribution):
         r=spaces.Discrete(3, start=-1),
         s=spaces.MultiBinary(2),
     )
+    seen["action_mask"].sample = lambda: np.ones(7, np.int8)
     run = train("a2c", lambda: Strict(seen, done), critic_only=["secret"], distribution=distribution, **TINY)
     obs = {
         "a": (np.array([2, 4]), np.ones((2, 2, 2), np.float32)),
@@ -142,7 +143,7 @@ def test_attention_over_the_other_agents(train):
         "obs/others_mask": np.float32([[1, 0]]),
     }
     found = call(export(run, "m.onnx", "--policy", "mover"), **inputs)
-    expected = run.agent.predict({"mover": [[1]], "picker_0": [4]})["mover"]
+    expected = run.agent.predict({"mover": [[1]], "picker_0": [4]}, {"picker_0": [[1, 1, 1]]})["mover"]
     np.testing.assert_allclose(found["action/go"], expected["go"], atol=1e-5)
 
 

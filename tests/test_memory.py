@@ -71,8 +71,7 @@ def test_only_a_memory_learns_a_cue_and_keeps_it_in_evaluation(train, algorithm,
         "rollout_steps": 4,
         "learning_rate": 3e-3,
         "hidden_sizes": [16],
-        "memory_size": 16,
-    }
+    } | ({} if memory == "none" else {"memory_size": 16})
     run = train(algorithm, Cue, memory=memory, steps=4000 if algorithm == "ppo" else 12000, **settings)
     assert (pa.evaluate(run.dir, 30).mean_return == 1) == (memory != "none")
 
@@ -166,6 +165,7 @@ def test_collecting_gives_parameters_and_values_and_greedy_acting_skips_the_crit
 
 def test_values_left_to_the_learner_give_the_same_weights(train):
     settings = {"memory": "gru", "steps": 48, "num_envs": 2, "rollout_steps": 4, "epochs": 1, **SMALL}
+    del settings["memory_window"]
     settings["unit_invariant"] = False  # With it, the first rollout is acted on zeros.
     env = functools.partial(Counter, terminated=False, truncated=True)
     one, other = (
@@ -185,7 +185,7 @@ def test_a_distribution_without_a_mode_says_so():
             return Coin(policy.logits), values, state
 
     with pytest.raises(pa.InputError, match="Coin has no mode"):
-        PolicyAgent(A2C(Model()), BOX, CHOICE).predict(np.ones((1, 2)))
+        PolicyAgent(A2C(Model()), BOX, CHOICE).act(np.ones((1, 2)), greedy=True)
 
 
 @pytest.mark.parametrize("method", ["initial_state", "unroll"])

@@ -150,6 +150,7 @@ def test_the_first_ratio_is_one_with_dropout_and_batch_normalization(train, algo
     settings = TINY | {
         "steps": 64,
         "learning_rate": 1e-12,
+        "unit_invariant": False,  # With it, the first rollout is acted on zeros.
         "callback": lambda update: kls.append(update.metrics["kl"]),
     }
     with pytest.warns(UserWarning, match="Dropout has no effect"):
@@ -238,7 +239,8 @@ def test_a_batch_from_the_users_buffer_is_standardized_and_scaled(monkeypatch):
     obs, reward = np.random.uniform(50, 150, (64, 4)), 100 * np.random.randn(64)
     agent.learn(obs, np.zeros(64, int), reward, obs, np.zeros(64))
     np.testing.assert_allclose(seen[0].obs, (obs - obs.mean(0)) / obs.std(0), atol=1e-4)
-    np.testing.assert_allclose(seen[0].reward, reward / (reward.std() / 0.8), atol=1e-4)
+    third = np.sort(np.abs(reward))[-3]
+    np.testing.assert_allclose(seen[0].reward, reward / (reward.clip(-third, third).std() / 0.8), atol=1e-4)
 
 
 @pytest.mark.parametrize(

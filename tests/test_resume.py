@@ -90,7 +90,8 @@ class Drifting(Counter):
 
 @pytest.mark.parametrize("env", [Drifting, "PongNoFrameskip-v4"])
 def test_episodes_that_cannot_be_brought_back_begin_anew_and_the_run_says_so(train, caplog, env):
-    run = train("a2c", env, steps=8, num_envs=2, rollout_steps=4, frame_normalization="scale")
+    frames = {} if env is Drifting else {"frame_normalization": "scale"}
+    run = train("a2c", env, steps=8, num_envs=2, rollout_steps=4, **frames)
     assert pa.resume(run.dir, steps=16, quiet=True).summary["steps"] == 16
     assert "cannot be brought back" in caplog.text
 

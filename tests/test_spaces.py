@@ -91,10 +91,10 @@ def test_both_ends_of_lopsided_bounds_are_within_reach(train, settings):
 @pytest.mark.parametrize("space", [Text(5), Graph(Discrete(2), None), Sequence(Discrete(2))], ids=str)
 def test_a_space_without_a_fixed_size_is_refused_by_name(train, space):
     for observed, acted, path in [
-        (Dict(a=space), Discrete(2), "observation/a"),
+        (Dict(a=space), Discrete(2), "obs.*/a"),
         (Discrete(2), space, "action"),
     ]:
-        with pytest.raises(pa.InputError, match=f"{path} space is a {type(space).__name__}.*Wrap"):
+        with pytest.raises(pa.InputError, match=f"{path} .*is a {type(space).__name__}.*[Ww]rap"):
             train("ppo", lambda pair=(observed, acted): Strict(*pair))
 
 

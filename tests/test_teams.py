@@ -42,9 +42,8 @@ def test_unlike_agents_learn_and_are_reported_each(train, algorithm, settings):
     assert pa.evaluate(run.dir, 20).agent_returns == {agent: [1.0] * 20 for agent in Signs.possible_agents}
     each = [run.summary[f"mean_return/{agent}"] for agent in Signs.possible_agents]
     assert run.summary["mean_return"] == pytest.approx(np.mean(each))
-    action = pa.load(run.dir).predict(
-        OBS, action_mask={agent: [[0, 1, 1]] * 2 for agent in ("picker_0", "picker_1")}
-    )
+    masks = {agent: [[0, 1, 1]] * 2 for agent in ("picker_0", "picker_1")}
+    action = pa.load(run.dir).act(OBS, greedy=True, action_mask=masks).action
     assert action["picker_1"].tolist() == [2, 1] and (action["mover"]["go"][:, 0] > 0).tolist() == [
         True,
         False,
