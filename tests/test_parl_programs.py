@@ -3,11 +3,13 @@
 import os
 import pickle
 import queue
+import re
 import sys
 import threading
 
 import pytest
 from namespaces import Cluster, network, why_impossible
+from toys import ROOT
 
 import parl_agents as pa
 from parl_agents import compat
@@ -142,6 +144,12 @@ def test_an_object_that_gets_no_cpu_raises(links, monkeypatch):
     monkeypatch.setattr(Server, "start", lambda *_: Waiting("all are taken"))
     with pytest.raises(errors.ResourceError, match="all are taken"):
         compat.remote_class(Counter)()
+
+
+def test_the_manuals_example_prints_what_it_says(links, monkeypatch, capsys):
+    monkeypatch.setattr(compat, "connect", lambda address: None)
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/parl.md").read_text(), re.S)[1], {"__name__": "manual"})
+    assert capsys.readouterr().out == "[30, 6]\n"
 
 
 @compat.remote_class

@@ -7,7 +7,7 @@ need PARL. Where it is installed, the other names of `parl.utils` are passed on.
 import sys
 
 from parl_agents.backend import generator_loader
-from parl_agents.compat import algorithms, logger, machine_info, summary
+from parl_agents.compat import algorithms, logger, machine_info, remote, summary
 from parl_agents.compat.algorithms import (
     A2C,
     CQL,
@@ -55,6 +55,6 @@ __all__ = [
     "Model", "MonitorEnv", "PiecewiseScheduler", "PolicyGradient", "ReplayMemory", "TimeStat",
     "VectorEnv", "WindowStat",
     "algorithms", "calc_discount_sum_rewards", "calc_gae", "connect", "get_gpu_count", "get_ob_rms",
-    "get_wrapper_by_cls", "is_gpu_available", "is_gym_version_ge", "logger", "machine_info", "remote_class",
-    "summary", "tensorboard", "visualdl", "wrap_deepmind", "wrap_rms",
+    "get_wrapper_by_cls", "is_gpu_available", "is_gym_version_ge", "logger", "machine_info", "remote",
+    "remote_class", "summary", "tensorboard", "visualdl", "wrap_deepmind", "wrap_rms",
 ]  # fmt: skip

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import pickle
@@ -21,8 +20,7 @@ from parl_agents.compat.remote_job import Holder, Order, Raised
 
 _SECONDS_FOR_A_CPU = 300
 """How long a new object waits for a free CPU, as in PARL."""
-_links: weakref.WeakKeyDictionary[Link, int] = weakref.WeakKeyDictionary()
-"""Each object's link, with the id of the process that made it."""
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 def _parl() -> Any:
@@ -88,20 +86,22 @@ class Channel:
     """The requests to one object, one at a time. As in PARL, an exception ends the object."""
 
     def __init__(self, host: ClusterHost, order: Order, waits: bool) -> None:
-        self.waits = waits
+        self.waits, self.pid = waits, os.getpid()
         self.latest: futures.Future[bytes] = futures.Future()
         """The answer to the latest request, which at first is the one to make the object."""
         self._host, self._max_memory = host, order.max_memory
-        self._name, self._address, self._is_closed = "__init__", "", False
-        self._turn, self._pid = threading.Lock(), os.getpid()
+        self._name, self._address, self._turn = "__init__", "", threading.Lock()
+        self._is_closed = self._is_abandoned = False
         self._deadline: threading.Timer | None = None
         self._link = host.start(pickle.dumps((Holder, order)), self._receive)
-        _links[self._link] = self._pid
+        _channels.add(self)
 
     def send(self, action: str, name: str, /, *arguments: Any, **keywords: Any) -> FutureObject:
         """First wait for the request before this one, and raise its exception if it had one."""
-        if self._pid != os.getpid():
-            raise _parl().RemoteError(name, "Only the process that made a remote object can use it.")
+        if self.pid != os.getpid() or self._is_abandoned:
+            raise _parl().RemoteError(
+                name, "The object belongs to another process, or to one that is ending."
+            )
         data = _parl().communication.dumps_argument(*arguments, **keywords)
         with self._turn:
             if self._is_closed:
@@ -113,10 +113,16 @@ class Channel:
 
     def close(self) -> None:
         """Free the CPU after the request under way."""
-        if self._pid == os.getpid():
+        if self.pid == os.getpid() and not self._is_abandoned:
             with self._turn:
                 self._is_closed = True
                 self.latest.add_done_callback(lambda _: self._link.stop())
+
+    def abandon(self) -> Link:
+        """As the program ends, stop at once. A call under way then raises nothing in its daemon thread."""
+        self._is_abandoned = True
+        self._link.stop()
+        return self._link
 
     def _receive(self, link: Link, message: Any) -> None:
         """The link's thread calls it."""
@@ -141,7 +147,7 @@ class Channel:
         elif isinstance(message, Raised):
             failure = self._host.explained(Failure(message.description, is_bad_input=False))
             self._report(link, message.kind, failure.description)
-        else:
+        elif not self.latest.done():  # A CPU may have come just after the deadline.
             self.latest.set_result(message)
 
     def _report(self, link: Link, kind: str, description: str) -> None:
@@ -149,22 +155,20 @@ class Channel:
 
     def _fail(self, link: Link, error: Exception) -> None:
         link.stop()
+        if self._is_abandoned or self.latest.done():
+            return
         if not self.waits:
             cause, error = error, _parl().FutureFunctionError(self._name)
             error.__cause__ = cause
             vars(error)["error_info"] = str(cause)  # PARL's own text only points to another thread's output.
-        with contextlib.suppress(futures.InvalidStateError):  # The program's end has stopped the link.
-            self.latest.set_exception(error)
-            if not self.waits:  # Nobody may ever ask for this result.
-                logger.error(error)
+            logger.error(error)  # Nobody may ever ask for this result.
+        self.latest.set_exception(error)
 
 
 @atexit.register
 def _free_cpus() -> None:
     """Otherwise each job would last until it misses a heartbeat."""
-    links = [link for link, pid in list(_links.items()) if pid == os.getpid()]
-    for link in links:
-        link.stop()
+    links = [channel.abandon() for channel in list(_channels) if channel.pid == os.getpid()]
     deadline = time.monotonic() + 2
     for link in links:
         link.join(deadline)

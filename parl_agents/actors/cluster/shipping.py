@@ -6,6 +6,7 @@ import glob
 import itertools
 import os
 import re
+import shlex
 import site
 import sys
 import sysconfig
@@ -64,7 +65,8 @@ class Shipment:
                     continue
                 if os.path.exists(here := folder / name.relative_to(prefix)):
                     shown = os.path.relpath(here)
-                    return f"{shown} was not sent to that host. Name it: {self._setting}=[{shown!r}]."
+                    flag = f", or --files {shlex.quote(shown)}" * (self._setting == "cluster_files")
+                    return f"{shown} was not sent to that host. Name it: {self._setting}=[{shown!r}]{flag}."
         return None
 
     def _find_source(self) -> dict[str, Path]:
