@@ -19,7 +19,7 @@ from parl_agents.backend.modes import has_hooks
 from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
-_FIRST_BIASES = {"tanh": (-0.5, 0.5), "relu": (0.1, 0.1)}
+_FIRST_BIASES = {"tanh": (-0.5, 0.5), "relu": (0.01, 0.01)}
 """The range of the first layer's biases. Without them, no hidden layer would learn from an observation
 that is constant, as that is normalised to zeros."""
 
