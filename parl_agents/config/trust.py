@@ -64,6 +64,8 @@ class Trust:
             f"The run in {self.folder} names code, files or hosts, and nothing shows that you chose them on "
             f"this machine:{listed}\nNone of these was used. If you trust whoever made the run, pass "
             "--trust, or trust=True in Python. Or name them again, as with env= or --set env=."
+            + " A cluster without a key also needs --no-key."
+            * ("cluster" in self.doubts)
         )
 
     def check_all(self) -> None:
