@@ -54,7 +54,7 @@ def mine(tmp_path, monkeypatch):
         (
             "SoftQ",
             {
-                "steps": 10_000,
+                "steps": 7_000,
                 "normalize_observations": True,
                 "n_step": 5,
                 "updates_per_step": 0.5,
