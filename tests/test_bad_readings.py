@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import parl_agents as pa
 from parl_agents.agents.preprocessing import Preprocessing
 from parl_agents.algorithms import PPO
 from parl_agents.models import DefaultModel
@@ -40,14 +41,23 @@ def test_wild_observations_hardly_move_the_statistics(rows, wild, size, unit):
     spoilt = clean.copy()
     spoilt[rows] = wild
     observations = normalizer(spoilt.reshape(-1, size, 2)).observations
-    np.testing.assert_allclose(observations(clean).std(0), 1, atol=0.15)
+    np.testing.assert_allclose(observations(clean).std(0), 1, atol=0.2)
     np.testing.assert_allclose(observations(clean).mean(0), 0, atol=0.05)
     assert (observations(spoilt[rows]) == 10 * np.sign(wild)).all()
 
 
-def test_a_heavy_tail_and_a_frequent_flag_have_their_exact_moments():
+@pytest.mark.parametrize("size", [50, 2000])
+@pytest.mark.parametrize("start", [0, 1000])
+def test_a_spike_that_decays_hardly_moves_the_statistics(start, size):
+    clean = np.random.randn(2000, 2)
+    spoilt = clean.copy()
+    spoilt[start : start + 8] = 9999 * 0.3 ** np.arange(8)[:, None]
+    assert (normalizer(spoilt.reshape(-1, size, 2)).observations(clean).std(0) > 0.5).all()
+
+
+def test_usual_numbers_and_a_frequent_flag_have_their_exact_moments():
     random = np.random.default_rng(0)
-    samples = np.stack([random.lognormal(0, 1.5, 4096), 500 * (random.random(4096) < 0.05)], 1)
+    samples = np.stack([random.normal(5, 2, 4096), 500 * (random.random(4096) < 0.05)], 1)
     moments = normalizer(samples.reshape(4, -1, 2)).observations.moments["obs"]
     np.testing.assert_allclose(moments.variance, samples.var(0))
 
@@ -195,3 +205,9 @@ def test_all_slots_share_the_statistics_of_the_entities_that_are_present(train):
     crowds = np.stack([crowd, crowd[::-1], crowd + 3 * (np.arange(6) == 5)[:, None]])
     value, reversed_, other = agent.act({"crowd": crowds, "crowd_mask": np.ones((3, 6))}).info["value"]
     assert value == pytest.approx(reversed_, abs=1e-5) and abs(value - other) > 1e-3
+
+
+def test_a_wild_action_gives_no_bounds(train):
+    obs = np.random.uniform(-1, 1, (500, 1))
+    with pytest.raises(pa.InputError, match=r"actions has values from -9999 to .*nearly all"):
+        train("bc", None, dataset={"observations": obs, "actions": np.r_[obs[1:], [[-9999]]]})

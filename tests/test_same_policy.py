@@ -51,3 +51,23 @@ def test_predict_refuses_a_memory(train, algorithm):
     agent = pa.load(train(algorithm, Counter, steps=1, memory="gru", compile=False).dir)
     with pytest.raises(pa.InputError, match=r"agent\.act\(obs, state"):
         agent.predict([[0.0]])
+
+
+def test_restore_refuses_another_activation_and_predict_a_missing_reading(train, tmp_path):
+    relu, tanh = (train("a2c", Counter, steps=1, activation=one).agent for one in ("relu", "tanh"))
+    relu.save(tmp_path / "relu")
+    with pytest.raises(pa.InputError, match="it learned with activation=relu"):
+        tanh.restore(tmp_path / "relu")
+    with pytest.raises(pa.InputError, match="obs has NaN"):
+        tanh.predict([[np.nan]])
+
+
+def test_a_recorded_function_sees_the_mask(tmp_path):
+    masks = []
+
+    def last_allowed(obs, action_mask):
+        masks.append(action_mask)
+        return np.flatnonzero(action_mask)[-1]
+
+    pa.record(last_allowed, "Taxi-v4", steps=5, out=tmp_path / "data")
+    assert np.shape(masks) == (5, 6) and not np.all(masks)

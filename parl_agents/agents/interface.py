@@ -12,10 +12,11 @@ import paddle
 
 from parl_agents._nests import Nest
 from parl_agents.core.agent import Agent
+from parl_agents.core.weight_files import read_weights
 from parl_agents.data.rollout import Experience
 from parl_agents.data.steps import Step
 from parl_agents.errors import InputError
-from parl_agents.settings.policy import SETTINGS, policy_settings
+from parl_agents.settings.policy import SETTINGS, check_alike, policy_settings
 
 
 class LearningAgent(Agent):
@@ -77,6 +78,12 @@ class LearningAgent(Agent):
             return super().save(save_path, model)
         settings = np.frombuffer(json.dumps(policy_settings(self.config.flat())).encode(), np.uint8)
         paddle.save(self.get_weights() | {SETTINGS: settings}, os.fspath(save_path))
+
+    def restore(self, save_path: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
+        """Read what `save` wrote, unless it was learned with settings that make it another policy here."""
+        if model is None and self.config and SETTINGS in (weights := read_weights(save_path)):
+            check_alike(json.loads(weights[SETTINGS].tobytes()), self.config.flat(), os.fspath(save_path))
+        super().restore(save_path, model)
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Learn from what actors collected. Returns the metrics."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, name_of, resolve
+from parl_agents._spaces import MASK_KEY
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import TeamSettings
 
@@ -88,6 +91,14 @@ def check_unchanged(settings: TeamSettings | None, given: Scripts) -> None:
 def is_script(role: Any) -> bool:
     """Of a role as a config holds it."""
     return isinstance(role, str) and role not in (INACTIVE, RANDOM)
+
+
+def with_mask(script: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """A function of an observation and its mask, which `script` gets if it has a parameter for it."""
+    with contextlib.suppress(ValueError):  # A compiled function may have no signature.
+        if MASK_KEY in list(inspect.signature(script).parameters)[1:]:
+            return lambda obs, mask: script(obs, **{MASK_KEY: mask})
+    return lambda obs, _: script(obs)
 
 
 def find_script(agent: str, reference: str, given: Scripts) -> Callable[[Any], Any]:

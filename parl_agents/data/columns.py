@@ -20,6 +20,8 @@ MASKS = ("action_masks", "next_action_masks")
 _BYTES_IN_A_CHUNK = 500_000
 _OVERSHOOT = 0.1
 """A continuous action may pass a bound by this share of its range. It is then clipped."""
+_WILD = 20
+"""Bounds are not taken from actions whose range is this many times that of their middle 98%."""
 _DARKEST = 16
 _FEW_ACTIONS, _FEW_STATES = 64, 1000
 
@@ -257,4 +259,12 @@ def _acted(path: str, array: np.ndarray) -> Any:
     is_natural = is_single and low >= 0 and all((array[rows] % 1 == 0).all() for rows in chunks(array))
     if is_natural and not _is_sparse(array, _FEW_ACTIONS):
         return _choice(path, array)
+    sample = array[:: 1 + len(array) // 100_000]
+    bottom, top = np.quantile(sample, [0.01, 0.99], 0, method="nearest")
+    if ((top > bottom) & (high - low > _WILD * (top - bottom))).any():
+        raise InputError(
+            f"The dataset's {path} has values from {low.min():g} to {high.max():g}, though nearly all lie "
+            f"between {bottom.min():g} and {top.max():g}, so its bounds cannot be told. Remove the bad rows, "
+            "or pass an environment."
+        )
     return Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))

@@ -12,12 +12,11 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.moments import Moments
-from parl_agents.preprocessors.winsorizing import winsorized
+from parl_agents.preprocessors.winsorizing import CLIP, winsorized
 from parl_agents.settings.groups import AgentSettings
 
 FLOAT64 = "preprocessing/float64"
 """Among an agent's weights only if it has learned from a number that float32 would not resolve."""
-_CLIP = 10.0
 _FLOAT32, _FLOAT64 = np.finfo(np.float32), np.finfo(np.float64)
 _FRAME_SPREADS = 4.0
 """Centred frames are divided by this many standard deviations, as what moves is rare and bright."""
@@ -120,7 +119,7 @@ class ObservationPreprocessor:
             mean, scale = self.moments[path].mean, self._scale * self._standardizing(path)
             # An export computes in float32, so it gets the same shift wherever that will do.
             shift = np.where(self._spread(path, in_float32=True) > 0, mean.astype(np.float32), mean)
-            self.normalizers[path] = Normalizer(shift, np.float32(scale), _CLIP)
+            self.normalizers[path] = Normalizer(shift, np.float32(scale), CLIP)
         for path in self._frames:
             samples, mean, variance = self.moments[path]
             # An image that never changed under random play gives no scale.
@@ -176,4 +175,6 @@ def checked(space: Any, obs: nests.Nest) -> nests.Nest:
             raise InputError(
                 f"Expected a batch, with {path} of shape {('batch', *one.shape)}; got {part.shape}."
             )
+        if part.dtype.kind == "f" and not np.isfinite(part).all():
+            raise InputError(f"{path} has NaN or infinity. Replace it by a number, as in training.")
     return obs

@@ -1,39 +1,36 @@
-"""Keeps wild readings out of a normaliser's statistics, and leaves all other values as they are."""
+"""Keeps wild readings from dominating a normaliser's statistics."""
 
 from __future__ import annotations
 
 import numpy as np
 
-GAP = 10.0
-"""A value is wild if it lies this many times as far from the centre as every value that is not."""
+CLIP = 10.0
+"""A standardised number is clipped to ± this, both for the model and for the statistics."""
 
 
 def winsorized(samples: np.ndarray, centre: np.ndarray | None, spread: np.ndarray) -> np.ndarray:
-    """`samples` [N, ...] with each wild value moved in to the edge of the rest, or to `GAP` spreads.
+    """Return `samples` [N, ...], clipped to `CLIP` times the `spread` around the `centre`.
 
-    `centre` and `spread` are the mean and the standard deviation so far. Without a centre, the samples'
-    median serves, and where the spread is 0, the median of their deviations that are not 0.
-
-    A heavy tail has no gap, so it counts in full. Values beyond a gap still widen the spread if they make
-    up more than 1 / GAP² of the samples, so that the statistics follow a real change of scale.
+    These are the mean and the standard deviation so far. Where they are not known yet, the samples' own
+    median and `_bulk` serve. Clipped values still widen the spread if they make up more than 1 / CLIP² of
+    the samples, so the statistics follow a real change of scale.
     """
     if not len(samples):
         return samples
-    shape = samples.shape
-    samples, spread = samples.reshape(len(samples), -1).astype(np.float64), spread.ravel()
-    centre = np.median(samples, 0) if centre is None else centre.ravel()
-    deviations = np.abs(samples - centre)
-    if len(wide := np.flatnonzero(deviations.max(0) > GAP * spread)):
-        limit = _limit(deviations[:, wide], spread[wide])
-        samples[:, wide] = samples[:, wide].clip(centre[wide] - limit, centre[wide] + limit)
-    return samples.reshape(shape)
+    columns, spread = samples.reshape(len(samples), -1), spread.flatten()
+    centre = np.median(columns, 0).astype(np.float64) if centre is None else centre.ravel()
+    unknown = np.flatnonzero(spread == 0)
+    deviations = np.abs(columns[:, unknown] - centre[unknown])
+    for k in np.flatnonzero(deviations.any(0)):
+        spread[unknown[k]] = _bulk(deviations[:, k])
+    return columns.clip(centre - CLIP * spread, centre + CLIP * spread).reshape(samples.shape)
 
 
-def _limit(deviations: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """For each column, how far from the centre a value may count."""
-    if (unknown := spread == 0).any():
-        spread[unknown] = np.nanmedian(np.where(deviations > 0, deviations, np.nan)[:, unknown], 0)
-    reach = spread
-    while ((further := (deviations * (deviations <= GAP * reach)).max(0)) > reach).any():
-        reach = np.maximum(reach, further)
-    return np.maximum(reach, GAP * spread)
+def _bulk(deviations: np.ndarray) -> float:
+    """The largest deviation that is left without the top quarter, or in a large batch the top 1%.
+
+    Zeros do not count, so that a number which is mostly idle is judged by the steps in which it is not.
+    """
+    ordered = np.sort(deviations[deviations > 0])
+    left_out = max(min(len(ordered) // 4, 256), len(ordered) // 100)
+    return ordered[-1 - left_out]

@@ -29,7 +29,7 @@ from parl_agents.settings.base import (
 class RunSettings(Settings):
     """The run"""
 
-    steps: Count = 1_000_000
+    steps: Count = Field(1_000_000, le=10**18)
     """Environment steps to train for, rounded up to a whole rollout. Schedules span them."""
     minutes: Positive | None = None
     """Stop early after this long."""
@@ -230,7 +230,7 @@ class AgentSettings(Settings):
     observation_scale: Positive = Field(1.0, le=10)
     """The standard deviation that `normalize_observations` gives them, at most 10."""
     scale_rewards: bool = False
-    """Divide rewards by the running standard deviation of the discounted return."""
+    """Divide rewards by the running [size of the discounted return](algorithms.md#units)."""
     unit_invariant: bool = False
     """Normalisers give the same numbers [in any units](algorithms.md#units), from the first step on."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"

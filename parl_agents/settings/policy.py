@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from parl_agents.errors import InputError
 from parl_agents.settings.groups import AgentSettings
 from parl_agents.settings.models import ControlModelSettings, ModelSettings, QModelSettings
 
@@ -21,3 +22,13 @@ OF_THE_NETWORK = {
 def policy_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Those among all the settings of a run. None of them names code."""
     return {key: one for key, one in flat.items() if key in (*OF_THE_INPUTS, *OF_THE_FRAMES, *OF_THE_NETWORK)}
+
+
+def check_alike(stored: Mapping[str, Any], given: Mapping[str, Any], source: str) -> None:
+    """Refuse settings under which every array of `source` would still fit, and be another policy."""
+    for key in ("activation", "distribution", "observation_scale", "frame_normalization"):
+        if key in stored and given.get(key, stored[key]) not in (stored[key], str(stored[key])):
+            raise InputError(
+                f"Cannot use {source}: it learned with {key}={stored[key]}, and with {key}={given[key]} the "
+                f"same weights are another policy. Train with {key}={stored[key]}."
+            )

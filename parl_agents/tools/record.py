@@ -17,7 +17,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
-from parl_agents.config import config_file
+from parl_agents.config import config_file, policy_mapping
 from parl_agents.data.columns import is_inside
 from parl_agents.envs import batching, instances, masks, results
 from parl_agents.envs.environment import Environment, Stream, env_seeds
@@ -96,11 +96,17 @@ def _player(
     environment, random = Environment(env, **settings), np.random.default_rng(seed)
     (space := environment.action_space).seed(seed)
 
-    def at_random(obs: Nest, mask: Any, first: bool) -> Nest:
-        allowed = action_forms.allowed(space, nests.map_leaves(np.asarray, obs), mask, 0)
-        return nests.index(action_forms.at_random(space, allowed[None], random), 0)
+    def random_action(obs: Nest, action_mask: np.ndarray) -> Nest:
+        return nests.index(action_forms.at_random(space, action_mask[None], random), 0)
 
-    yield environment, (lambda obs, *_: _checked(policy(obs), space)) if callable(policy) else at_random
+    script = policy_mapping.with_mask(policy if callable(policy) else random_action)
+
+    def act(obs: Nest, mask: Any, first: bool) -> Nest:
+        return _checked(
+            script(obs, action_forms.allowed(space, nests.map_leaves(np.asarray, obs), mask, 0)), space
+        )
+
+    yield environment, act
 
 
 def _of_agent(agent: Any, greedy: bool) -> _Policy:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -190,13 +189,7 @@ class _Script:
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
         self.trust.check(f"fixed_agents.{self.agent}")
-        return policy_mapping.find_script(self.agent, self.reference, self.given)
-
-    @functools.cached_property
-    def _takes_mask(self) -> bool:
-        with contextlib.suppress(ValueError):  # A compiled function may have no signature.
-            return spaces.MASK_KEY in list(inspect.signature(self._function).parameters)[1:]
-        return False
+        return policy_mapping.with_mask(policy_mapping.find_script(self.agent, self.reference, self.given))
 
     def __call__(self, obs: Any, mask: Any) -> Any:
-        return self._function(obs, **{spaces.MASK_KEY: mask} if self._takes_mask else {})
+        return self._function(obs, mask)

@@ -24,14 +24,12 @@ from parl_agents.errors import InputError
 from parl_agents.preprocessors.observations import FLOAT64
 from parl_agents.preprocessors.rewards import RETURN, REWARD
 from parl_agents.settings.groups import AgentSettings
-from parl_agents.settings.policy import OF_THE_FRAMES, SETTINGS, policy_settings
+from parl_agents.settings.policy import OF_THE_FRAMES, SETTINGS, check_alike, policy_settings
 from parl_agents.storage import checkpoints
 from parl_agents.storage.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
 _Weights = dict[str, np.ndarray]
-_UNSEEN_IN_SHAPES = ("activation", "distribution", "observation_scale", "frame_normalization")
-"""With another value of one of these, every array would still fit."""
 
 
 def read(path: Path) -> _Weights:
@@ -54,12 +52,7 @@ def inherited(recipe: Recipe, has_own_model: bool, given: Mapping[str, Any]) -> 
     defaults = (kind().model_dump() if kind else {}) | AgentSettings().model_dump()
     found = policy_settings(defaults) if is_whole else {}
     found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
-    for key in _UNSEEN_IN_SHAPES:
-        if key in found and given.get(key, found[key]) not in (found[key], str(found[key])):
-            raise InputError(
-                f"Cannot start from {source} (init_from): it learned with {key}={found[key]}, and with "
-                f"{key}={given[key]} the same weights are another policy. Leave {key} out."
-            )
+    check_alike(found, given, f"{source} (init_from)")
     return found | {key: stored[key] for key in OF_THE_FRAMES if stored.get(key)}
 
 
