@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import paddle
 import pytest
 import safetensors.numpy
 from toys import Counter
@@ -71,3 +72,26 @@ def test_a_recorded_function_sees_the_mask(tmp_path):
 
     pa.record(last_allowed, "Taxi-v4", steps=5, out=tmp_path / "data")
     assert np.shape(masks) == (5, 6) and not np.all(masks)
+
+
+class Tilted(pa.Model):
+    def __init__(self, *_):
+        super().__init__()
+        self.layer, self.tilt, self.shift = paddle.nn.Linear(1, 2), paddle.ones([2]), paddle.zeros([2])
+
+    def policy(self, obs):
+        return self.layer(obs) * self.tilt + self.shift
+
+    def value(self, obs):
+        return self.layer(obs)[:, 0]
+
+
+def test_a_tensor_that_a_callback_changes_is_saved_with_the_weights(train):
+    def tilt(update):
+        model = update.agent.alg.model
+        model.tilt = 3 * model.tilt
+        model.shift.set_value(model.shift + 1)
+
+    run = train("a2c", Counter, model=Tilted, steps=1, callback=tilt)
+    for model in (pa.load(run.dir).alg.model, pa.resume(run.dir, 128, quiet=True).agent.alg.model):
+        assert (model.tilt.tolist(), model.shift.tolist()) == ([3, 3], [1, 1])

@@ -119,7 +119,11 @@ class Attributes:
             holder = layers.get(path) if is_in_model else None if name in _ELSEWHERE else self._algorithm
             text = array.tobytes().decode()
             if holder is not None and (in_place or text != present.get(key)):
-                vars(holder)[name] = self._values.decode(json.loads(text), key, in_place)
+                value = self._values.decode(json.loads(text), key, in_place)
+                if is_in_model and isinstance(value, Tensor):
+                    setattr(holder, name, value)
+                else:
+                    vars(holder)[name] = value
 
     def _python_values(self, left_out: Collection[str] = ()) -> dict[str, Any]:
         return {
@@ -148,7 +152,7 @@ class Attributes:
             f"{_IN_MODEL}{path}:{name}": value
             for path, layer in self._layers().items()
             if not type(layer).__module__.startswith("parl_agents.")
-            for name, value in own_attributes(layer).items()
+            for name, value in (own_attributes(layer) | _loose_tensors(layer)).items()
         }
 
     def _encoded(self, values: Mapping[str, Any]) -> dict[str, str]:
@@ -161,11 +165,19 @@ class Attributes:
 
     def _saved_ids(self) -> set[int]:
         layers = modes.layers_in(layers_of(self._algorithm).values())
-        return set(map(id, [self._algorithm, *layers, *self._algorithm.engine.tensors()]))
+        loose = {id(one) for layer in self._layers().values() for one in _loose_tensors(layer).values()}
+        return set(map(id, [self._algorithm, *layers, *self._algorithm.engine.tensors()])) - loose
 
 
 def under(state: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
     return {key[len(prefix) :]: array for key, array in state.items() if key.startswith(prefix)}
+
+
+def _loose_tensors(layer: nn.Layer) -> dict[str, Tensor]:
+    """Paddle keeps a tensor that is assigned to a layer as a buffer, and leaves it out of the weights."""
+    buffers = dict(layer.named_buffers(include_sublayers=False))
+    saved = layer.state_dict(include_sublayers=False) if buffers else {}
+    return {name: one for name, one in buffers.items() if name not in saved}
 
 
 def _as_array(text: str) -> np.ndarray:

@@ -47,8 +47,9 @@ def grouped(algorithm: Any) -> dict[str, tuple[dict[str, Tensor], dict[str, Rule
     found: dict[str, tuple[dict[str, Tensor], dict[str, Rule]]] = {}
     if not isinstance(by_optimizer := algorithm.parameter_groups(), Mapping):
         raise InputError('parameter_groups must give lists by name, such as {"model": [...]}.')
+    algorithm_class: Any = type(algorithm)
     for key, groups in by_optimizer.items():
-        optimizer = _optimizer_of(key, type(algorithm))
+        optimizer = _optimizer_of(key, algorithm_class)
         members, rules = found.setdefault(optimizer, ({}, {}))
         for given in groups:
             group: dict[str, Any] = given if isinstance(given, dict) else {"params": [given]}

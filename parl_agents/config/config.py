@@ -142,7 +142,7 @@ class Config:
             self.trust.check(
                 *(f"{one}.{key}" for one in ENV_ARGUMENTS for key in kwargs if key not in passed)
             )
-        settings = self.environment.model_dump() | {"env_kwargs": kwargs | passed}
+        settings: dict[str, Any] = self.environment.model_dump() | {"env_kwargs": kwargs | passed}
         if given is not None and not lookup.has_vector(lookup.find(given)):
             settings["vectorize"] = False
         if is_other or "repeat_action_probability" in passed:

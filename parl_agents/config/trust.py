@@ -150,10 +150,12 @@ def _is_class_of(package: str, reference: Any) -> bool:
 
 def _are_stock_wrappers(wrappers: Any) -> bool:
     """Whether all are Gymnasium's own, and get no text, such as a folder to write in."""
-    return isinstance(wrappers, list) and all(
+    if not isinstance(wrappers, list):
+        return False
+    pairs = [pair for one in wrappers for pair in (one.items() if isinstance(one, dict) else [(one, None)])]
+    return all(
         _is_class_of("gymnasium.wrappers", name) and not any(texts(one) for _, one in _entries(arguments))
-        for wrapper in wrappers
-        for name, arguments in (wrapper.items() if isinstance(wrapper, dict) else [(wrapper, {})])
+        for name, arguments in pairs
     )
 
 

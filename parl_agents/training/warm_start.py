@@ -49,7 +49,7 @@ def inherited(recipe: Recipe, has_own_model: bool, given: Mapping[str, Any]) -> 
     source = Path(os.fspath(given["init_from"])).expanduser()
     stored, is_whole = _stored_settings(source)
     kind = None if has_own_model or "hidden_sizes" not in stored else recipe.model_settings
-    defaults = (kind().model_dump() if kind else {}) | AgentSettings().model_dump()
+    defaults = (kind().model_dump() if kind else {}) | AgentSettings.parse({}).model_dump()
     found = policy_settings(defaults) if is_whole else {}
     found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
     check_alike(found, given, f"{source} (init_from)")
