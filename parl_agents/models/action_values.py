@@ -33,6 +33,8 @@ class EncodedMLP(nn.Layer):
         else:
             last = linear(s.hidden_sizes[-1], outputs, gain)
             self.head = MLP(self.encoder.width + extra, s.hidden_sizes, s.activation, last)
+            if self._attends or self.encoder.may_be_zero:
+                self.head.spread_biases()
 
     def forward(self, obs: Nest, *extra: Tensor) -> Tensor:
         return self.head(self.inputs(obs, *extra))

@@ -34,6 +34,9 @@ class Encoder(nn.Layer):
         )
         width = sum(map(spaces.width, self.vectors))
         self.mlp = MLP(width, settings.hidden_sizes, settings.activation) if mlp and self.vectors else None
+        self.may_be_zero = not any(map(spaces.choices, self.vectors))
+        if self.mlp is not None and self.may_be_zero:
+            self.mlp.spread_biases()
         self.width = sum(image.network.width for image in self.pictures)
         self.width += width if self.mlp is None else self.mlp.width
 

@@ -20,8 +20,7 @@ from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
 _FIRST_BIASES = {"tanh": (-0.5, 0.5), "relu": (0.01, 0.01)}
-"""The range of the first layer's biases. Without them, no hidden layer would learn from an observation
-that is constant, as that is normalised to zeros."""
+"""By activation, the range of the biases that `MLP.spread_biases` gives."""
 
 
 def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Linear:
@@ -51,13 +50,23 @@ class MLP(nn.Layer):
     ) -> None:
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
-        self.layers[0].bias.set_value(np.linspace(*_FIRST_BIASES[activation], widths[0], dtype=np.float32))
         self.last = last
         self._activation = getattr(nn.functional, activation)
         self.width = widths[-1]
 
     def forward(self, x: Tensor) -> Tensor:
         return self._sequential()(x)
+
+    def spread_biases(self) -> None:
+        """For inputs that may all be 0, as a constant observation is once it has been normalised.
+
+        With biases of 0 too, no hidden layer would learn from them. One-hot inputs are better off without,
+        since biases make all states look alike at first.
+        """
+        bias = self.layers[0].bias
+        bias.set_value(
+            np.linspace(*_FIRST_BIASES[self._activation.__name__], bias.shape[0], dtype=np.float32)
+        )
 
     @staticmethod
     def each(networks: Sequence[nn.Layer], xs: Sequence[Tensor]) -> list[Tensor]:
