@@ -213,7 +213,7 @@ class Learner(Algorithm, Generic[_Settings]):
         if is_setting and name not in self._mentioned():
             raise InputError(
                 f"Setting alg.{name} would have no effect, since the algorithm reads alg.settings, which are "
-                f"fixed. Give {name} to train or resume."
+                f"fixed. Give {name} to train."
             )
         super().__setattr__(name, value)
 
