@@ -51,7 +51,7 @@ class MLP(nn.Layer):
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
         self.last = last
-        self._activation = getattr(nn.functional, activation)
+        self._activation, self._biases = getattr(nn.functional, activation), _FIRST_BIASES[activation]
         self.width = widths[-1]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,9 +64,7 @@ class MLP(nn.Layer):
         since biases make all states look alike at first.
         """
         bias = self.layers[0].bias
-        bias.set_value(
-            np.linspace(*_FIRST_BIASES[self._activation.__name__], bias.shape[0], dtype=np.float32)
-        )
+        bias.set_value(np.linspace(*self._biases, bias.shape[0], dtype=np.float32))
 
     @staticmethod
     def each(networks: Sequence[nn.Layer], xs: Sequence[Tensor]) -> list[Tensor]:
