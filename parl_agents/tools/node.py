@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 
-from parl_agents.actors.cluster import programs, xparl
+from parl_agents.actors.cluster import job_folders, programs, xparl
 from parl_agents.actors.cluster.keys import Key
 from parl_agents.actors.cluster.sockets import Site
 
@@ -34,10 +34,12 @@ def keep_worker(site: Site, address: str, cpus: str) -> None:
             time.sleep(0.5)
         worker = subprocess.Popen(command(site, "worker", address, cpus), stdin=subprocess.DEVNULL)
         while worker.poll() is None and master.answers(_SECONDS_OF_SILENCE):
+            job_folders.remove_stale()
             time.sleep(1)
         print(f"{time.ctime()}: the worker ended or lost its master. Starting anew.", flush=True)
         _kill_the_others()
         worker.wait()
+        job_folders.remove_stale()
 
 
 def _kill_the_others() -> None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
+import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parl_agents.actors.cluster import job_folders
 from parl_agents.actors.cluster.sockets import Site
 from parl_agents.tools import node
 
@@ -26,6 +29,8 @@ class Record:
     role: str
     master: str
     pid: int
+    jobs: str | None = None
+    """The folder for the files that are sent to its jobs."""
 
     @property
     def log(self) -> Path:
@@ -50,6 +55,8 @@ class Record:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         self.log.unlink(missing_ok=True)
+        if self.jobs:
+            shutil.rmtree(self.jobs, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -57,6 +64,7 @@ def launched(site: Site, role: str, master: str, *arguments: object, foreground:
     """The program is ended if the block fails. In the `foreground` it has our output, and ends with us."""
     _folder().mkdir(parents=True, exist_ok=True)
     path = _folder() / f"{uuid.uuid4().hex}.json"
+    jobs = tempfile.mkdtemp(prefix="parl-agents-jobs-")
     with path.with_suffix(".log").open("wb") as log:
         process = subprocess.Popen(
             node.command(site, role, *arguments),
@@ -64,12 +72,12 @@ def launched(site: Site, role: str, master: str, *arguments: object, foreground:
             stdout=None if foreground else log,
             stderr=None if foreground else log,
             cwd=_folder(),
-            env=os.environ | {_MARK: path.stem},
+            env=os.environ | {_MARK: path.stem, job_folders.VARIABLE: jobs},
             start_new_session=True,
         )
-    record = Record(path, role, master, process.pid)
+    record = Record(path, role, master, process.pid, jobs)
     try:
-        path.write_text(json.dumps({"role": role, "master": master, "pid": process.pid}))
+        path.write_text(json.dumps({"role": role, "master": master, "pid": process.pid, "jobs": jobs}))
         yield record
     except BaseException:
         record.stop()

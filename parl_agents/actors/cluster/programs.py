@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from parl_agents.actors.cluster import heartbeats, xparl
+from parl_agents.actors.cluster import heartbeats, job_folders, xparl
 from parl_agents.actors.cluster.sockets import Site, client_socket, server_socket
 
 _FIRST_ANSWER_MS = 10_000
@@ -125,4 +125,6 @@ def run_job(site: Site, arguments: Sequence[str]) -> None:
     """`arguments` are those with which PARL's worker would start its script."""
     global _site
     _site = site
-    _program("job", site).Job(arguments[arguments.index("--worker_address") + 1], "none")
+    module = _program("job", site)
+    module.tempfile = SimpleNamespace(mkdtemp=job_folders.make)
+    module.Job(arguments[arguments.index("--worker_address") + 1], "none")
