@@ -195,7 +195,7 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     bystander = stale.start("sleep", 600)
     stale.run(*CLI, "cluster", "stop")
     assert [process.pid for process in stale.processes()] == [bystander.pid]
-    assert not list(stale.home.glob("parl-agents-jobs-*"))
+    assert not list(stale.home.glob("parl-agents-job-*"))
 
     first.run(*CLI, "cluster", "join", address, "--cpus", 1)
     run = Training(learner, tmp_path, *arguments, "--set", "cluster_timeout=25", **OWN_MODULES)
@@ -206,7 +206,7 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     run.wait_until(actors=2)
 
     [steady], restarts = first.actors(), run.metrics()[-1]["actor_restarts"]
-    [sent] = second.home.glob("parl-agents-jobs-*/*")
+    [sent] = second.home.glob("parl-agents-job-*")
     second.actors()[0].kill()
     run.wait_until(actors=2, actor_restarts=restarts + 1)
     wait_for(lambda: not sent.exists())

@@ -241,14 +241,14 @@ except RemoteError as error:
 
 
 @pytest.mark.timeout(1200)
-def test_a_program_of_parls_kind_outlasts_a_minute_on_a_default_cluster(tmp_path):
+def test_a_program_of_parls_kind_outlasts_a_minute_on_a_default_cluster(tmp_path, tmp_path_factory):
     if reason := why_impossible():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No network namespaces: {reason}")
     files = {"program.py": PROGRAM, "worker.py": WORKER, "later/unused.py": "", "map.txt": "walls"}
     for name, text in (files | {"credentials.json": "{}"}).items():
         (path := tmp_path / "project" / name).parent.mkdir(exist_ok=True)
         path.write_text(text)
-    with network(tmp_path / "net") as net:
+    with network(tmp_path_factory.mktemp("net")) as net:
         cluster = Cluster(net, 2)
         output = cluster.learner.run(sys.executable, "program.py", cwd=tmp_path / "project")
         assert "max_memory=100" in output and "distributed_files=['credentials.json']" in output

@@ -34,12 +34,12 @@ def keep_worker(site: Site, address: str, cpus: str) -> None:
             time.sleep(0.5)
         worker = subprocess.Popen(command(site, "worker", address, cpus), stdin=subprocess.DEVNULL)
         while worker.poll() is None and master.answers(_SECONDS_OF_SILENCE):
-            job_folders.remove_stale()
+            job_folders.remove_stale(os.environ[job_folders.VARIABLE])
             time.sleep(1)
         print(f"{time.ctime()}: the worker ended or lost its master. Starting anew.", flush=True)
         _kill_the_others()
         worker.wait()
-        job_folders.remove_stale()
+        job_folders.remove_stale(os.environ[job_folders.VARIABLE])
 
 
 def _kill_the_others() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -30,7 +29,7 @@ class Record:
     master: str
     pid: int
     jobs: str | None = None
-    """The folder for the files that are sent to its jobs."""
+    """The path with which the folders of its jobs begin."""
 
     @property
     def log(self) -> Path:
@@ -56,7 +55,7 @@ class Record:
                     process.kill()
         self.log.unlink(missing_ok=True)
         if self.jobs:
-            shutil.rmtree(self.jobs, ignore_errors=True)
+            job_folders.remove_stale(self.jobs)
 
 
 @contextlib.contextmanager
@@ -64,7 +63,7 @@ def launched(site: Site, role: str, master: str, *arguments: object, foreground:
     """The program is ended if the block fails. In the `foreground` it has our output, and ends with us."""
     _folder().mkdir(parents=True, exist_ok=True)
     path = _folder() / f"{uuid.uuid4().hex}.json"
-    jobs = tempfile.mkdtemp(prefix="parl-agents-jobs-")
+    jobs = os.path.join(tempfile.gettempdir(), f"parl-agents-job-{path.stem[:8]}-")
     with path.with_suffix(".log").open("wb") as log:
         process = subprocess.Popen(
             node.command(site, role, *arguments),

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import os
 import shutil
 import tempfile
-from pathlib import Path
 
 VARIABLE = "PARL_AGENTS_JOBS"
-"""It names the folder that holds those of one host's jobs, and that `cluster stop` removes."""
+"""It holds the path with which the folders of one worker's jobs begin. Each job's process id follows."""
 
 
 def make() -> str:
     """Make the folder of the job that this process is."""
-    os.makedirs(os.environ[VARIABLE], 0o700, exist_ok=True)  # A cleaner of old temporary files removes it.
-    return tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=os.environ[VARIABLE])
+    parent, prefix = os.path.split(os.environ[VARIABLE])
+    return tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent)
 
 
-def remove_stale() -> None:
+def remove_stale(prefix: str) -> None:
     """Remove the folders of the jobs that have ended."""
     import psutil
 
-    for folder in Path(os.environ[VARIABLE]).glob("[0-9]*-*"):
-        try:
-            has_ended = psutil.Process(int(folder.name.partition("-")[0])).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            has_ended = True
-        if has_ended:
-            shutil.rmtree(folder, ignore_errors=True)
+    for folder in glob.glob(f"{glob.escape(prefix)}[0-9]*-*"):
+        with contextlib.suppress(psutil.NoSuchProcess, ValueError):
+            job = psutil.Process(int(folder.removeprefix(prefix).partition("-")[0]))
+            if job.status() != psutil.STATUS_ZOMBIE:
+                continue
+        shutil.rmtree(folder, ignore_errors=True)
