@@ -213,7 +213,7 @@ class ActingAgent(LearningAgent):
         raise NotImplementedError
 
     def _forget_gradients(self) -> None:
-        """Otherwise Adam would take steps that are too small for thousands of updates."""
+        """Restart the optimiser, whose old moments would keep its steps too small for a long time."""
         self.alg.engine.set_state({})
         self.alg.refresh()
 

@@ -57,7 +57,7 @@ class ReplayAgent(ActingAgent):
         """One update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
         if next_action_mask is None and self.expects_mask:
             raise InputError("This agent was trained with action masks. Pass next_action_mask= to learn.")
-        if self.alg.settings.hindsight or nests.leaves(self.state_form):
+        if self.alg.settings.hindsight or self.has_memory:
             raise InputError(
                 "Hindsight and a memory cannot learn from a flat batch. Use update, with actors."
             )
@@ -79,7 +79,7 @@ class ReplayAgent(ActingAgent):
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
         both, settings = (self.observation_space, self.action_space), self.alg.settings
-        if nests.leaves(self.state_form):
+        if self.has_memory:
             return SequenceBuffer(*both, settings, self.state_form, self._frame_stack)
         if not settings.hindsight:
             return ReplayBuffer(*both, settings, self._frame_stack)

@@ -58,7 +58,7 @@ class MLP(nn.Layer):
         return self._sequential()(x)
 
     def spread_biases(self) -> None:
-        """For inputs that may all be 0, as a constant observation is once it has been normalised.
+        """Give the first layer biases, for inputs that may all be 0, as a normalised constant is.
 
         With biases of 0 too, no hidden layer would learn from them. One-hot inputs are better off without,
         since biases make all states look alike at first.

@@ -88,7 +88,7 @@ class ObservationPreprocessor:
         return nests.map_leaves(lambda space, part: self._convert(next(paths), space, part), self._nest, obs)
 
     def measure(self, obs: nests.Nest, valid: np.ndarray) -> dict[str, Moments]:
-        """The moments of the observations [T or more, B] of the `valid` [T, B] steps, without wild values."""
+        """The moments of the observations [T or more, B] of the `valid` [T, B] steps, once winsorised."""
         parts, measured = nests.named_leaves(obs, "obs"), {}
         for path in self._running:
             samples = parts[path][: len(valid)][valid]

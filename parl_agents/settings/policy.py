@@ -20,7 +20,7 @@ OF_THE_NETWORK = {
 
 
 def policy_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Those among all the settings of a run. None of them names code."""
+    """Pick the network, normaliser and frame settings out of those of a run. None of them names code."""
     return {key: one for key, one in flat.items() if key in (*OF_THE_INPUTS, *OF_THE_FRAMES, *OF_THE_NETWORK)}
 
 
