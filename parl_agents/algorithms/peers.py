@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.backend.mesh import Mesh
-from parl_agents.backend.tensors import to_tensor
+from parl_agents.backend.tensors import writable
 
 
 class Peers:
@@ -29,10 +29,9 @@ class Peers:
         count = int(valid[0].sum()) if valid else 1
         rows = self.mesh.all_gather(np.array([count, *(own.get(name, 0.0) for name in names)], np.float64))
         shares = rows[:, 0] / max(rows[:, 0].sum(), 1)
-        total = np.multiply(np.from_dlpack(gradient.detach()), float(shares[self.mesh.rank]))
-        self.mesh.all_reduce(total)
+        self.mesh.all_reduce(writable(gradient.detach().scale_(float(shares[self.mesh.rank]))))
         metrics = (shares[:, None] * rows[:, 1:]).sum(0)
-        return output._replace(metrics=dict(zip(names, metrics, strict=True))), to_tensor(total)
+        return output._replace(metrics=dict(zip(names, metrics, strict=True))), gradient
 
     def standardize(self, x: Tensor, valid: Tensor, spread: float) -> Tensor:
         """As `losses.standardize`, by the mean and the standard deviation over all workers' valid steps."""

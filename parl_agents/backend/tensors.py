@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,11 @@ def to_tensor(array: np.ndarray | Tensor) -> Tensor:
     tensor = paddle._C_ops.empty([0], paddle.float32, _CPU)
     tensor.get_tensor().set(array, _CPU)
     return tensor
+
+
+def writable(tensor: Tensor) -> np.ndarray:
+    """A float32 vector on the CPU, as an array of the same memory."""
+    return np.ctypeslib.as_array((ctypes.c_float * tensor.shape[0]).from_address(tensor.data_ptr()))
 
 
 def wrapped(dense: Any) -> Tensor:
