@@ -40,7 +40,7 @@ lowest:
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
 		--resolution lowest-direct -r pyproject.toml --extra datasets --extra export --extra plot --extra tune --extra video
 	$(LOWEST)/bin/python -m pip install --quiet -e . hypothesis mpe2 psutil pytest pytest-timeout tensorboard
-	$(LOWEST)/bin/pytest $(or $(TESTS),--ignore tests/test_cluster.py --ignore tests/test_parl_parity.py)
+	$(LOWEST)/bin/pytest $(or $(TESTS),--ignore tests/cluster --ignore tests/compat --ignore tests/algorithms/test_parl_parity.py)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -8,7 +8,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from parl_agents import _parl_backend, _parl_imports, _runtime  # noqa: F401 (_parl_imports installs a hook)
+from parl_agents import (
+    _parl_backend,  # noqa: F401 (_parl_imports installs a hook)
+    _parl_imports,  # noqa: F401 (_parl_imports installs a hook)
+    _runtime,  # noqa: F401 (_parl_imports installs a hook)
+)
 from parl_agents.backend import process as _process
 from parl_agents.errors import InputError, TrainingError
 
@@ -18,7 +22,8 @@ if TYPE_CHECKING:
     from parl_agents.core.model import Model
     from parl_agents.tools.attention import draw_attention
     from parl_agents.tools.record import record
-    from parl_agents.training.api import evaluate, load, make_env, resume, train
+    from parl_agents.training.api import make_env, resume, train
+    from parl_agents.training.trained import evaluate, load
 
 __version__ = "0.5.0"
 __all__ = [

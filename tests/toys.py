@@ -160,8 +160,8 @@ def same_weights(one, other):
 
 
 def start_cli(*arguments, **options):
-    """The command line in a process of its own, which can import this module."""
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    """The command line in a process of its own, which can import what the tests can."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", "parl_agents", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return psutil.Popen(command, env=env, **pipes | options)

@@ -21,7 +21,7 @@ from parl_agents.envs import pixels
 from parl_agents.errors import InputError, TrainingError, unknown
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import extras, output
-from parl_agents.training.api import load
+from parl_agents.training.trained import load
 
 if TYPE_CHECKING:
     from parl_agents.tools.policy_graph import PolicyGraph

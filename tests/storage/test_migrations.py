@@ -1,11 +1,8 @@
-"""What was written against release 3132ea5, or stored by any release, still works."""
+"""What any release has stored opens, acts as it did, and resumes."""
 
 import json
 import re
-import runpy
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import paddle
@@ -16,35 +13,7 @@ from toys import ROOT
 
 import parl_agents as pa
 
-DATA = ROOT / "tests" / "data"
-PROGRAMS = {
-    section.partition("\n")[0]: "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
-    for section in (DATA / "release-3132ea5.md").read_text().split("\n## ")[1:]
-}
-
-
-@pytest.mark.parametrize("page", [name for name in PROGRAMS if name.endswith(".md")])
-def test_the_examples_of_its_manual_run(page, tmp_path, monkeypatch, capsys, skip_without_particle_ids):
-    if page == "docs/agents.md":
-        skip_without_particle_ids()
-    if page == "docs/export.md" and sys.version_info >= (3, 13):
-        pytest.skip("paddle2onnx has no wheel for this Python")
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(PROGRAMS[page])
-    runpy.run_path("example.py", run_name="__main__")
-    assert capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "script", [name for name in PROGRAMS if name.endswith(".py") and name != "atari/model.py"]
-)
-def test_its_scripts_train(script, tmp_path):
-    (tmp_path / "script.py").write_text(PROGRAMS[script])
-    (tmp_path / "model.py").write_text(PROGRAMS["atari/model.py"])
-    command = [sys.executable, "script.py", "--steps", "1000"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert int(result.stdout.split()[0]) >= 1000
+DATA = ROOT / "tests" / "stored"
 
 
 @pytest.mark.parametrize(

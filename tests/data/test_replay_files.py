@@ -18,7 +18,7 @@ from parl_agents.storage import checkpoints, replay_files
 
 SMALL = {"learning_starts": 100, "hidden_sizes": [8], "minibatch_size": 8, "num_envs": 2, "rollout_steps": 16}
 OFTEN = SMALL | {"checkpoint_seconds": 0, "buffer_size": 150, "prioritized": True, "n_step": 1}
-STORED = Path(__file__).parent / "data" / "format-2" / "full-buffer"
+STORED = Path(__file__).parents[1] / "stored" / "format-2" / "full-buffer"
 
 
 def contents(buffer):

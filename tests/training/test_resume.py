@@ -21,7 +21,7 @@ from parl_agents.cli import main
 from parl_agents.storage import logs
 
 TINY = {"num_envs": 2, "rollout_steps": 6}
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "stored"
 
 
 class Interrupting(gymnasium.Wrapper):

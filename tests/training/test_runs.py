@@ -98,7 +98,7 @@ def test_a_run_is_never_overwritten(train):
     assert before == {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
 
 
-STORED = Path(__file__).parent / "data" / "format-1"
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
 
 
 def test_a_stored_run_of_format_1_opens():
