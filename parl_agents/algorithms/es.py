@@ -28,7 +28,9 @@ class ES(OnPolicy[Any]):
     """Algorithm 2, with mirrored sampling and ranks. It acts greedily: all noise is in the weights."""
 
     settings_class = ESSettings
+    family = "parl_agents.families:EvolutionFamily"
     compilable = True
+    can_sample = False
     perturbs_weights = True
     needs_critic = False
     scheduled = Learner.scheduled

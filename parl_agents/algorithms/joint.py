@@ -22,6 +22,7 @@ class Joint(OffPolicy[_Settings]):
     agent. Continuous actions lie between -1 and 1.
     """
 
+    family = "parl_agents.families:JointFamily"
     model_class = MemberModel
     member_class: ClassVar[type[OffPolicy[Any]]]
     """What each policy acts by, on its own observation."""

@@ -49,6 +49,8 @@ class Learner(Algorithm, Generic[_Settings]):
     """Keywords are settings, of the `settings_class` that a subclass names."""
 
     settings_class: type[_Settings]
+    family: ClassVar[type | str] = "parl_agents.families:Family"
+    """The `Family` that wires it into a run, or that class's `module:name`."""
     model_class: ClassVar[Any] = None
     """What makes the model unless a run is given one: a built-in model, or any factory of two spaces."""
     agent_class: ClassVar[Any] = None
@@ -62,6 +64,8 @@ class Learner(Algorithm, Generic[_Settings]):
     """Actors compute the gradients, and the learner applies each as it comes."""
     perturbs_weights: ClassVar[bool] = False
     """Actors play episodes with `perturbed` weights, and give their `fitness` in place of rollouts."""
+    can_sample: ClassVar[bool] = True
+    """Whether `act` gives other actions than the greedy ones unless it is asked for those."""
     peers: Peers | None = None
     """In data-parallel learning, those with which it averages its gradients."""
 

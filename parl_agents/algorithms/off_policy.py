@@ -34,6 +34,7 @@ class OffPolicy(Learner[_Settings]):
     """A subclass defines `select_action` and `train_step`."""
 
     settings_class: type[Any] = OffPolicySettings
+    family = "parl_agents.families:ReplayFamily"
     acting_methods = ("act", "select_action", "predict", "explore", "sample_action", "epsilon")
     model_methods: ClassVar[Sequence[str]] = ()
     """What it calls on a model, such as `policy(obs)`. A model that lacks one is refused."""

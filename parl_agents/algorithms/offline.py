@@ -26,6 +26,7 @@ class Offline(OffPolicy[Any]):
     """A subclass defines `select_action` and `objectives`."""
 
     settings_class: type[Any] = OfflineSettings
+    family = "parl_agents.families:OfflineFamily"
 
     def objectives(self) -> dict[str, Loss]:
         """By optimiser, its loss."""

@@ -64,6 +64,7 @@ class OnPolicy(Learner[_Settings]):
     """A subclass defines `loss`. It may also cut a rollout into `batches`."""
 
     settings_class: type[Any] = OnPolicySettings
+    family = "parl_agents.families:OnPolicyFamily"
     model_class = DefaultModel
     acts_compiled = True
     learns_in_eval_mode: ClassVar[bool] = True

@@ -92,7 +92,7 @@ def test_a_word_that_only_looks_like_a_value_is_refused(word, cure, tmp_path):
 
 
 def test_such_a_word_in_an_older_run_is_still_text(tmp_path, warned):
-    run = Path(shutil.copytree(ROOT / "tests/data/format-2/dqn", tmp_path / "run"))
+    run = Path(shutil.copytree(ROOT / "tests/stored/format-2/dqn", tmp_path / "run"))
     text = (run / "config.yaml").read_text()
     (run / "config.yaml").write_text(text.replace("env_kwargs: {}", "env_kwargs:\n  mode: off"))
     assert config_file.read(run / "config.yaml")["env_kwargs"] == {"mode": "off"}
