@@ -9,9 +9,6 @@ import gymnasium
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 
-NO_ENV = "none"
-"""The `env` of such a run's config."""
-
 
 class Absent(gymnasium.Env[Any, Any]):
     """It has spaces, and cannot be stepped."""

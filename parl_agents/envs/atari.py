@@ -16,8 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.envs import copies, native
-from parl_agents.envs.gymnasium_vector import LIFE_LOST
-from parl_agents.envs.pixels import FrameWrapper
+from parl_agents.envs.gymnasium_vector import LIFE_LOST, FrameWrapper
 from parl_agents.envs.vector import EnvStep, Observed, VectorEnv
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError

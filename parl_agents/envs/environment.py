@@ -20,26 +20,27 @@ from parl_agents.envs import (
     lookup,
     masks,
     native,
-    pixels,
     results,
     selection,
     statistics,
     zoo,
 )
 from parl_agents.envs.figures import Figures
-from parl_agents.envs.gymnasium_vector import GymnasiumVector
+from parl_agents.envs.gymnasium_vector import FrameWrapper, GymnasiumVector
 from parl_agents.envs.instances import Instance
 from parl_agents.envs.native_rows import FirstCopy, SomeRows
 from parl_agents.envs.native_vector import NativeVector
 from parl_agents.envs.parallel_vector import ParallelVector
+from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv
 from parl_agents.envs.views import Views, view_spaces
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
+from parl_agents.preprocessors import frames
 from parl_agents.settings.groups import EnvSettings
 
 
-class Environment:
+class Environment(EnvironmentSpec):
     """`env` is a Gymnasium or PettingZoo id, `module:Id`, callable or instance. Keywords are settings.
 
     `trained` says that it is for a stored run, and whether that was trained on just this environment. Some
@@ -55,10 +56,10 @@ class Environment:
         trained: Literal["here", "elsewhere"] | None = None,
         **settings: Any,
     ) -> None:
-        self.warn = warn or WarnOnce()
+        super().__init__(EnvSettings.parse(settings), warn, critic_only, trained)
         self._maker, self._critic_only, self._trained = lookup.find(env), critic_only, trained
         self._as_trained = trained == "here"
-        self.settings = atari.vectorized(self._maker, EnvSettings.parse(settings), self._as_trained)
+        self.settings = atari.vectorized(self._maker, self.settings, self._as_trained)
         self._select = selection.Selector(self.settings.observation_keys, self.warn, trained)
         self.agents: list[str] = []
         """The names of a PettingZoo environment's agents, by which its spaces are then Dicts."""
@@ -304,11 +305,11 @@ class Environment:
     def _with_frames(self, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
         if self._is_atari:
             return atari.AtariWrapper(env, self.settings, self._fire)
-        return pixels.FrameWrapper(env, self.settings) if self._changes_frames else env
+        return FrameWrapper(env, self.settings) if self._changes_frames else env
 
     @property
     def _changes_frames(self) -> bool:
-        return pixels.changes_images(self.settings) or (self.settings.frame_skip or 1) > 1
+        return frames.changes_images(self.settings) or (self.settings.frame_skip or 1) > 1
 
     def _completed(self, probe: gymnasium.Env[Any, Any]) -> EnvSettings:
         s = self.settings

@@ -10,11 +10,17 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import batching, copies, masks
+from parl_agents.envs import batching, copies, masks, results
 from parl_agents.envs.action_log import ActionLog
 from parl_agents.envs.figures import Figures
 from parl_agents.envs.vector import SOLO, EnvStep, Observed, VectorEnv
 from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.preprocessors.frames import (
+    changes_images,
+    preprocessed_space,
+    preprocessor,
+)
+from parl_agents.settings.groups import EnvSettings
 
 LIFE_LOST = "parl_agents_life_lost"
 """The key in `info` by which a wrapper ends an episode for learning alone."""
@@ -112,3 +118,30 @@ class GymnasiumVector(VectorEnv):
 def _may_be_a_device(env: gymnasium.Env[Any, Any]) -> bool:
     """Old actions must not be sent again to what was not made for this use, or says that it cannot repeat."""
     return copies.was_seen(env) or getattr(env.unwrapped.spec, "nondeterministic", False)
+
+
+class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Repeats each action, adds up its rewards, and preprocesses images if the settings ask."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings, pool: bool = False) -> None:
+        super().__init__(env)
+        self._skip, self._pool = settings.frame_skip or 1, pool
+        self._frames = preprocessor(settings) if changes_images(settings) else None
+        self.observation_space = preprocessed_space(env.observation_space, settings)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._frames.reset(obs) if self._frames else obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        obs: Any = None
+        for _ in range(self._skip):
+            previous = obs if self._pool else None
+            obs, reward, terminated, truncated, info = results.step(self.env.step, action)
+            total += reward
+            if terminated or truncated:
+                break
+        return self._frames.step(obs, previous) if self._frames else obs, total, terminated, truncated, info

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import cv2
 import numpy as np
+from gymnasium.spaces import Box
 
-from parl_agents._spaces import channels_last
+from parl_agents._spaces import channels_last, image_shape
 from parl_agents.errors import InputError
+from parl_agents.settings.groups import EnvSettings
 
 cv2.setNumThreads(1)
 
@@ -52,3 +56,25 @@ class FramePreprocessor:
         if len(planes) not in (3, 4):
             raise InputError(f"grayscale needs RGB images; these have {len(planes)} channels.")
         return cv2.cvtColor(np.ascontiguousarray(planes[:3].transpose(1, 2, 0)), cv2.COLOR_RGB2GRAY)[None]
+
+
+def changes_images(settings: EnvSettings) -> bool:
+    """Tell whether the settings resize, stack or grey the images."""
+    return bool(settings.frame_size or settings.grayscale or (settings.frame_stack or 1) > 1)
+
+
+def preprocessor(settings: EnvSettings) -> FramePreprocessor:
+    """Make the preprocessor that the settings describe."""
+    return FramePreprocessor(settings.frame_size, settings.frame_stack or 1, settings.grayscale)
+
+
+def preprocessed_space(space: Any, settings: EnvSettings) -> Any:
+    """Return the observation space that the frame settings make of `space`."""
+    if not changes_images(settings):
+        return space
+    if not image_shape(space) or space.dtype != np.uint8:
+        raise InputError(
+            f"frame_size, frame_stack and grayscale are for uint8 images, not {space}. "
+            "To stack other observations, add gymnasium.wrappers:FrameStackObservation to wrappers."
+        )
+    return Box(0, 255, preprocessor(settings).reset(space.low).shape, np.uint8)
