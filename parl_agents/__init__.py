@@ -8,11 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from parl_agents import (
-    _parl_backend,  # noqa: F401 (_parl_imports installs a hook)
-    _parl_imports,  # noqa: F401 (_parl_imports installs a hook)
-    _runtime,  # noqa: F401 (_parl_imports installs a hook)
-)
+from parl_agents import _parl_backend, _parl_imports, _runtime
 from parl_agents.backend import process as _process
 from parl_agents.errors import InputError, TrainingError
 

@@ -22,9 +22,9 @@ from parl_agents.config import (
 from parl_agents.config.recipes import Recipe
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, named, names_code
 from parl_agents.envs import lookup
-from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.instances import lent
+from parl_agents.envs.spec import NO_ENV
 from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import AlgorithmSettings

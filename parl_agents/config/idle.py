@@ -13,8 +13,8 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.config import recipes
 from parl_agents.config.config import Config
-from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment
+from parl_agents.envs.spec import NO_ENV
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.observations import ObservationPreprocessor
 from parl_agents.settings.algorithms import OPTIMIZERS

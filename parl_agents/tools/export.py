@@ -17,8 +17,8 @@ import numpy as np
 
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.config.config import Config
-from parl_agents.envs import pixels
 from parl_agents.errors import InputError, TrainingError, unknown
+from parl_agents.preprocessors import frames as pixels
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import extras, output
 from parl_agents.training.trained import load

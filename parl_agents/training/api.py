@@ -13,9 +13,9 @@ from parl_agents.config import copy_counts, edits, env_arguments, idle, policy_m
 from parl_agents.config.config import Config, replan
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
-from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.instances import lent
+from parl_agents.envs.spec import NO_ENV
 from parl_agents.errors import InputError
 from parl_agents.storage.run_folder import RunFolder, working_directory
 from parl_agents.training import cloned, from_data

@@ -13,9 +13,9 @@ from parl_agents import _spaces as spaces
 from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.config.trust import Trust
-from parl_agents.envs import pixels
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
+from parl_agents.preprocessors import frames
 from parl_agents.settings.base import without_private
 from parl_agents.settings.joint import JointSettings
 from parl_agents.settings.offline import OfflineSettings
@@ -115,8 +115,8 @@ class AgentFactory:
         kind = algorithm.agent_class or (ReplayAgent if config.replay else without_buffer)
         stack = {"frame_stack": config.environment.frame_stack or 1} if config.replay else {}
         agent = kind(algorithm, self.observation_space, self.action_space, **stack, **dict(config.agent))
-        if pixels.changes_images(config.environment) and (config.environment.frame_stack or 1) == 1:
-            agent.resize = pixels.preprocessor(config.environment)
+        if frames.changes_images(config.environment) and (config.environment.frame_stack or 1) == 1:
+            agent.resize = frames.preprocessor(config.environment)
         return agent
 
     def _team(self) -> TeamAgent:

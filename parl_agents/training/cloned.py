@@ -13,8 +13,8 @@ from gymnasium.spaces import Box
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.config import config_file, recipes
-from parl_agents.envs.absent import NO_ENV
 from parl_agents.envs.environment import Environment
+from parl_agents.envs.spec import NO_ENV
 from parl_agents.errors import InputError
 from parl_agents.storage import checkpoints
 from parl_agents.storage.run_folder import RunFolder

@@ -16,8 +16,9 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.data.columns import KEYS, MASKS, Columns
 from parl_agents.data.dataset import Dataset
 from parl_agents.data.replay_buffer import ReplayBuffer
-from parl_agents.envs.absent import NO_ENV, Absent
+from parl_agents.envs.absent import Absent
 from parl_agents.envs.environment import Environment
+from parl_agents.envs.spec import NO_ENV
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
