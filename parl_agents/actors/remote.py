@@ -24,7 +24,7 @@ class Actor:
         spec.environment.warn.silent = True  # The learner gives the warnings.
         seed_everything(spec.env_seeds[0])
         self.agent = spec.make_agent()
-        self.collector = Collector(self.agent, spec)
+        self.collector = getattr(spec, "collector", Collector)(self.agent, spec)
 
     def collect(self, weights: dict[str, np.ndarray] | None, version: int, progress: float) -> Experience:
         """`weights` is None if the actor has this version already."""

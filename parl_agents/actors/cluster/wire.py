@@ -5,45 +5,33 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents.data.rollout import Experience
+from parl_agents.data.rollout import Experience, Rollout
 
 
 class Wire:
-    """One end of one actor's connection. Both ends keep the last stacks, which open the next rollout."""
+    """One end of one job's connection. It pickles answers, and sends each frame of a rollout only once.
+
+    Both ends keep the last stacks of frames, which open the next rollout.
+    """
 
     def __init__(self, frame_stack: int) -> None:
         self._stack = frame_stack
         self._last: dict[int, np.ndarray] = {}
+        """By the place of an array of observations in an answer, its last row."""
 
     def encode(self, answer: Any) -> bytes:
-        return pickle.dumps(self._convert(answer, self._pack), protocol=5)
+        """Pickle `answer`, with the observations of each `Rollout` in it packed."""
+        return pickle.dumps(_map_observations(answer, self._pack, itertools.count()), protocol=5)
 
     def decode(self, data: bytes) -> Any:
-        return self._convert(pickle.loads(data), self._unpack)
-
-    def _convert(self, answer: Any, function: Callable[[int, Any], Any]) -> Any:
-        if not isinstance(answer, Experience):
-            return answer
-
-        places = itertools.count()
-
-        def convert(experience: Experience) -> Experience:
-            rollouts = [
-                dataclasses.replace(
-                    one, obs=nests.map_leaves(lambda leaf: function(next(places), leaf), one.obs)
-                )
-                for one in experience.rollouts
-            ]
-            by_policy = {name: convert(part) for name, part in experience.by_policy.items()}
-            return dataclasses.replace(experience, rollouts=rollouts, by_policy=by_policy)
-
-        return convert(answer)
+        """Return the answer that the other end has encoded."""
+        return _map_observations(pickle.loads(data), self._unpack, itertools.count())
 
     def _pack(self, key: int, obs: np.ndarray) -> Any:
         if obs.dtype != np.uint8 or obs.ndim < 5 or obs.shape[2] < 2:
@@ -71,6 +59,20 @@ class Wire:
             obs[t + 1, moved, :-planes] = obs[t, moved, planes:]
         self._last[key] = obs[-1].copy()
         return obs
+
+
+def _map_observations(value: Any, function: Callable[[int, Any], Any], places: Iterator[int]) -> Any:
+    """Apply `function(place, array)` to the observations of the rollouts in `value`, wherever they stand."""
+    if isinstance(value, Rollout):
+        obs = nests.map_leaves(lambda leaf: function(next(places), leaf), value.obs)
+        return dataclasses.replace(value, obs=obs)
+    if isinstance(value, Experience):
+        return dataclasses.replace(value, **_map_observations(vars(value), function, places))
+    if type(value) is dict:
+        return {key: _map_observations(one, function, places) for key, one in value.items()}
+    if type(value) is list:
+        return [_map_observations(one, function, places) for one in value]
+    return value
 
 
 @dataclasses.dataclass(frozen=True)
