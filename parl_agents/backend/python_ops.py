@@ -50,7 +50,10 @@ class PythonOps:
     def add(self, op: PythonOp, inputs: list[Value], weights: list[Value]) -> list[Value]:
         """The op reads its weights itself. They are given here for their gradients."""
         results = self.operation(op.forward, inputs, op.shapes)
-        placeholders = [paddle.empty(shape, "float32") for shape in op.shapes]
+        # Paddle adds up the gradients from several uses of a value only if its operation has no operands.
+        placeholders = [
+            paddle.static.data(f"result_{next(_numbers)}", shape, "float32") for shape in op.shapes
+        ]
         sources = [*inputs, *weights]
         for placeholder in placeholders:
             placeholder.stop_gradient = not paddle.is_grad_enabled() or all(x.stop_gradient for x in sources)

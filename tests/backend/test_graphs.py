@@ -138,6 +138,20 @@ def test_gradients_cross_the_steps_that_python_computes(fast_paths):
     assert fast_paths["graphs"] and fast_paths["oneDNN"]
 
 
+@pytest.mark.filterwarnings("error:.*eagerly")
+def test_the_gradients_from_several_uses_of_a_fused_result_add_up(fast_paths):
+    network, x = MLP(128, [128, 128], "relu"), paddle.randn([64, 128])
+
+    def loss(x):
+        y = network(x)
+        return y.square().mean() + y.logsumexp(1).mean()
+
+    gradient = value_and_grad(loss, network.parameters(), owner=Owner(network=network))(x)[1]
+    assert fast_paths["graphs"] and fast_paths["oneDNN"]
+    with modes.running(modes.Mode(stock=True)):
+        np.testing.assert_allclose(gradient, value_and_grad(loss, network.parameters())(x)[1], atol=1e-6)
+
+
 def test_ctrl_c_in_a_step_that_python_computes_stays_ctrl_c():
     network, x = MLP(128, [128, 128], "relu"), paddle.ones([64, 128])
     (function := compiled(network, Owner(network=network)))(x)
