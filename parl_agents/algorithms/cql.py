@@ -90,8 +90,7 @@ class CQL(Offline):
             return {"model": self.discrete_loss}
         return {"critic": self.critic_loss, "actor": self.actor_loss}
 
-    def train_step(self, batch: TransitionBatch) -> None:
-        super().train_step(batch)
+    def after_step(self) -> None:
         self.target.soft_update(self.settings.tau)
 
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:

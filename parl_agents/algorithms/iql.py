@@ -49,8 +49,8 @@ class IQL(Imitation):
     def objectives(self) -> dict[str, Loss]:
         return {"critic": self.critic_loss, "actor": self.actor_loss}
 
-    def train_step(self, batch: TransitionBatch) -> None:
-        super().train_step(batch)
+    def after_step(self) -> None:
+        super().after_step()
         self.target.soft_update(self.settings.tau)
 
     def parameter_groups(self) -> dict[str, list[Any]]:

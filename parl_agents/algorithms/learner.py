@@ -66,6 +66,8 @@ class Learner(Algorithm, Generic[_Settings]):
     """Actors play episodes with `perturbed` weights, and give their `fitness` in place of rollouts."""
     can_sample: ClassVar[bool] = True
     """Whether `act` gives other actions than the greedy ones unless it is asked for those."""
+    records_values: ClassVar[bool] = False
+    """Whether actors put the critic's values into the rollout."""
     peers: Peers | None = None
     """In data-parallel learning, those with which it averages its gradients."""
 
@@ -80,11 +82,6 @@ class Learner(Algorithm, Generic[_Settings]):
     def whole_episodes(self) -> bool:
         """Whether each column of a rollout is one episode, from its start."""
         return self.settings.whole_episodes
-
-    @property
-    def records_values(self) -> bool:
-        """Whether actors put their values into the rollout."""
-        return False
 
     @scheduled
     def learning_rate(self) -> float:

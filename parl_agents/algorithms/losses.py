@@ -11,8 +11,10 @@ from parl_agents.models.distributions import Categorical
 from parl_agents.models.distributions.base import masked
 
 __all__ = [
+    "action_value",
     "clipped_surrogate",
     "clipped_value_error",
+    "greedy_value",
     "huber",
     "mean_weights",
     "policy_gradient",

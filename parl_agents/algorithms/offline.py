@@ -32,8 +32,12 @@ class Offline(OffPolicy[Any]):
         """By optimiser, its loss."""
         raise InputError(f"{type(self).__name__} needs a method objectives().")
 
+    def after_step(self) -> None:
+        """Do what follows each gradient step, such as moving the target network."""
+
     def train_step(self, batch: TransitionBatch) -> None:
         self.minimize(batch, **self.objectives())
+        self.after_step()
 
     def validate(self, batch: TransitionBatch) -> dict[str, float]:
         """The sum of the losses, and their metrics, on transitions that are not learned from."""
@@ -71,8 +75,7 @@ class Imitation(Offline):
             masked(self.network.policy(obs, first, (), greedy=True).policy, mask).log_prob(action).flatten()
         )
 
-    def train_step(self, batch: TransitionBatch) -> None:
-        super().train_step(batch)
+    def after_step(self) -> None:
         for log_scale in self._log_scales:
             log_scale.detach().clip_(min=self.settings.min_log_scale)
 

@@ -158,8 +158,6 @@ class OnPolicy(Learner[_Settings]):
         policy = masked(policy, mask)
         return ActionEvaluation(policy, policy.log_prob(steps.action), values, state, auxiliary)
 
-    replay = evaluate_actions
-
     def transitions(self, rollout: Rollout, values: Tensor, last_state: Nest) -> Transitions:
         """Pair each step's value with the one that it bootstraps from."""
         with self.inference():
@@ -223,17 +221,17 @@ class OnPolicy(Learner[_Settings]):
         return LossOutput(loss, terms, None if targets is None else new.values - targets, targets)
 
     def policy_gradient_loss(
-        self, replay: ActionEvaluation, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
+        self, new: ActionEvaluation, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
     ) -> LossOutput:
         """The actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` gives the metric `kl`."""
-        pi_loss = losses.policy_gradient(replay.log_prob, self.normalized(estimate.advantages, valid))
-        vf_loss = losses.value_error(replay.values, estimate.targets)
-        entropy = replay.policy.entropy()
+        pi_loss = losses.policy_gradient(new.log_prob, self.normalized(estimate.advantages, valid))
+        vf_loss = losses.value_error(new.values, estimate.targets)
+        entropy = new.policy.entropy()
         total = pi_loss + self.settings.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
         kl = {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
         terms = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy} | kl
         terms |= self.advantage_terms(estimate.advantages)
-        return self.mean_loss(total, replay, valid, estimate.targets, **terms)
+        return self.mean_loss(total, new, valid, estimate.targets, **terms)
 
     # The update.
 

@@ -29,6 +29,7 @@ class PPO(OnPolicy[PPOSettings]):
 
     settings_class = PPOSettings
     compilable = True
+    records_values = True
 
     def loss(self, batch: Batch) -> LossOutput:
         """Equation 9, negated."""
@@ -92,10 +93,6 @@ class PPO(OnPolicy[PPOSettings]):
                 f"target_kl needs the metric kl, which {type(self).__name__}.loss does not give."
             )
         return kl > self.settings.target_kl
-
-    @property
-    def records_values(self) -> bool:
-        return self.settings.actor_values
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         with self.inference():
