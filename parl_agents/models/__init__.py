@@ -1,8 +1,23 @@
-"""Networks, and the distributions that they give."""
+"""The built-in models, the layers that they are made of, and the distributions that they give.
+
+Stored runs depend on the names of the layers' attributes and classes, and a seeded run on the order in which
+the layers are created.
+"""
 
 from parl_agents.backend.layers import Conv2D
-from parl_agents.models.action_values import QModel, SACModel, TD3Model
-from parl_agents.models.actor_critic import ActorCritic, ClassicA3CModel
-from parl_agents.models.default import DefaultModel
+from parl_agents.models.joint import MemberModel
+from parl_agents.models.off_policy import CQLModel, IQLModel, QModel, SACModel, TD3Model
+from parl_agents.models.on_policy import ActorCritic, ClassicA3CModel, DefaultModel
 
-__all__ = ["ActorCritic", "ClassicA3CModel", "Conv2D", "DefaultModel", "QModel", "SACModel", "TD3Model"]
+__all__ = [
+    "ActorCritic",
+    "CQLModel",
+    "ClassicA3CModel",
+    "Conv2D",
+    "DefaultModel",
+    "IQLModel",
+    "MemberModel",
+    "QModel",
+    "SACModel",
+    "TD3Model",
+]

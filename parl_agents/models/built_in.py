@@ -1,44 +1,46 @@
-"""What the built-in models have in common."""
+"""The base class of the built-in models, and the questions that other packages ask about any model."""
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from paddle import nn
 
 from parl_agents.backend.onednn.sequential import allow_bfloat16
 from parl_agents.core.model import Model
-from parl_agents.models.attention import AttentionEncoder
+from parl_agents.models.encoders import AttentionEncoder
 from parl_agents.settings.models import NetworkSettings
 
 
 class BuiltIn(Model):
-    """Made from the spaces and from keywords, which are the settings of its `settings_class`."""
+    """A model that is made from the two spaces, and from the settings of `settings_class` as keywords."""
 
     settings_class: ClassVar[type[NetworkSettings]]
 
-    def _complete(self, settings: NetworkSettings, foreign: object = None) -> None:
-        """Once all layers are there. `foreign` is a part that the user gave."""
+    def _finish(self, settings: Any, has_user_layers: bool = False) -> None:
+        """Complete the model. A constructor calls this once it has added all layers."""
         self.raw_inputs = list(filter(None, entity_sets(self).values()))
-        self.own_kinds = {type(layer) for layer in self.sublayers()} if foreign is None else set()
+        self.compilable_layers = set() if has_user_layers else _layer_classes(self)
         if settings.precision == "mixed":
             allow_bfloat16(self)
 
 
 def entity_sets(model: nn.Layer) -> dict[str, str | None]:
-    """The path of each set of entities that the model attends to, with the path of its mask or None."""
+    """Map the path of each set of entities that the model attends to, to the path of its mask or to None."""
     attending = [layer for layer in model.sublayers() if isinstance(layer, AttentionEncoder)]
     return {path: mask for layer in attending for path, mask in layer.sets.items()}
 
 
-def declares_compilable(one: object) -> bool:
-    """Each class speaks for itself, since a subclass may do in Python what a graph would miss."""
-    return bool(vars(type(one)).get("compilable"))
+def declares_compilable(instance: object) -> bool:
+    """Tell whether the class itself says `compilable`. A subclass may do in Python what a graph misses."""
+    return bool(vars(type(instance)).get("compilable"))
 
 
 def is_compilable(model: nn.Layer) -> bool:
-    """A built-in model is not once the user has put other kinds of layer into it."""
-    is_as_built = (
-        not isinstance(model, BuiltIn) or {type(one) for one in model.sublayers()} <= model.own_kinds
-    )
-    return declares_compilable(model) and is_as_built
+    """Tell whether a model may run as a graph. A built-in one may not with a user's layers in it."""
+    has_user_layers = isinstance(model, BuiltIn) and not _layer_classes(model) <= model.compilable_layers
+    return declares_compilable(model) and not has_user_layers
+
+
+def _layer_classes(model: nn.Layer) -> set[type]:
+    return {type(layer) for layer in model.sublayers()}

@@ -1,7 +1,8 @@
-"""Heads: from features to the distribution that suits an action space."""
+"""Heads turn features into the distribution that suits an action space."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
+from parl_agents.backend.tensors import constant
 from parl_agents.errors import InputError
 from parl_agents.models import distributions
-from parl_agents.models.distributions import Distribution
-from parl_agents.models.distributions.base import combine
-from parl_agents.models.layers import linear
+from parl_agents.models.distributions import Distribution, combine
+from parl_agents.models.layers import as_vectors, linear
 from parl_agents.settings.models import ModelSettings
 
 _POLICY_GAIN = 0.01
@@ -24,7 +25,7 @@ _POLICY_GAIN = 0.01
 
 
 class PolicyHead(nn.Layer):
-    """One head for each part of the action space."""
+    """The policy's last layer, with one head for each field of the action space."""
 
     def __init__(self, inputs: int, space: Any, settings: ModelSettings) -> None:
         super().__init__()
@@ -32,12 +33,11 @@ class PolicyHead(nn.Layer):
         self.parts = nn.LayerList([_head(inputs, part, settings) for part in nests.leaves(self._nest)])
 
     def forward(self, features: Tensor) -> Distribution:
-        heads = iter(self.parts)
-        return combine(nests.map_leaves(lambda _: next(heads)(features), self._nest))
+        return combine(nests.refill(self._nest, [head(features) for head in self.parts]))
 
 
 def from_logits(space: Any, logits: Tensor) -> Distribution:
-    """The distribution over a Discrete, MultiDiscrete or MultiBinary space."""
+    """Make the distribution over a Discrete, MultiDiscrete or MultiBinary space."""
     if isinstance(space, Discrete):
         return distributions.Categorical(logits)
     if isinstance(space, MultiDiscrete):
@@ -46,7 +46,7 @@ def from_logits(space: Any, logits: Tensor) -> Distribution:
 
 
 def middle_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
-    """Each dimension's middle and half range; 0 and 1 where it lacks a bound."""
+    """Return each dimension's middle and half range, or 0 and 1 where it lacks a bound."""
     low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
     bounded = spaces.bounded(space)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
@@ -54,13 +54,24 @@ def middle_and_radius(space: Box) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_unit(space: Box) -> bool:
-    """Whether actions between -1 and 1 need no stretching."""
+    """Tell whether actions between -1 and 1 need no stretching."""
     middle, radius = middle_and_radius(space)
     return not middle.any() and bool((radius == 1).all())
 
 
+def action_vectors(action_spaces: Sequence[Any], action: nests.Nest) -> list[Tensor]:
+    """Turn each field of sampled actions into a network's input: one-hot, or between -1 and 1."""
+    vectors = []
+    for space, x in zip(action_spaces, nests.leaves(action), strict=True):
+        if isinstance(space, Box) and not is_unit(space):
+            middle, radius = map(constant, middle_and_radius(space))
+            x = (x - middle) / radius
+        vectors.append(as_vectors(space, x, from_zero=True))
+    return vectors
+
+
 def require_bounds(space: Any, user: str, remedy: str) -> None:
-    """Refuse an action space that `user` cannot map onto."""
+    """Raise unless `space` is a bounded Box. The message names what needs it, `user`, and the `remedy`."""
     if not isinstance(space, Box) or not spaces.bounded(space).all():
         raise InputError(f"{user} needs a Box of actions with finite bounds, not {space}. {remedy}")
 
@@ -72,11 +83,9 @@ def _head(inputs: int, space: Any, settings: ModelSettings) -> nn.Layer:
         require_bounds(
             space, f"distribution={settings.distribution}", "Set distribution=gaussian, or bound the space."
         )
-    return (
-        _BetaHead(inputs, space)
-        if settings.distribution == "beta"
-        else _GaussianHead(inputs, space, settings)
-    )
+    if settings.distribution == "beta":
+        return _BetaHead(inputs, space)
+    return _GaussianHead(inputs, space, settings)
 
 
 class _LogitsHead(nn.Layer):

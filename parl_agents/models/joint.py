@@ -13,13 +13,13 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.core.model import Model
-from parl_agents.models.action_values import EncodedMLP, ReplayModel
-from parl_agents.models.encoders import divided, public_part
+from parl_agents.models.encoders import split_critic_only, without_keys
+from parl_agents.models.off_policy import EncodedMLP, ReplayModel
 from parl_agents.settings.models import MemberModelSettings, NetworkSettings
 
 
 class MemberModel(ReplayModel):
-    """Gives a number for each option or dimension of one agent's action. Keywords are model settings."""
+    """One agent's model under QMIX or MADDPG. It has an output for each action, or each dimension of it."""
 
     settings_class = MemberModelSettings
     compilable = True
@@ -28,16 +28,16 @@ class MemberModel(ReplayModel):
         super().__init__()
         s = self.settings_class.parse({"activation": "relu"} | settings)
         self.critic_only = tuple(s.critic_only)
-        space, s = self._add_memory(divided(observation_space, self.critic_only)[0], s)
+        space, s = self._add_memory(split_critic_only(observation_space, self.critic_only)[0], s)
         self.network = EncodedMLP(space, 0, spaces.width(action_space), 0.1, s)
-        self._complete(s)
+        self._finish(s)
 
     def recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
-        return super().recall(public_part(obs, self.critic_only), first, state)
+        return super().recall(without_keys(obs, self.critic_only), first, state)
 
     @paddle.jit.not_to_static
     def forward(self, obs: Nest) -> Tensor:
-        return self.network(public_part(obs, self.critic_only))
+        return self.network(without_keys(obs, self.critic_only))
 
 
 class JointModel(Model):
@@ -54,11 +54,11 @@ class JointModel(Model):
         self.members, self._policy_of = nn.LayerList(models), tuple(policy_of)
 
     def forward(self, obs: Nest) -> list[Tensor]:
-        """Each agent's output. Those of one policy go through it as one batch."""
+        """Return each agent's output. The agents of one policy go through its model as one batch."""
         outputs: dict[int, Tensor] = {}
         for model, agents in self._groups():
-            views = _together([obs["views"][k] for k in agents], 0)
-            outputs.update(zip(agents, _apart(model(views), len(agents), 0), strict=True))
+            views = _concat([obs["views"][k] for k in agents], 0)
+            outputs.update(zip(agents, _split(model(views), len(agents), 0), strict=True))
         return [outputs[k] for k in sorted(outputs)]
 
     def initial_state(self, batch: int) -> Nest:
@@ -66,19 +66,19 @@ class JointModel(Model):
         return tuple(one.initial_state(batch) if hasattr(one, "initial_state") else () for one in models)
 
     def recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
-        """Each memory resets where its own agent begins."""
+        """Replace each view by the features of its agent's memory, which resets at its own first step."""
         views, states = list(obs["views"]), list(state)
         for model, agents in self._groups():
             if nests.leaves(state[agents[0]]):
-                steps = _together([(views[k], obs["first"][k]) for k in agents], 1)
-                features, after = model.recall(*steps, _together([state[k] for k in agents], 0))
-                for k, *new in zip(
-                    agents, _apart(features, len(agents), 1), _apart(after, len(agents), 0), strict=True
-                ):
-                    views[k], states[k] = new
+                steps = _concat([(views[k], obs["first"][k]) for k in agents], 1)
+                features, after = model.recall(*steps, _concat([state[k] for k in agents], 0))
+                features, after = _split(features, len(agents), 1), _split(after, len(agents), 0)
+                for i, k in enumerate(agents):
+                    views[k], states[k] = features[i], after[i]
         return obs | {"views": tuple(views)}, tuple(states)
 
     def _groups(self) -> list[tuple[Any, list[int]]]:
+        """List each policy's model with the agents that follow it."""
         return [
             (model, [k for k, own in enumerate(self._policy_of) if own == policy])
             for policy, model in enumerate(self.members)
@@ -95,21 +95,20 @@ class Mixer(Model):
 
     def forward(self, q: Tensor, central: Nest) -> Tensor:
         w1, b1, w2, b2 = self.hypernetwork(central).split(self._sizes, 1)
-        hidden = F.elu(
-            paddle.bmm(q.unsqueeze(1), w1.abs().reshape([-1, q.shape[1], b1.shape[1]])).squeeze(1) + b1
-        )
+        w1 = w1.abs().reshape([-1, q.shape[1], b1.shape[1]])
+        hidden = F.elu(paddle.bmm(q.unsqueeze(1), w1).squeeze(1) + b1)
         return (hidden * w2.abs()).sum(1) + b2.squeeze(1)
 
 
 class Sum(Model):
-    """VDN's (Sunehag et al., 2018)."""
+    """VDN's mixer, which adds the agents' values (Sunehag et al., 2018)."""
 
     def forward(self, q: Tensor, central: Nest) -> Tensor:
         return q.sum(1)
 
 
 class CentralCritics(Model):
-    """A Q-network for each agent, of the state and of all agents' actions."""
+    """MADDPG's critics: a Q-network for each agent, of the state and of all agents' actions."""
 
     def __init__(self, space: Any, action_spaces: Sequence[Any], widths: Sequence[int]) -> None:
         super().__init__()
@@ -117,7 +116,7 @@ class CentralCritics(Model):
         self.critics = nn.LayerList([EncodedMLP(space, extra, 1, 1.0, _relu(widths)) for _ in action_spaces])
 
     def forward(self, central: Nest, joint_actions: Sequence[Sequence[Tensor]]) -> Tensor:
-        """[B, N]: each agent's value of its entry in `joint_actions`. An absent one's action is zero."""
+        """Return each agent's value [B, N] of its entry in `joint_actions`. Absent agents' actions are 0."""
         present, values = central["present"].split(len(self.critics), 1), []
         for critic, joint in zip(self.critics, joint_actions, strict=True):
             values.append(critic(central, *(one * there for one, there in zip(joint, present, strict=True))))
@@ -128,10 +127,12 @@ def _relu(widths: Sequence[int]) -> NetworkSettings:
     return NetworkSettings(hidden_sizes=list(widths), activation="relu")
 
 
-def _together(parts: list[Nest], axis: int) -> Nest:
-    return parts[0] if len(parts) == 1 else nests.map_leaves(lambda *all_: paddle.concat(all_, axis), *parts)
+def _concat(batches: list[Nest], axis: int) -> Nest:
+    if len(batches) == 1:
+        return batches[0]
+    return nests.map_leaves(lambda *leaves: paddle.concat(leaves, axis), *batches)
 
 
-def _apart(whole: Nest, count: int, axis: int) -> list[Nest]:
+def _split(whole: Nest, count: int, axis: int) -> list[Nest]:
     pieces = [leaf.split(count, axis) for leaf in nests.leaves(whole)]
     return [nests.refill(whole, (one[k] for one in pieces)) for k in range(count)]

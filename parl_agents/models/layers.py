@@ -1,4 +1,4 @@
-"""Small building blocks with orthogonal weights, and the reshaping between them."""
+"""Small building blocks with orthogonal initial weights, and the reshaping between them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
@@ -19,31 +20,23 @@ from parl_agents.backend.modes import has_hooks
 from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
+ATTENTION_HEADS = 4
 _FIRST_BIASES = {"tanh": (-0.5, 0.5), "relu": (0.01, 0.01)}
-"""By activation, the range of the biases that `MLP.spread_biases` gives."""
+"""The range of the biases that `MLP.spread_biases` sets, by activation."""
 
 
 def linear(inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Linear:
+    """Make a linear layer whose weights are orthogonal, times `gain`."""
     return Linear(inputs, outputs, weight_attr=nn.initializer.Orthogonal(gain))
 
 
-def convolution(
-    inputs: int,
-    outputs: int,
-    kernel: int,
-    stride: int,
-    padding: int = 0,
-    *,
-    relu: bool = True,
-    gain: float = HIDDEN_GAIN,
-) -> Conv2D:
-    return Conv2D(
-        inputs, outputs, kernel, stride, padding, relu=relu, weight_attr=nn.initializer.Orthogonal(gain)
-    )
+def convolution(*sizes: Any, relu: bool = True, gain: float = HIDDEN_GAIN) -> Conv2D:
+    """Make a convolution with orthogonal weights. `sizes` are the positional arguments of `Conv2D`."""
+    return Conv2D(*sizes, relu=relu, weight_attr=nn.initializer.Orthogonal(gain))
 
 
 class MLP(nn.Layer):
-    """Linear layers of the given widths, each followed by the activation; and then `last`, without it."""
+    """Linear layers of the given `widths`, each with the activation, and then the layer `last` without it."""
 
     def __init__(
         self, inputs: int, widths: Sequence[int], activation: str, last: Linear | None = None
@@ -51,7 +44,7 @@ class MLP(nn.Layer):
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
         self.last = last
-        self._activation, self._biases = getattr(nn.functional, activation), _FIRST_BIASES[activation]
+        self._activation, self._biases = getattr(F, activation), _FIRST_BIASES[activation]
         self.width = widths[-1]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,7 +61,7 @@ class MLP(nn.Layer):
 
     @staticmethod
     def each(networks: Sequence[nn.Layer], xs: Sequence[Tensor]) -> list[Tensor]:
-        """Each network on its input, at the same time where that can be done."""
+        """Apply each network to its own input, in parallel where that is possible."""
         if all(type(one) is MLP and not has_hooks(one) for one in networks):
             return FusedSequential.each(list(map(MLP._sequential, networks)), xs)
         return [network(x) for network, x in zip(networks, xs, strict=True)]
@@ -78,27 +71,64 @@ class MLP(nn.Layer):
         return FusedSequential(*hidden, *([] if self.last is None else [self.last]))
 
 
-def flat(space: Any, x: Tensor, from_zero: bool = False) -> Tensor:
-    """A batch of a simple space's elements as vectors, each choice one-hot. Actions count `from_zero`."""
+class Attention(nn.Layer):
+    """Multi-head attention (Vaswani et al., 2017) of queries [B, Q, inputs] to items [B, K, inputs]."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self._head_width = math.ceil(width / ATTENTION_HEADS)
+        self.width = ATTENTION_HEADS * self._head_width
+        self.query, self.key, self.value = (linear(inputs, self.width, gain=1.0) for _ in range(3))
+
+    def forward(
+        self, queries: Tensor, items: Tensor, allowed: Tensor, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return features [B, Q, width] and the weights [B, heads, Q, K]. `allowed` [B, Q, K] is 0 or 1."""
+        q, k, v = (
+            self._heads(self.query, queries),
+            self._heads(self.key, items),
+            self._heads(self.value, items),
+        )
+        allowed = allowed.unsqueeze(1)
+        scores = paddle.matmul(q, k, transpose_y=True) / math.sqrt(self._head_width) + 1e9 * (allowed - 1)
+        # The last factor makes the weights zero, not uniform, where no item is allowed.
+        weights = F.softmax(scores if bias is None else scores + bias) * allowed
+        return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).flatten(2), weights
+
+    def _heads(self, projection: nn.Layer, x: Tensor) -> Tensor:
+        shape = [*x.shape[:2], ATTENTION_HEADS, self._head_width]
+        return over_time(projection, x).reshape(shape).transpose([0, 2, 1, 3])
+
+
+def as_vectors(space: Any, x: Tensor, from_zero: bool = False) -> Tensor:
+    """Flatten a batch of a simple space's elements, with discrete values one-hot.
+
+    Discrete values count from the space's `start`, or `from_zero`, as sampled actions do.
+    """
     if x.ndim != 2:
         x = x.reshape([-1, spaces.size(space)])
     if not (sizes := spaces.choices(space)):
         return x
     starts = [0] * len(sizes) if from_zero else np.ravel(space.start).tolist()
     columns = zip(x.unbind(1), starts, sizes, strict=True)
-    return side_by_side([nn.functional.one_hot(column - start, size) for column, start, size in columns])
+    return side_by_side([F.one_hot(column - start, size) for column, start, size in columns])
 
 
-def side_by_side(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else paddle.concat(parts, -1)
+def side_by_side(tensors: list[Tensor]) -> Tensor:
+    """Concatenate along the last axis. A single tensor is not copied."""
+    return tensors[0] if len(tensors) == 1 else paddle.concat(tensors, -1)
 
 
 def merge_time(nest: Nest) -> Nest:
-    """[T, B, ...] as [T * B, ...]."""
+    """Reshape tensors from [T, B, ...] to [T * B, ...]."""
     return nests.map_leaves(lambda leaf: leaf.flatten(0, 1), nest)
+
+
+def split_time(nest: Nest, batch: Sequence[int]) -> Nest:
+    """Reshape tensors from [T * B, ...] to [T, B, ...], where `batch` is [T, B]."""
+    return nests.map_leaves(lambda leaf: leaf.reshape([*batch, *leaf.shape[1:]]), nest)
 
 
 def over_time(function: Callable[[Nest], Nest], nest: Nest) -> Nest:
     """Apply a function of flat batches to tensors with two batch axes."""
-    batch = nests.leaves(nest)[0].shape[:2]
-    return nests.map_leaves(lambda leaf: leaf.reshape([*batch, *leaf.shape[1:]]), function(merge_time(nest)))
+    return split_time(function(merge_time(nest)), nests.leaves(nest)[0].shape[:2])

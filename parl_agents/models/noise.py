@@ -17,7 +17,7 @@ _active: contextvars.ContextVar[CorrelatedNoise] = contextvars.ContextVar("noise
 
 
 def normal(shape: Sequence[int], white: Callable[[Sequence[int]], Tensor] = paddle.randn) -> Tensor:
-    """Standard normal numbers [..., N], with a row for each environment. `white` draws uncorrelated ones."""
+    """Draw standard normal numbers with a row for each environment. `white` draws uncorrelated ones."""
     if (process := _active.get(None)) is None:
         return white(shape)
     draw = process.draws = process.draws + 1
@@ -25,7 +25,7 @@ def normal(shape: Sequence[int], white: Callable[[Sequence[int]], Tensor] = padd
 
 
 def uniform(shape: Sequence[int], low: float, high: float) -> Tensor:
-    """As `normal`, through its distribution function."""
+    """Draw uniform numbers. Correlated ones are those of `normal`, through its distribution function."""
     if _active.get(None) is None:
         return paddle.uniform(shape, min=low, max=high)
     return ((high + low) / 2 + (high - low) / 2 * (normal(shape) / math.sqrt(2)).erf()).clip(low, high)
@@ -41,18 +41,18 @@ class CorrelatedNoise:
     def __init__(self, tau: float, share: Callable[[], float]) -> None:
         self._tau, self._share = tau, share
         self.draws = 0
-        """Calls of `normal` in this step."""
+        """The number of calls of `normal` in this step."""
         self.restart()
 
     def restart(self) -> None:
-        """The noise then owes nothing to the past, so a checkpoint need not hold it."""
+        """Forget the past noise, so that a checkpoint need not hold it."""
         self._rho: np.ndarray = np.zeros((0, 1))
         self._last: dict[int, np.ndarray] = {}
         self._present: dict[int, np.ndarray] = {}
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """In this context, `normal` and `uniform` give the next step's noise."""
+        """Make `normal` and `uniform` give the next step's noise within this context."""
         self._last, self._present, self.draws = self._present, {}, 0
         token = _active.set(self)
         try:
@@ -61,7 +61,7 @@ class CorrelatedNoise:
             _active.reset(token)
 
     def values(self, draw: int, shape: Sequence[int]) -> np.ndarray:
-        """Of this step's `draw`-th call, however often they are asked for."""
+        """Return the numbers of this step's `draw`-th call. They stay the same until the next step."""
         if draw not in self._present:
             new = np.random.standard_normal(shape).reshape(-1, shape[-1])
             if len(self._rho) != len(new):
