@@ -21,7 +21,7 @@ import yaml
 import parl_agents as pa
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.config import recipes
-from parl_agents.models.image_encoders import ConvEncoder
+from parl_agents.models.encoders import ConvEncoder
 
 
 class Published(NamedTuple):

@@ -25,7 +25,7 @@ from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.built_in import entity_sets
-from parl_agents.models.distributions.noise import CorrelatedNoise
+from parl_agents.models.noise import CorrelatedNoise
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked

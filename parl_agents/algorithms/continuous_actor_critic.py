@@ -18,7 +18,7 @@ from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.models.distributions import noise
+from parl_agents.models import noise
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.continuous import ControlSettings

@@ -23,11 +23,9 @@ from parl_agents.backend.recording import randn
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.models.distributions import Categorical
-from parl_agents.models.distributions.base import masked
-from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.models.distributions import Categorical, masked, squashed_sample
 from parl_agents.models.heads import middle_and_radius
-from parl_agents.models.offline import CQLModel
+from parl_agents.models.off_policy import CQLModel
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.offline import CQLSettings
 

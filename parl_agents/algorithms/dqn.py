@@ -10,9 +10,8 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.data.transitions import TransitionBatch
-from parl_agents.models.action_values import QModel
-from parl_agents.models.distributions import Categorical, Distribution
-from parl_agents.models.distributions.base import masked
+from parl_agents.models.distributions import Categorical, Distribution, masked
+from parl_agents.models.off_policy import QModel
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import DQNSettings
 

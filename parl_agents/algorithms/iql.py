@@ -14,7 +14,7 @@ from parl_agents.algorithms.learner import Loss
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.offline import Imitation
 from parl_agents.data.transitions import TransitionBatch
-from parl_agents.models.offline import IQLModel
+from parl_agents.models.off_policy import IQLModel
 from parl_agents.settings.offline import IQLSettings
 
 

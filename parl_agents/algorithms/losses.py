@@ -7,8 +7,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from parl_agents.backend.recording import randn
-from parl_agents.models.distributions import Categorical
-from parl_agents.models.distributions.base import masked
+from parl_agents.models.distributions import Categorical, masked
 
 __all__ = [
     "action_value",

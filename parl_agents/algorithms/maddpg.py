@@ -16,8 +16,8 @@ from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
-from parl_agents.models.distributions import Categorical, noise
-from parl_agents.models.distributions.base import masked
+from parl_agents.models import noise
+from parl_agents.models.distributions import Categorical, masked
 from parl_agents.models.heads import middle_and_radius
 from parl_agents.models.joint import CentralCritics
 from parl_agents.models.outputs import check_shape

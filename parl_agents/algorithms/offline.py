@@ -16,9 +16,9 @@ from parl_agents.core.model import Weights
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
-from parl_agents.models.default import DefaultModel
-from parl_agents.models.distributions.base import masked
-from parl_agents.models.network import Network
+from parl_agents.models.distributions import masked
+from parl_agents.models.on_policy import DefaultModel
+from parl_agents.models.outputs import Network
 from parl_agents.settings.offline import OfflineSettings
 
 

@@ -14,8 +14,8 @@ from parl_agents.algorithms.continuous_actor_critic import ContinuousActorCritic
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.models.action_values import SACModel
-from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.models.distributions import squashed_sample
+from parl_agents.models.off_policy import SACModel
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.continuous import SACSettings
 

@@ -10,8 +10,8 @@ from parl_agents.algorithms.continuous_actor_critic import ContinuousActorCritic
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.core.model import Hooks
 from parl_agents.data.transitions import TransitionBatch
-from parl_agents.models.action_values import TD3Model
-from parl_agents.models.distributions import noise
+from parl_agents.models import noise
+from parl_agents.models.off_policy import TD3Model
 from parl_agents.settings.continuous import TD3Settings
 
 

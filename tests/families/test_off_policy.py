@@ -16,7 +16,7 @@ import parl_agents as pa
 from parl_agents.agents import PolicyAgent, ReplayAgent
 from parl_agents.algorithms import DQN, PPO, SAC, TD3
 from parl_agents.models import DefaultModel, SACModel, TD3Model
-from parl_agents.models.distributions.continuous import SquashedGaussian, squashed_sample
+from parl_agents.models.distributions import SquashedGaussian, squashed_sample
 
 SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
 SMALL = {"learning_starts": 100, "hidden_sizes": [32, 32], "minibatch_size": 32, "learning_rate": 3e-3}

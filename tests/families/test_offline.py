@@ -15,7 +15,7 @@ import parl_agents as pa
 from parl_agents.agents.offline import OfflineAgent
 from parl_agents.algorithms import CQL, IQL
 from parl_agents.data.transitions import TransitionBatch
-from parl_agents.models.offline import CQLModel, IQLModel
+from parl_agents.models.off_policy import CQLModel, IQLModel
 
 SMALL = {"hidden_sizes": [32], "minibatch_size": 64}
 SEEN = Box(-9, 9, (2,))

@@ -10,8 +10,8 @@ from toys import Strict, same_weights, wire
 
 import parl_agents as pa
 from parl_agents.algorithms import PPO
-from parl_agents.models import DefaultModel
-from parl_agents.models.distributions import Categorical, noise
+from parl_agents.models import DefaultModel, noise
+from parl_agents.models.distributions import Categorical
 
 
 def series(draw, share=1.0, steps=6):

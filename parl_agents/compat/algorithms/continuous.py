@@ -11,7 +11,7 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.continuous_actor_critic import min_q, q_values
 from parl_agents.algorithms.oac import optimistic_shift, upper_bound_gradient
 from parl_agents.compat.algorithms.base import ActorCritic, mse, one_step_target
-from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.models.distributions import squashed_sample
 
 Number = float | None
 

@@ -11,7 +11,7 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.continuous_actor_critic import min_q, q_values
 from parl_agents.compat.algorithms.base import adam
 from parl_agents.compat.algorithms.continuous import SAC, Number
-from parl_agents.models.distributions.continuous import SquashedGaussian
+from parl_agents.models.distributions import SquashedGaussian
 
 
 class CQL(SAC):

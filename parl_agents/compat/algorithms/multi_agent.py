@@ -13,7 +13,7 @@ from parl_agents import _nests as nests
 from parl_agents.algorithms import losses
 from parl_agents.compat.algorithms.base import ActorCritic, Adapter, mse, one_step_target
 from parl_agents.errors import InputError
-from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.models.distributions import squashed_sample
 
 
 class QMIX(Adapter):
