@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from parl_agents import _parl_backend, _parl_imports, _runtime
+from parl_agents import _parl_imports, _runtime
 from parl_agents.backend import process as _process
 from parl_agents.errors import InputError, TrainingError
 
@@ -47,7 +47,7 @@ _HOMES = {
 
 _runtime.prepare_imports()
 _process.choose_kernels()
-_parl_backend.reload_if_bare()
+_parl_imports.reload_if_bare()
 
 
 def __getattr__(name: str) -> Any:

@@ -18,9 +18,10 @@ EXTRAS = {
 
 
 def pip(*arguments: str) -> str:
-    """For this Python, whether or not its virtual environment is active."""
+    """Return a pip command for this Python, whether or not its virtual environment is active."""
     return shlex.join([sys.executable, "-m", "pip", *arguments])
 
 
 def command(extra: str) -> str:
+    """Return the command that installs the packages of `extra`."""
     return pip("install", *EXTRAS[extra].split())

@@ -6,6 +6,7 @@ the installation also copies this file to site-packages, where `parl_agents.pth`
 That is why it imports next to nothing at the top.
 """
 
+import importlib
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -67,6 +68,19 @@ class _Finder:
         if spec:
             spec.loader = _LOADERS[name](name, str(spec.origin))
         return spec
+
+
+def reload_if_bare() -> None:
+    """Give Paddle's classes to a PARL that was imported before us, as in each job of xparl's own workers.
+
+    PARL reads `PARL_BACKEND` only as it loads. Without it, it has no `Model` beside Paddle 3.
+    """
+    if (parl := sys.modules.get("parl")) and hasattr(parl, "algorithms") and not hasattr(parl, "Model"):
+        from parl_agents._runtime import silent_logs
+
+        with silent_logs():
+            importlib.reload(parl)
+            importlib.reload(parl.algorithms)
 
 
 sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]

@@ -25,17 +25,14 @@ _SETTING_FLAGS = {
     "seed": ("S", "default: 0"),
     "actors": ("N", "worker processes; 0 stays in one process"),
     "cluster": ("HOST:PORT", "an xparl master, on whose cluster the actors run"),
-    "cluster_key": (
-        "FILE",
-        "the cluster's key file (default: the one that `cluster start` makes)",
-    ),
+    "cluster_key": ("FILE", "the cluster's key file (default: the one that `cluster start` makes)"),
     "cluster_files": ("PATTERN", "data files to send to the cluster with the code; may be repeated"),
 }
 _NAMING_FLAGS = ("algorithm", "env", "model", "init_from", "dataset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 a failed run, 2 bad input, 130 interrupted."""
+    """Run the command, and return its status: 0 done, 1 a failed run, 2 bad input, 130 interrupted."""
     arguments = _parser().parse_args(argv)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `module:name`, as under `python -m`.
@@ -59,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """Without file and line, and not through the root logger, to which Paddle gives a format of its own."""
+    """Print warnings without file and line, and not through the root logger, which Paddle reformats."""
     logger = logging.getLogger("parl_agents")
     logger.propagate, usual = False, warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
@@ -83,7 +80,7 @@ def _train(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Those of a new run. An error about one from the config file names the file."""
+    """Yield the settings of a new run. An error about one from the config file then names the file."""
     from parl_agents.config import config_file
 
     from_file = config_file.read(arguments.config) if arguments.config else {}
@@ -140,13 +137,12 @@ def _resume(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: str) -> dict[str, Any]:
-    """Flags over `--set` over the file."""
+    """Merge the settings: flags override `--set`, which overrides the file."""
     from parl_agents.config import config_file
 
     settings = config_file.with_assignments(from_file, arguments.set)
-    if misplaced := sorted(
-        settings.keys() & {"out", "quiet", "callback", "trust"}
-    ):  # Arguments of `train`, but no settings.
+    # These are arguments of `train`, but no settings.
+    if misplaced := sorted(settings.keys() & {"out", "quiet", "callback", "trust"}):
         raise InputError(f"Unknown setting {misplaced[0]!r}.")
     given = {name: getattr(arguments, name, None) for name in (*flags, *_SETTING_FLAGS)}
     return settings | {name: value for name, value in given.items() if value is not None}
@@ -173,14 +169,8 @@ def _tune(arguments: argparse.Namespace) -> None:
         if settings["env"] == "none":
             raise InputError("tune scores a policy by playing it, so it needs ENV.")
         settings.pop("seed", None)
-        tune(
-            settings,
-            arguments.out,
-            arguments.space,
-            arguments.trust,
-            trials=arguments.trials,
-            seeds=arguments.runs,
-        )
+        counts = {"trials": arguments.trials, "seeds": arguments.runs}
+        tune(settings, arguments.out, arguments.space, arguments.trust, **counts)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -277,10 +267,13 @@ def _add_key(parser: argparse.ArgumentParser, dest: str) -> None:
 
 
 def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> None:
-    def tool(name: str, description: str) -> argparse.ArgumentParser:
+    def tool(name: str, description: str, module: str = "") -> argparse.ArgumentParser:
+        """Add a command that passes its arguments to the function of its name, or to that of its `action`."""
+
         def call(arguments: argparse.Namespace) -> None:
             given = {key: value for key, value in vars(arguments).items() if key != "command"}
-            getattr(importlib.import_module(f"parl_agents.tools.{name}"), given.pop("action", name))(**given)
+            home = importlib.import_module(f"parl_agents.{module or f'tools.{name}'}")
+            getattr(home, given.pop("action", name))(**given)
 
         return command(name, call, description)
 
@@ -305,12 +298,8 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
     _add_trust(record)
     record.add_argument("--steps", metavar="N", required=True)
     record.add_argument("--out", metavar="DIR", required=True)
-    record.add_argument("--seed", metavar="S", default=0, help="default: 0")
     record.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
-    record.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
-    record.add_argument(
-        "--set", metavar="KEY=VALUE", action="append", default=[], help="a setting of the environment"
-    )
+    _add_acting(record)
 
     plot = tool("plot", "draw learning curves, with seeds grouped")
     plot.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder of them")
@@ -323,19 +312,23 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
 
     doctor = tool("doctor", "check the installation, and perhaps an environment")
     doctor.add_argument("env", metavar="ENV", nargs="?")
-    _add_cluster(tool("cluster", "run an xparl cluster"))
+    _add_cluster(tool("cluster", "run an xparl cluster", "cluster.commands"))
 
 
 def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
     _add_checkpoint(parser)
     parser.add_argument("--episodes", metavar="N", default=episodes, help=f"default: {episodes}")
-    parser.add_argument("--seed", metavar="S", default=0, help="default: 0")
-    parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
+    _add_acting(parser)
     parser.add_argument(
         "--opponent",
         metavar="WHO",
         help="in a turn-based game: random, self, module:function, or a run's DIR",
     )
+
+
+def _add_acting(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", metavar="S", default=0, help="default: 0")
+    parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
     parser.add_argument(
         "--set",
         metavar="KEY=VALUE",

@@ -15,11 +15,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from parl_agents.actors.cluster import shipping, xparl
-from parl_agents.actors.cluster.host import ClusterHost
-from parl_agents.actors.cluster.keys import KeyChoice
-from parl_agents.compat.remote_calls import Channel, Proxy, ProxyWithFutures
-from parl_agents.compat.remote_job import Order
+from parl_agents.cluster import shipping, xparl
+from parl_agents.cluster.host import ClusterHost
+from parl_agents.cluster.keys import KeyChoice
+from parl_agents.cluster.remote_objects import ObjectSpec, Proxy, ProxyWithFutures, RemoteObject
+from parl_agents.compat import logger
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
 
@@ -55,7 +55,7 @@ def connect(
 def remote_class(
     cls: Any = None, *, max_memory: float | None = None, wait: bool = True, n_gpu: int = 0
 ) -> Any:
-    """A decorator. Each object of the class lives on one CPU of the cluster until it is deleted.
+    """Decorate a class, so that each of its objects lives on one CPU of the cluster until it is deleted.
 
     With `wait=False`, a call gives a `FutureObject` at once. An object ends once its process has grown by
     `max_memory` MB. Inside a job, the class stays an ordinary one.
@@ -72,7 +72,7 @@ def remote_class(
 
 
 def __getattr__(name: str) -> Any:
-    """PARL's exceptions, under the names that they have in `parl.remote`."""
+    """Return PARL's exceptions, under the names that they have in `parl.remote`."""
     if name == "exceptions" or name.endswith(("Error", "Empty")):
         return getattr(xparl.load().remote, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -94,11 +94,11 @@ class _RemoteClass:
         if _host_of is None:
             raise InputError(f"Call connect('HOST:PORT') before you make a remote {self._original.__name__}.")
         try:
-            order = Order.of(functools.partial(self, *arguments, **keywords), self._max_memory)
+            spec = ObjectSpec.of(functools.partial(self, *arguments, **keywords), self._max_memory)
         except Exception as error:
             raise errors.RemoteSerializeError("__init__", repr(error)) from error
-        channel = Channel(_host_of(os.getpid()), order, self._wait)
-        return (Proxy if self._wait else ProxyWithFutures)(self._original, channel)
+        remote = RemoteObject(_host_of(os.getpid()), spec, self._wait, logger)
+        return (Proxy if self._wait else ProxyWithFutures)(self._original, remote)
 
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, Proxy) and vars(instance)["_xparl_class"] is self._original

@@ -9,12 +9,10 @@ from __future__ import annotations
 import contextlib
 import re
 import shlex
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.config.trust import Trust
 from parl_agents.errors import InputError, TrainingError
@@ -22,18 +20,18 @@ from parl_agents.settings.tools import GroupSettings
 from parl_agents.storage import seals
 from parl_agents.storage.files import write_atomic
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.tools import cluster_runs
-from parl_agents.training import api, progress
+from parl_agents.training import progress
+from parl_agents.training.executor import Result, Task, execute, without_cluster
 
 _ENDED = ("finished", "reached_return", "out_of_time")
-_SECONDS_BETWEEN_LINES = 10.0
 _LIMITS = {"steps", "minutes", "until_return"}
 
 
 def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None, trust: bool = False) -> None:
+    """Train a run with `settings` for each of `seeds`, in the folder `out`."""
     names = str(settings["algorithm"]), str(settings["env"])
     numbers, group = GroupSettings.parse({"seeds": seeds}).seeds, RunFolder.for_new_run(out, *names)
-    own = cluster_runs.own_settings(settings) if settings.get("cluster") else settings
+    own = without_cluster(settings) if settings.get("cluster") else settings
     new_folders = [path for path in group.root.parents if not path.exists()]
     is_new = out is None or not group.root.exists()
     group.make()
@@ -58,12 +56,13 @@ def train(settings: Mapping[str, Any], seeds: Sequence[str], out: str | None, tr
 
 
 def is_group(path: str) -> bool:
+    """Tell whether `path` is the folder of a group of seeds, and not that of a run."""
     folder = RunFolder(path)
     return not folder.config.exists() and bool(_runs(folder))
 
 
 def resume(path: str, changes: Mapping[str, Any], trust: bool = False) -> None:
-    """`changes` are for every seed. One that has ended goes on only if they set a new limit."""
+    """Resume every seed with `changes`. One that has ended goes on only if they set a new limit."""
     group = RunFolder(path)
     runs = _runs(group)
     if not changes.keys() & _LIMITS:
@@ -74,15 +73,22 @@ def resume(path: str, changes: Mapping[str, Any], trust: bool = False) -> None:
 
 
 def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, Any], trust: bool) -> None:
+    """Train `runs` to their ends. On a cluster, one that fails does not end the others."""
+    errors = []
+
+    def task_of(run: RunFolder) -> Task:
+        return Task(run, dict(changes) if run.config.exists() else _planned(run, changes, trust), trust)
+
+    def on_end(task: Task, result: Result) -> None:
+        if result.error and not changes.get("cluster"):
+            raise result.error
+        if result.error:
+            errors.append(str(result.error))
+
     try:
-        if changes.get("cluster") and runs:
-            _side_by_side(runs, changes, trust)
-            return
-        for run in runs:
-            if run.config.exists():
-                api.resume(run.root, trust=trust, **changes)
-            else:
-                api.train(**_planned(run, changes, trust), out=run.root, trust=trust)
+        execute(map(task_of, runs), on_end, changes)
+        if errors:
+            raise TrainingError("\n".join(errors))
     except (KeyboardInterrupt, TrainingError):
         flags = [("--cluster", changes.get("cluster")), ("--key", changes.get("cluster_key"))]
         flags += [("--files", pattern) for pattern in changes.get("cluster_files", ())]
@@ -103,42 +109,6 @@ def _tidy(group: RunFolder) -> None:
         (group.root / seals.FILE).unlink(missing_ok=True)
 
 
-def _side_by_side(folders: Sequence[RunFolder], changes: Mapping[str, Any], trust: bool) -> None:
-    """A run that fails does not end the others."""
-    runs = [
-        cluster_runs.RemoteRun(
-            one,
-            cluster_runs.own_settings(changes if one.config.exists() else _planned(one, changes, trust)),
-            trust=trust,
-        )
-        for one in folders
-    ]
-    shown = dict.fromkeys(runs, 0.0)
-    with cluster_runs.ClusterRuns({**runs[0].settings, **changes}, runs[0]) as cluster:
-        for run in runs:
-            cluster.start(run)
-        for run in cluster.news():
-            if isinstance(run.error, InputError):
-                raise run.error
-            if run.report.curve and time.monotonic() - shown[run] >= _SECONDS_BETWEEN_LINES:
-                shown[run] = time.monotonic()
-                _show(run, "under way", *run.report.curve[-1])
-            if run.report.has_ended:
-                summary = run.folder.read_summary()
-                _show(
-                    run, summary.get("status", "failed"), summary.get("steps", 0), summary.get("mean_return")
-                )
-    if errors := [str(run.error) for run in runs if run.error]:
-        raise TrainingError("\n".join(errors))
-
-
-def _show(run: cluster_runs.RemoteRun, status: str, steps: int, mean_return: float | None) -> None:
-    score = "-" if mean_return is None else _text.score(mean_return)
-    progress.say(
-        f"{run.folder.path} on {run.host}: {status.replace('_', ' ')}, {steps:,} steps, return {score}"
-    )
-
-
 def _runs(group: RunFolder) -> list[RunFolder]:
     matches = (re.fullmatch(r"seed-(\d+)(\.yaml)?", path.name) for path in group.root.glob("seed-*"))
     seeds = sorted({int(match[1]) for match in matches if match})
@@ -147,7 +117,7 @@ def _runs(group: RunFolder) -> list[RunFolder]:
 
 
 def _planned(run: RunFolder, changes: Mapping[str, Any], trust: bool) -> dict[str, Any]:
-    """The settings of a seed that has not begun. The group's seal vouches for its file."""
+    """Return the settings of a seed that has not begun. The group's seal vouches for its file."""
     stored = config_file.read(_waiting(run))
     Trust.of(stored, run.root.parent, trust).without(*changes).check_all()
     if misplaced := sorted(stored.keys() & {"out", "quiet", "callback", "trust"}):

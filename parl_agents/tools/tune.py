@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import shutil
 import statistics
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,8 @@ from parl_agents.settings.base import PRIVATE, without_private
 from parl_agents.settings.tools import Range, TuneSettings
 from parl_agents.storage.files import locked, write_atomic
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.tools import cluster_runs, extras
-from parl_agents.training import api
-from parl_agents.training.callbacks import Update
+from parl_agents.tools import extras
+from parl_agents.training.executor import Result, Task, execute, without_cluster
 
 _REPORTS = 10
 _FIRST_SEED = 1000
@@ -30,12 +31,20 @@ _EVALUATION: dict[str, Any] = {"episodes": 10, "seed": _FIRST_SEED}
 def tune(
     settings: dict[str, Any], out: str, space_file: str | None, trust: bool = False, **given: Any
 ) -> None:
-    """`settings` are those of `train` that stay fixed, with the algorithm and the environment."""
+    """Search for good settings, or go on with the search in `out`, and write the best to `out/best.yaml`.
+
+    Args:
+        settings: The settings of `train` that stay fixed, with the algorithm and the environment.
+        out: The folder of the search.
+        space_file: A file with the settings to search. By default they are the recipe's.
+        trust: As in `train`.
+        given: `trials`, in all, and `seeds`, the runs of each trial.
+    """
     s = TuneSettings.parse(given)
     extras.require("tune")
     folder = Path(out).expanduser().absolute()  # Before the environment can change the working directory.
-    where = settings if settings.get("cluster") else None
-    settings = cluster_runs.own_settings(settings) if where else settings
+    where, on_cluster = settings, bool(settings.get("cluster"))
+    settings = without_cluster(settings) if on_cluster else settings
     config, _ = plan(settings["algorithm"], settings["env"], settings.get("model"), settings)
     settings = {key: value for key, value in config.flat().items() if key in settings}  # As parsed.
     space = _space(config, settings, space_file)
@@ -43,49 +52,114 @@ def tune(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make {folder}: {error.strerror}.") from error
-    with locked(folder):
-        study = _open_study(folder, settings, {"space": space, "seeds": s.seeds}, bool(where))
-
-        def choose(trial: Any) -> dict[str, Any]:
-            """A finished trial gives its own choices again."""
-            return {key: _suggest(trial, key, one) for key, one in space.items()}
-
-        def record(*_: Any) -> None:
-            if any(trial.value is not None and trial.state.name == "COMPLETE" for trial in study.trials):
-                best = config_file.dumps(settings | choose(study.best_trial))
-                write_atomic(folder / "best.yaml", best, private=True)
-
-        def begin(trial: Any) -> list[dict[str, Any]]:
-            """The settings of each of its runs."""
-            chosen = choose(trial)
-            shown = {
-                key: f"choice {space[key].index(one) + 1}" if key in PRIVATE else one
-                for key, one in chosen.items()
-            }
-            print(f"Trial {trial.number}: {json.dumps(shown)}", flush=True)
-            first = _FIRST_SEED + trial.number * s.seeds
-            return [settings | chosen | {"seed": first + number} for number in range(s.seeds)]
-
-        def objective(trial: Any) -> float:
-            print(f"  return {_text.score(score := _score(trial, begin(trial), config.run.steps, trust))}")
-            return score
-
-        left = max(0, s.trials - sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials))
-        if where and left:
-            example = cluster_runs.RemoteRun(RunFolder(folder / "trial"), settings)
-            with cluster_runs.ClusterRuns(where, example) as cluster:
-                _side_by_side(cluster, study, left, begin, record, folder, config.run.steps, trust)
-        else:
-            study.optimize(objective, left, callbacks=[record])
-        record()
+    # The runs of a search on this machine are not kept.
+    keeping = contextlib.nullcontext(folder) if on_cluster else tempfile.TemporaryDirectory()
+    with locked(folder), keeping as runs_folder:
+        study = _open_study(folder, settings, {"space": space, "seeds": s.seeds}, on_cluster)
+        search = _Search(study, settings, space, folder, Path(runs_folder))
+        left = s.trials - sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.trials)
+        execute(search.tasks(left, s.seeds, config.run.steps, trust), search.on_end, where, quiet=True)
+        search.write_best()
     if not (folder / "best.yaml").exists():
         raise TrainingError("No trial ran to its end.")
     best = _text.score(study.best_value)
     print(f"Best: trial {study.best_trial.number}, return {best}, in {folder / 'best.yaml'}")
 
 
+class _Trial:
+    """The runs of one trial, a run for each seed. The learning curve of the first decides on pruning."""
+
+    def __init__(self, trial: Any, seeds: int, steps: int) -> None:
+        self.optuna, self._steps, self._reported = trial, steps, 0
+        self.seeds, self.under_way = seeds, 0
+        self.scores: list[float] = []
+        self.why_given_up = ""
+
+    def prune_if_poor(self, steps: int, mean_return: float | None) -> bool:
+        """Report the first run's return at each tenth of its steps, and tell whether to stop it."""
+        mark = _REPORTS * steps // self._steps
+        if self._reported < mark < _REPORTS and mean_return is not None and not self.why_given_up:
+            self._reported = mark
+            self.optuna.report(mean_return, mark)
+            if self.optuna.should_prune():
+                self.why_given_up = "pruned"
+        return self.is_given_up()
+
+    def is_given_up(self, *_: Any) -> bool:
+        """Tell whether the trial was pruned, or one of its runs has failed."""
+        return bool(self.why_given_up)
+
+
+class _Search:
+    """Turns Optuna's trials into the executor's tasks, and tells Optuna their results.
+
+    `best.yaml` goes into `folder`, and the runs into `runs_folder`. They are kept if that is the same.
+    """
+
+    def __init__(
+        self, study: Any, settings: dict[str, Any], space: dict[str, Any], folder: Path, runs_folder: Path
+    ) -> None:
+        self._study, self._settings, self._space = study, settings, space
+        self._folder, self._runs_folder = folder, runs_folder
+        self._trial_of: dict[Task, _Trial] = {}
+
+    def tasks(self, trials: int, seeds: int, steps: int, trust: bool) -> Iterator[Task]:
+        """Yield the runs of so many new trials. Each trial's settings are chosen as late as possible."""
+        for _ in range(trials):
+            trial = _Trial(self._study.ask(), seeds, steps)
+            number, chosen = trial.optuna.number, self._choose(trial.optuna)
+            shown = {
+                key: f"choice {self._space[key].index(one) + 1}" if key in PRIVATE else one
+                for key, one in chosen.items()
+            }
+            print(f"Trial {number}: {json.dumps(shown)}", flush=True)
+            first = _FIRST_SEED + number * seeds
+            for seed in range(first, first + seeds):
+                if trial.is_given_up():
+                    break
+                settings = self._settings | chosen | {"seed": seed}
+                out = self._runs_folder / f"trial-{number}" / f"seed-{seed}"
+                folder = RunFolder.for_new_run(out, settings["algorithm"], settings["env"])
+                should_stop = trial.prune_if_poor if seed == first else trial.is_given_up
+                task = Task(folder, settings, trust, _EVALUATION, should_stop)
+                self._trial_of[task] = trial
+                trial.under_way += 1
+                yield task
+
+    def on_end(self, task: Task, result: Result) -> None:
+        """Take a run's result. After a trial's last one, its score is the mean over its final policies."""
+        from optuna.trial import TrialState
+
+        if self._runs_folder != self._folder:
+            shutil.rmtree(task.folder.root, ignore_errors=True)
+        trial = self._trial_of.pop(task)
+        trial.under_way -= 1
+        if result.error:
+            trial.why_given_up = f"failed: {result.error}"
+        elif result.score is not None:
+            trial.scores.append(result.score)
+        if trial.is_given_up() and not trial.under_way:
+            self._study.tell(trial.optuna, state=TrialState.PRUNED)
+            print(f"  trial {trial.optuna.number}: {trial.why_given_up}", flush=True)
+        elif len(trial.scores) == trial.seeds:
+            score = statistics.fmean(trial.scores)
+            self._study.tell(trial.optuna, score)
+            print(f"  trial {trial.optuna.number}: return {_text.score(score)}", flush=True)
+            self.write_best()
+
+    def write_best(self) -> None:
+        """Write the best trial's settings as a config, if a trial has run to its end."""
+        if any(trial.value is not None and trial.state.name == "COMPLETE" for trial in self._study.trials):
+            best = config_file.dumps(self._settings | self._choose(self._study.best_trial))
+            write_atomic(self._folder / "best.yaml", best, private=True)
+
+    def _choose(self, trial: Any) -> dict[str, Any]:
+        """Draw a trial's settings. A finished trial gives its own again."""
+        return {key: _suggest(trial, key, one) for key, one in self._space.items()}
+
+
 def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[str, Any]:
-    """Each end of each range, and each choice, is checked before any trial."""
+    """Return the search space, after checking each end of each range and each value of each list."""
     default = {key: one for key, one in config.recipe.search.items() if key not in fixed}
     if not (space := default if file is None else config_file.read(file)):
         raise InputError("The search space is empty.")
@@ -122,7 +196,7 @@ def _open_study(folder: Path, settings: dict[str, Any], question: dict[str, Any]
     question = question | {"settings": without_private(settings)}
     question = json.loads(json.dumps(question), parse_constant=str)  # As the database gives it back.
     earlier, now = (
-        one | {"settings": cluster_runs.own_settings(without_private(one["settings"]))}
+        one | {"settings": without_cluster(without_private(one["settings"]))}
         for one in (study.user_attrs.get("question", question), question)
     )
     # Fixed settings that may hold a secret are not in the database, so the best trial's config tells them.
@@ -148,89 +222,3 @@ def _suggest(trial: Any, key: str, one: Any) -> Any:
     low, high = (span := Range.parse(one)).ends
     is_whole = all(isinstance(one[end], int) for end in ("low", "high")) and (low, high) != (0, 1)
     return (trial.suggest_int if is_whole else trial.suggest_float)(key, low, high, log=span.log)
-
-
-def _pruner(trial: Any, total: int) -> Callable[[int, float | None], bool]:
-    """Takes the steps and the mean return after each update, and says whether to give the trial up."""
-    reported = 0
-
-    def is_poor(steps: int, mean_return: float | None) -> bool:
-        nonlocal reported
-        if reported < (mark := _REPORTS * steps // total) < _REPORTS and mean_return is not None:
-            trial.report(mean_return, reported := mark)
-            return trial.should_prune()
-        return False
-
-    return is_poor
-
-
-def _score(trial: Any, runs: list[dict[str, Any]], steps: int, trust: bool) -> float:
-    """The mean return of the final policies. The first seed's learning curve decides on pruning."""
-    import optuna
-
-    is_poor, scores = _pruner(trial, steps), list[float]()
-
-    def watch(update: Update) -> bool:
-        return not scores and is_poor(update.steps, update.metrics["mean_return"])
-
-    for settings in runs:
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                run = api.train(**settings, out=scratch, quiet=True, callback=watch, trust=trust)
-            except TrainingError as error:
-                print(f"  failed: {error}")
-                raise optuna.TrialPruned from error
-            if run.summary["status"] == "stopped":
-                print("  pruned")
-                raise optuna.TrialPruned
-            scores.append(api.evaluate(scratch, trust=trust, **_EVALUATION).mean_learner_return)
-    return statistics.fmean(scores)
-
-
-def _side_by_side(
-    cluster: cluster_runs.ClusterRuns,
-    study: Any,
-    count: int,
-    begin: Callable[[Any], list[dict[str, Any]]],
-    record: Callable[[], None],
-    folder: Path,
-    steps: int,
-    trust: bool,
-) -> None:
-    """As `_score`, for `count` trials. A new one begins whenever no run waits for a CPU."""
-    from optuna.trial import TrialState
-
-    trials: dict[cluster_runs.RemoteRun, tuple[Any, list[cluster_runs.RemoteRun], Callable[..., bool]]] = {}
-
-    def add() -> None:
-        trial = study.ask()
-        runs = []
-        for one in begin(trial):
-            out = folder / f"trial-{trial.number}" / f"seed-{one['seed']}"
-            own = RunFolder.for_new_run(out, one["algorithm"], one["env"])
-            runs.append(cluster_runs.RemoteRun(own, one, _EVALUATION, trust))
-        trials.update(dict.fromkeys(runs, (trial, runs, _pruner(trial, steps))))
-        for run in runs:
-            cluster.start(run)
-
-    add()
-    count -= 1
-    for run in cluster.news():
-        trial, runs, is_poor = trials[run]
-        if isinstance(run.error, InputError):
-            raise run.error
-        if run.error or (run is runs[0] and any(is_poor(*point) for point in run.report.curve)):
-            for one in runs:
-                one.order = "stop"
-        if all(one.report.has_ended for one in runs):
-            if run.order == "go":
-                study.tell(trial, score := statistics.fmean(one.report.score or 0.0 for one in runs))
-                print(f"Trial {trial.number}: return {_text.score(score)}", flush=True)
-            else:
-                study.tell(trial, state=TrialState.PRUNED)
-                why = next((f"failed: {one.error}" for one in runs if one.error), "pruned")
-                print(f"Trial {trial.number}: {why}", flush=True)
-            record()
-        if count and not cluster.is_full:
-            add()
-            count -= 1

@@ -1,23 +1,18 @@
-"""The pool's rules, on actors that the test plays itself; and what crosses a cluster's wire."""
+"""The pool's rules, on actors that the test plays itself."""
 
 import pickle
 import sys
 from types import SimpleNamespace
 
-import gymnasium
 import numpy as np
 import pytest
-from toys import wire
 
 import parl_agents as pa
-from parl_agents.actors.cluster.wire import Wire
 from parl_agents.actors.collector import ActorSpec
-from parl_agents.actors.links import Called, Failure, Host, Link, Lost, Placed, Ready, Waiting
 from parl_agents.actors.pool import ActorPool
-from parl_agents.algorithms import IMPALA
 from parl_agents.data.rollout import Experience
-from parl_agents.models import DefaultModel
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.workers.links import Called, Failure, Host, Link, Lost, Placed, Ready, Waiting
 
 
 class Puppet(Link):
@@ -137,34 +132,3 @@ def test_without_parl_the_install_command_is_given(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "parl", None)
     with pytest.raises(pa.InputError, match="pip install --no-deps parl=="):
         train("a2c", "CartPole-v1", cluster="127.0.0.1:9", actors=1)
-
-
-class Noise(gymnasium.Env):
-    observation_space = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self.np_random.integers(256, size=(32, 32, 3), dtype=np.uint8), {}
-
-    def step(self, action):
-        return self.reset()[0], 0.0, self.np_random.random() < 0.2, False, {}
-
-
-@pytest.mark.parametrize(
-    ("env", "settings", "frame_bytes"),
-    [
-        ("PongNoFrameskip-v4", {"frame_size": 42, "frame_stack": 4}, 42 * 42),
-        (Noise, {"frame_stack": 3}, 3 * 32 * 32),
-        (Noise, {}, 3 * 32 * 32),
-    ],
-)
-def test_each_frame_crosses_the_wire_once(env, settings, frame_bytes):
-    _, actors = wire(IMPALA, DefaultModel, env, num_envs=2, rollout_steps=20, env_settings=settings)
-    sender, receiver = (Wire(settings.get("frame_stack", 1)) for _ in range(2))
-    with actors:
-        for _ in range(3):
-            data = sender.encode(experience := actors.next())
-            received = receiver.decode(data).rollouts[0].obs
-            np.testing.assert_array_equal(received, experience.rollouts[0].obs, strict=True)
-    assert 40 * frame_bytes < len(data) < 40 * frame_bytes + 3500

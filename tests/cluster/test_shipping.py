@@ -1,17 +1,20 @@
-"""What goes to a cluster's hosts, and how their copy of the library is compared with ours."""
+"""What goes to a cluster's hosts and comes back, and how their copy of the library is compared with ours."""
 
 import importlib
 import shutil
 import sys
 import traceback
 
+import gymnasium
 import numpy as np
 import pytest
-from toys import ROOT
+from toys import ROOT, wire
 
 import parl_agents as pa
-from parl_agents.actors.cluster import host
-from parl_agents.actors.cluster.shipping import Shipment
+from parl_agents.algorithms import IMPALA
+from parl_agents.cluster import host
+from parl_agents.cluster.shipping import Shipment, Wire
+from parl_agents.models import DefaultModel
 
 FILES = """
 outside/id_rsa outside/private.py outside/shared.py
@@ -98,8 +101,17 @@ def test_a_file_that_a_job_lacks_is_named_with_its_cure(sent, tmp_path, monkeypa
     assert shipment.advice("ValueError: 'data/a.npy' has the wrong shape") is None
 
 
+def test_the_cure_comes_first_and_the_traceback_is_cut_to_the_users_frame(sent):
+    try:
+        importlib.import_module("rare_module")
+    except ImportError:
+        cure, frame, exception = Shipment().advice(traceback.format_exc()).splitlines()
+    assert "lacks the module 'rare_module'. Install it on every host" in cure and __file__ in frame
+    assert exception == "ModuleNotFoundError: No module named 'rare_module'"
+
+
 def test_the_library_is_compared_by_its_code_whatever_the_line_endings(tmp_path, monkeypatch):
-    actor = host._actor_class()()
+    actor = host._server_class()()
     ours, theirs = actor.library(), tmp_path / "parl_agents"
     shutil.copytree(ROOT / "parl_agents", theirs, ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(importlib.resources, "files", lambda package: theirs)
@@ -107,3 +119,35 @@ def test_the_library_is_compared_by_its_code_whatever_the_line_endings(tmp_path,
     assert actor.check(ours) is None
     (theirs / "recipes" / "ppo.yaml").write_text("{}")
     assert "other code there than here, in recipes/ppo.yaml." in actor.check(ours)
+
+
+class Noise(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(256, size=(32, 32, 3), dtype=np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, self.np_random.random() < 0.2, False, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env", "settings", "frame_bytes"),
+    [
+        ("PongNoFrameskip-v4", {"frame_size": 42, "frame_stack": 4}, 42 * 42),
+        (Noise, {"frame_stack": 3}, 3 * 32 * 32),
+        (Noise, {}, 3 * 32 * 32),
+    ],
+)
+def test_each_frame_crosses_the_wire_once(env, settings, frame_bytes):
+    _, actors = wire(IMPALA, DefaultModel, env, num_envs=2, rollout_steps=20, env_settings=settings)
+    sender, receiver = (Wire(settings.get("frame_stack", 1)) for _ in range(2))
+    with actors:
+        for _ in range(3):
+            data = sender.encode(experience := actors.next())
+            received = receiver.decode(data).rollouts[0].obs
+            np.testing.assert_array_equal(received, experience.rollouts[0].obs, strict=True)
+    assert 40 * frame_bytes < len(data) < 40 * frame_bytes + 3500

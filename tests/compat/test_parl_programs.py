@@ -13,9 +13,9 @@ from toys import ROOT
 
 import parl_agents as pa
 from parl_agents import compat
-from parl_agents.actors.links import Link, Waiting
-from parl_agents.actors.remote import Server
-from parl_agents.compat import remote, remote_calls
+from parl_agents.cluster import remote_objects
+from parl_agents.compat import remote
+from parl_agents.workers.links import Link, Server, Waiting
 
 errors = pytest.importorskip("parl.remote.exceptions")
 GATE = threading.Event()
@@ -112,6 +112,17 @@ def test_an_exception_has_parls_class_and_ends_the_object(links, call, error, te
         assert caught.type is error and links[0].stopped.is_set()
 
 
+def test_a_traceback_names_the_file_of_a_class_that_travels_by_value(links):
+    class Local:
+        def fail(self):
+            raise KeyError("the cause")
+
+    with pytest.raises(
+        errors.RemoteError, match=rf'{re.escape(__file__)}", line \d+, in fail\s+raise KeyError'
+    ):
+        compat.remote_class(Local)().fail()
+
+
 def test_an_object_that_cannot_be_made_raises(links):
     with pytest.raises(compat.remote.RemoteError, match=r"(?s)__init__.*ValueError"):
         compat.remote_class(Counter)("x")
@@ -140,7 +151,7 @@ def test_a_future_gives_its_result_once_and_outlives_its_object(links):
 
 
 def test_an_object_that_gets_no_cpu_raises(links, monkeypatch):
-    monkeypatch.setattr(remote_calls, "_SECONDS_FOR_A_CPU", 0.01)
+    monkeypatch.setattr(remote_objects, "_SECONDS_FOR_A_CPU", 0.01)
     monkeypatch.setattr(Server, "start", lambda *_: Waiting("all are taken"))
     with pytest.raises(errors.ResourceError, match="all are taken"):
         compat.remote_class(Counter)()

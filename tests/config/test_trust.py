@@ -88,7 +88,7 @@ def test_the_users_own_run_can_move_but_its_code_cannot_be_changed(train, hand_o
 def test_a_strangers_cluster_is_not_contacted(train, monkeypatch):
     run = train("a2c", "CartPole-v1", **TINY).dir
     edit(run, actors=1, cluster="127.0.0.1:9")
-    monkeypatch.setattr("parl_agents.actors.cluster.xparl.check_master", pytest.fail)
+    monkeypatch.setattr("parl_agents.cluster.xparl.check_master", pytest.fail)
     with pytest.raises(pa.InputError, match=r"cluster: '127\.0\.0\.1:9'"):
         pa.resume(run, 8)
     assert pa.evaluate(run, 1).returns and pa.resume(run, 8, actors=0, quiet=True).summary["steps"] == 8

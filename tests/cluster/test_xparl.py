@@ -8,9 +8,9 @@ import time
 import pytest
 
 import parl_agents as pa
-from parl_agents.actors.cluster import heartbeats, keys, xparl
-from parl_agents.actors.cluster.keys import Key
-from parl_agents.actors.cluster.sockets import HungUp, Site
+from parl_agents.cluster import keys, programs, xparl
+from parl_agents.cluster.keys import Key
+from parl_agents.cluster.xparl import HungUp, Site
 
 zmq = pytest.importorskip("zmq")
 SECRET = b"a secret that is long enough"
@@ -73,18 +73,18 @@ def test_a_server_hears_only_clients_with_its_key(key):
 
 
 def test_only_heartbeats_with_the_key_keep_a_program_alive(key, monkeypatch):
-    monkeypatch.setattr(heartbeats, "_SECONDS_BETWEEN", 0.05)
+    monkeypatch.setattr(programs, "_SECONDS_BETWEEN_HEARTBEATS", 0.05)
     ours, other, ends = key(SECRET), key(SECRET + b"!"), []
-    listener = heartbeats.Listener(Site("127.0.0.1", ours), lambda: ends.append("listener"))
+    listener = programs.HeartbeatListener(Site("127.0.0.1", ours), lambda: ends.append("listener"))
     heard_at = listener._heard_at
-    heartbeats.Sender(other, listener.get_address(), ends.append, ["stranger"]).run()
+    programs.HeartbeatSender(other, listener.get_address(), ends.append, ["stranger"]).run()
     assert listener._heard_at == heard_at
-    sender = heartbeats.Sender(ours, listener.get_address(), ends.append, ["friend"])
+    sender = programs.HeartbeatSender(ours, listener.get_address(), ends.append, ["friend"])
     sender.start()
     while listener._heard_at == heard_at:
         time.sleep(0.01)
     assert ends == ["stranger"]
-    monkeypatch.setattr(heartbeats, "_SECONDS_OF_SILENCE", 0.0)
+    monkeypatch.setattr(programs, "_SECONDS_WITHOUT_HEARTBEAT", 0.0)
     listener.run()
     sender.join()
     assert sorted(ends) == ["friend", "listener", "stranger"]
@@ -118,14 +118,14 @@ def test_a_client_with_a_key_does_not_talk_to_a_server_without(key):
 
 JOBS_THAT_END = """
 import types, zmq
-from parl_agents.actors.cluster import xparl
+from parl_agents.cluster import host, xparl
 
 client = types.SimpleNamespace(files=b"", jobs=set(), master=xparl.Master("", None))
 context = zmq.Context()
 for number in range(300):
     server = context.socket(zmq.REP)
     address = f"127.0.0.1:{server.bind_to_random_port('tcp://127.0.0.1')}"
-    job = xparl.Job(client, types.SimpleNamespace(job_address=address))
+    job = host.Job(client, types.SimpleNamespace(job_address=address))
     job.connect(f"tcp://{address}")
     job.send_multipart([b"call"])
     assert server.poll(30_000), f"deaf after {number} jobs"
@@ -137,6 +137,7 @@ for number in range(300):
 """
 
 
+@pytest.mark.slow
 def test_jobs_that_end_as_they_are_closed_leave_the_process_able_to_connect():
     result = subprocess.run(
         [sys.executable, "-c", JOBS_THAT_END], capture_output=True, text=True, timeout=300

@@ -8,13 +8,13 @@ from typing import Any
 
 import zmq
 
-from parl_agents.actors.cluster import programs
-from parl_agents.actors.cluster.sockets import client_socket
 from parl_agents.backend.mesh import SECONDS_TO_WAIT, Mesh, Span
+from parl_agents.cluster import programs
+from parl_agents.cluster.xparl import client_socket
 
 
 class ClusterMesh(Mesh):
-    """One socket takes all messages, on the job's announced address. Another one sends to all workers.
+    """A mesh in which one socket, on the job's announced address, receives, and another sends to all.
 
     Only the sender's connections are watched, as anybody can open and close one to the receiver.
     """

@@ -1,76 +1,84 @@
-"""`parl-agents cluster`: a thin cover over xparl's master and worker."""
+"""`parl-agents cluster`: starts xparl's programs, and records them so that only they are ever ended."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import shlex
 import signal
 import socket
+import subprocess
+import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from parl_agents._runtime import cores
-from parl_agents.actors.cluster import keys, sockets, xparl
-from parl_agents.actors.cluster.keys import KeyChoice
-from parl_agents.actors.cluster.sockets import Site, Unreachable
+from parl_agents.cluster import keys, programs, xparl
+from parl_agents.cluster.keys import KeyChoice
+from parl_agents.cluster.xparl import Site, Unreachable
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import NodeSettings
-from parl_agents.tools.node_records import Record, launched, records
 
 _SECONDS_TO_START, _SECONDS_FOR_EACH_CPU = 90.0, 10.0
 _SECONDS_BETWEEN_TRIES = 0.3
+_MARK = "PARL_AGENTS_NODE"
+"""A variable that the program's descendants inherit. Unlike a process id, its value is never reused."""
 
 
 def start(key: KeyChoice = None, **settings: Any) -> None:
-    """A master on this host, and a worker unless `cpus` is 0. The default key is made if there is none."""
+    """Start a master on this host, and a worker unless `cpus` is 0. A missing default key is made."""
     s = NodeSettings.parse(settings)
     if key is None:
         keys.make(keys.default_file())
-    with _supervised(s) as programs:
+    with _supervised(s) as launcher:
         site = Site(s.address or own_address(), xparl.read_key(key))
         _check_free(site.address, s.port, s.wait)
         master = xparl.Master(f"{site.address}:{s.port}", site.key)
-        programs.add_master(site, master)
+        launcher.add_master(site, master)
         if s.cpus != 0:
-            programs.add_worker(site, master)
+            launcher.add_worker(site, master)
         print("\n".join(_next_steps(site, master, key)), flush=True)
 
 
 def join(master: str, key: KeyChoice = None, **settings: Any) -> None:
-    """A worker on this host, which comes back by itself whenever it has lost the master."""
+    """Start a worker on this host, which comes back by itself whenever it has lost the master."""
     s = NodeSettings.parse({"master": master} | settings)
     if s.cpus == 0:
         raise InputError("A host joins with at least one CPU.")
     xparl.check_installed()
-    with _supervised(s) as programs:
+    with _supervised(s) as launcher:
         found = _find(master, key, s.wait)
         site = Site(_address_for(found, s.address), found.key)
         _check_free(site.address, 0, s.wait)
-        programs.add_worker(site, found)
+        launcher.add_worker(site, found)
 
 
 def status(master: str | None, key: KeyChoice = None, wait: Any = 0) -> None:
-    """Of the cluster at `master`, or of those that this host belongs to."""
+    """Print the workers and CPUs of the cluster at `master`, or of those that this host belongs to."""
     s = NodeSettings.parse({"master": master, "wait": wait})
     xparl.check_installed()
-    masters = [master] if master else sorted({record.master for record in records() if record.processes()})
+    masters = (
+        [master] if master else sorted({record.master for record in _read_records() if record.processes()})
+    )
     if not masters:
         print("This host is in no cluster. For any other, give the master's HOST:PORT.")
     for address in masters:
         hosts = _find(address, key, s.wait).hosts()
         free, used = sum(host[1] for host in hosts), sum(host[2] for host in hosts)
-        print(f"Master {address}: {len(hosts)} workers, {free} CPUs free, {used} used")
+        print(f"Master {address}: {_count(len(hosts), 'worker')}, {_count(free, 'CPU')} free, {used} used")
         for worker, free, used in hosts:
             print(f"  {worker.rpartition(':')[0]}: {free} free, {used} used")
 
 
 def stop() -> None:
     """End what `start` and `join` began on this host, and nothing else."""
-    for record in (found := records()):
+    for record in (found := _read_records()):
         record.stop()
         print(f"Stopped the {'master at' if record.role == 'master' else 'worker of'} {record.master}.")
     if not found:
@@ -78,9 +86,9 @@ def stop() -> None:
 
 
 def own_address() -> str:
-    """Or an error that says how to give the host one."""
+    """Return this host's address, or raise an error that says how to give it one."""
     xparl.load(with_paddle=False)
-    if address := xparl.own_address():
+    if address := xparl.announced_address():
         return address
     raise InputError(
         "Cannot find this host's address: it has no default route, and its name resolves to nothing, to "
@@ -89,11 +97,15 @@ def own_address() -> str:
     )
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def _find(address: str, key: KeyChoice, seconds: float) -> xparl.Master:
-    """The key is read after the wait, as the master may make it in a home that this host shares."""
+    """Wait for a master. The key is read afterwards, as the master may make it in a shared home."""
 
     def knock() -> None:
-        host, _, port = sockets.located(address).rpartition(":")
+        host, _, port = xparl.located(address).rpartition(":")
         socket.create_connection((host, int(port)), timeout=3).close()
 
     if seconds and (error := _keep_trying(knock, seconds)):
@@ -102,12 +114,12 @@ def _find(address: str, key: KeyChoice, seconds: float) -> xparl.Master:
 
 
 def _address_for(master: xparl.Master, given: str | None) -> str:
-    """That of a worker. It is on loopback only if the master is, since every learner has to reach it."""
+    """Choose a worker's address. It is on loopback only if the master is, as learners have to reach it."""
     host, _, port = master.address.rpartition(":")
-    facing = sockets.address_towards(host)
-    if given and sockets.is_loopback(given) and not sockets.is_loopback(facing):
+    facing = xparl.address_towards(host)
+    if given and xparl.is_loopback(given) and not xparl.is_loopback(facing):
         raise InputError(f"The cluster at {master.address} cannot reach {given}. Try --address {facing}.")
-    is_xparls = sockets.is_loopback(facing) and sockets.EVERY_INTERFACE in sockets.listening_on(int(port))
+    is_xparls = xparl.is_loopback(facing) and xparl.EVERY_INTERFACE in xparl.listening_on(int(port))
     return given or (own_address() if is_xparls else facing)
 
 
@@ -119,7 +131,7 @@ def _check_free(address: str, port: int, seconds: float) -> None:
 
 
 def _keep_trying(attempt: Callable[[], None], seconds: float) -> OSError | None:
-    """The last error, if no attempt within `seconds` has worked."""
+    """Repeat `attempt` for up to `seconds`. Return the last error if it never worked."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -139,7 +151,7 @@ def _next_steps(site: Site, master: xparl.Master, choice: KeyChoice) -> Iterator
     else:
         reached += f" --key {shlex.quote(str(site.key.path))}" if choice else ""
         yield f"Its key is in {site.key.path}. Whoever has that can run code on every host."
-    if not sockets.is_loopback(site.address):
+    if not xparl.is_loopback(site.address):
         if site.key:
             path, home = site.key.path, Path.home()
             there = path.relative_to(home) if not choice and path.is_relative_to(home) else path
@@ -151,24 +163,24 @@ def _next_steps(site: Site, master: xparl.Master, choice: KeyChoice) -> Iterator
 
 
 @contextlib.contextmanager
-def _supervised(s: NodeSettings) -> Iterator[_Programs]:
+def _supervised(s: NodeSettings) -> Iterator[_Launcher]:
     """What the block starts is ended if it fails. In the foreground, it then runs until a signal comes."""
     with contextlib.ExitStack() as stack:
         if s.foreground:
             stack.enter_context(contextlib.suppress(KeyboardInterrupt))
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        yield (programs := _Programs(s, stack))
+        yield (launcher := _Launcher(s, stack))
         if s.foreground:
-            programs.wait_for_an_end()
+            launcher.wait_for_an_end()
 
 
-class _Programs:
-    """Those that one command starts."""
+class _Launcher:
+    """Starts the programs of one command, and waits until each is up."""
 
     def __init__(self, settings: NodeSettings, stack: contextlib.ExitStack) -> None:
         self._settings, self._stack = settings, stack
-        self._records: dict[int, Record] = {}
+        self._records: dict[int, _Record] = {}
 
     def add_master(self, site: Site, master: xparl.Master) -> None:
         record = self._launch(site, "master", master, self._settings.port)
@@ -183,7 +195,7 @@ class _Programs:
         record = self._launch(site, "host", master, master.address, cpus)
         self._wait(record, lambda: bool(ours() - before), _SECONDS_TO_START + _SECONDS_FOR_EACH_CPU * cpus)
         log = "" if self._settings.foreground else f" Its log is {record.log}"
-        print(f"{site.address} has joined {master.address} with {cpus} CPUs.{log}", flush=True)
+        print(f"{site.address} has joined {master.address} with {_count(cpus, 'CPU')}.{log}", flush=True)
 
     def wait_for_an_end(self) -> None:
         """As a container's first process, we are also the parent of every orphan, and pass over those."""
@@ -192,13 +204,13 @@ class _Programs:
         if record.path.exists():  # It was not `cluster stop`.
             raise TrainingError(f"The {record.role} has ended.")
 
-    def _launch(self, site: Site, role: str, master: xparl.Master, *arguments: object) -> Record:
-        launch = launched(site, role, master.address, *arguments, foreground=self._settings.foreground)
+    def _launch(self, site: Site, role: str, master: xparl.Master, *arguments: object) -> _Record:
+        launch = _launched(site, role, master.address, *arguments, foreground=self._settings.foreground)
         record = self._stack.enter_context(launch)
         self._records[record.pid] = record
         return record
 
-    def _wait(self, record: Record, is_up: Callable[[], bool], seconds: float) -> None:
+    def _wait(self, record: _Record, is_up: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while True:
             with contextlib.suppress(Unreachable):
@@ -209,3 +221,79 @@ class _Programs:
                 log = record.log.read_text(errors="replace")[-2000:]
                 ending = f" Its log ends:\n{log}" if log else ""
                 raise TrainingError(f"The {record.role} did not come up.{ending}")
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What is stored about a program that `start` or `join` began."""
+
+    path: Path
+    role: str
+    master: str
+    pid: int
+    jobs: str | None = None
+    """The path with which the folders of its jobs begin."""
+
+    @property
+    def log(self) -> Path:
+        return self.path.with_suffix(".log")
+
+    def processes(self) -> list[Any]:
+        import psutil
+
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self.pid and psutil.Process(pid).environ().get(_MARK) == self.path.stem:
+                    found.append(psutil.Process(pid))
+        return found
+
+    def stop(self) -> None:
+        import psutil
+
+        self.path.unlink(missing_ok=True)  # First, so a command in the foreground sees that this is meant.
+        while processes := self.processes():  # One may have started another meanwhile.
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.log.unlink(missing_ok=True)
+        if self.jobs:
+            programs.remove_job_folders(self.jobs)
+
+
+@contextlib.contextmanager
+def _launched(site: Site, role: str, master: str, *arguments: object, foreground: bool) -> Iterator[_Record]:
+    """The program is ended if the block fails. In the `foreground` it has our output, and ends with us."""
+    _state_folder().mkdir(parents=True, exist_ok=True)
+    path = _state_folder() / f"{uuid.uuid4().hex}.json"
+    jobs = os.path.join(tempfile.gettempdir(), f"parl-agents-job-{path.stem[:8]}-")
+    with path.with_suffix(".log").open("wb") as log:
+        process = subprocess.Popen(
+            programs.command(site, role, *arguments),
+            stdin=subprocess.PIPE if foreground else subprocess.DEVNULL,
+            stdout=None if foreground else log,
+            stderr=None if foreground else log,
+            cwd=_state_folder(),
+            env=os.environ | {_MARK: path.stem, programs.JOB_FOLDERS: jobs},
+            start_new_session=True,
+        )
+    record = _Record(path, role, master, process.pid, jobs)
+    try:
+        path.write_text(json.dumps({"role": role, "master": master, "pid": process.pid, "jobs": jobs}))
+        yield record
+    except BaseException:
+        record.stop()
+        raise
+    if foreground:
+        record.stop()
+
+
+def _read_records() -> list[_Record]:
+    return [_Record(path, **json.loads(path.read_text())) for path in sorted(_state_folder().glob("*.json"))]
+
+
+def _state_folder() -> Path:
+    """Return a folder of this host alone: machines may share a home, and so may network namespaces."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    namespace = Path("/proc/self/ns/net")
+    return state / "parl-agents" / f"{socket.gethostname()}-{namespace.exists() and namespace.stat().st_ino}"

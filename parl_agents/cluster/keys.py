@@ -31,18 +31,19 @@ class Key:
         self.server, self.client = _pair(b"server", secret), _pair(b"client", secret)
 
     def callback(self, domain: str, public: bytes) -> bool:
-        """ZeroMQ's authenticator asks whether to admit a client."""
+        """Tell ZeroMQ's authenticator whether to admit the client with this public key."""
         return public == self.client[0]
 
 
 def default_file() -> Path:
+    """Return the path of the key file that is used unless another is named."""
     if not (path := _private_files.in_config_folder("cluster.key")).is_absolute():
         raise InputError("There is no home folder for the cluster's key. Name its file with --key.")
     return path
 
 
 def file_of(choice: KeyChoice) -> Path | None:
-    """The key file that `choice` stands for, which need not exist."""
+    """Return the key file that `choice` stands for, which need not exist."""
     if choice is False:
         return None
     if choice is None:
@@ -90,7 +91,7 @@ def _is_weak(secret: bytes) -> bool:
 
 
 def _pair(role: bytes, secret: bytes) -> tuple[bytes, bytes]:
-    """The public key and the private one."""
+    """Derive the public key and the private one of servers or of clients."""
     import zmq
     from zmq.utils import z85
 

@@ -1,18 +1,25 @@
-"""Chooses what goes to the cluster's hosts: the user's own Python source, and the files that they name."""
+"""What crosses the network: the user's source and named files go to the jobs, and rollouts come back."""
 
 from __future__ import annotations
 
+import dataclasses
 import glob
 import itertools
 import os
+import pickle
 import re
 import shlex
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from parl_agents import _nests as nests
+from parl_agents.data.rollout import Experience, Rollout
 from parl_agents.errors import InputError
 
 _MOST_BYTES = 100_000_000
@@ -47,10 +54,19 @@ class Shipment:
         self.files = {name: contents[path] for name, path in paths.items()}
 
     def advice(self, error: str) -> str | None:
-        """How to get a file to the jobs, if `error` from one of them is about a file that is only here."""
+        """If `error`, from a job, is about a module or a file that the job lacks, return it with the cure."""
         message = "\n".join(line for line in error.splitlines() if not line.startswith(" "))  # No frames.
-        if not _IS_MISSING.search(message):
-            return None
+        if module := re.search(r"No module named '(.+?)'", _last_exception(error)):
+            cure = (
+                f"That host lacks the module {module[1]!r}. Install it on every host. If it is your own "
+                f"code, import it at the top of your script, or name its file in {self._setting}."
+            )
+            return f"{cure}\n{_shortened(error)}"
+        if _IS_MISSING.search(message) and (found := self._cure_for_file(message)):
+            return f"{found}\n{_shortened(error)}"
+        return None
+
+    def _cure_for_file(self, message: str) -> str | None:
         words = re.findall(r"'(.+?)'", message) + re.findall(r"[^\s'\"]*[./][^\s'\"]*\w", message)
         for path in map(Path, words):
             if path.is_absolute() and os.path.isfile(path):
@@ -70,7 +86,7 @@ class Shipment:
         return None
 
     def _find_source(self) -> dict[str, Path]:
-        """Each imported module that is not installed, and the source near it, which it may import later."""
+        """Find each imported module that is not installed, and the source near it, for later imports."""
         installed = _installed_folders()
 
         def is_own(path: Path) -> bool:
@@ -121,8 +137,21 @@ class Shipment:
         return named
 
 
+def _last_exception(error: str) -> str:
+    """Return the text of the exception with which the traceback `error` ends."""
+    lines = error.rpartition("Traceback (most recent call last):\n")[2].splitlines()
+    return "\n".join(itertools.dropwhile(lambda line: line.startswith(" "), lines))
+
+
+def _shortened(error: str) -> str:
+    """Cut a traceback down to its exception and its innermost frame outside the libraries."""
+    frames = re.findall(r'^  File ".*\n', error, re.MULTILINE)
+    own = [frame for frame in frames if not re.search(r"site-packages|/lib/python|<frozen", frame)]
+    return "".join(own[-1:]) + _last_exception(error)
+
+
 def source_in(folder: Path) -> Iterator[Path]:
-    """The Python files in `folder` and below it."""
+    """Yield the Python files in `folder` and below it."""
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [
             name
@@ -152,12 +181,88 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _installed_folders() -> list[Path]:
-    """Where Python, pip and this library keep modules. The script's own folder is never one of pip's."""
+    """Return where Python, pip and this library keep modules. The script's folder is never pip's."""
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
-    folders += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]
     folders += [
         folder
         for folder in sys.path[1:]
         if Path(folder).name == "site-packages" or any(Path(folder).glob("*.dist-info"))
     ]
     return [Path(folder).resolve() for folder in folders]
+
+
+class Wire:
+    """One end of one job's connection. It pickles answers, and sends each frame of a rollout only once.
+
+    Both ends keep the last stacks of frames, which open the next rollout.
+    """
+
+    def __init__(self, frame_stack: int) -> None:
+        self._stack = frame_stack
+        self._last: dict[int, np.ndarray] = {}
+        """By the place of an array of observations in an answer, its last row."""
+
+    def encode(self, answer: Any) -> bytes:
+        """Pickle `answer`, with the observations of each `Rollout` in it packed."""
+        return pickle.dumps(_map_observations(answer, self._pack, itertools.count()), protocol=5)
+
+    def decode(self, data: bytes) -> Any:
+        """Return the answer that the other end has encoded."""
+        return _map_observations(pickle.loads(data), self._unpack, itertools.count())
+
+    def _pack(self, key: int, obs: np.ndarray) -> Any:
+        if obs.dtype != np.uint8 or obs.ndim < 5 or obs.shape[2] < 2:
+            return obs
+        # A stack from a user's own wrapper moves on by one along its first axis.
+        planes = obs.shape[2] // self._stack if self._stack > 1 else 1
+        opening = None if np.array_equal(obs[0], self._last.get(key, ())) else obs[0]
+        self._last[key] = obs[-1].copy()
+        older, within = obs[1:, :, :-planes], tuple(range(2, obs.ndim))
+        broken = (older != obs[:-1, :, planes:]).any(within)
+        sent = broken.copy()
+        sent[broken] = older[broken].any(tuple(range(1, obs.ndim - 1)))
+        return _Stacks(opening, np.ascontiguousarray(obs[1:, :, -planes:]), broken, sent, older[sent])
+
+    def _unpack(self, key: int, stacks: Any) -> np.ndarray:
+        if not isinstance(stacks, _Stacks):
+            return stacks
+        opening = self._last[key] if stacks.opening is None else stacks.opening
+        steps, _, planes = stacks.newest.shape[:3]
+        obs = np.zeros((steps + 1, *opening.shape), np.uint8)
+        obs[0], obs[1:, :, -planes:] = opening, stacks.newest
+        obs[1:, :, :-planes][stacks.sent] = stacks.older
+        for t in range(steps):
+            moved = ~stacks.broken[t] if stacks.broken[t].any() else slice(None)
+            obs[t + 1, moved, :-planes] = obs[t, moved, planes:]
+        self._last[key] = obs[-1].copy()
+        return obs
+
+
+def _map_observations(value: Any, function: Callable[[int, Any], Any], places: Iterator[int]) -> Any:
+    """Apply `function(place, array)` to the observations of the rollouts in `value`, wherever they stand."""
+    if isinstance(value, Rollout):
+        obs = nests.map_leaves(lambda leaf: function(next(places), leaf), value.obs)
+        return dataclasses.replace(value, obs=obs)
+    if isinstance(value, Experience):
+        return dataclasses.replace(value, **_map_observations(vars(value), function, places))
+    if type(value) is dict:
+        return {key: _map_observations(one, function, places) for key, one in value.items()}
+    if type(value) is list:
+        return [_map_observations(one, function, places) for one in value]
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stacks:
+    """The stacked frames of a rollout, in which each frame stands once."""
+
+    opening: np.ndarray | None
+    """The first row, unless it is the last one of the rollout before."""
+    newest: np.ndarray
+    """[T, B, planes, ...]: the frame that each step added."""
+    broken: np.ndarray
+    """[T, B]: the older frames are not those of the step before, as after a reset."""
+    sent: np.ndarray
+    """[T, B]: nor are they blank, so they stand in `older`."""
+    older: np.ndarray

@@ -1,1 +1,0 @@
-"""Actors on an xparl cluster."""
