@@ -12,7 +12,7 @@ from typing import Any
 
 from namespaces import CLI, Cluster, Network, Training, network, wait_for
 
-from parl_agents.actors.cluster import keys
+from parl_agents.cluster import keys
 
 PONG = ("impala", "PongNoFrameskip-v4", "--set", "rollout_steps=32")
 WAITING = ("waiting:Waiting", "--set", "rollout_steps=16")

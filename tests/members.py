@@ -17,9 +17,8 @@ from teams import Shifts
 
 import parl_agents as pa
 from parl_agents.actors import hosts
-from parl_agents.actors.links import Host, Link, Lost, Placed
-from parl_agents.actors.remote import Server
 from parl_agents.algorithms import PPO
+from parl_agents.workers.links import Host, Link, Lost, Placed, Server
 
 FORKS = multiprocessing.get_context("forkserver")
 SENT = []

@@ -18,15 +18,15 @@ import numpy as np
 
 from parl_agents._runtime import limit_cores
 from parl_agents.actors.collector import ActorSpec
-from parl_agents.actors.links import Host, Link
 from parl_agents.actors.local_mesh import LocalMesh
+from parl_agents.actors.pool import ActorSlot
 from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, by_policy, for_each_policy
-from parl_agents.actors.supervisor import ActorSlot
 from parl_agents.backend.mesh import SECONDS_TO_WAIT, GroupBroken, Mesh
 from parl_agents.data.rollout import Experience, Learned, Rollout
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.algorithms import OnPolicySettings
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.workers.links import Host, Link
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
@@ -122,7 +122,7 @@ def _with_learned(experience: Experience, learned: dict[str, Learned]) -> Experi
 
 
 def _cluster_mesh() -> Mesh:
-    from parl_agents.actors.cluster.mesh import ClusterMesh  # It needs the `cluster` extra.
+    from parl_agents.cluster.mesh import ClusterMesh  # It needs the `cluster` extra.
 
     return ClusterMesh()
 

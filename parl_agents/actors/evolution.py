@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parl_agents.actors.collector import ActorSpec, Collector
-from parl_agents.actors.links import Host
 from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, by_policy, for_each_policy
 from parl_agents.data.rollout import Experience, Trial
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.workers.links import Host
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent

@@ -10,15 +10,15 @@ import numpy as np
 from parl_agents._runtime import cores
 from parl_agents.actors import data_parallel, evolution
 from parl_agents.actors.base import Actors
-from parl_agents.actors.cluster.host import ClusterHost
-from parl_agents.actors.cluster.shipping import Shipment
 from parl_agents.actors.collector import ActorSpec, Collector
 from parl_agents.actors.pool import ActorPool
-from parl_agents.actors.process import ProcessHost
 from parl_agents.actors.random_play import fit_mean_frame
+from parl_agents.cluster.host import ClusterHost
+from parl_agents.cluster.shipping import Shipment
 from parl_agents.data.rollout import Experience
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.workers.processes import ProcessHost
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent

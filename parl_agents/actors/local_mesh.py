@@ -8,8 +8,8 @@ import socket
 import struct
 from typing import Any
 
-from parl_agents.actors.channel import SharedMemory
 from parl_agents.backend.mesh import SECONDS_TO_WAIT, Mesh, Span
+from parl_agents.workers.processes import SharedMemory
 
 _RANK, _SPAN, _CREDENTIALS = struct.Struct("i"), struct.Struct("qq"), struct.Struct("iII")
 

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from parl_agents.actors.collector import ActorSpec
-from parl_agents.actors.links import Host
-from parl_agents.actors.pool import RemoteActors
-from parl_agents.actors.remote import Actor
-from parl_agents.actors.supervisor import ActorSlot
+from parl_agents.actors.pool import Actor, ActorSlot, RemoteActors
 from parl_agents.data.rollout import Experience
 from parl_agents.envs.vector import SOLO
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.workers.links import Host
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent

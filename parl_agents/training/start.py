@@ -18,7 +18,7 @@ import numpy as np
 
 from parl_agents._runtime import seed_everything, streams_preserved, without_collector
 from parl_agents.actors import start_actors
-from parl_agents.actors.cluster import xparl
+from parl_agents.cluster import xparl
 from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.data.dataset import Dataset

@@ -10,9 +10,9 @@ import pytest
 from toys import Counter, Faulty, ValueIsObservation, gone, same_weights, start_cli, wait_for, wire
 
 import parl_agents as pa
-from parl_agents.actors.channel import Channel, new_memory
 from parl_agents.algorithms import A2C, A3C
 from parl_agents.models import DefaultModel
+from parl_agents.workers.processes import Channel, new_memory
 
 
 @pytest.fixture(autouse=True)

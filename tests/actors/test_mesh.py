@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from parl_agents.actors import local_mesh
-from parl_agents.actors.cluster import programs
-from parl_agents.actors.cluster.keys import Key
-from parl_agents.actors.cluster.sockets import Site, client_socket
 from parl_agents.backend.mesh import GroupBroken
+from parl_agents.cluster import programs
+from parl_agents.cluster.keys import Key
+from parl_agents.cluster.xparl import Site, client_socket
 
 LOOPBACK = "127.0.0.7"
 
@@ -29,7 +29,7 @@ def new_mesh(request, monkeypatch, tmp_path):
     module, kind = local_mesh, local_mesh.LocalMesh
     if request.param == "cluster":
         pytest.importorskip("zmq")
-        from parl_agents.actors.cluster import mesh as module
+        from parl_agents.cluster import mesh as module
 
         site, kind = Site(LOOPBACK, new_key(tmp_path / "key")), module.ClusterMesh
         monkeypatch.setattr(programs, "site_of_job", lambda: site)

@@ -10,10 +10,10 @@ from teams import Signs
 from toys import Counter, Target, ValueIsObservation, same_weights
 
 import parl_agents as pa
-from parl_agents.actors.process import WorkerProcess
 from parl_agents.algorithms.es import ES, centered_ranks
 from parl_agents.config.config import plan, replan
 from parl_agents.data.rollout import Trial
+from parl_agents.workers.processes import WorkerProcess
 
 
 def test_ranks_are_centred_and_ties_share_theirs():

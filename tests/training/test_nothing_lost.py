@@ -24,11 +24,11 @@ from test_resume import Interrupting, episodes
 from toys import Counter, gone, same_weights, start_cli, wait_for
 
 import parl_agents as pa
-from parl_agents.actors.channel import Channel
 from parl_agents.cli import main
 from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
 from parl_agents.storage.files import locked
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.workers.processes import Channel
 
 TINY = {"num_envs": 2, "rollout_steps": 6}
 FLAGS = ["--actors", "0", "--set", "num_envs=2", "--set", "rollout_steps=6"]
