@@ -17,7 +17,7 @@ Schedule = str | list[tuple[float, float]] | Callable[[float], float]
 
 
 def factor(schedule: Schedule, progress: float) -> float:
-    """What a setting is multiplied by once the fraction `progress` of a run is done."""
+    """Return what a setting is multiplied by once the fraction `progress` of a run is done."""
     if schedule == "constant":
         return 1.0
     if schedule == "linear":
@@ -39,7 +39,7 @@ def factor(schedule: Schedule, progress: float) -> float:
 
 
 def function_of(what: str, given: str | Callable[..., Any]) -> Callable[..., Any]:
-    """A setting that is a function or its `module:name`, as a function."""
+    """Return the function that a setting is, or names as `module:name`. Errors call the setting `what`."""
     if given == NOT_IMPORTABLE:
         raise InputError(
             f"{what} of this run cannot be imported by name. In Python, pass that setting again."
@@ -50,7 +50,7 @@ def function_of(what: str, given: str | Callable[..., Any]) -> Callable[..., Any
 
 
 def check_pieces(pieces: Sequence[tuple[float, float]]) -> None:
-    """Refuse pieces that are not in the order of their starts."""
+    """Raise unless there are (start, value) pairs, in the order of their starts."""
     if not pieces or any(one[0] >= other[0] for one, other in itertools.pairwise(pieces)):
         raise InputError("A piecewise schedule needs (start, value) pairs with rising starts.")
 
@@ -68,7 +68,7 @@ class PiecewiseScheduler:
         self._steps = 0
 
     def step(self, step_num: int = 1) -> float:
-        """The value after `step_num` more steps."""
+        """Advance by `step_num` steps, and return the value there."""
         self._steps += step_num
         return _piece_at(self._pieces, self._steps)
 
@@ -83,6 +83,6 @@ class LinearDecayScheduler:
         self._steps = 0
 
     def step(self, step_num: int = 1) -> float:
-        """The value after `step_num` more steps."""
+        """Advance by `step_num` steps, and return the value there."""
         self._steps += step_num
         return self._start_value * factor("linear", self._steps / self._max_steps)

@@ -1,13 +1,17 @@
 """PARL's algorithms on Paddle, and the utilities that its examples use, under PARL's names and calls.
 
-It stands in for `parl` itself and for `parl.algorithms`, `parl.env` and `parl.utils`. Only remote classes
-need PARL. Where it is installed, the other names of `parl.utils` are passed on.
+It stands in for `parl` itself and for `parl.algorithms`, `parl.env`, `parl.utils` and their modules. Only
+remote classes need PARL. Where it is installed, the other names of `parl.utils` are passed on.
 """
 
+import contextlib
+import importlib
 import sys
+from typing import Any
 
 from parl_agents.backend import generator_loader
-from parl_agents.compat import algorithms, logger, machine_info, remote, summary
+from parl_agents.backend.devices import gpu_count as get_gpu_count
+from parl_agents.compat import algorithms, logger, remote
 from parl_agents.compat.algorithms import (
     A2C,
     CQL,
@@ -23,30 +27,35 @@ from parl_agents.compat.algorithms import (
     TD3,
     PolicyGradient,
 )
-from parl_agents.compat.atari import MonitorEnv, get_wrapper_by_cls, wrap_deepmind
-from parl_agents.compat.machine_info import get_gpu_count, is_gpu_available
 from parl_agents.compat.remote import connect, remote_class
-from parl_agents.compat.replay_memory import ReplayMemory
-from parl_agents.compat.utilities import CSVLogger, TimeStat, WindowStat, calc_discount_sum_rewards, calc_gae
+from parl_agents.compat.utilities import (
+    CSVLogger,
+    ReplayMemory,
+    TimeStat,
+    WindowStat,
+    calc_discount_sum_rewards,
+    calc_gae,
+    summary,
+)
 from parl_agents.compat.wrappers import (
     V_GYM_CHANGED,
     V_NPRANDOM_CHANGED,
     ActionMappingWrapper,
     CompatWrapper,
+    MonitorEnv,
     VectorEnv,
     get_ob_rms,
+    get_wrapper_by_cls,
     is_gym_version_ge,
+    wrap_deepmind,
     wrap_rms,
 )
-from parl_agents.core.agent import Agent
-from parl_agents.core.algorithm import Algorithm
-from parl_agents.core.model import Model
+from parl_agents.core.bases import Agent, Algorithm, Model
 from parl_agents.schedules import LinearDecayScheduler, PiecewiseScheduler
 
 generator_loader.restore()
 tensorboard = visualdl = summary
-utils = env = sys.modules[__name__]
-__getattr__ = machine_info.from_parl
+utils = env = machine_info = sys.modules[__name__]
 
 __all__ = [
     "A2C", "CQL", "DDPG", "DDQN", "DQN", "IMPALA", "MADDPG", "OAC", "PPO", "QMIX", "SAC", "TD3",
@@ -58,3 +67,15 @@ __all__ = [
     "get_wrapper_by_cls", "is_gpu_available", "is_gym_version_ge", "logger", "machine_info", "remote",
     "remote_class", "summary", "tensorboard", "visualdl", "wrap_deepmind", "wrap_rms",
 ]  # fmt: skip
+
+
+def is_gpu_available() -> bool:
+    """Tell whether Paddle can use a GPU."""
+    return get_gpu_count() > 0
+
+
+def __getattr__(name: str) -> Any:
+    with contextlib.suppress(ImportError, AttributeError):
+        if not name.startswith("__"):
+            return getattr(importlib.import_module("parl.utils"), name)
+    raise AttributeError(f"parl_agents.compat has no {name}, and no installed parl.utils has it either")

@@ -1,4 +1,4 @@
-"""`parl.utils.logger`: lines on standard output, and once it has a folder, in `log.log` there."""
+"""`parl.utils.logger`. It writes to standard output, and once it has a folder, to `log.log` there."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ ERROR, CRITICAL, remove_handler = logging.ERROR, logging.CRITICAL, _log.removeHa
 
 
 def set_dir(dirname: str | os.PathLike[str]) -> None:
-    """What the folder holds stays."""
+    """Log to this folder from now on. What it already holds is kept."""
     global _folder
     os.makedirs(_folder := os.fspath(dirname), exist_ok=True)
     for earlier in [one for one in _log.handlers if isinstance(one, logging.FileHandler)]:
@@ -28,16 +28,18 @@ def set_dir(dirname: str | os.PathLike[str]) -> None:
 
 
 def auto_set_dir(action: str | None = None) -> str:
-    """`train_log/SCRIPT`, as with PARL's `action` of keeping, whichever is given."""
+    """Log to `train_log/SCRIPT`, and return that folder. Its contents are kept, whatever the `action`."""
     set_dir(folder := os.path.join("train_log", Path(sys.argv[0]).stem))
     return folder
 
 
 def get_dir() -> str | None:
+    """Return the folder of the log, or None."""
     return _folder
 
 
 def add_stdout_handler() -> logging.Handler:
+    """Log to standard output too, and return the handler."""
     return _add(logging.StreamHandler(sys.stdout))
 
 

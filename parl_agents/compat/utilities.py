@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import collections
 import csv
+import functools
 import itertools
 import os
 import threading
 import time
+import types
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from parl_agents.compat import logger
 from parl_agents.errors import InputError
+from parl_agents.storage import dataset_files
+
+_FIELDS = ("obs", "action", "reward", "next_obs", "terminal")
+_D4RL_FIELDS = ("observations", "actions", "rewards", "next_observations", "terminals")
 
 
 def calc_discount_sum_rewards(rewards: Any, gamma: float) -> np.ndarray:
-    """Each step's discounted return, for the rewards of one episode."""
-    sums = itertools.accumulate(
-        np.asarray(rewards, float)[::-1], lambda later, reward: reward + gamma * later
-    )
-    return np.array(list(sums))[::-1]
+    """Return each step's discounted return, for the rewards of one episode."""
+    backwards = np.asarray(rewards, float)[::-1]
+    returns = itertools.accumulate(backwards, lambda later, reward: reward + gamma * later)
+    return np.array(list(returns))[::-1]
 
 
 def calc_gae(rewards: Any, values: Any, next_value: Any, gamma: float, lam: float) -> np.ndarray:
-    """The generalised advantages of one episode. `next_value` follows its last step, and is 0 at its end."""
+    """Return the advantages (GAE) of one episode. `next_value` follows its last step, and is 0 at its end."""
     errors = np.ravel(rewards) + gamma * np.append(values[1:], next_value) - np.ravel(values)
     return calc_discount_sum_rewards(errors, gamma * lam)
 
@@ -38,6 +44,7 @@ class WindowStat:
         self.count = 0
 
     def add(self, obj: Any) -> None:
+        """Add a value, which replaces the oldest once the window is full."""
         self.items.append(obj)
         self.count += 1
 
@@ -76,6 +83,7 @@ class CSVLogger:
         self._lock = threading.Lock()
 
     def log_dict(self, result: Mapping[str, Any]) -> None:
+        """Write a row. It must have the keys of the first one."""
         with self._lock:
             if self._writer is None:
                 self._writer = csv.DictWriter(self.output_file, list(result))
@@ -85,7 +93,94 @@ class CSVLogger:
             self._writer.writerow(result)
 
     def flush(self) -> None:
+        """Write out what is buffered."""
         self.output_file.flush()
 
     def close(self) -> None:
+        """Close the file."""
         self.output_file.close()
+
+
+class ReplayMemory:
+    """A replay buffer of transitions with flat observations. An `act_dim` of 0 means one discrete action."""
+
+    def __init__(self, max_size: int, obs_dim: int, act_dim: int) -> None:
+        size = int(max_size)
+        self.max_size, self.obs_dim, self.act_dim = size, obs_dim, act_dim
+        self.obs, self.next_obs = (np.zeros((size, obs_dim), np.float32) for _ in range(2))
+        self.action = np.zeros((size, act_dim), np.float32) if act_dim else np.zeros(size, np.int32)
+        self.reward, self.terminal = np.zeros(size, np.float32), np.zeros(size, bool)
+        self._curr_size = self._curr_pos = 0
+
+    def __len__(self) -> int:
+        return self._curr_size
+
+    def size(self) -> int:
+        """Return the number of stored transitions."""
+        return self._curr_size
+
+    def append(self, obs: Any, act: Any, reward: Any, next_obs: Any, terminal: Any) -> None:
+        """Add a transition, which replaces the oldest once the buffer is full."""
+        for name, value in zip(_FIELDS, (obs, act, reward, next_obs, terminal), strict=True):
+            getattr(self, name)[self._curr_pos] = value
+        self._curr_size = min(self._curr_size + 1, self.max_size)
+        self._curr_pos = (self._curr_pos + 1) % self.max_size
+
+    def make_index(self, batch_size: int) -> np.ndarray:
+        """Draw indices of stored transitions uniformly."""
+        return np.random.randint(self._curr_size, size=batch_size)
+
+    def sample_batch_by_index(self, batch_idx: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the observations, actions, rewards, next observations and terminals at these indices."""
+        return tuple(getattr(self, name)[batch_idx] for name in _FIELDS)
+
+    def sample_batch(self, batch_size: int) -> tuple[np.ndarray, ...]:
+        """Draw transitions uniformly, and return them as `sample_batch_by_index` does."""
+        return self.sample_batch_by_index(self.make_index(batch_size))
+
+    def save(self, pathname: str) -> None:
+        """Write the buffer in PARL's format."""
+        arrays = {name: getattr(self, name) for name in _FIELDS}
+        np.savez(pathname, other=np.array([self._curr_size, self._curr_pos], np.int32), **arrays)
+
+    def load(self, pathname: str) -> None:
+        """Read what `save` wrote. Of more transitions than fit, the newest are kept."""
+        with np.load(pathname) as stored:
+            size, position = stored["other"]
+            rows = np.roll(np.arange(size), -position)[-self.max_size :]
+            self._fill([stored[name][rows] for name in _FIELDS])
+
+    def load_from_d4rl(self, dataset: Mapping[str, np.ndarray]) -> None:
+        """Replace the contents by a dataset with D4RL's keys."""
+        columns = dataset_files.read(dataset)
+        columns.check_form(_D4RL_FIELDS)
+        if (size := len(columns.arrays["terminals"])) > self.max_size:
+            raise InputError(f"The dataset has {size:,} transitions, and max_size is {self.max_size:,}.")
+        self._fill([columns.arrays[key] for key in _D4RL_FIELDS])
+
+    def _fill(self, columns: list[np.ndarray]) -> None:
+        size = len(columns[-1])
+        for name, column in zip(_FIELDS, columns, strict=True):
+            own = getattr(self, name)
+            own[:size] = np.reshape(column, (size, *own.shape[1:]))
+        self._curr_size, self._curr_pos = size, size % self.max_size
+
+
+@functools.cache
+def _summary_writer(folder: str) -> Any:
+    from tensorboardX import SummaryWriter
+
+    return SummaryWriter(folder, flush_secs=5)
+
+
+def _call_summary_writer(method: str, /, *arguments: Any, **keywords: Any) -> None:
+    getattr(_summary_writer(logger.get_dir() or logger.auto_set_dir()), method)(*arguments, **keywords)
+
+
+summary = types.SimpleNamespace(
+    **{
+        method: functools.partial(_call_summary_writer, method)
+        for method in ("add_scalar", "add_histogram", "flush", "close")
+    }
+)
+"""`parl.utils.summary`, which writes TensorBoard's files into the logger's folder."""

@@ -1,1 +1,1 @@
-"""The vocabulary: Model, Algorithm and Agent."""
+"""The classes Model, Algorithm and Agent, and the weights that they exchange and save."""

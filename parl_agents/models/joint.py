@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.core.model import Model
+from parl_agents.core.bases import Model
 from parl_agents.models.encoders import split_critic_only, without_keys
 from parl_agents.models.off_policy import EncodedMLP, ReplayModel
 from parl_agents.settings.models import MemberModelSettings, NetworkSettings

@@ -14,7 +14,8 @@ from paddle import Tensor, nn
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.backend.layers import Linear
-from parl_agents.core.model import Hooks, Model, Weights, get_weights, set_weights
+from parl_agents.core.bases import Hooks, Model
+from parl_agents.core.weights import Weights, get_weights, set_weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.built_in import BuiltIn, entity_sets
 from parl_agents.models.distributions import Distribution, Gaussian, OverTime

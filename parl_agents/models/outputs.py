@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.core.model import Hooks
+from parl_agents.core.bases import Hooks
 from parl_agents.errors import InputError
 from parl_agents.models.distributions import Deterministic, Distribution, Gaussian, OverTime, combine
 from parl_agents.models.heads import from_logits, middle_and_radius

@@ -1,11 +1,18 @@
 """The classes of `parl.algorithms`. Their formulas are those of `parl_agents.algorithms`."""
 
 from parl_agents.algorithms import A2C, IMPALA
-from parl_agents.compat.algorithms.continuous import DDPG, OAC, SAC, TD3
-from parl_agents.compat.algorithms.cql import CQL
-from parl_agents.compat.algorithms.dqn import DDQN, DQN
 from parl_agents.compat.algorithms.multi_agent import MADDPG, QMIX
-from parl_agents.compat.algorithms.on_policy import PPO, PolicyGradient
+from parl_agents.compat.algorithms.single_agent import (
+    CQL,
+    DDPG,
+    DDQN,
+    DQN,
+    OAC,
+    PPO,
+    SAC,
+    TD3,
+    PolicyGradient,
+)
 
 __all__ = [
     "A2C", "CQL", "DDPG", "DDQN", "DQN", "IMPALA", "MADDPG", "OAC", "PPO", "QMIX", "SAC", "TD3",

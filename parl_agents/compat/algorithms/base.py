@@ -11,14 +11,13 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from parl_agents.algorithms import losses
 from parl_agents.backend.stock_steps import StockSteps
-from parl_agents.core.algorithm import Algorithm
+from parl_agents.core.bases import Algorithm
 from parl_agents.errors import InputError
 
 
 class Adapter(Algorithm):
-    """Needs a model with these `methods`. Each keyword is a number, and becomes an attribute."""
+    """The base of PARL's algorithms. The model must have `methods`, and each keyword is a number to keep."""
 
     compilable = True
     """Its losses run as graphs, where the model allows. Set it to False for stock eager Paddle."""
@@ -44,12 +43,15 @@ class Adapter(Algorithm):
                 )
 
     def _minimize(self, optimizer: Any, loss: Callable[..., Any], *batch: Any) -> Any:
-        """One step. Gives what `loss` gave: the loss, or a tuple that begins with it."""
+        """Take a gradient step. Return what `loss` returned: the loss, or a tuple that begins with it."""
         return self._steps.take(optimizer, loss, batch)
 
 
-class ActorCritic(Adapter):
-    """With an optimiser for each, and a target model that follows by Polyak averaging."""
+class ActorCriticAdapter(Adapter):
+    """Has an optimiser each for actor and critic, and a target model that follows by Polyak averaging.
+
+    A subclass defines `_actor_loss` and `_critic_loss`. `clip` clips the gradients of both.
+    """
 
     gamma: float
     tau: float
@@ -63,22 +65,24 @@ class ActorCritic(Adapter):
         self.critic_optimizer = adam(self.critic_lr, model.get_critic_params(), grad_clip=clip)
 
     def sync_target(self, decay: float | None = None) -> None:
-        """`decay` is the share that the target keeps: by default 1 - τ."""
-        if not 0 <= (tau := self.tau if decay is None else 1 - decay) <= 1:
-            raise InputError(
-                f"tau and decay lie between 0 and 1, not at {self.tau if decay is None else decay}."
-            )
-        self._steps.follow(self.target_model, self.model, tau)
+        """Move the target toward the model. `decay` is the share that it keeps, by default 1 - τ."""
+        given = self.tau if decay is None else decay
+        if not 0 <= given <= 1:
+            raise InputError(f"tau and decay lie between 0 and 1, not at {given}.")
+        self._steps.follow(self.target_model, self.model, self.tau if decay is None else 1 - decay)
+
+    def _actor_learn(self, *batch: Any) -> Any:
+        return self._minimize(self.actor_optimizer, self._actor_loss, *batch)
+
+    def _critic_learn(self, *batch: Any) -> Any:
+        return self._minimize(self.critic_optimizer, self._critic_loss, *batch)
 
 
 def adam(rate: float, parameters: Iterable[Tensor], **options: Any) -> paddle.optimizer.Adam:
+    """Make Paddle's own Adam."""
     return paddle.optimizer.Adam(rate, parameters=list(parameters), **options)
 
 
 def one_step_target(reward: Tensor, terminal: Tensor, gamma: float, next_value: Tensor) -> Tensor:
-    """As [N], from columns or vectors."""
+    """Return the TD target as [N]. Each argument may be [N] or [N, 1]."""
     return reward.flatten() + gamma * (1 - terminal.astype("float32").flatten()) * next_value.flatten()
-
-
-def mse(values: Tensor, targets: Tensor) -> Tensor:
-    return 2 * losses.value_error(values, targets).mean()

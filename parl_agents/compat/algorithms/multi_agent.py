@@ -11,13 +11,13 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents.algorithms import losses
-from parl_agents.compat.algorithms.base import ActorCritic, Adapter, mse, one_step_target
+from parl_agents.compat.algorithms.base import ActorCriticAdapter, Adapter, one_step_target
 from parl_agents.errors import InputError
 from parl_agents.models.distributions import squashed_sample
 
 
 class QMIX(Adapter):
-    """`agent_model(obs, hidden)` gives action values and the next state; `qmixer_model(q, state)` mixes."""
+    """QMIX. `agent_model(obs, hidden)` returns Q and the next state, and `qmixer_model(q, state)` mixes."""
 
     compilable = False  # Recording takes time that grows with the square of an episode's length.
 
@@ -43,6 +43,7 @@ class QMIX(Adapter):
         self.optimizer = paddle.optimizer.RMSProp(self.lr, 0.99, 1e-5, parameters=self.params, grad_clip=clip)
 
     def predict_local_q(self, obs: Tensor, hidden_state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the agents' action values and their next hidden state."""
         return self.agent_model(obs, hidden_state)
 
     def learn(
@@ -55,30 +56,30 @@ class QMIX(Adapter):
         available_actions_batch: Tensor,
         filled_batch: Tensor,
     ) -> tuple[float, float]:
-        """On episodes, [B, T, ...]. `filled_batch` is 1 at padding. Gives the loss and mean TD error."""
+        """Take a step on episodes [B, T, ...], and return the loss and the mean TD error.
+
+        Despite its name, `filled_batch` is 1 at padding.
+        """
         allowed = available_actions_batch != 0
-        steps = (
-            actions_batch,
-            reward_batch,
-            terminated_batch.astype("float32"),
-            filled_batch.astype("float32"),
-        )
+        terminated, padding = terminated_batch.astype("float32"), filled_batch.astype("float32")
+        steps = actions_batch, reward_batch, terminated, padding
         loss, error = self._minimize(self.optimizer, self._loss, state_batch, obs_batch, allowed, *steps)
         return loss.item(), error.item()
 
     def sync_target(self) -> None:
+        """Copy both models' weights to their targets."""
         self._steps.follow(self.target_agent_model, self.agent_model, 1.0)
         self._steps.follow(self.target_qmixer_model, self.qmixer_model, 1.0)
 
     def _init_hidden_states(self, batch_size: int) -> None:
-        """PARL's agent calls it as an episode opens."""
+        """Reset the hidden states. PARL's agent calls this too, as an episode opens."""
         self.hidden_states, self.target_hidden_states = (
             model.init_hidden().unsqueeze(0).expand([batch_size, self.n_agents, -1])
             for model in (self.agent_model, self.target_agent_model)
         )
 
     def _unroll(self, model: nn.Layer, obs: Tensor, hidden: Tensor) -> Tensor:
-        """[B, T, agents, actions]."""
+        """Return the action values as [B, T, agents, actions]."""
         values = []
         for step in obs.unbind(1):
             q, hidden = model(step.flatten(0, 1), hidden)
@@ -101,8 +102,8 @@ class QMIX(Adapter):
         return (weights * 2 * losses.value_error(total, y)).sum(), (weights * (y - total)).sum()
 
 
-class MADDPG(ActorCritic):
-    """One agent's actor, and its critic `model.value(obs_n, act_n)` of what all agents see and do."""
+class MADDPG(ActorCriticAdapter):
+    """MADDPG for one agent, whose critic `model.value(obs_n, act_n)` takes what all agents see and do."""
 
     compilable = False
 
@@ -127,29 +128,25 @@ class MADDPG(ActorCritic):
         self.continuous_actions = bool(act_space) and hasattr(act_space[0], "high")
 
     def predict(self, obs: Tensor) -> Tensor:
-        """Continuous actions, or the probabilities of discrete ones."""
+        """Return continuous actions, or the probabilities of discrete ones."""
         output = self.model.policy(obs)
         return output[0].tanh() if self.continuous_actions else nn.functional.softmax(output)
 
     def sample(self, obs: Tensor, use_target_model: bool = False) -> Tensor:
+        """Draw actions that carry a gradient. Discrete ones are nearly one-hot."""
         output = (self.target_model if use_target_model else self.model).policy(obs)
         return squashed_sample(*output)[0] if self.continuous_actions else losses.gumbel_softmax(output)
 
     def Q(self, obs_n: list[Tensor], act_n: list[Tensor], use_target_model: bool = False) -> Tensor:
+        """Return the critic's value of all agents' observations and actions."""
         return (self.target_model if use_target_model else self.model).value(obs_n, act_n)
 
     def learn(self, obs_n: list[Tensor], act_n: list[Tensor], target_q: Tensor) -> Tensor:
-        """A step for the actor, one for the critic, and the target's. Gives the critic's loss."""
+        """Update the actor, the critic and the target. Return the critic's loss."""
         self._actor_learn(obs_n, act_n)
-        loss = self._critic_learn(obs_n, act_n, target_q)
+        loss = self._critic_learn(obs_n, act_n, target_q.detach())
         self.sync_target()
         return loss
-
-    def _actor_learn(self, obs_n: list[Tensor], act_n: list[Tensor]) -> Tensor:
-        return self._minimize(self.actor_optimizer, self._actor_loss, obs_n, act_n)
-
-    def _critic_learn(self, obs_n: list[Tensor], act_n: list[Tensor], target_q: Tensor) -> Tensor:
-        return self._minimize(self.critic_optimizer, self._critic_loss, obs_n, act_n, target_q.detach())
 
     def _actor_loss(self, obs_n: list[Tensor], act_n: list[Tensor]) -> Tensor:
         own, actions = obs_n[self.agent_index], list(act_n)
@@ -158,4 +155,4 @@ class MADDPG(ActorCritic):
         return 1e-3 * outputs.square().mean() - self.Q(obs_n, actions).mean()
 
     def _critic_loss(self, obs_n: list[Tensor], act_n: list[Tensor], target_q: Tensor) -> Tensor:
-        return mse(self.Q(obs_n, act_n).flatten(), target_q.flatten())
+        return nn.functional.mse_loss(self.Q(obs_n, act_n).flatten(), target_q.flatten())

@@ -1,22 +1,57 @@
-"""Reads the pickles that `agent.save` and `paddle.save` write, without running anything that they name."""
+"""Weights as dicts of arrays: copied from and into any Paddle layer, and read safely from a file."""
 
 from __future__ import annotations
 
 import os
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 
 from parl_agents.errors import InputError
 
+Weights = dict[str, np.ndarray]
+ATTRIBUTES = "algorithm/"
+"""The prefix, among an agent's weights, of an algorithm's own attributes. Those may come and go."""
 _PADDLE_NAMES = "StructuredToParameterName@@"
 """The key under which Paddle saves its own names of the parameters."""
 
 
-def read_weights(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays of numbers in a file, by name. A file that holds anything else is refused."""
+def get_weights(layer: paddle.nn.Layer) -> Weights:
+    """Copy a layer's parameters and buffers."""
+    # Without the clone, `numpy` would keep a tensor's strides, and copy all of a buffer that it lies in.
+    return {name: tensor.detach().clone().numpy() for name, tensor in layer.state_dict().items()}
+
+
+def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, np.ndarray]) -> None:
+    """Set all of a layer's parameters and buffers, or none if one does not fit."""
+    tensors = layer.state_dict()
+    check_same_shapes(tensors, weights)
+    for name, tensor in tensors.items():
+        array = np.asarray(weights[name], str(tensor.dtype).removeprefix("paddle."), order="C")
+        tensor.set_value(array if tensor.is_contiguous() else paddle.to_tensor(array))
+
+
+def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Raise unless both have arrays or tensors of the same names and shapes."""
+    if odd := sorted(expected.keys() ^ given.keys()):
+        raise InputError(f"The weights are of another model: only one side has {', '.join(odd)}.")
+    for name, tensor in expected.items():
+        if list(given[name].shape) != list(tensor.shape):
+            raise InputError(
+                f"The weight {name} has shape {list(given[name].shape)}; "
+                f"the model needs {list(tensor.shape)}."
+            )
+
+
+def read_weights(path: str | os.PathLike[str]) -> Weights:
+    """Read the arrays in a pickle of `agent.save` or `paddle.save`, without running anything that it names.
+
+    A file that holds anything but arrays of numbers by name raises an `InputError`.
+    """
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}.")
     try:
@@ -61,7 +96,7 @@ def _from_bytes(data: Any, dtype: _Dtype, shape: Any = (), order: Any = "C") -> 
 
 class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Nothing is imported. Each name that arrays need has a stand-in here."""
+        """Return a stand-in for each name that arrays need. Nothing is imported."""
         match module.partition(".")[0], name:
             case "numpy", "ndarray" | "_reconstruct":
                 return _Array
