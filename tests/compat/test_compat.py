@@ -377,6 +377,7 @@ def test_an_environment_with_the_old_calls_is_passed_through(make):
     assert normalized.reset().shape == (1,) and normalized.step(1)[3]["episode"]["r"] == 2
 
 
+@pytest.mark.slow
 def test_the_manuals_sed_gives_imports_that_work(tmp_path):
     utils = pytest.importorskip("parl.utils")
     (tmp_path / "train.py").write_text(
@@ -423,6 +424,7 @@ def test_atari_lives_are_episodes_and_games_are_scored():
     assert lives == 5 and env.get_eval_rewards() == [score for score, _ in monitor.next_episode_results()]
 
 
+@pytest.mark.slow
 def test_it_works_without_parl(tmp_path):
     program = """
 import sys; sys.modules["parl"] = None

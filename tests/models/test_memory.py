@@ -46,33 +46,25 @@ class Cue(gymnasium.Env):
         assert action != 2
         self.steps += 1
         ends = self.steps == 3
-        return (
-            np.zeros(1, np.float32),
-            float(ends and action == self.sign),
-            ends,
-            False,
-            {"action_mask": [1, 1, 0]},
-        )
+        reward = float(ends and action == self.sign)
+        return np.zeros(1, np.float32), reward, ends, False, {"action_mask": [1, 1, 0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "memory"),
+    ("algorithm", "memory", "steps"),
     [
-        *(("ppo", kind) for kind in KINDS),
-        ("a2c", "lstm"),
-        ("impala", "gru"),
-        ("a3c", "transformer"),
-        ("ppo", "none"),
+        *(("ppo", kind, 1280) for kind in (*KINDS, "none")),
+        ("a2c", "lstm", 5120),
+        ("impala", "gru", 3200),
+        ("a3c", "transformer", 3200),
     ],
 )
-def test_only_a_memory_learns_a_cue_and_keeps_it_in_evaluation(train, algorithm, memory):
-    settings = {
-        "num_envs": 32,
-        "rollout_steps": 4,
-        "learning_rate": 3e-3,
-        "hidden_sizes": [16],
-    } | ({} if memory == "none" else {"memory_size": 16})
-    run = train(algorithm, Cue, memory=memory, steps=4000 if algorithm == "ppo" else 12000, **settings)
+def test_only_a_memory_learns_a_cue_and_keeps_it_in_evaluation(train, algorithm, memory, steps):
+    settings = {"num_envs": 32, "rollout_steps": 4, "learning_rate": 1e-2, "hidden_sizes": [16]}
+    settings |= {} if memory == "none" else {"memory_size": 16}
+    settings |= {"epochs": 4, "minibatch_size": 128} if algorithm == "ppo" else {}
+    run = train(algorithm, Cue, memory=memory, steps=steps, **settings)
     assert (pa.evaluate(run.dir, 30).mean_return == 1) == (memory != "none")
 
 
@@ -95,7 +87,7 @@ def test_a_replay_finds_what_acting_found_across_both_kinds_of_end(settings):
     assert any(one.truncated.any() for one in rollouts) and any(one.terminated.any() for one in rollouts)
     for rollout in rollouts:
         tensors = agent.as_tensors(rollout)
-        replay = agent.alg.replay(tensors)
+        replay = agent.alg.evaluate_actions(tensors)
         np.testing.assert_allclose(np.exp(replay.log_prob.numpy() - rollout.extras["log_prob"]), 1, atol=1e-5)
         np.testing.assert_allclose(replay.values, rollout.extras["value"], atol=1e-5)
         v_t = agent.alg.transitions(tensors, replay.values, replay.state).v_t.numpy()
@@ -163,9 +155,10 @@ def test_collecting_gives_parameters_and_values_and_greedy_acting_skips_the_crit
     np.testing.assert_array_equal(step.action["a"], info["dist_params"]["a"]["logits"].argmax(-1))
 
 
+@pytest.mark.slow
 def test_values_left_to_the_learner_give_the_same_weights(train):
-    settings = {"memory": "gru", "steps": 48, "num_envs": 2, "rollout_steps": 4, "epochs": 1, **SMALL}
-    del settings["memory_window"]
+    settings = {"memory": "gru", "memory_size": 8, "hidden_sizes": [8], "compile": False}
+    settings |= {"steps": 48, "num_envs": 2, "rollout_steps": 4, "epochs": 1}
     settings["unit_invariant"] = False  # With it, the first rollout is acted on zeros.
     env = functools.partial(Counter, terminated=False, truncated=True)
     one, other = (
@@ -226,17 +219,10 @@ def test_a_users_filter_opens_each_episode_and_then_gets_the_last_action(train):
         state, expected = step.state, expected + step.action
 
 
+@pytest.mark.slow
 def test_the_latent_model_learns_to_predict(train):
-    run = train(
-        "a2c",
-        Cue,
-        memory="latent",
-        steps=12000,
-        num_envs=32,
-        rollout_steps=4,
-        latent_loss_coeff=1.0,
-        scale_rewards=False,
-    )
+    settings = {"num_envs": 32, "rollout_steps": 4, "latent_loss_coeff": 1.0, "scale_rewards": False}
+    run = train("a2c", Cue, memory="latent", steps=12000, **settings)
     first, *_, last = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
     assert all(0 < last[name] < first[name] / 2 for name in ("observation_loss", "reward_loss"))
     assert last["latent_kl_loss"] > 0
@@ -252,14 +238,11 @@ def test_any_models_auxiliary_loss_is_minimised(train, algorithm):
         def auxiliary_losses(self, steps, info):
             return {"guess": (self.guess - steps.reward).square()}
 
-    settings = {
-        "steps": 600,
-        "num_envs": 2,
-        "rollout_steps": 3,
-        "scale_rewards": False,
-        "max_grad_norm": None,
-    }
-    run = train(algorithm, lambda: Counter(reward=0.5), model=Model, learning_rate=0.05, **settings)
+    settings = {"steps": 180, "num_envs": 1, "rollout_steps": 2, "learning_rate": 0.05}
+    settings |= {"scale_rewards": False, "max_grad_norm": None} | (
+        {"epochs": 1} if algorithm == "ppo" else {}
+    )
+    run = train(algorithm, lambda: Counter(reward=0.5), model=Model, **settings)
     assert run.agent.get_weights()["guess"] == pytest.approx(0.5, abs=0.02)
 
 

@@ -57,10 +57,11 @@ def test_a_collector_has_it_until_the_run_ends(space, compile):
     assert all(abs(correlation(one[1:], one[:-1])) < 0.15 for one in (acted, late))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 def test_a_stopped_run_goes_on_with_the_same_noise(train, algorithm):
     settings = {"steps": 64, "num_envs": 2, "rollout_steps": 8, "hidden_sizes": [8], "correlated_noise": 1}
-    settings |= {"learning_starts": 16} if algorithm == "sac" else {}
+    settings |= {"learning_starts": 16, "minibatch_size": 8} if algorithm == "sac" else {"epochs": 1}
     whole = train(algorithm, "Pendulum-v1", **settings)
     half = train(algorithm, "Pendulum-v1", callback=lambda update: update.steps == 32, **settings)
     assert half.summary["steps"] == 32

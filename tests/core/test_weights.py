@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 import parl_agents as pa
-from parl_agents.core.weight_files import read_weights
+from parl_agents.core.weights import read_weights
 
 ARRAYS = {
     "matrix": np.arange(6, dtype=np.float32).reshape(2, 3),
@@ -54,3 +54,15 @@ def test_other_files_are_refused(tmp_path, data):
     (path := tmp_path / "weights").write_bytes(data)
     with pytest.raises(pa.InputError, match="no file of weights"):
         read_weights(path)
+
+
+def test_a_subclass_checks_the_arrays_before_any_is_restored(tmp_path):
+    class Picky(pa.Agent):
+        def _check_saved(self, weights, path):
+            raise pa.InputError(f"{path} has {sorted(weights)}")
+
+    pa.Agent(pa.Algorithm(paddle.nn.Linear(1, 1))).save(path := tmp_path / "weights")
+    before = (agent := Picky(pa.Algorithm(paddle.nn.Linear(1, 1)))).get_weights()
+    with pytest.raises(pa.InputError, match=r"weights has \['bias', 'weight'\]"):
+        agent.restore(path)
+    np.testing.assert_equal(agent.get_weights(), before)

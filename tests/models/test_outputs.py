@@ -1,3 +1,5 @@
+"""Models that a user wrote: what they may return, and what is said about the rest."""
+
 import numpy as np
 import paddle
 import pytest
