@@ -13,9 +13,7 @@ from parl_agents.backend import process as _process
 from parl_agents.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from parl_agents.core.agent import Agent
-    from parl_agents.core.algorithm import Algorithm
-    from parl_agents.core.model import Model
+    from parl_agents.core.bases import Agent, Algorithm, Model
     from parl_agents.tools.attention import draw_attention
     from parl_agents.tools.record import record
     from parl_agents.training.api import make_env, resume, train

@@ -18,7 +18,8 @@ from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.learner import Learner
 from parl_agents.backend.tensors import to_array, to_tensor
-from parl_agents.core.model import Hooks, Weights
+from parl_agents.core.bases import Hooks
+from parl_agents.core.weights import Weights
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.steps import ActionOutput, PolicyInput, Step
 from parl_agents.envs.vector import SOLO

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from parl_agents.algorithms import parl_calls
 from parl_agents.backend.tensors import to_tensor
-from parl_agents.core.agent import Agent
+from parl_agents.core.bases import Agent
 
 
 class AtariAgent(Agent):

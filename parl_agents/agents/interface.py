@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 
 from parl_agents._nests import Nest
-from parl_agents.core.agent import Agent
-from parl_agents.core.weight_files import read_weights
+from parl_agents.core.bases import Agent
+from parl_agents.core.weights import read_weights
 from parl_agents.data.rollout import Experience
 from parl_agents.data.steps import Step
 from parl_agents.errors import InputError

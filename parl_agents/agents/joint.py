@@ -17,7 +17,7 @@ from parl_agents._nests import Nest
 from parl_agents.agents.replay_loop import ReplayLoop
 from parl_agents.agents.team import TeamAgent
 from parl_agents.algorithms.joint import Joint
-from parl_agents.core.model import Weights
+from parl_agents.core.weights import Weights
 from parl_agents.data.joint import JointView, by_member
 from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.data.rollout import Experience, Rollout

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.core.model import Weights
+from parl_agents.core.weights import Weights
 from parl_agents.data.rollout import Episode
 
 PREFIX = "opponent_pool/"

@@ -17,7 +17,7 @@ from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.policy_map import PolicyMap
 from parl_agents.agents.preprocessing import PREFIX
-from parl_agents.core.model import ATTRIBUTES, Weights
+from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.data.rollout import Experience
 from parl_agents.data.steps import PolicyInput, Step
 from parl_agents.envs.views import Views

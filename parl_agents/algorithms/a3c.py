@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from parl_agents.algorithms.a2c import A2C
-from parl_agents.core.model import Hooks
+from parl_agents.core.bases import Hooks
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import A3CSettings
 

@@ -25,8 +25,8 @@ from parl_agents.backend.engine import Engine
 from parl_agents.backend.gradients import value_and_grad
 from parl_agents.backend.optimizer import Optimizer, State, ids_of_parameters
 from parl_agents.backend.python_state import names_in
-from parl_agents.core.algorithm import Algorithm
-from parl_agents.core.model import ATTRIBUTES, Weights
+from parl_agents.core.bases import Algorithm
+from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.built_in import declares_compilable, is_compilable
 from parl_agents.settings.algorithms import AlgorithmSettings

@@ -19,7 +19,7 @@ from parl_agents._nests import Nest
 from parl_agents.algorithms.learner import Learner, Loss
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.target import TargetNetwork
-from parl_agents.core.model import ATTRIBUTES, Weights
+from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.data.transitions import SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models.layers import merge_time

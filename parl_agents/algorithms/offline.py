@@ -12,7 +12,7 @@ from parl_agents._nests import Nest
 from parl_agents.algorithms.learner import Learner, Loss
 from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.core.model import Weights
+from parl_agents.core.weights import Weights
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models import outputs

@@ -17,7 +17,8 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.backend.tensors import Parameter
-from parl_agents.core.model import ATTRIBUTES, Hooks
+from parl_agents.core.bases import Hooks
+from parl_agents.core.weights import ATTRIBUTES
 from parl_agents.envs import views
 from parl_agents.models import DefaultModel
 

@@ -19,7 +19,7 @@ from parl_agents import _spaces as spaces
 from parl_agents.config import config_file
 from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
-from parl_agents.core.weight_files import read_weights
+from parl_agents.core.weights import read_weights
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.observations import FLOAT64
 from parl_agents.preprocessors.rewards import RETURN, REWARD
