@@ -1,177 +1,215 @@
-"""Learning from stored data. Each command makes the data that it needs under --folder, and keeps them.
+"""Learning from stored data. Each command makes the data and the runs that it needs, and keeps them."""
 
-python benchmarks/offline.py cloning    # BC on 100k steps of a good Hopper policy
-python benchmarks/offline.py replay     # BC, IQL and CQL on the buffer of a half-trained SAC on Hopper
-python benchmarks/offline.py peer       # IQL against d3rlpy's, which --peer-python has installed
-python benchmarks/offline.py lander     # PPO on LunarLander, from nothing and from a cloned policy
-python benchmarks/offline.py opening    # time and memory for a million transitions, and ten million
-"""
-
-import argparse
-import json
-import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from typing import Any
 
+import gymnasium
 import numpy as np
+from common import SEEDS, Commands, option, print_header, print_row, read_summary, run_side
 
 import parl_agents as pa
 
+commands = Commands(__doc__)
 HOPPER, LANDER = "Hopper-v5", "LunarLander-v3"
-HALF_SCORE = 1500
-"""About half of what SAC reaches on Hopper."""
 TEACHER = {"num_envs": 16, "rollout_steps": 256, "gamma": 0.993, "gae_lambda": 0.97, "entropy_coeff": 0.003}
 """With PPO's general recipe, some seeds settle on a gait that ends in a fall."""
-PEER = {
+AS_D3RLPY = {
     "hidden_sizes": [256, 256],
     "minibatch_size": 256,
     "learning_rate": 3e-4,
+    "learning_rate_schedule": "constant",
     "tau": 0.005,
     "expectile": 0.7,
+    "beta": 3.0,
+    "max_weight": 100.0,
+    "normalize_advantages": False,
+    "scale_rewards": False,
+    "precision": "float32",
 }
-PEER |= {"beta": 3.0, "max_weight": 100.0, "normalize_advantages": False, "scale_rewards": False}
-PEER |= {"learning_rate_schedule": "constant", "unit_invariant": False, "precision": "float32"}
+FOLDER = option("--folder", "where the data and the runs stay", default=Path("runs/offline"))
+UPDATES = option("--updates", "the length of each run (default: the recipe's)", type=int)
+HALF_SCORE = option("--half-score", "the return at which SAC is stopped, about half its best", default=1500.0)
+COLUMNS = "algorithm", "seed", "return", "updates", "updates/s", "CPU seconds"
 
 
-def train(a, name, algorithm, env, **settings):
-    """The run's folder, which is made unless it is there."""
-    if not (out := a.folder / name).joinpath("summary.json").exists():
+def _train_once(out: Path, algorithm: str, env: Any, **settings: Any) -> Path:
+    """Train a run unless it is there, and return its folder."""
+    if not read_summary(out):
         pa.train(algorithm, env, out=out, quiet=True, actors=0, **settings)
     return out
 
 
-def score(a, algorithm, data, label, **settings):
-    for seed in a.seeds:
-        own = {"eval_every": None, "seed": seed} | ({"steps": a.updates} if a.updates else {}) | settings
-        cpu, run = (
-            time.process_time(),
-            train(a, f"{label}-{algorithm}-{seed}", algorithm, HOPPER, dataset=data, **own),
-        )
-        cpu, summary = time.process_time() - cpu, json.loads((run / "summary.json").read_text())
-        print(
-            f"{algorithm} {seed}: return {pa.evaluate(run).mean_return:.0f}, {summary['steps']} updates, "
-            f"{summary['steps_per_second']:.0f} a second, {cpu:.0f} s of CPU time",
-            flush=True,
-        )
+def _print_score(
+    out: Path, algorithm: str, data: Path, seed: int, updates: int | None, **settings: Any
+) -> None:
+    """Learn Hopper from the data, and print a row of `COLUMNS`."""
+    settings |= {"steps": updates} if updates else {}
+    started = time.process_time()
+    _train_once(out, algorithm, HOPPER, dataset=data, seed=seed, eval_every=None, **settings)
+    cpu_seconds, summary = time.process_time() - started, read_summary(out)
+    figures = pa.evaluate(out).mean_return, summary["steps"], summary["steps_per_second"], cpu_seconds
+    print_row(algorithm, seed, *(f"{figure:,.0f}" for figure in figures))
 
 
-def cloning(a):
-    teacher = a.teacher or train(a, "teacher", "ppo", HOPPER, seed=100, **TEACHER)
-    if not (data := a.folder / "good").exists():
-        pa.record(teacher, steps=100_000, out=data)
-    print(f"the teacher: return {pa.evaluate(teacher).mean_return:.0f}")
-    score(a, "bc", data, "good")
+@commands.add(
+    FOLDER,
+    SEEDS,
+    UPDATES,
+    option("--teacher", "a run on Hopper-v5 (default: PPO is trained)"),
+    option("--steps", "how many of the teacher's steps are recorded", default=100_000),
+)
+def cloning(folder: Path, seeds: list[int], updates: int | None, teacher: Any, steps: int) -> None:
+    """Clone a good policy for Hopper from its recorded steps."""
+    teacher, data = (
+        teacher or _train_once(folder / "teacher", "ppo", HOPPER, seed=100, **TEACHER),
+        folder / "good",
+    )
+    if not data.exists():
+        pa.record(teacher, steps=steps, out=data)
+    print(f"The teacher's return is {pa.evaluate(teacher).mean_return:,.0f}.")
+    print_header(*COLUMNS)
+    for seed in seeds:
+        _print_score(folder / f"good-bc-{seed}", "bc", data, seed, updates)
 
 
-def replay_data(a):
-    """All steps that SAC took until its training episodes reached `HALF_SCORE`, with D4RL's keys."""
-    if (path := a.folder / "replay.npz").exists():
+def _replay_data(folder: Path, half_score: float) -> Path:
+    """Return a file with D4RL's keys, of all steps that SAC took until its return reached `half_score`."""
+    path = folder / "replay.npz"
+    if path.exists():
         return path
-    import gymnasium
+    steps_by_env: list[list[tuple]] = []
 
-    steps = []
+    class Recorded(gymnasium.Wrapper):
+        def __init__(self) -> None:
+            super().__init__(gymnasium.make(HOPPER))
+            self._steps: list[tuple] = []
+            steps_by_env.append(self._steps)
 
-    class Kept(gymnasium.Wrapper):
-        def reset(self, **keywords):
-            self.obs, info = self.env.reset(**keywords)
-            return self.obs, info
+        def reset(self, **keywords: Any) -> tuple:
+            self._obs, info = self.env.reset(**keywords)
+            return self._obs, info
 
-        def step(self, action):
-            result = following, reward, terminated, truncated, _ = self.env.step(action)
-            steps.append((id(self), self.obs, np.array(action), reward, terminated, truncated, following))
-            self.obs = following
-            return result
+        def step(self, action: np.ndarray) -> tuple:
+            next_obs, reward, terminated, truncated, info = self.env.step(action)
+            self._steps.append((self._obs, np.array(action), reward, terminated, truncated, next_obs))
+            self._obs = next_obs
+            return next_obs, reward, terminated, truncated, info
 
-    settings = {"seed": 100, "until_return": a.half_score, "save_buffer": False}
-    run = train(a, "half", "sac", lambda: Kept(gymnasium.make(HOPPER)), **settings)
+    with tempfile.TemporaryDirectory() as out:
+        settings = {"seed": 100, "until_return": half_score, "save_buffer": False, "actors": 0}
+        summary = pa.train("sac", lambda: Recorded(), out=out, quiet=True, **settings).summary
+    print(f"SAC: {summary['status']} at {summary['steps']:,} steps")
     keys = "observations", "actions", "rewards", "terminals", "timeouts", "next_observations"
-    columns = list(zip(*sorted(steps, key=lambda step: step[0]), strict=True))[1:]
+    columns = zip(*(step for steps in steps_by_env for step in steps), strict=True)
+    folder.mkdir(parents=True, exist_ok=True)
     np.savez(path, **{key: np.array(column, np.float32) for key, column in zip(keys, columns, strict=True)})
-    print(f"SAC: {(run / 'summary.json').read_text()}")
     return path
 
 
-def replay(a):
-    for algorithm in a.algorithms:
-        score(a, algorithm, replay_data(a), "replay")
+@commands.add(
+    FOLDER, SEEDS, UPDATES, HALF_SCORE, option("--algorithms", "those to train", default=["bc", "iql", "cql"])
+)
+def replay(
+    folder: Path, seeds: list[int], updates: int | None, half_score: float, algorithms: list[str]
+) -> None:
+    """Train BC, IQL and CQL on all the steps of a half-trained SAC on Hopper."""
+    data = _replay_data(folder, half_score)
+    print_header(*COLUMNS)
+    for algorithm in algorithms:
+        for seed in seeds:
+            _print_score(folder / f"replay-{algorithm}-{seed}", algorithm, data, seed, updates)
 
 
-def peer(a):
-    a.updates = a.updates or 100_000
-    score(a, "iql", replay_data(a), "peer", **PEER)
-    for seed in a.seeds:
-        script = Path(__file__).with_name("peer_d3rlpy.py")
-        subprocess.run([a.peer_python, script, replay_data(a), HOPPER, str(a.updates), str(seed)], check=True)
+@commands.add(
+    FOLDER,
+    SEEDS,
+    HALF_SCORE,
+    option("--updates", "the length of each run", default=100_000),
+    option("--peer-python", "a Python that has d3rlpy and MuJoCo (default: this one)"),
+)
+def peer(folder: Path, seeds: list[int], half_score: float, updates: int, peer_python: str | None) -> None:
+    """Compare our IQL with d3rlpy's on the data of `replay`, with equal settings."""
+    data, python = _replay_data(folder, half_score).absolute(), peer_python or sys.executable
+    print_header(*COLUMNS)
+    for seed in seeds:
+        _print_score(folder / f"peer-iql-{seed}", "iql", data, seed, updates, **AS_D3RLPY)
+        theirs = run_side("d3rlpy_iql", python, path=str(data), env_id=HOPPER, updates=updates, seed=seed)
+        figures = theirs["score"], updates, theirs["updates_per_second"], theirs["cpu_seconds"]
+        print_row("d3rlpy's iql", seed, *(f"{figure:,.0f}" for figure in figures))
 
 
-def lander(a):
-    """The demonstrations are 3,000 steps of Gymnasium's own heuristic, with a fifth of the actions random."""
-    import gymnasium
+@commands.add(FOLDER, SEEDS, option("--steps", "the most that PPO may take", default=1_000_000))
+def lander(folder: Path, seeds: list[int], steps: int) -> None:
+    """Count PPO's steps to a return of 200 on LunarLander, from a cloned policy and from nothing.
+
+    The demonstrations are 3,000 steps of Gymnasium's own heuristic, with a fifth of the actions random.
+    """
     from gymnasium.envs.box2d.lunar_lander import heuristic
 
-    env, random = gymnasium.make(LANDER), np.random.default_rng(0)
+    env, random, data = gymnasium.make(LANDER), np.random.default_rng(0), folder / "pilot"
 
-    def pilot(obs):
+    def pilot(obs: np.ndarray) -> int:
         return random.integers(4) if random.random() < 0.2 else heuristic(env, obs)
 
-    if not (data := a.folder / "pilot").exists():
+    if not data.exists():
         pa.record(pilot, LANDER, steps=3000, out=data)
-    for seed in a.seeds:
-        cloned = train(
-            a, f"pilot-bc-{seed}", "bc", LANDER, dataset=data, steps=1000, eval_every=None, seed=seed
-        )
-        for name, start in {"cloned": cloned, "new": None}.items():
-            limits = {"steps": 1_000_000, "until_return": 200}
-            run = train(a, f"{name}-ppo-{seed}", "ppo", LANDER, init_from=start, seed=seed, **limits)
-            summary = json.loads((run / "summary.json").read_text())
-            print(f"{name}, seed {seed}: {summary['status']} at {summary['steps']} steps", flush=True)
+    print_header("start", "seed", "status", "steps")
+    for seed in seeds:
+        clone = folder / f"pilot-bc-{seed}"
+        _train_once(clone, "bc", LANDER, dataset=data, steps=1000, eval_every=None, seed=seed)
+        for name, start in {"cloned": clone, "new": None}.items():
+            settings = {"init_from": start, "seed": seed, "steps": steps, "until_return": 200}
+            summary = read_summary(_train_once(folder / f"{name}-ppo-{seed}", "ppo", LANDER, **settings))
+            print_row(name, seed, summary["status"], f"{summary['steps']:,}")
 
 
-def opening(a):
-    """Of Hopper's sizes, without next_observations. The peak is of all that NumPy and Python allocate."""
-    import h5py
+@commands.add(option("--rows", "the sizes of the files", default=[1_000_000, 10_000_000]))
+def opening(rows: list[int]) -> None:
+    """Measure the time and the memory that it takes to open and check a dataset.
 
+    The data have Hopper's sizes, and no next_observations. The peak is of all that NumPy and Python allocate.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = Path(scratch, "data.npz"), Path(scratch, "data.h5")
+        _write_random_data(2000, *paths)
+        for path in paths:  # This loads what opening imports.
+            _open_dataset(path)
+        print_header("transitions", "format", "CPU seconds", "peak over the data's size")
+        for count in rows:
+            size = _write_random_data(count, *paths)
+            for path in paths:
+                started = time.process_time()
+                tracemalloc.start()
+                _open_dataset(path)
+                peak, seconds = tracemalloc.get_traced_memory()[1], time.process_time() - started
+                tracemalloc.stop()
+                print_row(f"{count:,}", path.suffix, f"{seconds:.2f}", f"{peak / size:.2f}")
+
+
+def _open_dataset(path: Path) -> None:
+    """Do what `pa.train` does with a dataset before it builds a model."""
     from parl_agents.training.from_data import planned
 
-    for rows in (1_000_000, 10_000_000):
-        random = np.random.default_rng(0)
-        shapes = {"observations": (rows, 11), "actions": (rows, 3), "rewards": (rows,)}
-        arrays = {key: random.random(shape, np.float32) for key, shape in shapes.items()}
-        arrays |= {"terminals": np.arange(rows) % 1000 == 300, "timeouts": np.arange(rows) % 1000 == 999}
-        size = sum(array.nbytes for array in arrays.values())
-        np.savez(a.folder / "large.npz", **arrays)
-        with h5py.File(a.folder / "large.h5", "w") as file:
-            file.update(arrays)
-        del arrays
-        for path in (a.folder / "large.npz", a.folder / "large.h5"):
-            planned("iql", HOPPER, None, {"dataset": path}) if rows < 2e6 else None  # The imports.
-            cpu = time.process_time()
-            tracemalloc.start()
-            planned("iql", HOPPER, None, {"dataset": path, "held_out": 0.1})
-            peak, cpu = tracemalloc.get_traced_memory()[1], time.process_time() - cpu
-            tracemalloc.stop()
-            print(
-                f"{rows:>10,} rows, {path.suffix}: {cpu:.2f} s of CPU time, {peak / size:.2f} times the data"
-            )
-            path.unlink()
+    planned("iql", HOPPER, None, {"dataset": path, "held_out": 0.1})
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["cloning", "replay", "peer", "lander", "opening"])
-    parser.add_argument("--folder", type=Path, default=Path("runs/offline"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--updates", type=int, help="default: the recipe's")
-    parser.add_argument("--algorithms", nargs="+", default=["bc", "iql", "cql"])
-    parser.add_argument("--teacher", help="a run on Hopper-v5 (default: PPO is trained)")
-    parser.add_argument("--half-score", type=float, default=HALF_SCORE)
-    parser.add_argument("--peer-python", default=sys.executable)
-    arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    globals()[arguments.command](arguments)
+def _write_random_data(rows: int, npz: Path, hdf5: Path) -> int:
+    """Write the same transitions in both formats, and return their size in bytes."""
+    import h5py
+
+    random = np.random.default_rng(0)
+    shapes = {"observations": (rows, 11), "actions": (rows, 3), "rewards": (rows,)}
+    arrays = {key: random.random(shape, np.float32) for key, shape in shapes.items()}
+    arrays |= {"terminals": np.arange(rows) % 1000 == 300, "timeouts": np.arange(rows) % 1000 == 999}
+    np.savez(npz, **arrays)
+    with h5py.File(hdf5, "w") as file:
+        file.update(arrays)
+    return sum(array.nbytes for array in arrays.values())
 
 
 if __name__ == "__main__":
-    main()
+    commands.run()

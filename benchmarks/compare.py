@@ -1,0 +1,236 @@
+"""Compare the working tree with a commit, or with another checkout, on this machine.
+
+    python benchmarks/compare.py speed main
+    python benchmarks/compare.py speed HEAD~3 ppo-lstm start --rounds 5 --one-core
+    python benchmarks/compare.py weights ../another-checkout
+
+Both packages are copied first, so you can go on editing. Both run with the installed dependencies.
+"""
+
+import compileall
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from common import (
+    ROOT,
+    SET,
+    Commands,
+    Settings,
+    listed,
+    names_option,
+    option,
+    print_header,
+    print_row,
+    run_side,
+    time_shortest_run,
+)
+from speed import CASES as PEER_CASES
+
+commands = Commands(__doc__)
+BASE = option("base", "a commit, or the folder of another checkout")
+
+
+def _run(algorithm: str, env: str, **settings: Any) -> Settings:
+    return {"algorithm": algorithm, "env": env, **settings}
+
+
+# Each tree uses its own recipes, as its users do. The replay algorithms only start to learn sooner.
+SPEED_CASES = {
+    "ppo-cartpole": _run("ppo", "CartPole-v1"),
+    "ppo-halfcheetah": _run("ppo", "HalfCheetah-v5"),
+    "ppo-pong": _run("ppo", "PongNoFrameskip-v4"),
+    "ppo-lstm": _run("ppo", "CartPole-v1", memory="lstm"),
+    "dqn-cartpole": _run("dqn", "CartPole-v1", learning_starts=512),
+    "sac-pendulum": _run("sac", "Pendulum-v1", hidden_sizes=[128, 128], learning_starts=512),
+    "sac-halfcheetah": _run("sac", "HalfCheetah-v5", learning_starts=512),
+    "impala-pong": _run("impala", "PongNoFrameskip-v4"),
+}
+START = "start"
+DEFAULT_CASES = [*SPEED_CASES, START]
+SPEED_CASES["ppo-nature"] = PEER_CASES["ppo-pong"].settings | {"actors": 0, "overlap": False}
+# The figures of a run: the title of each one's table, and its format.
+FIGURES = {
+    "steps_per_second": ("steps/s (more is better)", ",.0f"),
+    "cpu_seconds": ("CPU seconds for the same steps", ".2f"),
+    "start_seconds": ("seconds of the start", ".2f"),
+    "gigabytes": ("peak memory, GB", ".3f"),
+}
+
+SHORT = {"steps": 384, "num_envs": 4, "rollout_steps": 16, "actors": 0}
+REPLAY = SHORT | {"steps": 192, "learning_starts": 128, "updates_per_step": 0.25}
+SPREAD, SPEAKER = "mpe2.simple_spread_v4:parallel_env", "mpe2.simple_speaker_listener_v4:parallel_env"
+SEEDED_RUNS = {
+    **{
+        f"{name}-{env}": _run(name, env, **SHORT)
+        for name in ("ppo", "a2c", "a3c", "impala", "reinforce")
+        for env in ("CartPole-v1", "Hopper-v5")
+    },
+    **{name: _run(name, "Hopper-v5", **REPLAY) for name in ("sac", "td3", "ddpg")},
+    "dqn": _run("dqn", "CartPole-v1", **REPLAY),
+    "dqn-prioritized": _run("dqn", "Taxi", **REPLAY, prioritized=True, target_update_every=3),
+    "ppo-options": _run("ppo", "Pendulum-v1", **SHORT, value_clip_range=0.1, recompute_advantages=True),
+    "ppo-target-kl": _run("ppo", "CartPole-v1", **SHORT, target_kl=1e-3, minibatch_size=16),
+    "ppo-lagged": _run("ppo", "CartPole-v1", **SHORT | {"actors": 1}, overlap=True),
+    "a3c-two-rates": _run("a3c", "Pendulum-v1", **SHORT, critic_learning_rate=3e-3),
+    **{f"{name}-pong": _run(name, "ALE/Pong-v5", **SHORT | {"steps": 128}) for name in ("ppo", "impala")},
+    "dqn-pong": _run("dqn", "ALE/Pong-v5", **REPLAY, buffer_size=1000),
+    **{
+        f"{name}-{memory}": _run(name, "CartPole-v1", **SHORT, memory=memory)
+        for name in ("ppo", "a2c")
+        for memory in ("lstm", "gru", "transformer", "latent")
+    },
+    "team-shared": _run("ppo", SPREAD, **SHORT),
+    "team-separate": _run("a2c", SPREAD, **SHORT, policies="separate"),
+    "team-central": _run("ppo", SPEAKER, **SHORT, central_critic=True),
+    "team-attention": _run("ppo", SPREAD, **SHORT, encoder="attention", observe_others=True),
+    "team-fixed": _run("ppo", SPREAD, **SHORT, fixed_agents={"agent_1": "inactive"}),
+    "team-dqn": _run("dqn", SPEAKER, **REPLAY),
+}
+
+
+class Tree(NamedTuple):
+    """A copy of one version of the package, with its list of settings."""
+
+    name: str
+    folder: Path
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The environment variables with which a process imports this copy."""
+        return os.environ | {"PYTHONPATH": str(self.folder)}
+
+    def run(self, side: str, **arguments: Any) -> dict[str, Any]:
+        """Call a function of sides.py with this copy of the package."""
+        result = run_side(side, env=self.env, **arguments)
+        if not Path(result["package"]).is_relative_to(self.folder):
+            raise SystemExit(f"Python imported {result['package']}, and not the copy of {self.name}.")
+        return result
+
+    def has_setting(self, key: str) -> bool:
+        """Say whether this version's manual lists the setting."""
+        return f"| `{key}` |" in (self.folder / "docs" / "settings.md").read_text()
+
+
+@contextlib.contextmanager
+def copied_trees(base: str) -> Iterator[tuple[Tree, Tree]]:
+    """Copy the base and the working tree. Both are compiled, so that neither start has to do it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        trees = Tree(base, Path(scratch, "old")), Tree("this tree", Path(scratch, "new"))
+        for tree, source in zip(trees, (Path(base), ROOT), strict=True):
+            (tree.folder / "docs").mkdir(parents=True)
+            if (source / "parl_agents").is_dir():
+                shutil.copytree(source / "parl_agents", tree.folder / "parl_agents")
+                shutil.copy(source / "docs" / "settings.md", tree.folder / "docs")
+            else:
+                _extract(base, tree.folder)
+            compileall.compile_dir(tree.folder, quiet=1)
+        yield trees
+
+
+def _extract(commit: str, folder: Path) -> None:
+    command = ["git", "archive", commit, "parl_agents", "docs/settings.md"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        raise SystemExit(f"{commit} is neither a checkout nor a commit. {archive.stderr.decode().strip()}")
+    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+
+
+@commands.add(
+    BASE,
+    names_option("cases", [*SPEED_CASES, START], "the cases to time (default: all but ppo-nature)"),
+    option("--rounds", "how often each case runs on each tree", default=3),
+    option("--seconds", "how long the timed part of a run lasts", default=6.0),
+    option("--one-core", "hold all processes to one core, which makes times steadier", action="store_true"),
+    SET,
+)
+def speed(
+    base: str, cases: list[str], rounds: int, seconds: float, one_core: bool, changes: Settings
+) -> None:
+    """Compare steps per second, CPU time, the start and peak memory.
+
+    A case's first run is timed for --seconds, after a warm-up. All its later runs, on both trees, are timed
+    over the same steps. The trees take turns to go first. CPU time and memory include worker processes.
+    A training case's start lasts until its first update has ended. The case `start` is the whole command of
+    PPO's shortest run. Each ratio is this tree's figure over the base's. Ctrl-C prints what there is so far.
+    """
+    if one_core:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    results: dict[str, list[dict[Tree, dict[str, Any]]]] = {name: [] for name in cases or DEFAULT_CASES}
+    windows: dict[str, list[int]] = {}
+
+    def measure(name: str, tree: Tree) -> dict[str, Any]:
+        if name == START:
+            usage = time_shortest_run(tree.env)
+            return usage._asdict() | {"start_seconds": usage.seconds}
+        # The base gets no setting that is newer than it. The cases give those only to switch them off.
+        settings = {
+            key: value
+            for key, value in SPEED_CASES[name].items()
+            if tree.has_setting(key) or not trees[1].has_setting(key)
+        }
+        result = tree.run("ours", settings=settings | changes, seconds=seconds, window=windows.get(name))
+        windows.setdefault(name, result["window"])
+        return result
+
+    try:
+        with copied_trees(base) as trees, contextlib.suppress(KeyboardInterrupt):
+            measure(START, trees[0])  # This brings the libraries into the disk cache.
+            for number in range(rounds):
+                for name, pairs in results.items():
+                    order = trees[::-1] if number % 2 else trees
+                    pairs.append({tree: measure(name, tree) for tree in order})
+                    _print_progress(f"round {number + 1} of {rounds}, {name}", pairs[-1])
+    finally:
+        if any(results.values()):
+            _print_tables(trees, results)
+
+
+def _print_progress(title: str, pair: dict[Tree, dict[str, Any]]) -> None:
+    cells = [
+        f"{tree.name} {result['steps_per_second']:,.0f} steps/s"
+        if "steps_per_second" in result
+        else f"{tree.name} {result['seconds']:.2f} s"
+        for tree, result in pair.items()
+    ]
+    print(f"{title}: {', '.join(cells)}", file=sys.stderr, flush=True)
+
+
+def _print_tables(trees: tuple[Tree, Tree], results: dict[str, list[dict[Tree, dict[str, Any]]]]) -> None:
+    for figure, (title, form) in FIGURES.items():
+        rows = {name: pairs for name, pairs in results.items() if pairs and figure in pairs[0][trees[0]]}
+        if rows:
+            print_header(title, *(tree.name for tree in trees), "ratio of medians", "ratio in each round")
+        for name, pairs in rows.items():
+            old, new = (np.array([pair[tree][figure] for pair in pairs]) for tree in trees)
+            medians = statistics.median(old), statistics.median(new)
+            cells = [format(median, form) for median in medians]
+            print_row(name, *cells, f"{medians[1] / medians[0]:.3f}", listed(new / old, ".2f"))
+
+
+@commands.add(BASE, names_option("runs", SEEDED_RUNS, "the runs to compare (default: all)"))
+def weights(base: str, runs: list[str]) -> None:
+    """Compare the weights after short seeded runs, which a refactoring should leave the same."""
+    chosen = {name: SEEDED_RUNS[name] for name in runs or SEEDED_RUNS}
+    with copied_trees(base) as trees:
+        for tree in trees:
+            tree.run("our_weights", runs=chosen, folder=str(tree.folder))
+        print_header("run", "largest difference of a weight")
+        for name in chosen:
+            old, new = (dict(np.load(tree.folder / f"{name}.npz")) for tree in trees)
+            if any(key not in new or new[key].shape != old[key].shape for key in old):
+                print_row(name, "the names or shapes differ")
+            else:
+                print_row(name, f"{max(np.abs(new[key] - old[key]).max() for key in old):.1e}")
+
+
+if __name__ == "__main__":
+    commands.run()
