@@ -36,6 +36,11 @@ def resolve(reference: str) -> Any:
         raise unknown(f"name in {module_name}:", name, dir(module)) from None
 
 
+def resolved(target: Any) -> Any:
+    """Return `target`, or the object that it names if it is a `module:name`."""
+    return resolve(target) if isinstance(target, str) else target
+
+
 def reference_to(target: object) -> str | None:
     """How another process can import `target`; `None` for a lambda, a closure or part of a script."""
     module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", "<none>")

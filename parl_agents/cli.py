@@ -152,7 +152,7 @@ def _recipes(arguments: argparse.Namespace) -> None:
     from parl_agents.config import config_file, recipes
 
     if arguments.env:
-        from parl_agents.config.config import plan
+        from parl_agents.training.planning import plan
 
         print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, {})[0].flat()), end="")
     elif arguments.algorithm:

@@ -10,7 +10,8 @@ from toys import same_weights, start_cli
 import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.config import config_file, recipes
-from parl_agents.config.config import Config, plan
+from parl_agents.config.config import Config
+from parl_agents.training.planning import plan
 
 CARTPOLE = ["ppo", "CartPole-v1"]
 

@@ -178,3 +178,7 @@ def gone(processes):
     return not psutil.wait_procs(processes, timeout=0.1)[1] or all(
         one.status() == psutil.STATUS_ZOMBIE for one in processes if one.is_running()
     )
+
+
+def totals(episodes):
+    return [(one.score, one.length) for one in episodes]

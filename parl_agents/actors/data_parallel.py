@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import logging
 import math
-import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,11 +19,10 @@ from parl_agents._runtime import limit_cores
 from parl_agents.actors.collector import ActorSpec
 from parl_agents.actors.local_mesh import LocalMesh
 from parl_agents.actors.pool import ActorSlot
-from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, by_policy, for_each_policy
+from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas
 from parl_agents.backend.mesh import SECONDS_TO_WAIT, GroupBroken, Mesh
-from parl_agents.data.rollout import Experience, Learned, Rollout
-from parl_agents.errors import InputError, TrainingError
-from parl_agents.settings.algorithms import OnPolicySettings
+from parl_agents.data.rollout import Experience, Rollout
+from parl_agents.errors import TrainingError
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host, Link
 
@@ -36,7 +34,21 @@ _SECONDS_OF_GRACE = 1.5 * SECONDS_TO_WAIT
 """The others wait for a worker that is frozen or cut off, and must not be taken for lost themselves."""
 
 
-class Outcome(NamedTuple):
+class Learned(NamedTuple):
+    """An algorithm's weights and state after an update that the workers made among themselves."""
+
+    weights: dict[str, np.ndarray]
+    state: dict[str, np.ndarray]
+    metrics: dict[str, float]
+
+    def apply(self, algorithm: Any) -> dict[str, float]:
+        """Bring the learner's algorithm to that state, and return the update's metrics."""
+        algorithm.set_weights(self.weights)
+        algorithm.set_state(self.state)
+        return dict(self.metrics)
+
+
+class Answer(NamedTuple):
     """A worker's answer to an update. Only the first worker sends what was learned."""
 
     broken_by: str = ""
@@ -44,18 +56,9 @@ class Outcome(NamedTuple):
     checksum: int | None = None
 
 
-def check(agent: LearningAgent, settings: ActorSettings) -> None:
-    if not isinstance(agent.alg.settings, OnPolicySettings) or agent.alg.asynchronous:
-        raise InputError("data_parallel is for synchronous on-policy gradients, as in PPO, IMPALA and A2C.")
-    if settings.overlap:
-        raise InputError(
-            "With data_parallel the actors do the learning, so nothing overlaps. Set overlap=false."
-        )
-    if settings.actors and not settings.cluster and sys.platform != "linux":
-        raise InputError(f"data_parallel needs Linux, and this is {sys.platform}. Set data_parallel=false.")
-
-
 class DataParallel(Replicas):
+    """The run's end of a group of workers. It forms the group anew whenever one of them is replaced."""
+
     def __init__(
         self, agent: LearningAgent, host: Host, specs: Sequence[ActorSpec], settings: ActorSettings
     ) -> None:
@@ -89,12 +92,12 @@ class DataParallel(Replicas):
     def _poll(self) -> tuple[ActorSlot, Any] | None:
         """Waiting in vain says nothing of how long an update takes, so it extends no worker's deadline."""
         slowest, delivery = dict(self._supervisor.slowest), super()._poll()
-        if delivery and isinstance(delivery[1], Outcome) and delivery[1].broken_by:
+        if delivery and isinstance(delivery[1], Answer) and delivery[1].broken_by:
             self._supervisor.slowest = slowest
         return delivery
 
-    def _learn(self, workers: list[ActorSlot], experience: Experience) -> Outcome:
-        lost, links = Outcome("one of them was lost"), [slot.link for slot in workers]
+    def _learn(self, workers: list[ActorSlot], experience: Experience) -> Answer:
+        lost, links = Answer("one of them was lost"), [slot.link for slot in workers]
         addresses = None
         if links != self._group:
             self._group = []  # Asking for new meshes ends the old group, even if no new one comes of it.
@@ -102,9 +105,9 @@ class DataParallel(Replicas):
             if links != [slot.link for slot in workers]:
                 return lost
             addresses = [opened[slot] for slot in workers]
-        statistics = {name: part.statistics for name, part in by_policy(experience).items() if part.steps}
+        statistics = {name: part.statistics for name, part in experience.parts().items() if part.steps}
         common = {"addresses": addresses, "statistics": statistics}
-        answers: dict[ActorSlot, Outcome] = self._ask_each(
+        answers: dict[ActorSlot, Answer] = self._ask_each(
             "learn", {slot: common | {"reports": slot is workers[0]} for slot in workers}
         )
         first, whole = (
@@ -118,7 +121,7 @@ class DataParallel(Replicas):
 
 
 def _with_learned(experience: Experience, learned: dict[str, Learned]) -> Experience:
-    return for_each_policy(experience, lambda name, _: {"learned": learned.get(name)})
+    return experience.with_parts(lambda name, _: {"batches": [learned[name]] if name in learned else []})
 
 
 def _cluster_mesh() -> Mesh:
@@ -146,7 +149,7 @@ class LearningWorker(Replica):
     def collect(self, learner: LearnerCopy | None, progress: float) -> Experience:  # type: ignore[override]
         self.follow(learner, progress)
         self._experience = self.collector.collect(0)
-        return for_each_policy(self._experience, lambda *_: {"rollouts": []})
+        return self._experience.with_parts(lambda *_: {"rollouts": []})
 
     def open_mesh(self, on_cluster: bool) -> Any:
         """Leave the last group, and return the address at which this worker waits for the next one."""
@@ -155,28 +158,28 @@ class LearningWorker(Replica):
         self._mesh = self._peers.mesh = _cluster_mesh() if on_cluster else LocalMesh()
         return self._mesh.address
 
-    def learn(self, addresses: list[Any] | None, statistics: dict[str, list[Any]], reports: bool) -> Outcome:
+    def learn(self, addresses: list[Any] | None, statistics: dict[str, list[Any]], reports: bool) -> Answer:
         """`addresses` are those of a new group. `statistics` are all workers', for each policy with steps."""
         metrics = {}
         try:
             if addresses:
                 self._peers.mesh.join(addresses)
             for name, measured in statistics.items():
-                own = by_policy(self._experience)[name]
+                own = self._experience.parts()[name]
                 rollout = self._as_large_as_any(Rollout.join(own.rollouts))
                 own = dataclasses.replace(own, rollouts=[rollout], statistics=measured)
                 metrics[name] = self.agent.policies[name].update(own)
         except GroupBroken as error:
             self._peers.mesh.close()
-            return Outcome(str(error))
+            return Answer(str(error))
         if not reports:
-            return Outcome()
+            return Answer()
         copy, policies = LearnerCopy.of(self.agent), self.agent.policies
         learned = {
             name: Learned(policies[name].alg.get_weights(), copy.states[name], metrics[name])
             for name in metrics
         }
-        return Outcome("", learned, copy.checksum())
+        return Answer("", learned, copy.checksum())
 
     def _as_large_as_any(self, rollout: Rollout) -> Rollout:
         """Pad it with steps that are not valid, so that all workers cut equally many minibatches."""

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from parl_agents import _nests as nests
 from parl_agents._runtime import cores
-from parl_agents.actors import data_parallel, evolution
 from parl_agents.actors.base import Actors
-from parl_agents.actors.collector import ActorSpec, Collector
-from parl_agents.actors.pool import ActorPool
-from parl_agents.actors.random_play import fit_mean_frame
+from parl_agents.actors.collector import ActorSpec
+from parl_agents.actors.self_play import open_runner
 from parl_agents.cluster.host import ClusterHost
 from parl_agents.cluster.shipping import Shipment
 from parl_agents.data.rollout import Experience
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.settings.groups import ActorSettings
+from parl_agents.workers.links import Host
 from parl_agents.workers.processes import ProcessHost
 
 if TYPE_CHECKING:
@@ -32,43 +33,41 @@ def start_actors(
     seed: int = 0,
     **settings: Any,
 ) -> Actors:
-    """Actors for the learner's `agent`. Other keywords are actor settings.
+    """Start actors for the learner's `agent`. Other keywords are actor settings.
 
     In the learner's process `agent` itself acts; each other actor calls `make_agent` for its own.
     If `agent` centres frames and has no mean frame yet, it gets one here, from random play.
     """
     s = ActorSettings.parse(settings)
-    if s.data_parallel:
-        data_parallel.check(agent, s)
-    if agent.alg.perturbs_weights:
-        evolution.check(agent, s)
+    family = agent.family
+    family.check_actors(agent, s)
     fit_mean_frame(agent, environment, seed, s.num_envs // max(1, s.actors))
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
     threads = 1 if s.cluster else max(1, cores() // len(shares))
-    specs = [ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads) for share in shares]
-    if not s.actors:
-        return (PopulationInProcess if agent.alg.perturbs_weights else InProcess)(Collector(agent, specs[0]))
-    frames = environment.settings.frame_stack or 1
-    host = (
-        ClusterHost(s.cluster, s.cluster_key, Shipment(s.cluster_files), frames)
-        if s.cluster
-        else ProcessHost()
-    )
-    if agent.alg.perturbs_weights:
-        return evolution.Population(agent, host, specs, s)
-    if s.data_parallel:
-        return data_parallel.DataParallel(agent, host, specs, s)
-    return ActorPool(host, specs, 1 if agent.alg.asynchronous else s.actors, s)
+    common = {"collector": family.collector(agent), "overlaps": s.overlap and s.actors > 0}
+    specs = [
+        ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads, **common)
+        for share in shares
+    ]
+    return family.make_actors(agent, specs, _host(s, environment), s)
+
+
+def _host(s: ActorSettings, environment: Environment) -> Host | None:
+    if s.cluster:
+        frames = environment.settings.frame_stack or 1
+        return ClusterHost(s.cluster, s.cluster_key, Shipment(s.cluster_files), frames)
+    return ProcessHost() if s.actors else None
 
 
 class InProcess(Actors):
     """The learner's own agent acts, so it always has the newest weights."""
 
-    takes_weights = False
-
-    def __init__(self, collector: Collector) -> None:
+    def __init__(self, agent: LearningAgent, spec: ActorSpec) -> None:
         super().__init__()
-        self._collector = collector
+        self._collector = spec.collector(agent, spec)
+
+    def sync(self, agent: LearningAgent) -> None:
+        self.publish({})
 
     def next(self) -> Experience:
         return self._collector.collect(self._version)
@@ -86,12 +85,28 @@ class InProcess(Actors):
         self._collector.close()
 
 
-class PopulationInProcess(InProcess):
-    def next(self) -> Experience:
-        agent = self._collector.agent
-        weights = agent.get_weights()
-        try:
-            return evolution.try_pairs(self._collector, evolution.draw_seeds(agent))
-        except KeyboardInterrupt:  # It may have come while the noise was being taken off.
-            agent.set_weights(weights)
-            raise
+_MOST_ENVS, _STEPS, _STEPS_AT_ONCE = 4, 3200, 200
+
+
+def fit_mean_frame(
+    agent: LearningAgent, environment: Environment, seed: int, copies: int = _MOST_ENVS
+) -> None:
+    """Play 3,200 steps if the agent needs a mean frame. They are not learned from, and not counted.
+
+    `copies` is how many environments a process has in training: a simulator may allow no more.
+    """
+    needy = {
+        name: agent.policies[policy].preprocessing.observations for name, policy in agent.policy_of.items()
+    }
+    if not (
+        needy := {name: observations for name, observations in needy.items() if observations.needs_frames}
+    ):
+        return
+    # An untrained policy is close to uniform, and unlike a space's own samples it obeys masks.
+    count = _MOST_ENVS if environment.is_stock_atari else min(copies, _MOST_ENVS)
+    seeds = env_seeds(seed, Stream.RANDOM_PLAY, count)
+    with contextlib.closing(open_runner(agent, environment, seeds, cores())) as runner:
+        for _ in range(_STEPS // _STEPS_AT_ONCE):
+            steps = [runner.step()[1] for _ in range(_STEPS_AT_ONCE // count)]
+            for name in filter(steps[0].__contains__, needy):  # In a turn-based game, one for each policy.
+                needy[name].fit_frames(nests.concatenate([step[name].observed.obs for step in steps]))

@@ -28,19 +28,19 @@ class LateRewards:
     has been seen to pay that late, a last step is held back until its episode is over or the agent returns.
     It is then handed over in a later rollout's first row, which the absent agent leaves free.
 
-    A team that `is_joint` learns from the steps of all agents side by side, so none can be held back. There
+    A learner that takes the steps of all agents side by side cannot let one wait. Unless steps `may_wait`,
     such a reward stays in the step that paid it, and the team's value carries it back.
     """
 
-    def __init__(self, is_joint: bool) -> None:
-        self._is_joint, self._holds_back = is_joint, False
+    def __init__(self, may_wait: bool) -> None:
+        self._may_wait, self._holds_back = may_wait, False
         self._held: dict[int, _HeldStep] = {}
 
     def credit(self, rollout: Rollout, states: Sequence[Nest], over: Sequence[np.ndarray]) -> Rollout:
         """`states` has the recurrent state before each step, and `over` the episodes that it ended."""
         if not (self._holds_back or rollout.reward[~rollout.valid].any()):
             return rollout
-        self._holds_back = not self._is_joint
+        self._holds_back = self._may_wait
         r = dataclasses.replace(rollout, state=nests.map_leaves(np.array, rollout.state))
         cut = (r.final_obs, r.final_state, r.final_mask)
         finals = {(t, i): nests.index(cut, n) for n, (t, i) in enumerate(np.argwhere(r.truncated).tolist())}
@@ -64,7 +64,7 @@ class LateRewards:
         for t, is_valid in enumerate(r.valid[:, i]):
             if is_valid:
                 last = t
-            elif last is not None or not self._is_joint:
+            elif last is not None or self._may_wait:
                 if last is not None:
                     r.reward[last, i] += r.reward[t, i]
                 r.reward[t, i] = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +11,6 @@ import numpy as np
 from parl_agents.actors.collector import ActorSpec
 from parl_agents.actors.pool import Actor, ActorSlot, RemoteActors
 from parl_agents.data.rollout import Experience
-from parl_agents.envs.vector import SOLO
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
 
@@ -38,20 +36,6 @@ class LearnerCopy(NamedTuple):
         return found
 
 
-def by_policy(experience: Experience) -> dict[str, Experience]:
-    return experience.by_policy or {SOLO: experience}
-
-
-def for_each_policy(
-    experience: Experience, fields: Callable[[str, Experience], dict[str, Any]]
-) -> Experience:
-    """With the `fields` of each policy's part changed."""
-    parts = {
-        name: dataclasses.replace(one, **fields(name, one)) for name, one in by_policy(experience).items()
-    }
-    return dataclasses.replace(experience, by_policy=parts) if experience.by_policy else parts[SOLO]
-
-
 class Replica(Actor):
     def follow(self, learner: LearnerCopy | None, progress: float) -> None:
         """`learner` is None if this copy is still equal to it."""
@@ -67,8 +51,6 @@ class Replica(Actor):
 class Replicas(RemoteActors):
     """An actor's `version` is the checksum of its copy. It gets the learner's anew whenever they differ."""
 
-    takes_weights = False
-
     def __init__(
         self,
         agent: LearningAgent,
@@ -79,6 +61,9 @@ class Replicas(RemoteActors):
     ) -> None:
         super().__init__(host, make_actor, specs, settings)
         self._agent = agent
+
+    def sync(self, agent: LearningAgent) -> None:
+        """Do nothing, as `_collect` finds the copies that differ."""
 
     def _collect(self, arguments: Callable[[int, int], dict[str, Any]]) -> dict[ActorSlot, Experience]:
         """From the actors that are there, in their order. The i-th of n is given `arguments(i, n)`."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from parl_agents import _nests as nests
-from parl_agents.data.rollout import Episode
-from parl_agents.data.steps import ActionOutput, PolicyInput
+from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
 from parl_agents.envs.vector import SOLO, EnvStep, MultiAgentVectorEnv, Observed
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class EnvRunner:
         self._lengths += (moved := counted & _anyone(turns.values()))
         self.steps += int(moved.sum())
         episodes = {
-            i: self.episode(i).having(info=(step.info or {}).get(i, {}))
+            i: dataclasses.replace(self.episode(i), info=(step.info or {}).get(i, {}))
             for i in np.flatnonzero(step.over & counted).tolist()
         }
         if episodes:
@@ -75,8 +75,11 @@ class EnvRunner:
         scores = {name: score for name, score, took_part in rows if took_part}
         if SOLO in scores:
             return Episode(scores[SOLO], int(self._lengths[i]))
-        mean = sum(scores.values()) / max(1, len(scores))
-        return Episode(mean, int(self._lengths[i])).having(scores=scores)
+        # In a zero-sum game the mean over all agents is always 0. Substitutes may play for all learners.
+        counted = [
+            scores[name] for name in scores if name in self._agent.policy_of or not self._agent.policy_of
+        ]
+        return Episode(sum(counted) / max(1, len(counted)), int(self._lengths[i]), scores)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._envs.call(name, *args, **kwargs)

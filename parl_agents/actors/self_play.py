@@ -11,8 +11,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.actors.runner import EnvRunner
-from parl_agents.data.rollout import Episode
-from parl_agents.data.steps import ActionOutput, PolicyInput
+from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.turn_based import TurnBasedVector
 from parl_agents.envs.vector import Observed
@@ -74,7 +73,9 @@ class GameRunner(EnvRunner):
         side, returns = self._games.ended.get(i) or self._games.result(i)
         score = returns[side]
         best_other = max((returns[name] for name in returns if name != side), default=score)
-        return Episode(score, int(self._lengths[i])).having(
+        return Episode(
+            score,
+            int(self._lengths[i]),
             scores={side: score},
             outcome=int(np.sign(score - best_other)),
             opponent=int(self._numbers[i]) or None,
@@ -82,9 +83,7 @@ class GameRunner(EnvRunner):
 
 
 class _Opponents:
-    def __init__(
-        self, agent: LearningAgent, fixed: Mapping[str, Fixed], count: int, mode: Mapping[str, bool]
-    ) -> None:
+    def __init__(self, agent: Any, fixed: Mapping[str, Fixed], count: int, mode: Mapping[str, bool]) -> None:
         greedy = mode.get("greedy", False)
         self._pool = agent.pool if mode.get("collecting") else None
         self.numbers = np.zeros(count, np.int64)

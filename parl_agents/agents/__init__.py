@@ -1,9 +1,11 @@
 """Agents: NumPy in, NumPy out."""
 
+from parl_agents.agents.acting import ActingAgent
 from parl_agents.agents.atari import AtariAgent
-from parl_agents.agents.policy import PolicyAgent
+from parl_agents.agents.offline import OfflineAgent
+from parl_agents.agents.on_policy import PolicyAgent
 from parl_agents.agents.replay import ReplayAgent
 from parl_agents.agents.team import TeamAgent
 from parl_agents.data.goals import Goals
 
-__all__ = ["AtariAgent", "Goals", "PolicyAgent", "ReplayAgent", "TeamAgent"]
+__all__ = ["ActingAgent", "AtariAgent", "Goals", "OfflineAgent", "PolicyAgent", "ReplayAgent", "TeamAgent"]

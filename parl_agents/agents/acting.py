@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 from gymnasium.spaces import Dict
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents.filter_inputs import FilterInputs
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.learner import Learner
 from parl_agents.backend.tensors import to_array, to_tensor
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import Weights
-from parl_agents.data.rollout import Episode, Experience, Rollout
-from parl_agents.data.steps import ActionOutput, PolicyInput, Step
+from parl_agents.data.rollout import ActionOutput, Episode, Experience, PolicyInput, Rollout, Step
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.built_in import entity_sets
 from parl_agents.models.noise import CorrelatedNoise
+from parl_agents.preprocessors import actions
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked
 from parl_agents.settings.groups import AgentSettings
-from parl_agents.settings.policy import SETTINGS
+from parl_agents.settings.models import SETTINGS
 
 NO_MASK = (
     "This agent was trained with action masks, and without one it would take forbidden actions. Pass the "
@@ -45,7 +46,7 @@ _RECORDED = ("log_prob", "dist_params", "value")
 class ActingAgent(LearningAgent):
     """Converts between an environment's spaces and an algorithm. Keywords are preprocessing settings."""
 
-    alg: Learner[Any]
+    alg: Any
     members = 1
     """How many agents of an environment follow this policy."""
     expects_mask = False
@@ -80,6 +81,10 @@ class ActingAgent(LearningAgent):
     @property
     def policy_of(self) -> Mapping[str, str]:
         return {SOLO: SOLO}
+
+    @property
+    def buffers(self) -> list[Any]:
+        return []
 
     @property
     def has_memory(self) -> bool:
@@ -132,7 +137,7 @@ class ActingAgent(LearningAgent):
             if rewards and rewards.unit > _JUMP * unit:  # A rare large reward has just proved to recur.
                 self._forget_gradients()
             with self.alg.updating():
-                return self._learn_from(experience)
+                return self.learn_from(experience)
 
     def get_weights(self) -> Weights:
         """The model's weights, and the normalisers' statistics."""
@@ -210,8 +215,9 @@ class ActingAgent(LearningAgent):
         statistics = [self.preprocessing.measure(rollout)]
         return Experience(int(rollout.valid.sum()), episodes, rollouts=[rollout], statistics=statistics)
 
-    def _learn_from(self, experience: Experience) -> dict[str, float]:
-        raise NotImplementedError
+    def learn_from(self, experience: Experience) -> dict[str, float]:
+        """Hand the experience to the algorithm, within `update`. By default its `batches` go as they are."""
+        return self.alg.update(experience.batches) if experience.batches else {}
 
     def _forget_gradients(self) -> None:
         """Restart the optimiser, whose old moments would keep its steps too small for a long time."""
@@ -236,3 +242,45 @@ class ActingAgent(LearningAgent):
             inputs = self._step_inputs(given, greedy=True)[:3]
             self.alg.setup(self.action_space, *nests.map_leaves(to_tensor, inputs))
         self.alg.refresh()
+
+
+class FilterInputs:
+    """Gives a model with a `noise_size` the last action and some noise beside each observation.
+
+    Both are recorded in the rollout, so the model stays a plain function, and learning finds the same belief
+    as acting did. The agent's recurrent state holds the model's as `memory`, beside `last_action`.
+    """
+
+    def __init__(self, action_space: Any, noise_size: int) -> None:
+        self._action_space, self._noise_size = action_space, noise_size
+
+    def initial_state(self, memory: Nest, batch: int) -> Nest:
+        return self.state(
+            memory, actions.from_env(self._action_space, spaces.blank(self._action_space, batch))
+        )
+
+    @staticmethod
+    def state(memory: Nest, last_action: Nest) -> Nest:
+        return {"memory": memory, "last_action": last_action}
+
+    def for_step(self, obs: Nest, state: Nest, greedy: bool) -> tuple[Nest, Nest]:
+        """The model's observation and state. Greedy acting takes the mean belief."""
+        shape = [len(nests.leaves(obs)[0]), self._noise_size]
+        noise = np.zeros(shape, np.float32) if greedy or not self._noise_size else paddle.randn(shape).numpy()
+        return self.joined(obs, nests.map_leaves(np.array, state["last_action"]), noise), state["memory"]
+
+    def for_rollout(self, rollout: Rollout) -> Rollout:
+        """Rows that only bootstrap have no noise."""
+        steps, columns = rollout.first.shape
+        noise = np.zeros((steps, columns, self._noise_size), np.float32)
+        noise[:-1] = rollout.extras.get("noise", 0)
+        last_action = nests.concatenate([nests.index(rollout.state["last_action"], None), rollout.action])
+        changed = {"obs": self.joined(rollout.obs, last_action, noise)}
+        if rollout.final_obs is not None:
+            final = self.for_step(rollout.final_obs, rollout.final_state, greedy=True)
+            changed |= dict(zip(("final_obs", "final_state"), final, strict=True))
+        states = {name: getattr(rollout, name)["memory"] for name in ("state", "last_state")}
+        return dataclasses.replace(rollout, **changed, **states)
+
+    def joined(self, obs: Nest, last_action: Nest, noise: Any) -> Nest:
+        return {"obs": obs, "last_action": last_action} | ({"noise": noise} if self._noise_size else {})

@@ -14,7 +14,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.core.weights import Weights
-from parl_agents.data.steps import ActionOutput, PolicyInput
+from parl_agents.data.rollout import ActionOutput, PolicyInput
 from parl_agents.envs import views
 from parl_agents.errors import InputError
 from parl_agents.models.heads import PolicyHead

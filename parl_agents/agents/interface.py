@@ -11,12 +11,12 @@ import numpy as np
 import paddle
 
 from parl_agents._nests import Nest
+from parl_agents._references import resolved
 from parl_agents.core.bases import Agent
 from parl_agents.core.weights import read_weights
-from parl_agents.data.rollout import Experience
-from parl_agents.data.steps import Step
+from parl_agents.data.rollout import Experience, Step
 from parl_agents.errors import InputError
-from parl_agents.settings.policy import SETTINGS, check_alike, policy_settings
+from parl_agents.settings.models import SETTINGS, check_alike, policy_settings
 
 
 class LearningAgent(Agent):
@@ -24,12 +24,17 @@ class LearningAgent(Agent):
 
     observation_space: Any
     action_space: Any
-    pool: Any = None
-    """In self-play, its `OpponentPool`."""
+    rating: float | None = None
+    """A measure of its strength that says more than the mean return, such as Elo's in self-play."""
     sides: int = 1
     """In a turn-based game, how many players it moves for: in each game the next one."""
     config: Any = None
     """That of the run which it comes from, if any. An evaluation takes the environment from it."""
+
+    @property
+    def family(self) -> Any:
+        """The `Family` of the algorithm that learns."""
+        return resolved(self.alg.family)()
 
     @property
     def policies(self) -> Mapping[str, Any]:
@@ -48,8 +53,8 @@ class LearningAgent(Agent):
 
     @property
     def buffers(self) -> list[Any]:
-        """Its replay buffers, if it is off-policy."""
-        return [policy.buffer for policy in self.policies.values()]
+        """The replay buffers that it fills, which a run saves beside its checkpoints."""
+        return [buffer for policy in self.policies.values() for buffer in policy.buffers]
 
     def act(
         self,

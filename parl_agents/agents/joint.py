@@ -14,9 +14,11 @@ from gymnasium.spaces import Dict
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents.replay_loop import ReplayLoop
-from parl_agents.agents.team import TeamAgent
+from parl_agents._references import resolved
+from parl_agents.agents.replay import ReplayLoop
+from parl_agents.agents.team import Roster, TeamAgent
 from parl_agents.algorithms.joint import Joint
+from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.core.weights import Weights
 from parl_agents.data.joint import JointView, by_member
 from parl_agents.data.replay_buffer import ReplayBuffer
@@ -30,15 +32,11 @@ from parl_agents.preprocessors.rewards import Extremes, RewardScaler
 
 
 class JointAgent(TeamAgent):
-    """Its `learner`, of the class `kind`, moves the weights of all policies, from one buffer.
+    """Its `learner`, of the class `kind`, moves the weights of all policies, from one buffer."""
 
-    `trained` gives the policy of each agent that the learner knows. The other arguments are `TeamAgent`'s.
-    """
-
-    def __init__(
-        self, kind: type[Joint[Any]], settings: Mapping[str, Any], trained: Mapping[str, str], *team: Any
-    ) -> None:
-        super().__init__(*team)
+    def __init__(self, roster: Roster, kind: type[Joint[Any]], settings: Mapping[str, Any]) -> None:
+        super().__init__(roster)
+        trained = roster.trained
         self._trained, names = dict(trained), list(self.policies)
         self._each = [self.policies[policy] for policy in trained.values()]
         self._view = JointView(self.observation_space, self.action_space, list(trained), self._views)
@@ -60,6 +58,10 @@ class JointAgent(TeamAgent):
         return ReplayBuffer(*given, more=self._view.forms)
 
     @property
+    def family(self) -> Any:
+        return resolved(self.learner.family)()
+
+    @property
     def buffers(self) -> list[ReplayBuffer]:
         return [self.buffer]
 
@@ -71,10 +73,12 @@ class JointAgent(TeamAgent):
             stack.enter_context(learner.updating())
             learner.steps = self._each[0].alg.steps
             loop = ReplayLoop(learner, self.buffer, self._preprocessed, self._reward_scaler())
-            metrics = loop.learn_from([self._view.join(one) for one in self._by_agent(experience)])
+            outputs: list[LossOutput] = []
+            for batch in loop.batches([self._view.join(one) for one in self._by_agent(experience)], outputs):
+                outputs += learner.update(batch)
         for policy in self.policies.values():
             policy.alg.steps = learner.steps
-        return metrics
+        return means(outputs) | {"gradient_updates": learner.updates}
 
     def get_state(self) -> Weights:
         return self.learner.get_state()

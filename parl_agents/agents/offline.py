@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from parl_agents import _nests as nests
@@ -13,23 +11,19 @@ from parl_agents._runtime import streams_preserved
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.backend.tensors import to_tensor
-from parl_agents.data.dataset import Dataset, Minibatches
+from parl_agents.data.dataset import Dataset
 from parl_agents.data.rollout import Experience
 from parl_agents.data.transitions import TransitionBatch
-from parl_agents.errors import InputError
 
 
 class OfflineAgent(ActingAgent):
-    """Keywords are preprocessing settings."""
+    """Learns from minibatches of a dataset. Keywords are preprocessing settings."""
 
-    alg: Any
-
-    def _learn_from(self, experience: Experience) -> dict[str, float]:
-        if not isinstance(experience, Minibatches):
-            raise InputError(f"{type(self.alg).__name__} learns from a dataset, not from actors.")
-        dataset, outputs = experience.dataset, list[LossOutput]()
+    def learn_from(self, experience: Experience) -> dict[str, float]:
+        """Take a gradient step on each minibatch. The experience has the dataset, and the rows of each."""
+        [(dataset, minibatches)], outputs = experience.batches, list[LossOutput]()
         self.alg.engine.snapshot()
-        for rows in experience.rows:
+        for rows in minibatches:
             outputs += self.alg.update(self._batch(dataset, rows))
         metrics = means(outputs)
         if len(dataset.held_out_rows):

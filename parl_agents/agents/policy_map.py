@@ -11,8 +11,7 @@ from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
-from parl_agents.data.rollout import Episode, Experience, Rollout
-from parl_agents.data.steps import ActionOutput, PolicyInput
+from parl_agents.data.rollout import ActionOutput, Episode, Experience, PolicyInput, Rollout
 from parl_agents.envs.vector import SOLO
 
 Acting = Callable[[Mapping[str, PolicyInput]], dict[str, ActionOutput]]

@@ -18,8 +18,7 @@ from parl_agents.preprocessors.rewards import RETURN, REWARD, RewardScaler
 from parl_agents.settings.groups import AgentSettings
 
 PREFIX = "preprocessing/"
-_OPTIONAL = (FLOAT64, f"{PREFIX}{REWARD}/largest")
-"""These arrays are among the weights only once they are not zero."""
+_OF_REWARDS = (f"{PREFIX}{RETURN}/", f"{PREFIX}{REWARD}/")
 Statistics = Mapping[str, Any]
 """By path, the `Moments` of observations and of returns, and the `Extremes` of rewards."""
 
@@ -38,9 +37,9 @@ class Preprocessing:
         raw: Collection[str],
         sets: Mapping[str, str | None] | None = None,
     ) -> None:
-        self._is_invariant, self._scale = settings.unit_invariant, settings.observation_scale
+        self._scale = settings.observation_scale
         self.observations = ObservationPreprocessor(observation_space, settings, raw, sets, uploaded)
-        self.rewards = RewardScaler(gamma, settings.unit_invariant) if settings.scale_rewards else None
+        self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
 
     def measure(self, rollout: Rollout) -> dict[str, Any]:
         """The statistics of one actor's next rollout."""
@@ -60,18 +59,19 @@ class Preprocessing:
         paths = {path for path, one in self._statistics().items() if path != REWARD and not one.samples}
         return paths | {REWARD} if RETURN in paths else paths
 
-    def absorb(self, measured: Statistics) -> None:
-        self._merge([measured], measured.keys())
+    def absorb(self, measured: Statistics, paths: Collection[str] | None = None) -> None:
+        """Merge measured statistics into ours: all of them, or those with these `paths`."""
+        self._merge([measured], measured.keys() if paths is None else paths)
 
     @contextlib.contextmanager
     def absorbing(self, statistics: Sequence[Statistics]) -> Iterator[None]:
         """Around the update on the steps that were measured. After an error nothing has been absorbed.
 
         Learning should see observations as acting did, so they are absorbed afterwards. Rewards are absorbed
-        before, and so are the first observations, if there are no constants to fall back on.
+        before, and so are the first observations, without which the model would see only zeros.
         """
         earlier = self._statistics()
-        first = {RETURN, REWARD} | (self.unfitted() if self._is_invariant else set())
+        first = {RETURN, REWARD} | self.unfitted()
         self._merge(statistics, first)
         try:
             yield
@@ -84,9 +84,9 @@ class Preprocessing:
         """A scale is in a name, so that weights which were learned with another are told apart."""
         is_scaled = self._scale != 1 and self.observations.is_standardizing
         marks = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
-        marks[FLOAT64] = np.array(self.observations.needs_float64)
-        weights = marks | _as_weights(self._statistics())
-        return {name: array for name, array in weights.items() if name not in _OPTIONAL or array.any()}
+        if self.observations.needs_float64:
+            marks[FLOAT64] = np.array(True)
+        return marks | _as_weights(self._statistics())
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         weights = self._completed(weights)
@@ -99,11 +99,7 @@ class Preprocessing:
     def check(self, weights: Mapping[str, np.ndarray]) -> None:
         """Refuse weights that were learned with other preprocessing."""
         ours, theirs = (
-            {
-                name: one.shape
-                for name, one in side.items()
-                if name.startswith(PREFIX) and name not in _OPTIONAL
-            }
+            {name: one.shape for name, one in side.items() if name.startswith(PREFIX) and name != FLOAT64}
             for side in (self.get_weights(), self._completed(weights))
         )
         if ours != theirs:
@@ -116,8 +112,11 @@ class Preprocessing:
             )
 
     def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Missing statistics of rewards do not change the policy, so ours stay."""
-        return _as_weights(self._of_rewards()) | dict(weights)
+        """Put our statistics of rewards in the place of incomplete ones. They do not change the policy."""
+        if f"{PREFIX}{REWARD}/largest" in weights:
+            return dict(weights)
+        others = {name: array for name, array in weights.items() if not name.startswith(_OF_REWARDS)}
+        return others | _as_weights(self._of_rewards())
 
     def _merge(self, statistics: Sequence[Statistics], paths: Collection[str]) -> None:
         for measured in statistics:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.agents.replay_loop import ReplayLoop, train_on
-from parl_agents.algorithms.metrics import means
+from parl_agents.algorithms.metrics import LossOutput, means
 from parl_agents.algorithms.off_policy import OffPolicy
+from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.goals import ACHIEVED, DESIRED, Goals
 from parl_agents.data.hindsight import HindsightBuffer
+from parl_agents.data.n_step import Scaler
 from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.sequences import SequenceBuffer
@@ -74,7 +78,8 @@ class ReplayAgent(ActingAgent):
         with self.alg.updating():
             self.alg.steps += 1
             batch = self._preprocessed(TransitionBatch(obs, action, reward, discount, next_obs, mask))
-            return means(train_on(self.alg, batch))
+            self.alg.engine.snapshot()
+            return means(self.alg.update(batch.map(to_tensor)))
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
@@ -87,6 +92,10 @@ class ReplayAgent(ActingAgent):
             raise InputError("hindsight needs the environment's goals: set agent.goals = Goals(environment).")
         return HindsightBuffer(*both, settings, self.goals)
 
+    @property
+    def buffers(self) -> list[Any]:
+        return [self.buffer]
+
     def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
         experience = super().to_experience(rollout, episodes)
         # Achieved goals are replayed as desired ones, which by themselves may not vary at all.
@@ -96,9 +105,12 @@ class ReplayAgent(ActingAgent):
                     moments[path] = moments[path].merge(achieved)
         return experience
 
-    def _learn_from(self, experience: Experience) -> dict[str, float]:
+    def learn_from(self, experience: Experience) -> dict[str, float]:
         loop = ReplayLoop(self.alg, self.buffer, self._preprocessed, self.preprocessing.rewards, self.members)
-        return loop.learn_from(experience.rollouts)
+        outputs: list[LossOutput] = []
+        for batch in loop.batches(experience.rollouts, outputs):
+            outputs += self.alg.update(batch)
+        return means(outputs) | {"gradient_updates": self.alg.updates}
 
     def _preprocessed(self, batch: Any) -> Any:
         observations = self.preprocessing.observations
@@ -112,3 +124,52 @@ class ReplayAgent(ActingAgent):
             next_obs=observations(batch.next_obs),
             next_mask=self._mask(batch.next_obs, batch.next_mask, 1),
         )
+
+
+class ReplayLoop(NamedTuple):
+    """Adds rollouts to a buffer, and draws the minibatches for the gradient steps that are then due."""
+
+    alg: OffPolicy[Any]
+    buffer: ReplayBuffer
+    preprocessed: Callable[[Any], Any]
+    """Converts a batch as the buffer has it to one for the model."""
+    scaled: Scaler
+    members: int = 1
+    """This many of the buffer's steps make one step of the environment."""
+
+    def batches(self, rollouts: Sequence[Rollout], outputs: list[LossOutput]) -> Iterator[Any]:
+        """Yield each minibatch as tensors. The caller adds what its losses gave to `outputs`."""
+        buffer, before = self.buffer, self.buffer.steps // self.members
+        for rollout in rollouts:
+            buffer.add(rollout)
+        self.alg.steps += (now := buffer.steps // self.members) - before
+        for rows, batch in self._minibatches(self._updates_due(now) - self._updates_due(before)):
+            self.alg.engine.snapshot()
+            known = len(outputs)
+            yield batch.map(to_tensor)
+            if self.alg.settings.prioritized:
+                buffer.set_errors(rows, self._td_error(outputs[known:]))
+
+    def _updates_due(self, steps: int) -> int:
+        """It goes by steps alone, so the actors' speed cannot move it."""
+        s = self.alg.settings
+        return math.floor(s.updates_per_step * max(0, steps - s.learning_starts) + 1e-6)
+
+    def _td_error(self, outputs: Sequence[LossOutput]) -> np.ndarray:
+        errors = next((one.td_error for one in outputs if one.td_error is not None), None)
+        if errors is None or errors.size != self.alg.settings.minibatch_size:
+            raise InputError(
+                "prioritized=true needs a loss whose LossOutput has a td_error for each transition."
+            )
+        return errors.ravel()
+
+    def _minibatches(self, count: int) -> Iterator[tuple[np.ndarray, Any]]:
+        size, most = self.alg.settings.minibatch_size, self.buffer.most_at_once
+        for done in range(0, count, most):
+            rows, drawn = self.buffer.sample(self.alg.progress, self.scaled, min(most, count - done))
+            drawn = self.preprocessed(drawn)
+            if len(rows) == size:
+                yield rows, drawn
+                continue
+            for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+                yield rows[part], drawn.map(operator.itemgetter(part))

@@ -1,4 +1,4 @@
-"""The pool of earlier policies in self-play, and the Elo rating that games against them give."""
+"""Self-play: the agent of a turn-based game, its pool of earlier policies, and its Elo rating."""
 
 from __future__ import annotations
 
@@ -7,15 +7,51 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from parl_agents.agents.acting import ActingAgent
+from parl_agents.agents.team import Roster, TeamAgent
 from parl_agents.core.weights import Weights
-from parl_agents.data.rollout import Episode
+from parl_agents.data.rollout import Episode, Experience
 
-PREFIX = "opponent_pool/"
+_PREFIX = "opponent_pool/"
 _K = 8.0
 """Elo's K: the most that one game moves the rating."""
 _GAMES = 50
 """Rated games against one opponent, after which the next is drawn."""
 _COUNTERS = ("number", "_member", "_games", "_interval", "_wait")
+
+
+class SelfPlayAgent(TeamAgent):
+    """Its agents take turns, and a policy learns from one of them in each game.
+
+    With a `pool`, some of its games are against its earlier selves.
+    """
+
+    def __init__(self, roster: Roster, pool: OpponentPool | None) -> None:
+        super().__init__(roster)
+        self.pool, self.sides = pool, len(self.policy_of)
+        for policy in self.policies.values():
+            policy.members = 1
+
+    def update(self, experience: Experience) -> dict[str, float]:
+        if self.pool:
+            self.pool.update(experience.episodes)
+            self.rating = self.pool.rating
+        return super().update(experience)
+
+    def actor_weights(self) -> Weights:
+        return self.get_weights() | (self.pool.get_weights() if self.pool else {})
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        if self.pool and any(key.startswith(_PREFIX) for key in weights):
+            self.pool.set_weights(weights)
+        super().set_weights({key: array for key, array in weights.items() if not key.startswith(_PREFIX)})
+
+    def get_state(self) -> Weights:
+        return super().get_state() | (self.pool.get_state() if self.pool else {})
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        super().set_state(state)
+        if self.pool:
+            self.pool.set_state(state)
 
 
 def expected_score(rating: float, other: float) -> float:
@@ -64,10 +100,10 @@ class OpponentPool:
 
     def get_weights(self) -> Weights:
         """What actors need: the opponent that is loaded."""
-        return _under(PREFIX, _weights(self.policies) | {"number": np.array(self.number)})
+        return _under(_PREFIX, _weights(self.policies) | {"number": np.array(self.number)})
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        own = _from(PREFIX, weights)
+        own = _from(_PREFIX, weights)
         if (number := int(own["number"])) != self.number:
             self.number = number
             _load(self.policies, own)
@@ -80,10 +116,10 @@ class OpponentPool:
         }
         for k, snapshot in enumerate(self._snapshots):
             state |= _under(f"{k}/", snapshot)
-        return _under(PREFIX, state)
+        return _under(_PREFIX, state)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        if not (own := _from(PREFIX, state)):  # The run had no pool so far, so this one begins empty.
+        if not (own := _from(_PREFIX, state)):  # The run had no pool so far, so this one begins empty.
             return
         vars(self).update(zip(_COUNTERS, own["counters"].tolist(), strict=True))
         self._ratings, self.rating = own["ratings"].tolist(), next(iter(own["rating"].tolist()), None)

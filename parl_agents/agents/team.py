@@ -4,52 +4,50 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents import self_play
 from parl_agents.agents.acting import NO_MASK, ActingAgent
 from parl_agents.agents.fixed import Fixed
 from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.policy_map import PolicyMap
 from parl_agents.agents.preprocessing import PREFIX
 from parl_agents.core.weights import ATTRIBUTES, Weights
-from parl_agents.data.rollout import Experience
-from parl_agents.data.steps import PolicyInput, Step
+from parl_agents.data.rollout import Experience, PolicyInput, Step
 from parl_agents.envs.views import Views
 from parl_agents.errors import InputError, unknown
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions, observations
-from parl_agents.settings.policy import SETTINGS
+from parl_agents.settings.models import SETTINGS
+
+
+class Roster(NamedTuple):
+    """Who acts for each agent of an environment."""
+
+    policies: Mapping[str, ActingAgent]
+    trained: Mapping[str, str]
+    """The name of each agent's policy in training. Afterwards, a fixed agent may take a learner's place."""
+    fixed: Mapping[str, Fixed]
+    views: Views
+    observation_space: Any
+    action_space: Any
 
 
 class TeamAgent(LearningAgent):
-    """Takes and gives dicts by agent. Its spaces are Dicts by agent too."""
+    """Acts for several agents. It takes and gives dicts by agent, and its spaces are Dicts by agent too."""
 
-    def __init__(
-        self,
-        policies: Mapping[str, ActingAgent],
-        policy_of: Mapping[str, str],
-        fixed: Mapping[str, Fixed],
-        views: Views,
-        observation_space: Any,
-        action_space: Any,
-        *,
-        takes_turns: bool = False,
-        pool: self_play.OpponentPool | None = None,
-    ) -> None:
-        """If the agents take turns, a policy learns from one of them in each game."""
+    def __init__(self, roster: Roster) -> None:
+        policies, trained, fixed, self._views, self.observation_space, self.action_space = roster
         super().__init__(_Algorithms(policies))
-        self._policies, self._policy_of = dict(policies), dict(policy_of)
-        self.observation_space, self.action_space = observation_space, action_space
-        self._views, self._fixed, self.pool = views, fixed, pool
-        self._policy_map, self.sides = PolicyMap(self), len(policy_of) if takes_turns else 1
+        self._policies, self._fixed = dict(policies), fixed
+        self._policy_of = {agent: policy for agent, policy in trained.items() if agent not in fixed}
+        self._policy_map, action_space = PolicyMap(self), self.action_space
         for name, policy in policies.items():
-            policy.members = 1 if takes_turns else list(policy_of.values()).count(name)
+            policy.members = list(self._policy_of.values()).count(name)
         for name, one in fixed.items():
             # Like a learner's with the same actions, so that they can stand in one batch.
             if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
@@ -120,8 +118,6 @@ class TeamAgent(LearningAgent):
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Each policy learns from its own agents. With several, their names lead the metrics' names."""
-        if self.pool:
-            self.pool.update(experience.episodes)
         parts = {name: part for name, part in experience.by_policy.items() if part.steps}
         with contextlib.ExitStack() as stack:
             for policy in (self.policies[name] for name in parts if len(parts) > 1):
@@ -138,21 +134,8 @@ class TeamAgent(LearningAgent):
             prefix + key: array for prefix, one in self._parts() for key, array in one.get_weights().items()
         }
 
-    def actor_weights(self) -> Weights:
-        return self.get_weights() | (self.pool.get_weights() if self.pool else {})
-
-    def get_state(self) -> Weights:
-        return super().get_state() | (self.pool.get_state() if self.pool else {})
-
-    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        super().set_state(state)
-        if self.pool:
-            self.pool.set_state(state)
-
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        if self.pool and any(key.startswith(self_play.PREFIX) for key in weights):
-            self.pool.set_weights(weights)
-        weights = {key: weights[key] for key in weights if not key.startswith((self_play.PREFIX, SETTINGS))}
+        weights = {key: weights[key] for key in weights if key != SETTINGS}
         differing = self.get_weights().keys() ^ weights.keys()  # Each policy checks its own preprocessing.
         if odd := sorted(key for key in differing if f"/{ATTRIBUTES}" not in key and f"/{PREFIX}" not in key):
             raise InputError(f"The weights are of other policies: only one side has {', '.join(odd[:3])}.")

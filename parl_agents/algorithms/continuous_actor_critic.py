@@ -21,7 +21,7 @@ from parl_agents.errors import InputError
 from parl_agents.models import noise
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.outputs import check_shape
-from parl_agents.settings.continuous import ControlSettings
+from parl_agents.settings.off_policy import ControlSettings
 
 _Settings = TypeVar("_Settings", bound=ControlSettings)
 

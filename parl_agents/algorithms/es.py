@@ -14,7 +14,7 @@ from parl_agents.algorithms.learner import Learner
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.rollout import Rollout, Trial
-from parl_agents.settings.evolution import ESSettings
+from parl_agents.settings.algorithms import ESSettings
 
 
 def centered_ranks(returns: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from paddle import nn
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.models.built_in import declares_compilable, is_compilable
 from parl_agents.models.joint import JointModel, MemberModel
-from parl_agents.settings.joint import JointSettings
+from parl_agents.settings.off_policy import JointSettings
 
 _Settings = TypeVar("_Settings", bound=JointSettings)
 

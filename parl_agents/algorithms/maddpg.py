@@ -21,7 +21,7 @@ from parl_agents.models.distributions import Categorical, masked
 from parl_agents.models.heads import middle_and_radius
 from parl_agents.models.joint import CentralCritics
 from parl_agents.models.outputs import check_shape
-from parl_agents.settings.joint import MADDPGSettings
+from parl_agents.settings.off_policy import MADDPGSettings
 
 
 class _Actor(OffPolicy[MADDPGSettings]):

@@ -13,7 +13,7 @@ from parl_agents.algorithms.continuous_actor_critic import q_values
 from parl_agents.algorithms.sac import SAC
 from parl_agents.backend.gradients import value_and_grad
 from parl_agents.models.distributions import squashed_sample
-from parl_agents.settings.oac import OACSettings
+from parl_agents.settings.off_policy import OACSettings
 
 
 class OAC(SAC):

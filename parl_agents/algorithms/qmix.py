@@ -15,7 +15,7 @@ from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.joint import Mixer, Sum
 from parl_agents.models.outputs import check_shape
-from parl_agents.settings.joint import QMIXSettings
+from parl_agents.settings.off_policy import QMIXSettings
 
 
 class _Member(DQN):

@@ -17,7 +17,7 @@ from parl_agents.errors import InputError
 from parl_agents.models.distributions import squashed_sample
 from parl_agents.models.off_policy import SACModel
 from parl_agents.models.outputs import check_shape
-from parl_agents.settings.continuous import SACSettings
+from parl_agents.settings.off_policy import SACSettings
 
 
 class SAC(ContinuousActorCritic[SACSettings]):

@@ -12,7 +12,7 @@ from parl_agents.core.bases import Hooks
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models import noise
 from parl_agents.models.off_policy import TD3Model
-from parl_agents.settings.continuous import TD3Settings
+from parl_agents.settings.off_policy import TD3Settings
 
 
 class TD3(ContinuousActorCritic[TD3Settings]):

@@ -11,7 +11,7 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
-from parl_agents import _private_files
+from parl_agents import _files
 from parl_agents.errors import InputError
 
 KeyChoice = str | os.PathLike[str] | Literal[False] | None
@@ -37,7 +37,7 @@ class Key:
 
 def default_file() -> Path:
     """Return the path of the key file that is used unless another is named."""
-    if not (path := _private_files.in_config_folder("cluster.key")).is_absolute():
+    if not (path := _files.in_config_folder("cluster.key")).is_absolute():
         raise InputError("There is no home folder for the cluster's key. Name its file with --key.")
     return path
 
@@ -57,7 +57,7 @@ def make(path: Path) -> None:
     """Write a random secret to `path`, unless there is a file."""
     try:
         if not path.exists():  # Its folder may be read-only, as in a container.
-            _private_files.create(path, f"{secrets.token_hex(32)}\n".encode())
+            _files.create(path, f"{secrets.token_hex(32)}\n".encode())
     except OSError as error:
         raise InputError(f"Cannot make the key file {path}: {error.strerror}. Name one with --key.") from None
 

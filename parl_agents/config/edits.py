@@ -6,14 +6,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from parl_agents.config import config_file
+from parl_agents.config import config_file, seals
 from parl_agents.config.config import Config
 from parl_agents.errors import InputError
 from parl_agents.settings.base import PRIVATE
-from parl_agents.storage import seals
-from parl_agents.storage.run_folder import RunFolder
 
-_OF_THE_TASK = (
+OF_THE_TASK = (
     "env",
     "env_kwargs",
     "wrappers",
@@ -28,7 +26,7 @@ _OF_LEARNING_ALONE = ("precision", "latent_loss_coeff", "latent_kl_coeff")
 
 def checksums(config: Config) -> dict[str, int | str]:
     """For a checkpoint to keep. Settings that may hold a secret get a signature, which reveals nothing."""
-    watched = (*_of_the_policy(config), *_OF_THE_TASK, "entropy_coeff")
+    watched = (*_of_the_policy(config), *OF_THE_TASK, "entropy_coeff")
     return {
         key: _signature(key, value) if key in PRIVATE and value else _crc(key, value)
         for key, value in config.flat().items()
@@ -38,32 +36,15 @@ def checksums(config: Config) -> dict[str, int | str]:
 
 def of_the_task(config: Config, state: Mapping[str, Any]) -> list[str]:
     """The settings of the task that have changed since the checkpoint with this `state`."""
-    return [key for key in _edited(config, state) if key in _OF_THE_TASK]
+    return [key for key in edited(config, state) if key in OF_THE_TASK]
 
 
 def check_policy(config: Config, state: Mapping[str, Any]) -> None:
     """Refuse an edit with which the checkpoint's weights would be another policy."""
-    if edited := [key for key in _edited(config, state) if key in _of_the_policy(config)]:
+    if changed := [key for key in edited(config, state) if key in _of_the_policy(config)]:
         raise InputError(
-            f"{edited[0]} was edited in config.yaml, but the weights were learned with the old value. "
-            f"Put that back. To change it, begin a new run with {edited[0]} and init_from set."
-        )
-
-
-def check_resume(config: Config, state: Mapping[str, Any], folder: RunFolder) -> None:
-    """Refuse an edit that a resumed run could not honour."""
-    check_policy(config, state)
-    if not config.replay:
-        return
-    if "entropy_coeff" in _edited(config, state):
-        raise InputError(
-            "entropy_coeff was edited in config.yaml, but it is only the initial temperature, and the "
-            "checkpoint has a later one. Put the old value back. A callback can set alg.entropy_coeff."
-        )
-    if (edited := of_the_task(config, state)) and (files := sorted(folder.root.glob("replay*"))):
-        raise InputError(
-            f"{edited[0]} has changed since the checkpoint, and the replay buffer is of the old task. "
-            f"Put the old value back, or move {files[0]} away to go on with an empty buffer."
+            f"{changed[0]} was edited in config.yaml, but the weights were learned with the old value. "
+            f"Put that back. To change it, begin a new run with {changed[0]} and init_from set."
         )
 
 
@@ -71,7 +52,8 @@ def _of_the_policy(config: Config) -> set[str]:
     return {*type(config.network).model_fields, *_OF_THE_INPUTS} - {*_OF_LEARNING_ALONE}
 
 
-def _edited(config: Config, state: Mapping[str, Any]) -> list[str]:
+def edited(config: Config, state: Mapping[str, Any]) -> list[str]:
+    """Return the watched settings that have changed since the checkpoint with this `state`."""
     flat = config.flat()
 
     def differs(key: str, earlier: int | str) -> bool:

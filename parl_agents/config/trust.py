@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from parl_agents._references import NOT_IMPORTABLE, resolve
+from parl_agents.config import seals
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, EnvSettings, RunSettings, TeamSettings
 from parl_agents.settings.models import ModelSettings
-from parl_agents.storage import seals
 
 ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 _PLACES = (*CLUSTER_SETTINGS, "dataset", "init_from")

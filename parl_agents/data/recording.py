@@ -1,4 +1,4 @@
-"""What actors record of each step for a replay buffer, beyond what every rollout has."""
+"""What actors record of each step for hindsight replay."""
 
 from __future__ import annotations
 
@@ -10,17 +10,6 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.settings.off_policy import OffPolicySettings
-
-
-def for_replay(settings: Any, state: Nest, step: Any) -> dict[str, Nest]:
-    """Extras of a rollout, from the memory before an `EnvStep` and from that step."""
-    if not isinstance(settings, OffPolicySettings):
-        return {}
-    extras = {"state": state} if nests.leaves(state) else {}
-    if step.observed.present is not None:  # For the joint view of a team.
-        extras |= {"present": step.observed.present, "over": step.over}
-    return extras | outcome(step) if getattr(settings, "hindsight", False) else extras
 
 
 def outcome(step: Any) -> dict[str, Nest]:

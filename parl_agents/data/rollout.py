@@ -1,4 +1,4 @@
-"""What actors hand to the learner."""
+"""What goes into a step of acting and comes out of it, and what actors hand to the learner."""
 
 from __future__ import annotations
 
@@ -120,45 +120,29 @@ def final_rows(truncated: np.ndarray) -> np.ndarray:
     return np.where(truncated, np.cumsum(truncated).reshape(truncated.shape) - 1, -1)
 
 
-class _Totals(NamedTuple):
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode. On Atari, that is a whole game."""
+
     score: float
-    """The sum of the raw rewards. With several agents, the mean over those that took part."""
+    """The sum of the raw rewards. With several agents, the mean over the learners that took part."""
     length: int
-
-
-class Episode(_Totals):
-    """A finished episode; on Atari, a whole game. It unpacks as `score, length`."""
-
-    scores: Mapping[str, float] = {}
+    scores: Mapping[str, float] = field(default_factory=dict)
     """With several agents, the return of each."""
-    info: Mapping[str, float] = {}
-    """From its last `info`: the keys in `log_info`, and `is_success`."""
+    info: Mapping[str, float] = field(default_factory=dict)
+    """The metrics in its last `info`: the keys in `log_info`, and `is_success`."""
     outcome: int | None = None
-    """Of a turn-based game: 1 if the learner's return beat all others, -1 if one beat it, and else 0."""
+    """In a turn-based game: 1 if the learner's return beat all others, -1 if one beat it, and else 0."""
     opponent: int | None = None
     """In self-play, the number of the earlier policy that it was played against throughout."""
 
-    def having(self, **fields: Any) -> Episode:
-        """A copy with these fields changed."""
-        new = Episode(fields.pop("score", self.score), self.length)
-        vars(new).update(vars(self), **fields)
-        return new
-
 
 class Trial(NamedTuple):
-    """Two episodes of evolution strategies: with the noise of `seed` added to the weights, and subtracted."""
+    """Two returns in evolution strategies: with the noise of `seed` added to the weights, and subtracted."""
 
     seed: int
     plus: float
     minus: float
-
-
-class Learned(NamedTuple):
-    """An algorithm after an update that the actors made among themselves."""
-
-    weights: dict[str, np.ndarray]
-    state: dict[str, np.ndarray]
-    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -171,23 +155,28 @@ class Experience:
     lag: float = 0.0
     """By how many updates the acting weights trailed the learner's, on average."""
     rollouts: list[Rollout] = field(default_factory=list)
-    gradients: list[tuple[np.ndarray, dict[str, float]]] = field(default_factory=list)
-    """In place of rollouts, where actors compute the gradients: each with its metrics."""
+    batches: list[Any] = field(default_factory=list)
+    """What a family's source gives in place of rollouts, such as gradients or minibatches."""
     statistics: list[dict[str, Any]] = field(default_factory=list)
     """The moments of what each actor saw, for the normalisers."""
     by_policy: dict[str, Experience] = field(default_factory=dict)
     """With several agents, the three lists above stand here, for each policy."""
     warnings: list[str] = field(default_factory=list)
     """About the environment, from an actor in another process."""
-    trials: list[Trial] = field(default_factory=list)
-    """In place of rollouts, in evolution strategies."""
-    learned: Learned | None = None
-    """In place of rollouts, where the actors have learned from them."""
+
+    def parts(self) -> dict[str, Experience]:
+        """Return each policy's experience. A lone agent's policy has the name `""`."""
+        return self.by_policy or {"": self}
+
+    def with_parts(self, fields: Callable[[str, Experience], dict[str, Any]]) -> Experience:
+        """Return a copy in which each policy's part has the values that `fields(name, part)` gives."""
+        parts = {name: dataclasses.replace(one, **fields(name, one)) for name, one in self.parts().items()}
+        return dataclasses.replace(self, by_policy=parts) if self.by_policy else parts[""]
 
     @staticmethod
     def join(parts: Sequence[Experience]) -> Experience:
         """The experience of several actors as one."""
-        lists = ("episodes", "rollouts", "gradients", "statistics", "trials")
+        lists = ("episodes", "rollouts", "batches", "statistics")
         joined: dict[str, Any] = {
             name: [item for part in parts for item in getattr(part, name)] for name in lists
         }
@@ -196,3 +185,39 @@ class Experience:
             name: Experience.join([part.by_policy[name] for part in parts]) for name in parts[0].by_policy
         }
         return Experience(steps=sum(part.steps for part in parts), lag=lag, by_policy=by_policy, **joined)
+
+
+class Step(NamedTuple):
+    """What `act` gives for a batch. With several agents, each field is a dict by agent."""
+
+    action: Nest
+    """Ready for `env.step`."""
+    state: Nest
+    """The memory to pass to the next call."""
+    info: dict[str, Nest]
+    """What the model shows. Unless greedy, also `value`, `dist_params`, `sampled_action`, `log_prob`."""
+
+
+class PolicyInput(NamedTuple):
+    """One agent's checked inputs, for a batch."""
+
+    obs: Nest
+    first: np.ndarray
+    state: Nest
+    action_mask: np.ndarray | None
+    present: np.ndarray | None = None
+    """None if it is in every row."""
+
+
+class ActionOutput(NamedTuple):
+    action: Nest
+    """Ready for `env.step`."""
+    sampled: Nest
+    """Flat, counted from zero, and not clipped."""
+    state: Nest
+    info: dict[str, Nest]
+
+    def as_step(self, greedy: bool) -> Step:
+        return Step(
+            self.action, self.state, self.info if greedy else self.info | {"sampled_action": self.sampled}
+        )

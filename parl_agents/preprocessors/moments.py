@@ -1,4 +1,4 @@
-"""A mean and a variance that can be merged exactly."""
+"""The statistics of normalisers: moments that merge exactly, and clipping that keeps outliers out of them."""
 
 from __future__ import annotations
 
@@ -34,3 +34,35 @@ class Moments(NamedTuple):
         share, shift = other.samples / samples, other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * shift**2
         return Moments(samples, self.mean + share * shift, variance)
+
+
+CLIP = 10.0
+"""A standardised number is clipped to ± this, both for the model and for the statistics."""
+
+
+def winsorized(samples: np.ndarray, centre: np.ndarray | None, spread: np.ndarray) -> np.ndarray:
+    """Return `samples` [N, ...], clipped to `CLIP` times the `spread` around the `centre`.
+
+    These are the mean and the standard deviation so far. Where they are not known yet, the samples' own
+    median and `_bulk` serve. Clipped values still widen the spread if they make up more than 1 / CLIP² of
+    the samples, so the statistics follow a real change of scale.
+    """
+    if not len(samples):
+        return samples
+    columns, spread = samples.reshape(len(samples), -1), spread.flatten()
+    centre = np.median(columns, 0).astype(np.float64) if centre is None else centre.ravel()
+    unknown = np.flatnonzero(spread == 0)
+    deviations = np.abs(columns[:, unknown] - centre[unknown])
+    for k in np.flatnonzero(deviations.any(0)):
+        spread[unknown[k]] = _bulk(deviations[:, k])
+    return columns.clip(centre - CLIP * spread, centre + CLIP * spread).reshape(samples.shape)
+
+
+def _bulk(deviations: np.ndarray) -> float:
+    """The largest deviation that is left without the top quarter, or in a large batch the top 1%.
+
+    Zeros do not count, so that a number which is mostly idle is judged by the steps in which it is not.
+    """
+    ordered = np.sort(deviations[deviations > 0])
+    left_out = max(min(len(ordered) // 4, 256), len(ordered) // 100)
+    return ordered[-1 - left_out]

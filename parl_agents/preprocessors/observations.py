@@ -11,8 +11,7 @@ from gymnasium.spaces import Box
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
-from parl_agents.preprocessors.moments import Moments
-from parl_agents.preprocessors.winsorizing import CLIP, winsorized
+from parl_agents.preprocessors.moments import CLIP, Moments, winsorized
 from parl_agents.settings.groups import AgentSettings
 
 FLOAT64 = "preprocessing/float64"
@@ -47,7 +46,7 @@ class ObservationPreprocessor:
     ) -> None:
         self._nest, self._sets, self._upload = spaces.as_nest(space), sets or {}, upload
         self._spaces = nests.named_leaves(self._nest, "obs")
-        self._is_invariant, self._scale = settings.unit_invariant, settings.observation_scale
+        self._scale = settings.observation_scale
         self._running: list[str] = []
         self._frames: list[str] = []
         self._scaled: list[str] = []
@@ -78,9 +77,7 @@ class ObservationPreprocessor:
     @property
     def needs_float64(self) -> bool:
         """Whether a number is in use that varies too little for float32 at its size, as a timestamp does."""
-        return self._is_invariant and any(
-            (self._spread(path) > self._spread(path, in_float32=True)).any() for path in self._running
-        )
+        return any((self._spread(path) > self._spread(path, in_float32=True)).any() for path in self._running)
 
     def __call__(self, obs: nests.Nest) -> nests.Nest:
         """`obs` may have any leading axes."""
@@ -127,9 +124,7 @@ class ObservationPreprocessor:
             self.normalizers[path] = Normalizer(mean.astype(np.float32), np.float32(1 / spread), None)
 
     def _standardizing(self, path: str) -> np.ndarray:
-        """The factor. If it is to be invariant, it is 0 for a number that has not varied."""
-        if not self._is_invariant:
-            return 1 / np.sqrt(self.moments[path].variance + 1e-8)
+        """Return the factor that standardises each number. It is 0 for one that has not varied."""
         spread = self._spread(path)
         return 1 / np.where(spread > 0, spread, np.inf)
 

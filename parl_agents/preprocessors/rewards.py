@@ -42,28 +42,28 @@ class Extremes(NamedTuple):
 class RewardScaler:
     """Divides rewards by the size of the running discounted return G.
 
-    That size is G's standard deviation. If `invariant`, it is E[G²] / E[|G|] instead, which is the size of
-    the returns that are not zero, however rare or alike they are.
+    That size is E[G²] / E[|G|], which is the size of the returns that are not zero, however rare or alike
+    they are.
 
     G is computed from winsorised rewards: the two largest so far count as the third largest. So one bad
     reading cannot shrink all other rewards, while a rare large reward sets the scale once it has recurred.
     """
 
-    def __init__(self, gamma: float, invariant: bool = False) -> None:
-        self._gamma, self._is_invariant = gamma, invariant
+    def __init__(self, gamma: float) -> None:
+        self._gamma = gamma
         self.moments, self.extremes = Moments.empty(()), Extremes.of(np.zeros(0))
         self.returns = np.zeros(1)
         """The running return of each open episode of the actor that this scaler measures."""
 
     def __call__(self, reward: np.ndarray) -> np.ndarray:
-        size, unit = self._size_and_unit()
+        size = self._size()
         limit = _LIMIT * max(size, self.extremes.recurring)
-        return reward.clip(-limit, limit) / unit
+        return reward.clip(-limit, limit) / (size / _TYPICAL_RETURN)
 
     @property
     def unit(self) -> float:
         """What rewards are divided by."""
-        return self._size_and_unit()[1]
+        return self._size() / _TYPICAL_RETURN
 
     def measure(
         self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray
@@ -73,30 +73,23 @@ class RewardScaler:
         returns = np.empty(reward.shape)
         for t in range(len(reward)):
             self.returns = returns[t] = reward[t] + self._gamma * self.returns * ~first[t]
-        return {RETURN: self._moments_of(returns[valid]), REWARD: extremes}
+        return {RETURN: Moments.of(np.abs(returns[valid])), REWARD: extremes}
 
     def measure_unordered(self, reward: np.ndarray) -> dict[str, Moments | Extremes]:
         """Without an order, a return is taken for a discounted sum of independent rewards."""
         reward, extremes = self._winsorized(reward)
         horizon = 1 / max(1 - self._gamma**2, 1e-4)
-        return {RETURN: self._moments_of(reward * math.sqrt(horizon)), REWARD: extremes}
+        return {RETURN: Moments.of(np.abs(reward * math.sqrt(horizon))), REWARD: extremes}
 
-    def _size_and_unit(self) -> tuple[float, float]:
-        """The size of the usual return, and the divisor of rewards."""
+    def _size(self) -> float:
+        """Return the size of the usual return."""
         samples, mean, variance = map(float, self.moments)
-        if not (square := bool(samples) * (mean**2 + variance)):
-            # No reward has recurred yet, so the smallest that has come is the best guess.
-            size = float(min(filter(None, self.extremes.largest), default=1.0))
-            return size, size / _TYPICAL_RETURN
-        if self._is_invariant:
-            return square / mean, square / mean / _TYPICAL_RETURN
-        size = math.sqrt(square)
-        return size, max(math.sqrt(variance), size / 10)  # Returns that are all alike have no spread.
+        if samples and mean:
+            return (mean**2 + variance) / mean
+        # No reward has recurred yet, so the smallest that has come is the best guess.
+        return float(min(filter(None, self.extremes.largest), default=1.0))
 
     def _winsorized(self, reward: np.ndarray) -> tuple[np.ndarray, Extremes]:
         extremes = Extremes.of(reward)
         limit = self.extremes.merge(extremes).recurring
         return reward.clip(-limit, limit), extremes
-
-    def _moments_of(self, returns: np.ndarray) -> Moments:
-        return Moments.of(np.abs(returns) if self._is_invariant else returns)

@@ -1,6 +1,6 @@
 # SAC and TD3. Half an update a step on 128 steps costs a third of the papers' one on 256.
 extends: _off_policy
-layers:
+sections:
   default:
     steps: 100_000
     minibatch_size: 128
@@ -9,7 +9,6 @@ layers:
     n_step: 3
     learning_starts: 5_000
     scale_rewards: true
-    unit_invariant: true
     correlated_noise: 0.75
   built-in-model:
     normalize_observations: true

@@ -1,13 +1,13 @@
 # QMIX and MADDPG.
 extends: _off_policy
-layers:
+family: parl_agents.families:JointFamily
+sections:
   default:
     steps: 200_000
     num_envs: 16
     hidden_sizes: [128, 128]
     precision: float32
     scale_rewards: true
-    unit_invariant: true
     buffer_size: 200_000
     minibatch_size: 128
     updates_per_step: 0.0625

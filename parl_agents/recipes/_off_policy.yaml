@@ -1,5 +1,6 @@
 extends: _shared
-layers:
+family: parl_agents.families:ReplayFamily
+sections:
   default:
     num_envs: 4
     rollout_steps: 16

@@ -1,5 +1,6 @@
 extends: _shared
-layers:
+family: parl_agents.families:OfflineFamily
+sections:
   default:
     steps: 20_000
     eval_every: 2_000
@@ -9,7 +10,6 @@ layers:
     precision: mixed
     learning_rate: 1.0e-3
     learning_rate_schedule: cosine
-    unit_invariant: true
   built-in-model:
     normalize_observations: true
   pixels:

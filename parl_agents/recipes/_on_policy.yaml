@@ -1,9 +1,9 @@
 # What a recipe extends unless it names another.
 extends: _shared
-layers:
+family: parl_agents.families:OnPolicyFamily
+sections:
   default:
     stagger_episodes: true
-    unit_invariant: true
   continuous:
     normalize_observations: true
     scale_rewards: true
@@ -12,8 +12,6 @@ layers:
   mujoco: &lockstep
     stagger_episodes: false
   classic: *lockstep
-  atari:
-    stagger_episodes: false
-    unit_invariant: false
+  atari: *lockstep
 search:
   gamma: [0.9, 0.95, 0.98, 0.99, 0.995]

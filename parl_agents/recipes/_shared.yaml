@@ -1,5 +1,5 @@
-# Layers that every algorithm has. An algorithm's own layer of the same name wins.
-layers:
+# Sections that every algorithm has. An algorithm's own section of the same name wins.
+sections:
   pixels:
     frame_normalization: scale
   atari:

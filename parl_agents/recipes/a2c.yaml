@@ -1,6 +1,6 @@
-algorithm: parl_agents.algorithms.a2c:A2C
-settings: parl_agents.settings.algorithms:A2CSettings
-layers:
+algorithm: parl_agents.algorithms:A2C
+settings: parl_agents.settings:A2CSettings
+sections:
   default:
     steps: 200_000
     num_envs: 8

@@ -1,6 +1,6 @@
-algorithm: parl_agents.algorithms.a3c:A3C
-settings: parl_agents.settings.algorithms:A3CSettings
-layers:
+algorithm: parl_agents.algorithms:A3C
+settings: parl_agents.settings:A3CSettings
+sections:
   default:
     steps: 200_000
     num_envs: 16

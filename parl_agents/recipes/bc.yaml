@@ -1,6 +1,6 @@
 extends: _offline
-algorithm: parl_agents.algorithms.bc:BC
-settings: parl_agents.settings.offline:BCSettings
-layers:
+algorithm: parl_agents.algorithms:BC
+settings: parl_agents.settings:BCSettings
+sections:
   default:
     steps: 10_000

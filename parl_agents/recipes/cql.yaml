@@ -1,7 +1,7 @@
 extends: _offline
-algorithm: parl_agents.algorithms.cql:CQL
-settings: parl_agents.settings.offline:CQLSettings
-layers:
+algorithm: parl_agents.algorithms:CQL
+settings: parl_agents.settings:CQLSettings
+sections:
   # Scaled rewards are a tenth of those that the paper chose its α and its temperature for.
   default:
     tau: 0.05

@@ -1,5 +1,5 @@
 extends: td3
-layers:
+sections:
   default:
     critics: 1
     target_noise: 0.0

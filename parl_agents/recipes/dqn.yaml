@@ -1,7 +1,7 @@
 extends: _off_policy
-algorithm: parl_agents.algorithms.dqn:DQN
-settings: parl_agents.settings.off_policy:DQNSettings
-layers:
+algorithm: parl_agents.algorithms:DQN
+settings: parl_agents.settings:DQNSettings
+sections:
   default:
     steps: 100_000
     num_envs: 8
@@ -18,7 +18,6 @@ layers:
     final_epsilon: 0.03
     precision: float32
     scale_rewards: true
-    unit_invariant: true
     huber_loss: false
   built-in-model:
     normalize_observations: true
@@ -38,7 +37,6 @@ layers:
     learning_rate: 7.0e-4
     scale_rewards: false
     huber_loss: true
-    unit_invariant: false
     buffer_size: 1_000_000
     num_envs: 16
     actors: 1

@@ -1,8 +1,9 @@
-algorithm: parl_agents.algorithms.es:ES
-settings: parl_agents.settings.evolution:ESSettings
+algorithm: parl_agents.algorithms:ES
+settings: parl_agents.settings:ESSettings
 extends: _shared
+family: parl_agents.families:EvolutionFamily
 # Each actor has one environment, and rollout_steps is the step limit of an episode.
-layers:
+sections:
   default:
     steps: 1_000_000
     num_envs: 1

@@ -1,6 +1,6 @@
-algorithm: parl_agents.algorithms.impala:IMPALA
-settings: parl_agents.settings.algorithms:IMPALASettings
-layers:
+algorithm: parl_agents.algorithms:IMPALA
+settings: parl_agents.settings:IMPALASettings
+sections:
   default:
     steps: 200_000
     num_envs: 8

@@ -1,7 +1,7 @@
 extends: _offline
-algorithm: parl_agents.algorithms.iql:IQL
-settings: parl_agents.settings.offline:IQLSettings
-layers:
+algorithm: parl_agents.algorithms:IQL
+settings: parl_agents.settings:IQLSettings
+sections:
   # Values spread by about τ of a step in each update, so the paper's 0.005 needs its million updates.
   default:
     tau: 0.05

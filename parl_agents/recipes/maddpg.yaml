@@ -1,7 +1,7 @@
 extends: _joint
-algorithm: parl_agents.algorithms.maddpg:MADDPG
-settings: parl_agents.settings.joint:MADDPGSettings
-layers:
+algorithm: parl_agents.algorithms:MADDPG
+settings: parl_agents.settings:MADDPGSettings
+sections:
   default:
     gamma: 0.95
     n_step: 3

@@ -1,5 +1,5 @@
 extends: sac
-algorithm: parl_agents.algorithms.oac:OAC
-settings: parl_agents.settings.oac:OACSettings
+algorithm: parl_agents.algorithms:OAC
+settings: parl_agents.settings:OACSettings
 search:
   delta: [0.5, 4.0, 23.53]

@@ -1,6 +1,6 @@
-algorithm: parl_agents.algorithms.ppo:PPO
-settings: parl_agents.settings.algorithms:PPOSettings
-layers:
+algorithm: parl_agents.algorithms:PPO
+settings: parl_agents.settings:PPOSettings
+sections:
   default:
     steps: 200_000
     num_envs: 16
@@ -121,7 +121,6 @@ layers:
     entropy_coeff: 0.01
     correlated_noise: 0.0
     normalize_observations: false
-    unit_invariant: false
     stagger_episodes: false
   # Without these it balances the pole, and then drifts off the track again.
   classic+gru:

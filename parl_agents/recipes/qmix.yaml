@@ -1,7 +1,7 @@
 extends: _joint
-algorithm: parl_agents.algorithms.qmix:QMIX
-settings: parl_agents.settings.joint:QMIXSettings
-layers:
+algorithm: parl_agents.algorithms:QMIX
+settings: parl_agents.settings:QMIXSettings
+sections:
   default:
     target_update_every: 100
     exploration_steps: 50_000

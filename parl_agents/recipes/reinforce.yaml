@@ -1,7 +1,7 @@
-algorithm: parl_agents.algorithms.reinforce:REINFORCE
-settings: parl_agents.settings.algorithms:REINFORCESettings
+algorithm: parl_agents.algorithms:REINFORCE
+settings: parl_agents.settings:REINFORCESettings
 # num_envs is the number of episodes in an update, and rollout_steps their step limit.
-layers:
+sections:
   default:
     steps: 500_000
     num_envs: 10

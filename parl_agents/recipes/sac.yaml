@@ -1,7 +1,7 @@
 extends: _control
-algorithm: parl_agents.algorithms.sac:SAC
-settings: parl_agents.settings.continuous:SACSettings
-layers:
+algorithm: parl_agents.algorithms:SAC
+settings: parl_agents.settings:SACSettings
+sections:
   default:
     entropy_coeff: 0.01
     policy_delay: 2

@@ -1,7 +1,7 @@
 extends: _control
-algorithm: parl_agents.algorithms.td3:TD3
-settings: parl_agents.settings.continuous:TD3Settings
-layers:
+algorithm: parl_agents.algorithms:TD3
+settings: parl_agents.settings:TD3Settings
+sections:
   default:
     exploration_noise: 0.4
   # A faster actor settles on its first find, such as a cheetah that runs on its back.

@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, PlainSerializer
+from pydantic import AfterValidator, Field, PlainSerializer, field_validator
 
 from parl_agents import schedules
 from parl_agents._references import NOT_IMPORTABLE, name_of
 from parl_agents.errors import InputError
-from parl_agents.settings.base import Count, Fraction, NonNegative, Positive, Settings
+from parl_agents.settings.base import (
+    Count,
+    Fraction,
+    Ineffective,
+    Integer,
+    NonNegative,
+    Positive,
+    RunContext,
+    Settings,
+)
 from parl_agents.settings.models import ModelSettings, NetworkSettings
 
 OPTIMIZERS = ("adam", "adamw", "rmsprop")
@@ -39,9 +48,6 @@ Schedule = Annotated[Literal["constant", "linear", "cosine"] | _Pieces | _Functi
 class AlgorithmSettings(Settings):
     """Every algorithm"""
 
-    whole_episodes: ClassVar[bool] = False
-    keeps_envs_per_actor: ClassVar[bool] = False
-    """If a resumed run gets other `actors`, each has as many environments as before."""
     model_settings: ClassVar[type[NetworkSettings]] = NetworkSettings
     """Those of its built-in model."""
     action_kind: ClassVar[str] = "any actions"
@@ -74,6 +80,14 @@ class AlgorithmSettings(Settings):
         """Whether these actions are of `action_kind`."""
         return True
 
+    def without_effect(self, run: RunContext) -> Ineffective:
+        if not self.correlated_noise:
+            yield "noise_steps", "without correlated_noise"
+        elif run.settings.get("distribution") == "beta" and all(run.is_continuous):
+            yield "correlated_noise noise_steps", "on a Beta distribution"
+        if self.optimizer not in OPTIMIZERS:
+            yield "optimizer_epsilon", "on an optimizer factory, which sets its own"
+
     def check_intent(self, given: Collection[str]) -> None:
         """For a new run: refuse what is valid, but hardly what the user meant by the `given` settings."""
         for name, pieces in self:
@@ -90,6 +104,8 @@ class OnPolicySettings(AlgorithmSettings):
     """Every on-policy algorithm"""
 
     model_settings = ModelSettings
+    whole_episodes: ClassVar[bool] = False
+    """Whether each column of a rollout is one episode, from its start to its end."""
 
     entropy_coeff: NonNegative = 0.01
     """Coefficient of the entropy bonus, before its schedule."""
@@ -152,8 +168,6 @@ class PPOSettings(_MinibatchSettings):
     """Early stopping: end an update once a minibatch's approximate KL divergence passes this."""
     recompute_advantages: bool = False
     """Estimate the advantages anew before each epoch."""
-    actor_values: bool = True
-    """Actors record their values, which saves the learner a pass. If false, they skip what they can."""
 
 
 class REINFORCESettings(OnPolicySettings):
@@ -165,3 +179,32 @@ class REINFORCESettings(OnPolicySettings):
     """Centre the returns, less any baseline, in each batch, and divide them by their running deviation."""
     baseline: bool = False
     """Subtract a learned state-value baseline from each return."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not self.baseline:
+            yield "vf_loss_coeff", "without baseline=true"
+
+
+class ESSettings(AlgorithmSettings):
+    """Evolution strategies"""
+
+    model_settings = ModelSettings
+
+    gamma: Fraction = 1.0
+    """Discount factor γ of the returns that are ranked."""
+    population: Annotated[Integer, Field(ge=2)] = 32
+    """Perturbed policies in an update, in mirrored pairs. Each plays once in its actor's environments."""
+    noise_scale: Positive = 0.05
+    """σ: the standard deviation of the noise on each weight."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield "correlated_noise noise_steps", "in evolution strategies, which sample no actions"
+        yield from super().without_effect(run)
+
+    @field_validator("population")
+    @classmethod
+    def _is_even(cls, population: int) -> int:
+        if population % 2:
+            raise ValueError("Input should be even, as the noise is mirrored")
+        return population

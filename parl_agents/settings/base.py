@@ -5,16 +5,16 @@ from __future__ import annotations
 import enum
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pydantic
 from pydantic import BeforeValidator
 
 from parl_agents.errors import InputError
-from parl_agents.settings.sb3_names import unknown_setting
+from parl_agents.settings.other_names import unknown_setting
 
 _Group = TypeVar("_Group", bound="Settings")
 _WRITTEN_NUMBER = re.compile(r"([-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)([kKM]?)")
@@ -98,12 +98,32 @@ NonNegative = Annotated[Number, pydantic.Field(ge=0)]
 Fraction = Annotated[Number, pydantic.Field(ge=0, le=1)]
 
 
+class RunContext(NamedTuple):
+    """The facts about a run that decide whether one of its settings has an effect."""
+
+    settings: Mapping[str, Any]
+    """All settings of the run, by name."""
+    observations: Sequence[Any]
+    """The fields of the observation space."""
+    is_continuous: Sequence[bool]
+    """For each field of the action space, whether it is a Box."""
+    has_own_model: bool
+
+
+Ineffective = Iterator[tuple[str, str]]
+"""Pairs of settings' names, separated by spaces, and the end of the sentence "That has no effect …"."""
+
+
 class Settings(pydantic.BaseModel):
     """A group of settings. The string under each field is its entry in the manual."""
 
     model_config = pydantic.ConfigDict(
         defer_build=True, extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        """Yield the settings of this group that have no effect in `run`. A user who gives one is refused."""
+        yield from ()
 
     @classmethod
     def parse(cls: type[_Group], values: Mapping[str, Any]) -> _Group:

@@ -8,8 +8,11 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import numpy as np
+from gymnasium.spaces import Box
 from pydantic import Field, ValidationInfo, field_validator
 
+from parl_agents import _spaces as spaces
 from parl_agents._references import NOT_IMPORTABLE, name_of
 from parl_agents.settings.base import (
     Address,
@@ -17,11 +20,13 @@ from parl_agents.settings.base import (
     Count,
     Device,
     Fraction,
+    Ineffective,
     Integer,
     Natural,
     NonNegative,
     Number,
     Positive,
+    RunContext,
     Settings,
 )
 
@@ -231,7 +236,14 @@ class AgentSettings(Settings):
     """The standard deviation that `normalize_observations` gives them, at most 10."""
     scale_rewards: bool = False
     """Divide rewards by the running [size of the discounted return](algorithms.md#units)."""
-    unit_invariant: bool = False
-    """Normalisers give the same numbers [in any units](algorithms.md#units), from the first step on."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
     """uint8 images stay as they are, are divided by 255, or are centred on random play's mean frame."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        images = [one for one in run.observations if spaces.image_shape(one)]
+        if not self.normalize_observations:
+            yield "observation_scale", "without normalize_observations"
+        elif not any(isinstance(one, Box) and one not in images for one in run.observations):
+            yield "observation_scale", "on images and discrete observations"
+        if not any(one.dtype == np.uint8 for one in images):
+            yield "frame_normalization", "without uint8 images"

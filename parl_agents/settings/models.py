@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from parl_agents.settings.base import Count, Integer, NonNegative, Number, Settings
+from parl_agents.errors import InputError
+from parl_agents.settings.base import Count, Ineffective, Integer, NonNegative, Number, RunContext, Settings
+from parl_agents.settings.groups import AgentSettings
 
 
 class NetworkSettings(Settings):
@@ -20,6 +23,15 @@ class NetworkSettings(Settings):
     """Activation of the MLP."""
     precision: Literal["float32", "mixed"] = "float32"
     """`mixed` trains convolutions and ReLU networks with products in bfloat16, on a CPU that has it."""
+
+
+def _unused_by(memory: str) -> Ineffective:
+    if memory == "none":
+        yield "memory_size", "without a memory"
+    if memory != "transformer":
+        yield "memory_window", "without memory=transformer"
+    if memory != "latent":
+        yield "latent_size latent_loss_coeff latent_kl_coeff", "without memory=latent"
 
 
 class _TwoPartSettings(NetworkSettings):
@@ -53,6 +65,13 @@ class ModelSettings(_TwoPartSettings):
     latent_kl_coeff: NonNegative = 0.01
     """Weight of its KL term, beside the squared errors of observation and reward."""
 
+    def without_effect(self, run: RunContext) -> Ineffective:
+        if not any(run.is_continuous):
+            yield "distribution state_dependent_scale initial_log_scale", "on discrete actions"
+        if self.distribution == "beta":
+            yield "state_dependent_scale initial_log_scale", "on a Beta distribution"
+        yield from _unused_by(self.memory)
+
     @field_validator("memory")
     @classmethod
     def _fits_the_encoder(cls, memory: str, others: ValidationInfo) -> str:
@@ -81,6 +100,9 @@ class _ReplayModelSettings(NetworkSettings):
     memory_window: Annotated[Integer, Field(ge=2)] = 16
     """Steps that the transformer sees, the present one included."""
 
+    def without_effect(self, run: RunContext) -> Ineffective:
+        return _unused_by(self.memory)
+
 
 class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """The built-in model of SAC, TD3 and DDPG"""
@@ -100,3 +122,28 @@ class QModelSettings(_ReplayModelSettings):
     """The dueling architecture (Wang et al., 2016)."""
     quantiles: Count = 1
     """Quantiles of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, only the mean."""
+
+
+SETTINGS = "settings.json"
+"""In a file of `agent.save`, the name of the array that holds them as the bytes of JSON."""
+OF_THE_INPUTS = [name for name in AgentSettings.model_fields if name != "scale_rewards"]
+OF_THE_FRAMES = ["frame_size", "frame_stack", "grayscale"]
+_OF_TRAINING = {"precision", "initial_log_scale", "latent_loss_coeff", "latent_kl_coeff"}
+OF_THE_NETWORK = {
+    name for kind in (ModelSettings, ControlModelSettings, QModelSettings) for name in kind.model_fields
+} - _OF_TRAINING
+
+
+def policy_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the network, normaliser and frame settings out of those of a run. None of them names code."""
+    return {key: one for key, one in flat.items() if key in (*OF_THE_INPUTS, *OF_THE_FRAMES, *OF_THE_NETWORK)}
+
+
+def check_alike(stored: Mapping[str, Any], given: Mapping[str, Any], source: str) -> None:
+    """Refuse settings under which every array of `source` would still fit, and be another policy."""
+    for key in ("activation", "distribution", "observation_scale", "frame_normalization"):
+        if key in stored and given.get(key, stored[key]) not in (stored[key], str(stored[key])):
+            raise InputError(
+                f"Cannot use {source}: it learned with {key}={stored[key]}, and with {key}={given[key]} the "
+                f"same weights are another policy. Train with {key}={stored[key]}."
+            )

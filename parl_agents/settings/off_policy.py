@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from gymnasium.spaces import Box, Discrete
 from pydantic import Field, ValidationInfo, field_validator
 
+from parl_agents import _spaces as spaces
 from parl_agents.settings.algorithms import AlgorithmSettings
-from parl_agents.settings.base import Count, Fraction, Natural, Positive
-from parl_agents.settings.models import NetworkSettings, QModelSettings
+from parl_agents.settings.base import (
+    Count,
+    Fraction,
+    Ineffective,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    RunContext,
+)
+from parl_agents.settings.models import (
+    ControlModelSettings,
+    MemberModelSettings,
+    NetworkSettings,
+    QModelSettings,
+)
 
 
 class OffPolicySettings(AlgorithmSettings):
@@ -61,6 +76,15 @@ class OffPolicySettings(AlgorithmSettings):
     def takes(action_space: Any) -> bool:
         return isinstance(action_space, (Discrete, Box))
 
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not self.hindsight:
+            yield "hindsight_fraction", "without hindsight=true"
+        if not self.prioritized:
+            yield "priority_exponent importance_exponent", "without prioritized=true"
+        if not run.has_own_model and run.settings.get("memory", "none") == "none":
+            yield "sequence_length burn_in", "without a memory"
+
 
 class QLearningSettings(OffPolicySettings):
     """DQN, QMIX and VDN"""
@@ -89,3 +113,115 @@ class DQNSettings(QLearningSettings):
 
     huber_loss: bool = True
     """The paper's loss, which suits clipped rewards. False is the squared error, which fits the mean."""
+
+
+class ControlSettings(OffPolicySettings):
+    """SAC, TD3 and DDPG"""
+
+    model_settings = ControlModelSettings
+    action_kind = "one Box of continuous actions with finite bounds"
+
+    critic_learning_rate: Positive | None = None
+    """The critics' learning rate. Unset: `learning_rate`."""
+
+    @staticmethod
+    def takes(action_space: Any) -> bool:
+        return isinstance(action_space, Box) and bool(spaces.bounded(action_space).all())
+
+
+class SACSettings(ControlSettings):
+    """SAC"""
+
+    entropy_coeff: Positive = 0.2
+    """Initial temperature α."""
+    learn_temperature: bool = True
+    """Tune α automatically toward `target_entropy`."""
+    target_entropy: Number | None = None
+    """In nats, of actions between -1 and 1. Unset: minus the action dimension."""
+    policy_delay: Count = 1
+    """Critic updates for each update of the actor and the temperature."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not self.learn_temperature:
+            yield "target_entropy", "without learn_temperature=true"
+
+
+class TD3Settings(ControlSettings):
+    """TD3 and DDPG"""
+
+    exploration_noise: NonNegative = 0.1
+    """Standard deviation of the Gaussian exploration noise, for actions between -1 and 1."""
+    target_noise: NonNegative = 0.2
+    """Standard deviation of the noise of target policy smoothing."""
+    target_noise_clip: NonNegative = 0.5
+    """That noise is clipped to ± this."""
+    policy_delay: Count = 2
+    """Critic updates for each update of the actor and the target networks."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not self.target_noise:
+            yield "target_noise_clip", "without target_noise"
+
+
+class OACSettings(SACSettings):
+    """OAC"""
+
+    beta: NonNegative = 4.66
+    """β_UB: the upper bound on Q is the critics' mean plus this many times half their difference."""
+    delta: NonNegative = 23.53
+    """δ: the KL divergence of the exploring policy from the learned one. 0 is SAC."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if run.settings.get("critics") == 1:
+            yield "beta", "with one critic"
+
+
+class JointSettings(OffPolicySettings):
+    """Every algorithm with centralised training"""
+
+    model_settings = MemberModelSettings
+
+
+class QMIXSettings(QLearningSettings, JointSettings):
+    """QMIX and VDN"""
+
+    model_settings = MemberModelSettings
+
+    mixer: Literal["qmix", "vdn"] = "qmix"
+    """How the agents' values make the team's: by a monotonic network of the state, or as their sum."""
+    mixer_size: Count = 32
+    """Width of the mixing network. Its hypernetwork has twice that."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if self.mixer == "vdn":
+            yield "mixer_size", "with mixer=vdn"
+
+
+class MADDPGSettings(JointSettings):
+    """MADDPG"""
+
+    action_kind = "one Discrete action, or one Box with finite bounds"
+
+    critic_hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(
+        default_factory=lambda: [128, 128]
+    )
+    """Layer widths of each agent's critic."""
+    critic_learning_rate: Positive | None = None
+    """The critics' learning rate. Unset: `learning_rate`."""
+    exploration_noise: NonNegative = 0.1
+    """Standard deviation of the Gaussian noise on continuous actions, for actions between -1 and 1."""
+    output_penalty: NonNegative = 1e-3
+    """Weight of the mean square of the actors' outputs, which keeps softmax and tanh from saturating."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not any(run.is_continuous):
+            yield "exploration_noise", "on discrete actions"
+
+    @staticmethod
+    def takes(action_space: Any) -> bool:
+        return isinstance(action_space, Discrete) or ControlSettings.takes(action_space)

@@ -8,13 +8,13 @@ from gymnasium.spaces import Discrete
 from pydantic import Field
 
 from parl_agents.settings.algorithms import AlgorithmSettings
-from parl_agents.settings.base import Count, Fraction, NonNegative, Number, Positive
-from parl_agents.settings.continuous import ControlSettings
+from parl_agents.settings.base import Count, Fraction, Ineffective, NonNegative, Number, Positive, RunContext
 from parl_agents.settings.models import ModelSettings
+from parl_agents.settings.off_policy import ControlSettings
 
 
 class OfflineSettings(AlgorithmSettings):
-    """BC, IQL and CQL"""
+    """Every offline algorithm"""
 
     needs_rewards: ClassVar[bool] = True
     needs_next_masks: ClassVar[bool] = False
@@ -27,12 +27,26 @@ class OfflineSettings(AlgorithmSettings):
     held_out: Fraction = Field(0.0, lt=1)
     """Share of the episodes that are not learned from, and give `held_out_loss`. Without an env: 0.1."""
 
+    def without_effect(self, run: RunContext) -> Ineffective:
+        name = run.settings["algorithm"]
+        yield "correlated_noise noise_steps", f"in {name}, which samples no actions to learn from"
+        yield from super().without_effect(run)
+        if not self.needs_rewards:
+            yield "gamma scale_rewards clip_rewards", f"in {name}, which reads no rewards"
+
 
 class _LikelihoodSettings(OfflineSettings):
     model_settings = ModelSettings
 
     min_log_scale: Number = -2.0
     """Floor of a Gaussian's free log scale, which a deterministic controller's data would drive to -∞."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not any(run.is_continuous):
+            yield "min_log_scale", "on discrete actions"
+        if run.settings.get("distribution") == "beta":
+            yield "min_log_scale", "on a Beta distribution"
 
 
 class BCSettings(_LikelihoodSettings):
@@ -70,6 +84,11 @@ class CQLSettings(OfflineSettings):
     """Continuous: how many uniform actions, and how many of the policy's, estimate the soft maximum."""
     entropy_coeff: Positive = 1.0
     """Continuous: the initial temperature, which is tuned as in SAC."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not any(run.is_continuous):
+            yield "action_samples entropy_coeff", "on discrete actions"
 
     @staticmethod
     def takes(action_space: Any) -> bool:

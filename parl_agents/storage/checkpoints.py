@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +15,11 @@ from typing import Any, Literal
 import numpy as np
 import safetensors.numpy
 
+from parl_agents import _spaces as spaces
+from parl_agents._files import rename_synced, write_synced
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.storage.files import rename_synced, write_synced
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _INDEX = "checkpoint.json"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 Kind = Literal["step", "best"]
@@ -25,10 +27,18 @@ Kind = Literal["step", "best"]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The content of one checkpoint's folder."""
+
     arrays: dict[str, dict[str, np.ndarray]]
     """By file: `weights`; and in all but the best checkpoint `optimizer`, `position` and so on."""
     state: dict[str, Any]
     """The spaces and the counters."""
+    version: int = FORMAT_VERSION
+
+    @property
+    def spaces(self) -> tuple[Any, Any]:
+        """The observation space and the action space."""
+        return spaces.from_json(self.state["observation_space"]), spaces.from_json(self.state["action_space"])
 
 
 class Checkpoints:
@@ -159,8 +169,37 @@ def _read(path: Path) -> Checkpoint:
         arrays[name] = safetensors.numpy.load(data)
     if "weights" not in arrays:
         raise ValueError("it has no weights")
-    return Checkpoint(arrays, index["state"])
+    return Checkpoint(arrays, index["state"], index["format_version"])
 
 
 def _checksum(state: Any) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
+
+
+_ARRAY = "$array"
+
+
+def split_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """Move the arrays of nested dicts and lists into `arrays`, and return JSON that names them.
+
+    A function stands for what it returns.
+    """
+    if callable(tree):
+        return split_arrays(tree(), arrays)
+    if isinstance(tree, (np.ndarray, np.generic)):
+        arrays[name := str(len(arrays))] = np.array(tree, order="C")
+        return {_ARRAY: name}
+    if isinstance(tree, Mapping):
+        return {key: split_arrays(part, arrays) for key, part in tree.items()}
+    return [split_arrays(part, arrays) for part in tree] if isinstance(tree, (list, tuple)) else tree
+
+
+def join_arrays(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """Undo `split_arrays`."""
+    if isinstance(tree, dict):
+        return (
+            arrays[tree[_ARRAY]]
+            if _ARRAY in tree
+            else {key: join_arrays(part, arrays) for key, part in tree.items()}
+        )
+    return [join_arrays(part, arrays) for part in tree] if isinstance(tree, list) else tree

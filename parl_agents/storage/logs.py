@@ -19,9 +19,9 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.summary import scalar
 
+from parl_agents._files import write_atomic
 from parl_agents.data.rollout import Episode
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.storage import files
 from parl_agents.storage.run_folder import RunFolder
 
 _COLUMNS = ("steps", "seconds", "return", "length")
@@ -52,7 +52,9 @@ class Logs:
                 if further.keys() - self._further:
                     self._episodes.close()
                     self._open_episodes([*_COLUMNS, *further])
-                self._rows.writerow([steps, f"{seconds:.3f}", *episode, *map(further.get, self._further)])
+                self._rows.writerow(
+                    [steps, f"{seconds:.3f}", episode.score, episode.length, *map(further.get, self._further)]
+                )
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         line = {name: _plain(name, value) for name, value in metrics.items()}
@@ -87,7 +89,7 @@ class Logs:
                     itertools.chain([header + new], (row + [""] * len(new) for row in rows))
                 )
         if new:
-            files.write_atomic(path, text.getvalue())
+            write_atomic(path, text.getvalue())
         self._further = (header + new)[len(_COLUMNS) :]
         self._episodes = path.open("a", encoding="utf-8", newline="")
         self._rows = csv.writer(self._episodes, lineterminator="\n")

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from parl_agents._files import open_atomic
 from parl_agents.data.replay_buffer import Cursor, ReplayBuffer
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.off_policy import OffPolicySettings
 from parl_agents.storage.checkpoints import Checkpoint
-from parl_agents.storage.files import open_atomic
 
 FORMAT_VERSION = 3
 _BYTES_IN_A_PIECE = 4_000_000

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from parl_agents._files import locked, write_atomic
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.checkpoints import Checkpoints
-from parl_agents.storage.files import locked, write_atomic
 
 
 def working_directory() -> Path:

@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from parl_agents.config import config_file
-from parl_agents.config.config import Config
 from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import InputError
 from parl_agents.settings.base import PRIVATE
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training.stats import WINDOW
 
 _POINTS, _RESAMPLES = 100, 1000
@@ -69,9 +68,9 @@ def figures_of(folder: RunFolder) -> list[str]:
 
 def read_history(folder: RunFolder, figure: str = "return") -> History | None:
     """Of a column of `episodes.csv`, or else of a metric. None if the run has no value of it yet."""
-    flat = config_file.read(folder.config, stored=True)
+    flat = StoredRun(folder).settings
     if ":" not in str(flat.get("algorithm")):  # Plotting imports none of the user's code.
-        flat = Config.read(folder).flat()
+        flat = StoredRun(folder).config().flat()
     settings = {key: value for key, value in flat.items() if key not in _NO_DIFFERENCE}
     if (points := _of_episodes(folder, figure)) is None:
         lines = [line for line in read_metrics(folder) if line.get(figure) is not None]

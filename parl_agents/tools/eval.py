@@ -36,7 +36,7 @@ def match_of(
 
 def _as_json(result: Evaluation) -> str:
     names = ["mean_return", "std_return", "returns", "lengths"]
-    names += ["agent_returns", "learner_returns"] * bool(result.agent_returns)
+    names += ["agent_returns"] * bool(result.agent_returns)
     names += ["success_rate"] * (result.success_rate is not None) + ["outcomes", "win_rate"] * bool(
         result.outcomes
     )
@@ -49,8 +49,6 @@ def _lines(result: Evaluation) -> list[str]:
     lines = [f"return {mean} +- {spread} over {len(result.returns)} episodes"]
     if result.outcomes:
         lines.append("  {} won, {} drawn, {} lost".format(*map(result.outcomes.count, (1, 0, -1))))
-    if result.learner_returns != result.returns:
-        lines.append(f"  those that learned: {_text.score(result.mean_learner_return)}")
     for agent, returns in result.agent_returns.items():
         if returns or not result.outcomes:
             lines.append(

@@ -20,6 +20,7 @@ from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError, unknown
 from parl_agents.preprocessors import frames as pixels
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.tools import extras, output
 from parl_agents.training.trained import load
 
@@ -33,7 +34,7 @@ _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_ver
 
 def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = False) -> None:
     path, folder = output.checked_path(out, ".onnx", ".json"), RunFolder(dir)
-    config, state = Config.read(folder, trust=trust), folder.checkpoints.read(best).state
+    config, state = (run := StoredRun(folder)).config(trust=trust), run.checkpoint(best).state
     if path.suffix.lower() == ".onnx":
         extras.require("export")
     from parl_agents.tools.policy_graph import PolicyGraph

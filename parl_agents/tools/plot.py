@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from parl_agents.config import config_file
 from parl_agents.errors import InputError, unknown
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.tools import curves, extras, output
 from parl_agents.tools.figures import ENDINGS, figure, printable
 
@@ -130,7 +130,7 @@ def _health(folder: RunFolder, path: Path, unit: str) -> None:
 
     keys, x = dict.fromkeys(key for line in lines for key in line), series(unit)
     with figure(path, 12, 8) as page:
-        page.suptitle(f"{_task(config_file.read(folder.config, stored=True))}: {printable(folder.path)}")
+        page.suptitle(f"{_task(StoredRun(folder).settings)}: {printable(folder.path)}")
         *panels, last = page.subplots(3, 3).flat
         for name, axes in zip(_HEALTH, panels, strict=True):
             # With several policies or agents, each has a line.

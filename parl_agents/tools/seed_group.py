@@ -13,12 +13,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from parl_agents.config import config_file
+from parl_agents._files import write_atomic
+from parl_agents.config import config_file, seals
 from parl_agents.config.trust import Trust
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import GroupSettings
-from parl_agents.storage import seals
-from parl_agents.storage.files import write_atomic
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import progress
 from parl_agents.training.executor import Result, Task, execute, without_cluster

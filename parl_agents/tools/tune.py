@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from parl_agents import _text
+from parl_agents._files import locked, write_atomic
 from parl_agents.config import config_file
-from parl_agents.config.config import Config, plan
+from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.base import PRIVATE, without_private
 from parl_agents.settings.tools import Range, TuneSettings
-from parl_agents.storage.files import locked, write_atomic
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.tools import extras
 from parl_agents.training.executor import Result, Task, execute, without_cluster
+from parl_agents.training.planning import plan
 
 _REPORTS = 10
 _FIRST_SEED = 1000

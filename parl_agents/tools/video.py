@@ -18,11 +18,10 @@ from parl_agents import _text
 from parl_agents._runtime import seed_everything
 from parl_agents.actors.runner import EnvRunner
 from parl_agents.actors.self_play import GameRunner
-from parl_agents.config.config import Config
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import VideoSettings
-from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.tools import extras, output, rendering
 from parl_agents.tools.eval import match_of
 from parl_agents.training.evaluation import Match
@@ -37,9 +36,9 @@ def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, second
     s = VideoSettings.parse({"episodes": episodes, "seed": seed, "seconds": seconds})
     path, name = (
         output.checked_path(out, *_MOST_FPS),
-        Config.read(folder := RunFolder(dir), trust=given.get("trust", False)).env,
+        (run := StoredRun(dir)).config(trust=given.get("trust", False)).env,
     )
-    folder.checkpoints.read(given["best"])
+    run.checkpoint(given["best"])
     extras.require("video")
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

@@ -17,8 +17,7 @@ from parl_agents.envs.views import Views
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import frames
 from parl_agents.settings.base import without_private
-from parl_agents.settings.joint import JointSettings
-from parl_agents.settings.offline import OfflineSettings
+from parl_agents.storage.stored_run import stored_config
 
 if TYPE_CHECKING:
     from parl_agents.agents import TeamAgent
@@ -82,12 +81,12 @@ class AgentFactory:
         trust.check(*type(config.learner).model_fields)  # A schedule or an optimiser may be code.
         frozen = {
             name: AgentFactory.from_description(
-                one, Config.stored(one["config"], trust.folder, trust.is_given)
+                one, stored_config(one["config"], trust.folder, trust.is_given)
             )
             for name, one in described.get("frozen", {}).items()
         }
         both = (spaces.from_json(described[name]) for name in ("observation_space", "action_space"))
-        masked = described.get("masked_agents", ())
+        masked = described["masked_agents"]
         factory = AgentFactory(
             config, config.find_model(model), next(both), next(both), frozen, scripts, masked
         )
@@ -104,43 +103,37 @@ class AgentFactory:
         return AgentFactory(config, self.model, self.observation_space[agent], self.action_space[agent])
 
     def policy(self) -> ActingAgent:
-        from parl_agents.agents import PolicyAgent, ReplayAgent
-        from parl_agents.agents.offline import OfflineAgent
-
+        """Make the agent of a single policy."""
         config = self.config
-        kind = config.recipe.algorithm
-        make = kind.member if isinstance(config.learner, JointSettings) else kind
-        algorithm = make(self._model(), **dict(config.learner))
-        without_buffer = OfflineAgent if isinstance(config.learner, OfflineSettings) else PolicyAgent
-        kind = algorithm.agent_class or (ReplayAgent if config.replay else without_buffer)
-        stack = {"frame_stack": config.environment.frame_stack or 1} if config.replay else {}
-        agent = kind(algorithm, self.observation_space, self.action_space, **stack, **dict(config.agent))
+        agent = config.recipe.family.make_policy(
+            config, self._model(), self.observation_space, self.action_space
+        )
         if frames.changes_images(config.environment) and (config.environment.frame_stack or 1) == 1:
             agent.resize = frames.preprocessor(config.environment)
         return agent
 
     def _team(self) -> TeamAgent:
-        from parl_agents.agents import TeamAgent
-        from parl_agents.agents.joint import JointAgent
-        from parl_agents.agents.self_play import OpponentPool
+        from parl_agents.agents.self_play import OpponentPool, SelfPlayAgent
+        from parl_agents.agents.team import Roster
 
-        assert self.config.team is not None
-        views = Views(self.observation_space, self.config.environment)
-        policy_of = policy_mapping.assign(self.config.team, self.observation_space, self.action_space)
-        members = {policy: agent for agent, policy in policy_of.items()}
-        policies = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
-        roles = {**self.config.team.fixed_agents, **self.substitutes}
+        s, both = self.config.team, (self.observation_space, self.action_space)
+        assert s is not None
+        trained = policy_mapping.assign(s, *both)
+        members = {policy: agent for agent, policy in trained.items()}
+
+        def make_policies() -> dict[str, ActingAgent]:
+            return {policy: self.of_member(agent).policy() for policy, agent in members.items()}
+
+        policies, roles = make_policies(), {**s.fixed_agents, **self.substitutes}
         fixed = {agent: self.fixed(agent, role) for agent, role in roles.items()}
-        trained, policy_of = policy_of, {agent: one for agent, one in policy_of.items() if agent not in fixed}
-        pool, s = None, self.config.team
-        if self.takes_turns and s.opponent_pool and s.pool_share and len(policy_of) > 1:
-            earlier = {policy: self.of_member(agent).policy() for policy, agent in members.items()}
-            pool = OpponentPool(policies, earlier, s.opponent_pool, s.pool_share)
-        both = self.observation_space, self.action_space
-        if isinstance(self.config.learner, JointSettings):
-            learner = self.config.recipe.algorithm, dict(self.config.learner), trained
-            return JointAgent(*learner, policies, policy_of, fixed, views, *both)
-        return TeamAgent(policies, policy_of, fixed, views, *both, takes_turns=self.takes_turns, pool=pool)
+        roster = Roster(
+            policies, trained, fixed, Views(self.observation_space, self.config.environment), *both
+        )
+        if not self.takes_turns:
+            return self.config.recipe.family.make_team(self.config, roster)
+        has_pool = s.opponent_pool and s.pool_share and len(trained.keys() - fixed.keys()) > 1
+        pool = OpponentPool(policies, make_policies(), s.opponent_pool, s.pool_share) if has_pool else None
+        return SelfPlayAgent(roster, pool)
 
     def fixed(self, agent: str, role: Any) -> Fixed:
         """A frozen one still lacks its weights."""

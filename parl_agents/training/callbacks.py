@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parl_agents.actors import Actors
-from parl_agents.config import yaml_text
+from parl_agents.actors.base import Source
+from parl_agents.config import seals, yaml_text
 from parl_agents.config.trust import Trust, is_plain, texts
 from parl_agents.data.rollout import Episode
 from parl_agents.envs.copies import call_key
 from parl_agents.errors import InputError
 from parl_agents.settings.base import plain_argument
-from parl_agents.storage import seals
 from parl_agents.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
@@ -43,8 +42,8 @@ _ARRAY = "$array"
 class EnvCalls:
     """Passes a callback's calls to the environments. A resumed run repeats the latest of each kind."""
 
-    def __init__(self, actors: Actors) -> None:
-        self._actors = actors
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._latest: dict[tuple[str, ...], list[Any]] = {}
         self.results: list[Any] = []
         """Of the last call."""
@@ -58,7 +57,7 @@ class EnvCalls:
                 f"A checkpoint cannot keep the arguments of the callback's call of {name}, which a resumed "
                 "run has to repeat. Pass only numbers, arrays of them, text, None, lists, tuples and dicts."
             ) from None
-        self.results = self._actors.call(name, *args, **kwargs)
+        self.results = self._source.call(name, *args, **kwargs)
         self._latest.pop(key := call_key(name, args, kwargs), None)  # They are repeated in their order.
         self._latest[key] = kept
         return self.results

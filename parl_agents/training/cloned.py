@@ -1,8 +1,7 @@
-"""A run whose `init_from` is a policy that was learned from a dataset."""
+"""Fits a policy that was learned from a dataset to an environment, whose spaces may be wider."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,40 +11,22 @@ from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.config import config_file, recipes
-from parl_agents.envs.environment import Environment
-from parl_agents.envs.spec import NO_ENV
+from parl_agents.envs.spec import NO_ENV, EnvironmentSpec
 from parl_agents.errors import InputError
-from parl_agents.storage import checkpoints
-from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import warm_start
 
 _UNSEEN = 5.0
 """By how much the logit of an option that the data lacked begins below the others."""
 
 
-def settings(algorithm: Any, model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Under the `given` ones: those of `init_from`, and after a dataset the recipe's layer `cloned`."""
-    if not (source := given.get("init_from")) or not isinstance(source, (str, os.PathLike)):
-        return dict(given)
-    recipe = recipes.of(algorithm)
-    careful = recipe.layers.get("cloned", {}) if _offline_run(source) else {}
-    return warm_start.inherited(recipe, model is not None, given) | careful | dict(given)
-
-
 def fitted(
-    weights: Mapping[str, np.ndarray], source: Path, environment: Environment
+    learned: Mapping[str, np.ndarray],
+    source: Path,
+    state: Mapping[str, Any],
+    stored: Mapping[str, Any],
+    environment: EnvironmentSpec,
 ) -> dict[str, np.ndarray]:
-    """The same policy in the environment's spaces, which may be wider than those that came from data."""
-    weights, folder = dict(weights), _offline_run(source)
-    if not folder and source.is_dir() and checkpoints.read_from(source).state.get("offline"):
-        raise InputError(
-            f"Cannot start from {source} (init_from): it was learned from a dataset, and only its run's "
-            "folder tells how its spaces fit this environment. Give that folder as init_from."
-        )
-    if not folder or environment.agents:
-        return weights
-    state, stored = folder.checkpoints.read().state, config_file.read(folder.config, stored=True)
+    """Return the policy in the environment's spaces. `state` is its checkpoint's, `stored` its config."""
+    weights = dict(learned)
     observed, acted = (spaces.from_json(state[name]) for name in ("observation_space", "action_space"))
     for old, new in ((observed, environment.observation_space), (acted, environment.action_space)):
         paths, found = list(spaces.layout(old)), list(spaces.layout(new))
@@ -114,8 +95,3 @@ def _misfit(source: Path, old: Any, new: Any) -> InputError:
         f"Cannot start from {source} (init_from): it has {old}, and this environment {new}. "
         "Learn from the dataset again, with this environment."
     )
-
-
-def _offline_run(source: Any) -> RunFolder | None:
-    folder = warm_start.run_of(source) if source else None
-    return folder if folder and "held_out" in config_file.read(folder.config, stored=True) else None

@@ -15,11 +15,10 @@ import numpy as np
 from parl_agents._runtime import cores, seed_everything, streams_preserved
 from parl_agents.actors.runner import EnvRunner
 from parl_agents.actors.self_play import open_runner
-from parl_agents.data.rollout import Episode, Experience
+from parl_agents.data.rollout import Episode
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.figures import SUCCESS
 from parl_agents.errors import TrainingError
-from parl_agents.training.stats import scored_for_learners
 
 if TYPE_CHECKING:
     from parl_agents.agents.fixed import Fixed
@@ -40,9 +39,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
-    """With several agents: each one's, in the episodes that it took part in. `returns` has their means."""
-    learner_returns: list[float] = field(default_factory=list)
-    """`returns` without the fixed agents, whose losses in a zero-sum game would cancel the others' wins."""
+    """With several agents, each one's in the episodes that it was in. `returns` has the learners' mean."""
     info: dict[str, list[float]] = field(default_factory=dict)
     """By key of `log_info`, and `is_success`: its last value in each episode, or NaN if it had none."""
     outcomes: list[int] = field(default_factory=list)
@@ -68,9 +65,7 @@ class Evaluation:
     def mean_return(self) -> float:
         return statistics.fmean(self.returns)
 
-    @property
-    def mean_learner_return(self) -> float:
-        return statistics.fmean(self.learner_returns)
+    mean_learner_return = mean_return  # TEMP
 
     @property
     def std_return(self) -> float:
@@ -90,9 +85,10 @@ class Match:
 
     def is_greedy(self, stochastic: bool) -> bool:
         """How the agent will act. If it cannot sample as asked, a warning says so."""
-        if stochastic and self.agent.alg.perturbs_weights:
+        if stochastic and not self.agent.alg.can_sample:
             warnings.warn(
-                "A policy of evolution strategies has no noise, so it plays greedily.", stacklevel=4
+                f"A policy of {type(self.agent.alg).__name__} has no noise, so it plays greedily.",
+                stacklevel=4,
             )
             return True
         return not stochastic
@@ -127,15 +123,12 @@ class Match:
         return self._summed(played)
 
     def _summed(self, played: list[Episode]) -> Evaluation:
-        agent, environment = self.agent, self.environment
-        # Substitutes may play for all who learned.
-        own = scored_for_learners(Experience(0, played), agent.fixed).episodes if agent.policy_of else played
+        environment = self.environment
         keys = dict.fromkeys([*environment.settings.log_info, *(key for one in played for key in one.info)])
         return Evaluation(
             [one.score for one in played],
             [one.length for one in played],
             {name: [one.scores[name] for one in played if name in one.scores] for name in environment.agents},
-            [one.score for one in own],
             {key: [one.info.get(key, math.nan) for one in played] for key in keys},
             [one.outcome for one in played if one.outcome is not None],
         )

@@ -21,18 +21,19 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from parl_agents import _text
+from parl_agents._files import open_atomic
 from parl_agents._runtime import cores, limit_cores
+from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.cluster.host import ClusterHost
 from parl_agents.cluster.shipping import Shipment
 from parl_agents.config import config_file, trust
-from parl_agents.config.config import Config, plan
+from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, ActorSettings
-from parl_agents.storage.files import open_atomic
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.training import api, progress
 from parl_agents.training.callbacks import Callback, Update
-from parl_agents.training.signals import Interrupts, exit_as_error
+from parl_agents.training.planning import plan
 from parl_agents.workers.links import Failure, Host, Lost, Ready, Request, Waiting, dumps
 from parl_agents.workers.processes import ProcessHost
 from parl_agents.workers.supervisor import Slot, Supervisor

@@ -1,23 +1,31 @@
-"""Who moves against an agent when it is evaluated on a turn-based game."""
+"""Agents from outside a run: opponents in an evaluation, frozen policies of earlier runs, and substitutes."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents._runtime import streams_preserved
 from parl_agents.config import policy_mapping
 from parl_agents.envs.environment import Environment
-from parl_agents.errors import InputError
+from parl_agents.envs.views import Views
+from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import TeamSettings
-from parl_agents.training import frozen, space_check
+from parl_agents.storage.stored_run import StoredRun
+from parl_agents.training import space_check
 from parl_agents.training.build import AgentFactory
 
 if TYPE_CHECKING:
     from parl_agents.agents.fixed import Fixed
     from parl_agents.agents.interface import LearningAgent
+
+
+_Weights = dict[str, np.ndarray]
 
 
 def of(
@@ -53,13 +61,13 @@ def _in_memory(environment: Environment, player: str, other: LearningAgent) -> F
 
 def _from_role(agent: LearningAgent, environment: Environment, player: str, given: Any, trust: bool) -> Fixed:
     role = TeamSettings.parse({"eval_opponent": given}).eval_opponent
-    earlier, weights = dict[str, AgentFactory](), frozen.Weights()
+    earlier, weights = dict[str, AgentFactory](), _Weights()
     if isinstance(role, dict):
         if not os.path.isdir(folder := os.path.expanduser(role.get("run", "."))):
             raise InputError(
                 f"The opponent {folder} is no run's folder, nor random, self or module:function."
             )
-        earlier[player], weights = frozen.read(player, role, environment, trust)
+        earlier[player], weights = read_frozen(player, role, environment, trust)
     elif role == NOT_IMPORTABLE and not callable(given):
         raise InputError(
             "This run's eval_opponent cannot be imported by name. Pass it again: as opponent= to evaluate, "
@@ -71,3 +79,65 @@ def _from_role(agent: LearningAgent, environment: Environment, player: str, give
     opponent = AgentFactory(agent.config, None, *both, earlier, {player: given}).fixed(player, role)
     opponent.set_weights({key.removeprefix(f"fixed/{player}/"): array for key, array in weights.items()})
     return opponent
+
+
+def substituted(
+    factory: AgentFactory, weights: _Weights, fixed_agents: policy_mapping.Scripts
+) -> tuple[AgentFactory, _Weights]:
+    """A run's factory and weights, with these roles in place of those that the agents had."""
+    roles = TeamSettings.parse({"fixed_agents": policy_mapping.named(fixed_agents)}).fixed_agents
+    if not factory.config.team:
+        raise InputError(f"fixed_agents names {', '.join(roles)}, but this run has only one agent.")
+    frozen = {name: one for name, one in factory.frozen.items() if name not in roles}
+    for name, role in roles.items():
+        if name not in factory.action_space.spaces:
+            raise unknown("agent", name, factory.action_space.spaces)
+        weights = {key: array for key, array in weights.items() if not key.startswith(f"fixed/{name}/")}
+        if isinstance(role, dict):
+            seen = Views(factory.observation_space, factory.config.environment).own_spaces[name]
+            frozen[name], taken = _read_frozen(
+                name, role, seen, factory.action_space[name], factory.config.trust.is_given
+            )
+            weights |= taken
+        elif policy_mapping.is_script(role):
+            policy_mapping.find_script(name, role, fixed_agents)
+    return dataclasses.replace(factory, frozen=frozen, substitutes=roles), weights
+
+
+def read_frozen(
+    agent: str, role: Mapping[Any, str], environment: Environment, trust: bool = False
+) -> tuple[AgentFactory, _Weights]:
+    """What makes the policy, and its weights under the names that they have in the new run."""
+    return _read_frozen(agent, role, environment.source_space[agent], environment.action_space[agent], trust)
+
+
+def _read_frozen(
+    agent: str, role: Mapping[Any, str], observation_space: Any, action_space: Any, trust: bool
+) -> tuple[AgentFactory, _Weights]:
+    if "run" not in role:
+        raise InputError(f"The frozen agent {agent} needs a run: {{run: DIR}}.")
+    run = StoredRun(role["run"])
+    folder, (config, checkpoint) = run.folder, run.policy(trust=trust)
+    factory, prefix = AgentFactory.from_description(checkpoint.state, config), ""
+    seen = factory.observation_space
+    if config.team:
+        if config.environment.observe_others:
+            raise InputError(
+                f"{folder.path} was trained with observe_others, so its agents cannot be frozen."
+            )
+        policy_of = policy_mapping.assign(config.team, factory.observation_space, factory.action_space)
+        takes_any = factory.takes_turns and agent not in policy_of  # It learned only the other side.
+        if (source := role.get("agent", next(iter(policy_of)) if takes_any else agent)) not in policy_of:
+            raise unknown(f"learning agent of {folder.path}:", source, policy_of)
+        seen = Views(factory.observation_space, config.environment).own_spaces[source]
+        factory, prefix = factory.of_member(source), f"policy/{policy_of[source]}/"
+    for name, theirs, ours in (
+        ("observation_space", seen, observation_space),
+        ("action_space", factory.action_space, action_space),
+    ):
+        both = f"The policy in {folder.path} is for {theirs}, but {agent} has {ours}."
+        space_check.compare(name, theirs, ours, both)
+    weights = checkpoint.arrays["weights"]
+    return factory, {
+        f"fixed/{agent}/{key[len(prefix) :]}": weights[key] for key in weights if key.startswith(prefix)
+    }

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import random
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from parl_agents.actors import Actors
-from parl_agents.config import config_file, edits
+import numpy as np
+
+from parl_agents.actors.base import Source
+from parl_agents.config import config_file, edits, seals
 from parl_agents.config.config import Config
-from parl_agents.storage import seals, trees
-from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
+from parl_agents.storage.checkpoints import Checkpoint, Checkpoints, join_arrays, split_arrays
 from parl_agents.storage.replay_files import ReplayFiles
-from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import random_state
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training.callbacks import EnvCalls
 from parl_agents.training.stats import RunStats
 
@@ -22,22 +23,26 @@ if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
 
 
-@dataclasses.dataclass
-class Saver:
-    """The best weights wait in memory for the next checkpoint, so a rising return costs no writes."""
+class RunState(NamedTuple):
+    """The parts of a run under way whose state a checkpoint keeps."""
 
-    checkpoints: Checkpoints
-    config: Config
     agent: LearningAgent
+    source: Source
+    stats: RunStats
+    buffers: ReplayFiles
+    calls: EnvCalls
     description: dict[str, Any]
     """What it takes to make the agent again."""
-    actors: Actors
-    stats: RunStats
-    replay: ReplayFiles
-    calls: EnvCalls
-    sync_logs: Callable[[], None]
 
-    def __post_init__(self) -> None:
+
+class Saver:
+    """Writes checkpoints. The best weights wait for the next one, so a rising return costs no writes."""
+
+    def __init__(
+        self, checkpoints: Checkpoints, config: Config, state: RunState, sync_logs: Callable[[], None]
+    ) -> None:
+        self.checkpoints, self.config, self.sync_logs = checkpoints, config, sync_logs
+        self.agent, self.source, self.stats, self.replay, self.calls, self.description = state
         self._best: Checkpoint | None = None
         self._saved_steps, self._saved_seconds = self.stats.steps or None, self.stats.seconds
         self.mark_position()
@@ -60,7 +65,7 @@ class Saver:
         started, checkpoint = time.perf_counter(), self._snapshot()
         checkpoint.arrays["optimizer"] = self.agent.get_state()
         self.calls.store(checkpoint)
-        checkpoint.state["position"] = trees.split(
+        checkpoint.state["position"] = split_arrays(
             self._position, checkpoint.arrays.setdefault("position", {})
         )
         # The step's checkpoint comes last, as it vouches for the logs, the best return and the buffer.
@@ -75,7 +80,7 @@ class Saver:
 
     def mark_position(self) -> None:
         """An interrupt comes in the middle of a rollout, which a resumed run has to begin again."""
-        self._position = {"streams": random_state.snapshot(), "actors": self.actors.snapshot()}
+        self._position = {"streams": _random_streams(), "actors": self.source.snapshot()}
 
     def _snapshot(self) -> Checkpoint:
         state = self.description | {"tally": dataclasses.asdict(self.stats)}
@@ -83,23 +88,19 @@ class Saver:
 
 
 def return_to_beat(
-    folder: RunFolder, config: Config, stats: RunStats, score: Callable[[Checkpoint], float]
+    run: StoredRun, config: Config, stats: RunStats, score: Callable[[Checkpoint], float]
 ) -> float | None:
     """The return of the best checkpoint, by the measure that the resumed run will use.
 
     If it was chosen by another metric, on other episodes or on another task, `score` plays it again, and
     a copy of it is kept for good.
     """
-    if not (best := folder.checkpoints.best()):
+    if not (best := run.best_checkpoint()):
         return None
-    state: dict[str, Any] = {"eval_episodes": config.run.eval_episodes, "eval_on": ""} | best.state
-    now = _criterion(config, stats)
-    if "best_by" not in state:  # Up to format 2, only the logs tell.
-        evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
-        state["best_by"] = "eval_return" if evaluated else "mean_return"
+    state, now = best.state, _criterion(config, stats)
     if now.items() <= state.items() and not edits.of_the_task(config, state):
         return state["tally"]["best_return"]
-    folder.checkpoints.copy_best()
+    run.folder.checkpoints.copy_best()
     if now["best_by"] == "rating":  # A rating is against the pool of its time, so no game can give it again.
         return state["tally"].get("rating") or stats.rating
     return score(best)
@@ -118,11 +119,43 @@ def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
     }
 
 
-def restore_position(actors: Actors, checkpoint: Checkpoint) -> bool:
+def restore_position(source: Source, checkpoint: Checkpoint) -> bool:
     """Whether the episodes that were open go on."""
     if "position" not in checkpoint.state:  # Format 1.
         return False
-    position = trees.join(checkpoint.state["position"], checkpoint.arrays["position"])
-    goes_on = actors.restore(position["actors"])
-    random_state.restore(position["streams"])
+    position = join_arrays(checkpoint.state["position"], checkpoint.arrays["position"])
+    goes_on = source.restore(position["actors"])
+    _restore_random_streams(position["streams"])
     return goes_on
+
+
+def _random_streams() -> dict[str, Any]:
+    """Return the global random streams. This runs often, so functions put off the costly parts."""
+    import paddle
+
+    generators, python = paddle.get_rng_state(), random.getstate()
+
+    def plain(generator: Any) -> list[Any]:
+        *numbers, engine = generator.__getstate__()
+        return [*numbers, np.array(engine, np.uint8)]
+
+    return {
+        "paddle": lambda: list(map(plain, generators)),
+        "numpy": np.random.get_state(legacy=False),
+        "python": lambda: [python[0], np.array(python[1]), python[2]],
+    }
+
+
+def _restore_random_streams(saved: dict[str, Any]) -> None:
+    import paddle
+
+    generators = []
+    for present, (*numbers, engine) in zip(paddle.get_rng_state(), saved["paddle"], strict=False):
+        kind: Any = type(present)
+        generators.append(generator := kind.__new__(kind))
+        generator.__setstate__((*numbers, engine.tolist()))
+    if len(generators) == len(paddle.get_rng_state()):  # Not so after a move to another kind of device.
+        paddle.set_rng_state(generators)
+    np.random.set_state(saved["numpy"])
+    version, state, gaussian = saved["python"]
+    random.setstate((version, tuple(state.tolist()), gaussian))

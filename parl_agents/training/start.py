@@ -1,73 +1,91 @@
-"""Puts a run together, new or from its checkpoint, and hands it to the trainer."""
+"""The one way to start a run: from its spec to a trainer."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from parl_agents._runtime import seed_everything, streams_preserved, without_collector
-from parl_agents.actors import start_actors
-from parl_agents.cluster import xparl
-from parl_agents.config import config_file, copy_counts, edits, memory_check, policy_mapping
-from parl_agents.config.config import Config
-from parl_agents.data.dataset import Dataset
-from parl_agents.data.goals import Goals
-from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents._signals import exit_as_error
+from parl_agents.cluster.xparl import check_master
+from parl_agents.config import config_file, edits, env_counts, policy_mapping
+from parl_agents.envs.environment import Environment, Stream
 from parl_agents.errors import InputError
-from parl_agents.settings.offline import OfflineSettings
-from parl_agents.settings.policy import policy_settings
+from parl_agents.families.base import SourceSpec
+from parl_agents.families.memory_check import check_memory
+from parl_agents.settings.models import policy_settings
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import cloned, from_data, frozen, opponents, saver, warm_start
+from parl_agents.storage.stored_run import StoredRun
+from parl_agents.training import opponents, saver, warm_start
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
 from parl_agents.training.evaluation import Match
-from parl_agents.training.signals import exit_as_error
 from parl_agents.training.space_check import check_spaces
+from parl_agents.training.spec import Given, RunSpec, source_seed
 from parl_agents.training.stats import WINDOW, RunStats
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
+    from parl_agents.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 _training = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Run:
-    """A run that has ended."""
-
-    dir: Path
-    """Absolute."""
-    agent: LearningAgent
-    summary: dict[str, Any]
-    """As in `summary.json`."""
-
-
-class Given(NamedTuple):
-    """What the user passed that a config may not be able to name."""
-
-    env: Any = None
-    model: Any = None
-    scripts: policy_mapping.Scripts = None
-    eval_opponent: Any = None
-    dataset: Dataset | None = None
-
-
 TRAINED_WITH: weakref.WeakKeyDictionary[Any, Given] = weakref.WeakKeyDictionary()
-"""By agent. Not in it, as that could then no longer be pickled."""
+"""What each agent's run was given. It is kept apart from the agent, which could otherwise not be pickled."""
+
+
+@contextlib.contextmanager
+def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[Trainer]:
+    """Build the agent and its source of experience, claim the folder, and yield the trainer."""
+    config, folder, checkpoint, family = spec.config, spec.folder, spec.checkpoint, spec.config.recipe.family
+    if callback is not None and not callable(callback):
+        raise InputError("callback must be a function of one argument.")
+    with _one_at_a_time(), contextlib.ExitStack() as stack:
+        factory, weights = _checked_factory(spec)
+        earlier_calls = stored_calls(checkpoint, config.trust, callback is not None) if checkpoint else []
+        held_out = _held_out(spec)
+        with without_collector():  # Paddle and the trainer load slowly, so only now that the input is good.
+            from parl_agents.backend.devices import choose_device
+            from parl_agents.training.trainer import Trainer
+
+            choose_device(config.run.device, factory.models)
+        seed_everything(config.run.seed)
+        agent = _agent(spec, factory, weights)
+        validation = _validation(spec, agent, held_out)
+        stats = _stats(spec, factory, held_out)
+
+        with exit_as_error():
+            seed = source_seed(config, stats.steps)
+            source = family.make_source(
+                agent, SourceSpec(config, spec.environment, factory, spec.dataset, stats.steps, seed)
+            )
+        stack.callback(exit_as_error()(source.close))
+        stack.enter_context(folder.claimed())
+        _write_config(spec, factory, stats.steps)
+        buffers = ReplayFiles(folder.root, agent.buffers, agent.alg.settings if agent.buffers else None)
+        buffers.restore(stats.steps, checkpoint)
+        if spec.dataset:
+            family.take_dataset(agent, spec.dataset)
+        calls = EnvCalls(source)
+        if checkpoint:
+            with exit_as_error():
+                for name, args, kwargs in earlier_calls:
+                    calls(name, *args, **kwargs)
+                goes_on = saver.restore_position(source, checkpoint)
+            if not goes_on and stats.steps < config.run.steps:
+                _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
+        state = saver.RunState(agent, source, stats, buffers, calls, _description(spec, factory))
+        yield Trainer(spec, state, validation, callback, quiet)
 
 
 @contextlib.contextmanager
@@ -83,146 +101,54 @@ def _one_at_a_time() -> Iterator[None]:
         _training.release()
 
 
-@_one_at_a_time()
-def start_run(
-    config: Config,
-    environment: Environment,
-    folder: RunFolder,
-    given: Given,
-    *,
-    quiet: bool,
-    callback: Callback | None,
-    checkpoint: Checkpoint | None = None,
-) -> Run:
-    if callback is not None and not callable(callback):
-        raise InputError("callback must be a function of one argument.")
-    if not checkpoint:
-        folder.check_restart()
-    factory, weights = _checked_factory(config, environment, folder, given.model, given.scripts, checkpoint)
-    earlier_calls = stored_calls(checkpoint, config.trust, callback is not None) if checkpoint else []
-    held_out = _held_out(config, environment, given.env)
-    goals = Goals(environment) if config.replay and config.replay.hindsight else None
-
-    with without_collector():  # Only now that the input is good: Paddle and the trainer load slowly.
-        from parl_agents.backend.devices import choose_device
-        from parl_agents.training.trainer import Trainer
-
-        choose_device(config.run.device, factory.models)
-    seed_everything(config.run.seed)
-    agent = _agent(factory, weights, checkpoint)
-    for policy in agent.policies.values() if goals else ():
-        policy.goals = goals
-    TRAINED_WITH[agent] = Given(env=given.env, eval_opponent=given.eval_opponent)
-    validation = _validation(config, agent, held_out, given.eval_opponent, folder)
-    stats = RunStats(**checkpoint.state["tally"] if checkpoint else {})
-    if checkpoint:
-        if edits.of_the_task(config, checkpoint.state):
-            stats.recent_returns = []  # Those of the old task must not choose the best checkpoint.
-        played_on = held_out if config.run.eval_every else environment
-        score = functools.partial(_score, factory, played_on, given.eval_opponent, folder)
-        stats.best_return = saver.return_to_beat(folder, config, stats, score)
-    seed = actors_seed(config, stats.steps)
-    with contextlib.ExitStack() as stack:
-        with exit_as_error():
-            actors = from_data.as_actors(given.dataset, config, stats.steps) or start_actors(
-                agent, factory, environment, seed=seed, **config.actors.model_dump()
-            )
-        stack.callback(exit_as_error()(actors.close))
-        stack.enter_context(folder.claimed())
-        for one in (factory, *factory.frozen.values()):
-            one.config.trust.seal(one.config.flat(), folder.root)
-        folder.begin(config_file.dumps(config.flat()), stats.steps)
-        buffers = agent.buffers if config.replay else []
-        replay = ReplayFiles(folder.root, buffers, config.replay)
-        replay.restore(stats.steps, checkpoint)
-        if given.dataset:
-            from_data.prepare(agent, given.dataset, config)
-        calls = EnvCalls(actors)
-        if checkpoint:
-            with exit_as_error():
-                for name, args, kwargs in earlier_calls:
-                    calls(name, *args, **kwargs)
-                goes_on = saver.restore_position(actors, checkpoint)
-            if not goes_on and stats.steps < config.run.steps:
-                _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
-        description = factory.describe() | {
-            "masked_agents": environment.masked_agents,
-            "settings": edits.checksums(config),
-            "dataset": given.dataset and given.dataset.checksum,
-            "policy_settings": policy_settings(config.flat()),
-            "offline": isinstance(config.learner, OfflineSettings),
-        }
-        trainer = Trainer(
-            config,
-            environment,
-            folder,
-            agent,
-            description,
-            actors,
-            stats,
-            replay,
-            validation,
-            calls,
-            quiet,
-            callback,
-        )
-        summary = trainer.run()
-    agent.eval()
-    return Run(folder.root, agent, summary)
-
-
-def actors_seed(config: Config, steps: int) -> int:
-    """Episodes that have to begin anew after `steps` must not be those that the run began with."""
-    return env_seeds([config.run.seed, steps], Stream.RENEWAL, 1)[0] if steps else config.run.seed
-
-
-def _checked_factory(
-    config: Config,
-    environment: Environment,
-    folder: RunFolder,
-    model: Any,
-    scripts: policy_mapping.Scripts,
-    checkpoint: Checkpoint | None,
-) -> tuple[AgentFactory, dict[str, np.ndarray]]:
-    """And the weights that come from other runs. Errors come at once, before Paddle is loaded."""
-    copy_counts.check(config.flat(), environment)
-    memory_check.check(config, environment)
+def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]]:
+    """Return what makes the agent, and the weights that come from other runs. Paddle is not loaded."""
+    config, environment, (_, model, scripts, _) = spec.config, spec.environment, spec.given
+    env_counts.check(config.flat(), environment)
+    check_memory(config, environment)
     both = environment.observation_space, environment.action_space
     factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
-    weights: dict[str, np.ndarray] = {}
+    weights = spec.warm_start.weights_for(config, environment) if spec.warm_start else {}
     fixed = config.team.fixed_agents if config.team else {}
     if config.team:
         policy_mapping.assign(config.team, *both)
         policy_mapping.check_self_play(config.team, environment.is_turn_based)
+    frozen = {}
     for name, role in fixed.items():
         if isinstance(role, str) and policy_mapping.is_script(role):
             policy_mapping.find_script(name, role, scripts)
-    if checkpoint:
-        factory = AgentFactory.from_description(checkpoint.state, config, model, scripts)
+        elif isinstance(role, dict) and not spec.checkpoint:
+            role = _located(role, spec.folder)
+            frozen[name], taken = opponents.read_frozen(name, role, environment, config.trust.is_given)
+            weights |= taken
+    if spec.checkpoint:
+        factory = AgentFactory.from_description(spec.checkpoint.state, config, model, scripts)
         check_spaces(factory, environment)
-    else:
-        if config.run.init_from:
-            source = folder.locate(config.run.init_from)
-            weights = cloned.fitted(warm_start.read(source), source, environment)
-            weights = warm_start.carried_over(weights, source, config)
-            weights = {key: array for key, array in weights.items() if not key.startswith("fixed/")}
-        taken = {
-            name: frozen.read(name, _located(role, folder), environment, config.trust.is_given)
-            for name, role in fixed.items()
-            if isinstance(role, dict)
-        }
-        factory = dataclasses.replace(factory, frozen={name: pair[0] for name, pair in taken.items()})
-        weights |= {key: array for pair in taken.values() for key, array in pair[1].items()}
-    factory = dataclasses.replace(
-        factory, masked_agents=environment.masked_agents, takes_turns=environment.is_turn_based
-    )
     if config.actors.cluster:
-        xparl.check_master(config.actors.cluster, config.actors.cluster_key)
-    return factory, weights
+        check_master(config.actors.cluster, config.actors.cluster_key)
+    found = {"masked_agents": environment.masked_agents, "takes_turns": environment.is_turn_based}
+    return dataclasses.replace(factory, frozen=frozen or factory.frozen, **found), weights
 
 
-def _held_out(config: Config, environment: Environment, env: Any) -> Environment:
-    """The environment of `eval_every`."""
+def _agent(spec: RunSpec, factory: AgentFactory, weights: dict[str, np.ndarray]) -> LearningAgent:
+    agent = factory()
+    if spec.checkpoint:
+        agent.set_weights(spec.checkpoint.arrays["weights"])
+        agent.set_state(spec.checkpoint.arrays["optimizer"])
+    elif spec.warm_start:
+        agent.set_weights(warm_start.merged(agent.get_weights(), weights, spec.warm_start.path))
+    elif weights:
+        agent.set_weights(agent.get_weights() | weights)
+    # These refuse a bad optimiser or schedule, before there is a folder.
+    agent.get_state()
+    agent.alg.scheduled()
+    TRAINED_WITH[agent] = Given(env=spec.given.env, eval_opponent=spec.given.eval_opponent)
+    return agent
+
+
+def _held_out(spec: RunSpec) -> Environment:
+    """Return the environment of `eval_every`."""
+    config, environment = spec.config, spec.environment
     if not (kwargs := config.environment.eval_env_kwargs):
         return environment
     if not config.run.eval_every:
@@ -230,52 +156,62 @@ def _held_out(config: Config, environment: Environment, env: Any) -> Environment
             "Without eval_every, eval_env_kwargs applies only after the run, to eval and video.", stacklevel=5
         )
     with streams_preserved():
-        held_out = config.find_env(env, environment.settings.env_kwargs | kwargs)
+        held_out = config.find_env(spec.given.env, environment.settings.env_kwargs | kwargs)
     check_spaces(environment, held_out)
     return held_out
 
 
-def _validation(
-    config: Config, agent: LearningAgent, environment: Environment, opponent: Any, folder: RunFolder
-) -> Match:
-    others = {}
+def _validation(spec: RunSpec, agent: LearningAgent, environment: Environment) -> Match:
+    """Return what `eval_every` plays."""
+    config, opponent, others = spec.config, spec.given.eval_opponent, {}
     if config.team and environment.is_turn_based and (config.run.eval_every or opponent is not None):
-        role = config.team.eval_opponent
-        role = opponent if callable(opponent) else _located(role, folder) if isinstance(role, dict) else role
+        role = opponent if callable(opponent) else config.team.eval_opponent
+        role = _located(role, spec.folder) if isinstance(role, dict) else role
         others = opponents.of(agent, environment, role, trust=config.trust.is_given)
     return Match(agent, environment, config.actors.envs_per_process, others)
 
 
-def _score(
-    factory: AgentFactory, environment: Environment, opponent: Any, folder: RunFolder, best: Checkpoint
-) -> float:
-    """What `best` scores now: in the run's evaluation if it has one, and else as training would play."""
-    s = factory.config.run
-    with streams_preserved(), exit_as_error():
-        agent = factory()
-        agent.set_weights(best.arrays["weights"])
-        greedy = bool(s.eval_every) or agent.alg.perturbs_weights
-        match = _validation(factory.config, agent, environment, opponent, folder)
-        episodes = s.eval_episodes if s.eval_every else WINDOW
-        return match.play(episodes, s.seed, greedy, Stream.VALIDATION).mean_learner_return
+def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunStats:
+    """Return the run's counters, with the score that a new best checkpoint has to beat."""
+    stats, s = RunStats.of(spec.checkpoint), spec.config.run
+
+    def score(best: Checkpoint) -> float:
+        """Play `best` in the run's evaluation if it has one, and else as training would."""
+        with streams_preserved(), exit_as_error():
+            agent = factory()
+            agent.set_weights(best.arrays["weights"])
+            match = _validation(spec, agent, held_out if s.eval_every else spec.environment)
+            episodes = s.eval_episodes if s.eval_every else WINDOW
+            greedy = bool(s.eval_every) or not agent.alg.can_sample
+            return match.play(episodes, s.seed, greedy, Stream.VALIDATION).mean_return
+
+    if spec.checkpoint:
+        if edits.of_the_task(spec.config, spec.checkpoint.state):
+            stats.recent_returns = []  # Those of the old task must not choose the best checkpoint.
+        stats.best_return = saver.return_to_beat(StoredRun(spec.folder), spec.config, stats, score)
+    return stats
+
+
+def _write_config(spec: RunSpec, factory: AgentFactory, steps: int) -> None:
+    for one in (factory, *factory.frozen.values()):
+        one.config.trust.seal(one.config.flat(), spec.folder.root)
+    if (stored := StoredRun(spec.folder)).exists():
+        stored.prepare_rewrite()
+    spec.folder.begin(config_file.dumps(spec.config.flat()), steps)
+
+
+def _description(spec: RunSpec, factory: AgentFactory) -> dict[str, Any]:
+    """Return the part of a checkpoint's state that does not change during the run."""
+    return (
+        factory.describe()
+        | spec.config.recipe.family.checkpoint_state()
+        | {
+            "settings": edits.checksums(spec.config),
+            "dataset": spec.dataset and spec.dataset.checksum,
+            "policy_settings": policy_settings(spec.config.flat()),
+        }
+    )
 
 
 def _located(role: dict[Any, str], folder: RunFolder) -> dict[Any, str]:
     return {key: str(folder.locate(value)) if key == "run" else value for key, value in role.items()}
-
-
-def _agent(
-    factory: AgentFactory, weights: dict[str, np.ndarray], checkpoint: Checkpoint | None
-) -> LearningAgent:
-    agent = factory()
-    if checkpoint:
-        agent.set_weights(checkpoint.arrays["weights"])
-        agent.set_state(checkpoint.arrays["optimizer"])
-    elif source := factory.config.run.init_from:
-        agent.set_weights(warm_start.merged(agent.get_weights(), weights, source))
-    elif weights:
-        agent.set_weights(agent.get_weights() | weights)
-    # A bad optimiser or schedule is refused before there is a folder.
-    agent.get_state()
-    agent.alg.scheduled()
-    return agent

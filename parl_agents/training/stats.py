@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from parl_agents.data.rollout import Episode, Experience
 from parl_agents.envs.figures import SUCCESS
+from parl_agents.storage.checkpoints import Checkpoint
 
 WINDOW = 20
 """`mean_return`, and every other mean over episodes, is over this many of the last."""
 
 
-def scored_for_learners(experience: Experience, fixed: Collection[str]) -> Experience:
-    """With `fixed` agents left out of each score. In a zero-sum game the mean over all is always 0."""
-
-    def rescored(episode: Episode) -> Episode:
-        own = [score for agent, score in episode.scores.items() if agent not in fixed]
-        return episode.having(score=sum(own) / max(1, len(own)))
-
-    if not fixed:
-        return experience
-    return dataclasses.replace(experience, episodes=list(map(rescored, experience.episodes)))
-
-
 @dataclass
 class RunStats:
+    """The counters of a run, and its means over recent episodes. Checkpoints keep them by these names."""
+
     steps: int = 0
     updates: int = 0
     episodes: int = 0
@@ -46,6 +36,11 @@ class RunStats:
     """In self-play."""
     held_out: dict[str, float] = field(default_factory=dict)
     """The latest metrics of evaluation, and of held-out data."""
+
+    @staticmethod
+    def of(checkpoint: Checkpoint | None) -> RunStats:
+        """Return the counters in a checkpoint, or those of a new run."""
+        return RunStats(**checkpoint.state["tally"]) if checkpoint else RunStats()
 
     def add(self, experience: Experience, seconds: float) -> None:
         self.steps += experience.steps
@@ -85,8 +80,9 @@ class RunStats:
         """What the best checkpoint goes by, unless there are evaluations."""
         return self.full_mean_return if self.rating is None else self.rating
 
-    def rate(self, rating: float | None, decides_best: bool) -> None:
-        if self.rating is None and rating is not None and decides_best:
+    def rate(self, rating: float, decides_best: bool) -> None:
+        """Take note of the agent's rating."""
+        if self.rating is None and decides_best:
             self.best_return = None  # That was a return.
         self.rating = rating
 

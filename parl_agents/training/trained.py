@@ -8,11 +8,12 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents._runtime import streams_preserved
-from parl_agents.config import edits
 from parl_agents.config.config import Config
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.config.trust import Trust
@@ -22,17 +23,29 @@ from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training import frozen, opponents
+from parl_agents.storage.stored_run import Folder, StoredRun
+from parl_agents.training import opponents
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.evaluation import Evaluation, Match
 from parl_agents.training.space_check import check_spaces
-from parl_agents.training.start import TRAINED_WITH, Given, Run
+from parl_agents.training.spec import Given
+from parl_agents.training.start import TRAINED_WITH
 
 if TYPE_CHECKING:
     from parl_agents.agents.interface import LearningAgent
 
-Folder = str | os.PathLike[str]
 _OF_LOADING = ("best", "device", "algorithm", "model", "fixed_agents")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has ended."""
+
+    dir: Path
+    """Its folder, as an absolute path."""
+    agent: LearningAgent
+    summary: dict[str, Any]
+    """The content of `summary.json`."""
 
 
 def load(
@@ -53,14 +66,12 @@ def load(
     Code that a run names, such as its model, runs only if you made the run on this machine, pass that code
     again, or set `trust`. Otherwise an `InputError` shows what would run.
     """
-    folder = RunFolder(run)
-    config = Config.read(folder, algorithm, trust)
-    checkpoint = folder.checkpoints.read(best)
-    edits.check_policy(config, checkpoint.state)
+    stored = StoredRun(run)
+    config, checkpoint = stored.policy(best, algorithm, trust)
     factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
     weights = checkpoint.arrays["weights"]
     if fixed_agents:
-        factory, weights = frozen.substituted(factory, weights, fixed_agents)
+        factory, weights = opponents.substituted(factory, weights, fixed_agents)
     from parl_agents.backend.devices import choose_device  # It loads Paddle.
 
     try:
@@ -69,7 +80,7 @@ def load(
         if device or config.run.device == "auto":
             raise
         warnings.warn(
-            f"{folder.path} has device={config.run.device}, which is not here. It loads without.",
+            f"{stored.folder.path} has device={config.run.device}, which is not here. It loads without.",
             stacklevel=2,
         )
     with streams_preserved():  # New layers draw their first weights.
@@ -130,7 +141,7 @@ def matched(
     run = run.dir if isinstance(run, Run) else run
     config: Config | None
     if is_stored := isinstance(run, (str, os.PathLike)):
-        config = Config.read(folder := RunFolder(run), loading.get("algorithm"), trust)
+        config = StoredRun(folder := RunFolder(run)).config(loading.get("algorithm"), trust)
     else:
         config = _config_of(run, loading, trust)
     if config:  # Who else plays is checked before anything is made.

@@ -7,50 +7,39 @@ import math
 import time
 from typing import TYPE_CHECKING, Any
 
-from parl_agents.actors import Actors
-from parl_agents.config.config import Config
+from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.data.rollout import Experience
-from parl_agents.envs.environment import Environment, Stream
+from parl_agents.envs.environment import Stream
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.logs import Logs
-from parl_agents.storage.replay_files import ReplayFiles
-from parl_agents.storage.run_folder import RunFolder
-from parl_agents.training.callbacks import Callback, EnvCalls, Update
+from parl_agents.training.callbacks import Callback, Update
 from parl_agents.training.evaluation import Match
 from parl_agents.training.progress import Display
-from parl_agents.training.saver import Saver
-from parl_agents.training.signals import Interrupts, exit_as_error
-from parl_agents.training.stats import RunStats, scored_for_learners
+from parl_agents.training.saver import RunState, Saver
+from parl_agents.training.spec import RunSpec
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    pass
 
 
 class Trainer:
+    """Runs the loop of one run: take experience, learn, evaluate, log and save."""
+
     def __init__(
-        self,
-        config: Config,
-        environment: Environment,
-        folder: RunFolder,
-        agent: LearningAgent,
-        description: dict[str, Any],
-        actors: Actors,
-        stats: RunStats,
-        replay: ReplayFiles,
-        validation: Match,
-        calls: EnvCalls,
-        quiet: bool,
-        callback: Callback | None,
+        self, spec: RunSpec, state: RunState, validation: Match, callback: Callback | None, quiet: bool
     ) -> None:
-        self._settings, self._validation, self._folder = config.run, validation, folder
-        self._agent, self._actors, self._stats, self._buffers = agent, actors, stats, replay.buffers
-        self._logs = Logs(folder, environment.agents, environment.settings.log_info, stats.steps)
-        self._saver = Saver(
-            folder.checkpoints, config, agent, description, actors, stats, replay, calls, self._logs.sync
+        config, environment, folder = spec.config, spec.environment, spec.folder
+        self.agent, self._source, self._stats, self._calls = (
+            state.agent,
+            state.source,
+            state.stats,
+            state.calls,
         )
-        self._display = Display(config, folder.path, stats, quiet, bool(environment.masked_agents))
+        self._settings, self._validation, self._folder = config.run, validation, folder
+        self._logs = Logs(folder, environment.agents, environment.settings.log_info, state.stats.steps)
+        self._saver = Saver(folder.checkpoints, config, state, self._logs.sync)
+        self._display = Display(config, folder.path, state.stats, quiet, bool(environment.masked_agents))
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
-        self._calls = calls
         self._metrics: dict[str, float] = {}
         self._clock: float | None = None
         self._logged_seconds = -math.inf
@@ -74,10 +63,20 @@ class Trainer:
                 return self._finish(status)
 
     def step(self) -> None:
-        """Collect, learn, and log: one update."""
-        stats = self._stats
+        """Make one update, and do what follows each."""
+        agent, stats, started = self.agent, self._stats, time.perf_counter()
         with exit_as_error():
-            experience = self._collect_and_learn()
+            agent.alg.set_progress(stats.steps / self._settings.steps)
+            self._source.sync(agent)
+            experience = self._source.next()
+            # The weights, the buffers and the counters move together, or not at all.
+            with self._interrupts.held():
+                collected = time.perf_counter()
+                with contextlib.ExitStack() as transactions:
+                    for buffer in agent.buffers:
+                        transactions.enter_context(buffer.transaction())
+                    metrics = agent.update(experience)
+                self._count(experience, metrics, started, collected)
             score = self._evaluate(experience.steps) if self._settings.eval_every else stats.score
         stats.held_out |= {
             name: value
@@ -94,37 +93,28 @@ class Trainer:
             self._saver.save_if_due()
             self._display.show(stats)
 
-    def _collect_and_learn(self) -> Experience:
-        """The weights, the replay buffers and the counters move together, or not at all."""
-        agent, stats, started = self._agent, self._stats, time.perf_counter()
-        agent.alg.set_progress(stats.steps / self._settings.steps)
-        self._actors.publish(agent.actor_weights() if self._actors.takes_weights else {}, agent.alg.progress)
-        experience = scored_for_learners(self._actors.next(), agent.fixed)
-        with self._interrupts.held():
-            collected = time.perf_counter()
-            with contextlib.ExitStack() as transactions:
-                for buffer in self._buffers:
-                    transactions.enter_context(buffer.transaction())
-                metrics = agent.update(experience)
-            learned = time.perf_counter()
-            stats.add(experience, learned - (self._clock or started))
-            if agent.pool:
-                stats.rate(agent.pool.rating, decides_best=not self._settings.eval_every)
-            self._clock = learned
-            self._metrics = metrics | {
-                "policy_lag": experience.lag,
-                **agent.alg.scheduled(),
-                "learning_share": (learned - collected) / (learned - started),
-            }
-            self._logs.add_episodes(stats.steps, stats.seconds, experience.episodes)
-            self._saver.mark_position()
-        return experience
+    def _count(
+        self, experience: Experience, metrics: dict[str, float], started: float, collected: float
+    ) -> None:
+        """Record an update that `started` at this time, and had its experience at the time `collected`."""
+        agent, stats, learned = self.agent, self._stats, time.perf_counter()
+        stats.add(experience, learned - (self._clock or started))
+        if agent.rating is not None:
+            stats.rate(agent.rating, decides_best=not self._settings.eval_every)
+        self._clock = learned
+        self._metrics = metrics | {
+            "policy_lag": experience.lag,
+            **agent.alg.scheduled(),
+            "learning_share": (learned - collected) / (learned - started),
+        }
+        self._logs.add_episodes(stats.steps, stats.seconds, experience.episodes)
+        self._saver.mark_position()
 
     def _call_back(self, callback: Callback, experience: Experience) -> bool:
         """Returns whether it added to the metrics."""
         shown = self._stats.summary() | self._metrics
         self._metrics = dict(shown)
-        update = Update(self._stats.steps, self._metrics, experience.episodes, self._agent, self._calls)
+        update = Update(self._stats.steps, self._metrics, experience.episodes, self.agent, self._calls)
         answer = callback(update)
         self._is_stopped = answer is not self._calls.results and bool(answer)  # A lambda may hand those on.
         self._metrics["steps"] = self._stats.steps  # The logs are cut by it.
@@ -138,14 +128,14 @@ class Trainer:
         if steps % s.eval_every >= new_steps and steps < s.steps:
             return None
         result = self._validation.play(s.eval_episodes, s.seed, True, Stream.VALIDATION)
-        figures = {
-            "return": result.mean_learner_return,
+        found = {
+            "return": result.mean_return,
             "success_rate": result.success_rate,
             "win_rate": result.win_rate,
             **{f"info/{key}": mean for key, mean in result.mean_info.items()},
         }
-        self._metrics |= {f"eval_{name}": value for name, value in figures.items() if value is not None}
-        return result.mean_learner_return
+        self._metrics |= {f"eval_{name}": value for name, value in found.items() if value is not None}
+        return result.mean_return
 
     def _limit_reached(self) -> str | None:
         s, stats = self._settings, self._stats
@@ -159,7 +149,7 @@ class Trainer:
 
     def _log_metrics(self) -> None:
         if self._metrics:
-            self._logs.add_metrics(self._stats.summary() | self._metrics | self._actors.metrics())
+            self._logs.add_metrics(self._stats.summary() | self._metrics | self._source.metrics())
         self._metrics, self._logged_seconds = {}, self._stats.seconds
 
     def _finish(self, status: str) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,80 +16,99 @@ import safetensors.numpy
 from gymnasium.spaces import Box
 
 from parl_agents import _spaces as spaces
-from parl_agents.config import config_file
 from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.core.weights import read_weights
+from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.observations import FLOAT64
 from parl_agents.preprocessors.rewards import RETURN, REWARD
 from parl_agents.settings.groups import AgentSettings
-from parl_agents.settings.policy import OF_THE_FRAMES, SETTINGS, check_alike, policy_settings
+from parl_agents.settings.models import OF_THE_FRAMES, SETTINGS, check_alike, policy_settings
 from parl_agents.storage import checkpoints
-from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
+from parl_agents.training import cloned
 
 _log = logging.getLogger(__name__)
 _Weights = dict[str, np.ndarray]
 
 
-def read(path: Path) -> _Weights:
-    """`path` is a run's folder, a checkpoint's, a safetensors file, or a file of `agent.save`."""
-    if path.is_dir():
-        return checkpoints.read_from(path).arrays["weights"]
-    if not path.exists():
-        raise InputError(f"Cannot start from {path} (init_from): there is no such file or folder.")
-    try:
-        return safetensors.numpy.load_file(path) if path.suffix == ".safetensors" else read_weights(path)
-    except (InputError, safetensors.SafetensorError) as error:
-        raise InputError(f"Cannot start from {path} (init_from): {error}") from None
+@dataclass(frozen=True)
+class WarmStart:
+    """What was found at the path of `init_from`."""
+
+    path: Path
+    weights: _Weights
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """That of the checkpoint, unless the weights came from a bare file."""
+    run_settings: Mapping[str, Any] | None = None
+    """The settings of the run that the weights lie in, if any."""
+
+    @staticmethod
+    def read(path: Path) -> WarmStart:
+        """Read a run's folder, a checkpoint's, a safetensors file, or a file of `agent.save`."""
+        if not path.exists():
+            raise InputError(f"Cannot start from {path} (init_from): there is no such file or folder.")
+        run = StoredRun.around(path)
+        folder = path.parent if run and path.name == "weights.safetensors" else path
+        if folder.is_dir():
+            checkpoint = run.checkpoint_in(folder) if run else checkpoints.read_from(folder)
+            return WarmStart(
+                path, checkpoint.arrays["weights"], checkpoint.state, run.settings if run else None
+            )
+        try:
+            is_safetensors = path.suffix == ".safetensors"
+            return WarmStart(
+                path, safetensors.numpy.load_file(path) if is_safetensors else read_weights(path)
+            )
+        except (InputError, safetensors.SafetensorError) as error:
+            raise InputError(f"Cannot start from {path} (init_from): {error}") from None
+
+    def inherited(self, recipe: Recipe, has_own_model: bool, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the settings under which the weights are the policy that they were.
+
+        After learning from a dataset, the recipe's section `cloned` comes on top.
+        """
+        stored, is_whole = self._stored_settings()
+        kind = None if has_own_model or "hidden_sizes" not in stored else recipe.model_settings
+        defaults = (kind().model_dump() if kind else {}) | AgentSettings.parse({}).model_dump()
+        found = policy_settings(defaults) if is_whole else {}
+        found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
+        check_alike(found, given, f"{self.path} (init_from)")
+        found |= {key: stored[key] for key in OF_THE_FRAMES if stored.get(key)}
+        return found | (recipe.sections.get("cloned", {}) if self.state.get("offline") else {})
+
+    def weights_for(self, config: Config, environment: EnvironmentSpec) -> _Weights:
+        """Return the weights that carry over: not a frozen agent's, nor another Atari game's statistics."""
+        weights = {name: array for name, array in self.weights.items() if not name.startswith("fixed/")}
+        if self.state.get("offline"):
+            if self.run_settings is None:
+                raise InputError(
+                    f"Cannot start from {self.path} (init_from): it was learned from a dataset, and only its "
+                    "run's folder tells how its spaces fit this environment. Give that folder as init_from."
+                )
+            if not environment.agents:
+                weights = cloned.fitted(weights, self.path, self.state, self.run_settings, environment)
+        games = {_game((self.run_settings or {}).get("env")), _game(config.env)}
+        is_another = len(games) == 2 and None not in games
+        return {name: weights[name] for name in weights if not (is_another and _is_normalizer(name))}
+
+    def _stored_settings(self) -> tuple[Mapping[str, Any], bool]:
+        """Return what is known of the source's settings, and whether that is all of them."""
+        if settings := self.run_settings or self.state.get("policy_settings"):
+            return settings, True
+        if SETTINGS in (weights := self.weights):
+            return json.loads(weights[SETTINGS].tobytes()), True
+        # Bare arrays show which normalisers they had.
+        means = [one for name, one in weights.items() if re.search("preprocessing/obs.*/mean$", name)]
+        is_frame = [bool(spaces.image_shape(Box(0, 1, one.shape))) for one in means]
+        scales = [float(one) for name, one in weights.items() if "preprocessing/observation_scale=" in name]
+        shown = {"normalize_observations": not all(is_frame), "observation_scale": next(iter(scales), 1.0)}
+        return shown | ({"frame_normalization": "mean"} if any(is_frame) else {}), False
 
 
-def inherited(recipe: Recipe, has_own_model: bool, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings under which the weights of `given["init_from"]` are the policy that they were."""
-    source = Path(os.fspath(given["init_from"])).expanduser()
-    stored, is_whole = _stored_settings(source)
-    kind = None if has_own_model or "hidden_sizes" not in stored else recipe.model_settings
-    defaults = (kind().model_dump() if kind else {}) | AgentSettings.parse({}).model_dump()
-    found = policy_settings(defaults) if is_whole else {}
-    found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
-    check_alike(found, given, f"{source} (init_from)")
-    return found | {key: stored[key] for key in OF_THE_FRAMES if stored.get(key)}
-
-
-def _stored_settings(source: Path) -> tuple[dict[str, Any], bool]:
-    """What is known of the source's settings, and whether that is all of them."""
-    if folder := run_of(source):
-        return config_file.read(folder.config, stored=True), True
-    if source.is_dir() and (settings := checkpoints.read_from(source).state.get("policy_settings")):
-        return settings, True
-    weights = read(source)
-    if SETTINGS in weights:
-        return json.loads(weights[SETTINGS].tobytes()), True
-    # Bare arrays show which normalisers they had.
-    means = [one for name, one in weights.items() if re.search("preprocessing/obs.*/mean$", name)]
-    is_frame = [bool(spaces.image_shape(Box(0, 1, one.shape))) for one in means]
-    scales = [float(one) for name, one in weights.items() if "preprocessing/observation_scale=" in name]
-    shown = {"normalize_observations": not all(is_frame), "observation_scale": next(iter(scales), 1.0)}
-    return shown | ({"frame_normalization": "mean"} if any(is_frame) else {}), False
-
-
-def run_of(source: Any) -> RunFolder | None:
-    """`source` is a run's folder, or a checkpoint's folder or file within it."""
-    path = Path(str(source)).expanduser()
-    roots = path, *(one.parent for one in list(path.parents)[:2] if one.name == "checkpoints")
-    return next((folder for folder in map(RunFolder, roots) if folder.config.is_file()), None)
-
-
-def carried_over(weights: _Weights, source: Path, config: Config) -> _Weights:
-    """Without the statistics of another Atari game."""
-    folder = run_of(source)
-    games = {_game(folder and config_file.read(folder.config, stored=True).get("env")), _game(config.env)}
-    is_another = len(games) == 2 and None not in games
-    return {name: weights[name] for name in weights if not (is_another and _is_normalizer(name))}
-
-
-def merged(new: _Weights, given: _Weights, source: str) -> _Weights:
-    """`new`, with each array of `given` that has the same name and shape. The log lists the rest."""
+def merged(new: _Weights, given: _Weights, source: Path) -> _Weights:
+    """Return `new`, with each array of `given` that has the same name and shape. The log lists the rest."""
     misfits = [name for name in new if name in given and given[name].shape != new[name].shape]
     # A normaliser's count, mean and variance are of use only together.
     spoilt = tuple(name.rpartition("/")[0] + "/" for name in misfits if _is_normalizer(name))

@@ -62,7 +62,7 @@ def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
     with actors:
         for update in range(30):
             experience = actors.next()
-            assert (experience.steps, len(experience.gradients), experience.rollouts) == (5, 1, [])
+            assert (experience.steps, len(experience.batches), experience.rollouts) == (5, 1, [])
             agent.update(experience)
             actors.publish(agent.get_weights())
             lags.append(experience.lag)

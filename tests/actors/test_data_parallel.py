@@ -10,7 +10,7 @@ from namespaces import OWN_MODULES
 from toys import ROOT
 
 import parl_agents as pa
-from parl_agents.config.config import plan
+from parl_agents.training.planning import plan
 
 
 @pytest.fixture(scope="module")

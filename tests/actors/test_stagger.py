@@ -8,7 +8,7 @@ from toys import Counter, ValueIsObservation, same_weights, wire
 
 import parl_agents as pa
 from parl_agents.algorithms import A2C
-from parl_agents.config.config import plan
+from parl_agents.training.planning import plan
 
 
 @pytest.mark.parametrize(("length", "phases"), [(600, [600, 450, 300, 150]), (400, [400, 400, 400, 400])])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from games import NeverLeaves, Nim, Scheduled, perfect_nim
 from PIL import Image, ImageSequence
-from toys import same_weights
+from toys import totals, same_weights
 
 import parl_agents as pa
 from parl_agents.actors import start_actors
@@ -47,7 +47,7 @@ def test_a_players_reward_is_all_that_arrives_before_its_next_turn(train, trunca
     assert np.flatnonzero(ends).tolist() == [2, 4, 6] and not others.any()
     assert rollout.final_obs.tolist() == [[7]] * 3 if truncates else rollout.final_obs is None
     # A return also has what came before the first turn.
-    assert experience.episodes == [(1111111, 3), (2222222, 2), (3333333, 2)]
+    assert totals(experience.episodes) == [(1111111, 3), (2222222, 2), (3333333, 2)]
     assert [episode.outcome for episode in experience.episodes] == [-1, -1, 1]
 
 
@@ -63,7 +63,7 @@ def test_players_with_other_spaces_have_their_own_policy(train):
 def test_a_game_that_ends_before_the_first_turn_is_scored_and_not_learned_from(train):
     experience, by_policy = rollouts(train, 3, order="ab")
     assert by_policy["a"].valid[:, 0].tolist() == [True, True, False] and experience.steps == 2
-    assert experience.episodes == [(11, 1), (22, 1), (33, 0)]
+    assert totals(experience.episodes) == [(11, 1), (22, 1), (33, 0)]
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_the_rating_is_elos_and_the_pool_spans_the_run():
         for outcome in outcomes:
             own, other = 10 ** (rating / 400), 10 ** (then[int(opponent.weight)] / 400)
             rating += 8 * ({1: 1, 0: 0.5, -1: 0}[outcome] - own / (own + other))
-        games = [Episode(0, 1).having(outcome=int(one), opponent=pool.number) for one in outcomes]
-        unrated = [Episode(0, 1).having(outcome=-1, opponent=number) for number in (None, pool.number - 1)]
+        games = [Episode(0, 1, outcome=int(one), opponent=pool.number) for one in outcomes]
+        unrated = [Episode(0, 1, outcome=-1, opponent=number) for number in (None, pool.number - 1)]
         pool.update(games + unrated)
         assert pool.rating == pytest.approx(rating)
         then[draw] = rating

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from teams import Legacy, Shifts, Signs, right_pick
-from toys import ValueIsObservation, same_weights
+from toys import totals, ValueIsObservation, same_weights
 
 import parl_agents as pa
 from parl_agents import _nests as nests
@@ -65,7 +65,7 @@ def test_agents_come_and_go_and_each_has_its_own_targets(shifts):
     # late's last step bootstraps from the value 5 of its true last observation.
     assert found == [[1.5, 1] * 2, [2.1875, 2.375, 2.75, 3.5] * 2, [1] * 2, []]
     assert rollout.first[:5, 1].tolist() == [True, True, False, False, False]
-    assert experience.steps == 10 and experience.episodes == [(7 / 3, 5)] * 2
+    assert experience.steps == 10 and totals(experience.episodes) == [(7 / 3, 5)] * 2
     with (shifts.dir / "episodes.csv").open() as file:
         row = next(csv.DictReader(file))
     assert [row[f"return/{agent}"] for agent in ("early", "late", "guest", "never")] == [

@@ -14,8 +14,9 @@ from toys import ROOT, Counter, Strict, same_weights
 import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.config import config_file, recipes
-from parl_agents.config.config import Config, plan
-from parl_agents.settings.sb3_names import NAMES
+from parl_agents.config.config import Config
+from parl_agents.settings.other_names import NAMES
+from parl_agents.training.planning import plan
 
 TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
 

@@ -9,10 +9,10 @@ from gymnasium.spaces import Box, Discrete
 
 import parl_agents as pa
 from parl_agents.agents.preprocessing import Preprocessing
-from parl_agents.config import idle
-from parl_agents.config.config import plan
+from parl_agents.config import env_counts
 from parl_agents.preprocessors.moments import Moments
 from parl_agents.settings.groups import AgentSettings
+from parl_agents.training.planning import plan
 
 SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden_sizes": [16], "minibatch_size": 32, "compile": False}
 REPLAY = {"learning_starts": 64, "updates_per_step": 0.1}
@@ -54,7 +54,7 @@ def test_a_recipe_learns_the_same_weights_in_other_units(train, algorithm):
     usual = weights({})
     np.testing.assert_allclose(weights({}, factor=100, shift=1000, pay=1000), usual, atol=1e-4)
     np.testing.assert_allclose(weights({}, factor=1e-9, pay=1e-9), usual, atol=1e-4)
-    plain = {"unit_invariant": False}
+    plain = {"normalize_observations": False, "scale_rewards": False}
     assert np.abs(weights(plain, factor=1e-9, pay=1e-9) - weights(plain)).max() > 1e-3
 
 
@@ -66,7 +66,7 @@ def test_ppo_tells_1000_from_1001(train, normalizes, learns):
 
 
 def test_observations_get_the_standard_deviation_that_is_asked_for():
-    settings = AgentSettings(normalize_observations=True, unit_invariant=True, observation_scale=0.3)
+    settings = AgentSettings(normalize_observations=True, observation_scale=0.3)
     preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
     obs = np.random.randn(100, 2) * [1, 50] + 7
     preprocessing.absorb({"obs": Moments.of(obs)})
@@ -86,7 +86,7 @@ def test_weights_that_were_learned_with_another_scale_are_refused(train, old, ne
 
 
 def test_a_failed_update_leaves_the_statistics():
-    settings = AgentSettings(normalize_observations=True, scale_rewards=True, unit_invariant=True)
+    settings = AgentSettings(normalize_observations=True, scale_rewards=True)
     preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
     measured = {"obs": Moments.of(np.random.randn(8, 2)), "return": Moments.of(np.ones(8))}
     with pytest.raises(KeyError), preprocessing.absorbing([measured]):
@@ -124,22 +124,22 @@ def test_a_setting_without_effect_is_refused(algorithm, continuous, settings, me
 
 def test_a_run_that_only_fills_its_buffer_says_so():
     with pytest.warns(UserWarning, match="ends before learning_starts=1,000"):
-        idle.check(*plan("dqn", Cue, None, {"steps": 900}), {"steps": 900})
+        env_counts.check(*plan("dqn", Cue, None, {"steps": 900}), {"steps": 900})
 
 
 @pytest.mark.parametrize("env", ["FrozenLake-v1", "ALE/Pong-v5"])
 def test_a_scale_for_observations_that_are_not_standardised_is_refused(env):
     settings = {"normalize_observations": True, "observation_scale": 0.5}
-    idle.check(*plan("ppo", "Pendulum-v1", None, settings), settings)
+    env_counts.check(*plan("ppo", "Pendulum-v1", None, settings), settings)
     with pytest.raises(pa.InputError, match="observation_scale: that has no effect"):
-        idle.check(*plan("ppo", env, None, settings), settings)
+        env_counts.check(*plan("ppo", env, None, settings), settings)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "ddpg", "es", "reinforce"])
 def test_a_whole_config_repeats_its_run(algorithm):
     flat = plan(algorithm, "Pendulum-v1", None, {})[0].flat()
     config, environment = plan(algorithm, "Pendulum-v1", None, flat)
-    idle.check(config, environment, flat)
+    env_counts.check(config, environment, flat)
     assert config.flat() == flat
 
 

@@ -14,11 +14,11 @@ from toys import Counter, Strict
 
 import parl_agents as pa
 from parl_agents import _spaces
-from parl_agents.config.config import plan
 from parl_agents.envs import Environment
 from parl_agents.envs.figures import Figures
 from parl_agents.models.encoders import Encoder
 from parl_agents.settings.models import NetworkSettings
+from parl_agents.training.planning import plan
 
 VECTOR, BOARD = spaces.Box(0, 1, (2,)), spaces.Box(0, 1, (6, 7, 2), np.int8)
 NESTED = spaces.Dict(

@@ -15,9 +15,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 import parl_agents as pa
 from parl_agents import _nests as nests
-from parl_agents.config.config import plan
 from parl_agents.envs import Environment
 from parl_agents.envs.instances import Instance
+from parl_agents.training.planning import plan
 
 MODES = list(AutoresetMode)
 

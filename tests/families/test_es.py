@@ -11,8 +11,8 @@ from toys import Counter, Target, ValueIsObservation, same_weights
 
 import parl_agents as pa
 from parl_agents.algorithms.es import ES, centered_ranks
-from parl_agents.config.config import plan, replan
 from parl_agents.data.rollout import Trial
+from parl_agents.training.planning import plan, replan
 from parl_agents.workers.processes import WorkerProcess
 
 

@@ -15,9 +15,9 @@ from toys import same_weights
 import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents.backend.tensors import to_tensor
-from parl_agents.config import memory_check
-from parl_agents.config.config import plan
+from parl_agents.families import memory_check
 from parl_agents.tools.export import export
+from parl_agents.training.planning import plan
 
 SMALL = {
     "learning_starts": 100,

@@ -22,7 +22,7 @@ NUMBERS = Box(-np.inf, np.inf, (2,))
 
 def normalizer(batches, space=NUMBERS):
     preprocessing = Preprocessing(
-        space, AgentSettings(normalize_observations=True, unit_invariant=True), 1, ()
+        space, AgentSettings(normalize_observations=True), 1, ()
     )
     for batch in batches:
         preprocessing.absorb(preprocessing.measure_transitions(batch))

@@ -86,7 +86,7 @@ def test_an_opponent_takes_the_place_of_an_agent_that_learned(train, policies):
     run = train("a2c", Duel, policies=policies, **TINY).dir
     for role, won in [(lambda obs: 4, 5), (lambda obs: 2, 3), ("inactive", 1)]:
         result = pa.evaluate(run, 1, fixed_agents={"right": role})
-        assert (result.returns, result.learner_returns) == ([0], [won]) and result.agent_returns == {
+        assert result.returns == [won] and result.agent_returns == {
             "left": [won],
             "right": [-won],
         }
@@ -102,10 +102,10 @@ def test_a_fixed_agent_can_be_replaced_by_any_other(train):
     frozen = {"right": {"run": earlier.dir}}
     with_frozen = train("a2c", Duel, fixed_agents=frozen, **TINY).dir
     with_script = train("a2c", Duel, fixed_agents={"right": lambda obs: (move + 1) % 5}, **TINY).dir
-    assert pa.evaluate(with_frozen, 1).learner_returns == [1 + move]
-    assert pa.evaluate(with_script, 1, fixed_agents=frozen).learner_returns == [1 + move]
+    assert pa.evaluate(with_frozen, 1).returns == [1 + move]
+    assert pa.evaluate(with_script, 1, fixed_agents=frozen).returns == [1 + move]
     other = {"right": lambda obs: (move + 2) % 5}
-    assert pa.evaluate(with_frozen, 1, fixed_agents=other).learner_returns == [1 + (move + 2) % 5]
+    assert pa.evaluate(with_frozen, 1, fixed_agents=other).returns == [1 + (move + 2) % 5]
     with pytest.raises(pa.InputError, match="only one agent"):
         pa.load(earlier.dir, fixed_agents=other)
 

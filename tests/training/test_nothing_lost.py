@@ -24,9 +24,9 @@ from test_resume import Interrupting, episodes
 from toys import Counter, gone, same_weights, start_cli, wait_for
 
 import parl_agents as pa
+from parl_agents._files import locked
 from parl_agents.cli import main
 from parl_agents.storage.checkpoints import Checkpoint, Checkpoints
-from parl_agents.storage.files import locked
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.workers.processes import Channel
 

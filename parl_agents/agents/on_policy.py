@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,25 @@ from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.metrics import mean_scale
 from parl_agents.algorithms.minibatches import Batch
-from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.observations import checked
+
+
+class Gradient(NamedTuple):
+    """What an actor of an asynchronous algorithm sends in place of its rollout."""
+
+    flat: np.ndarray
+    metrics: dict[str, float]
+
+    def apply(self, algorithm: OnPolicy[Any]) -> dict[str, float]:
+        """Take a step along the gradient, and return the metrics."""
+        metrics = self.metrics | {"grad_norm": algorithm.apply(to_tensor(self.flat))}
+        algorithm.track_advantages(metrics)
+        return metrics
 
 
 class PolicyAgent(ActingAgent):
@@ -29,8 +41,11 @@ class PolicyAgent(ActingAgent):
     def __init__(
         self, algorithm: OnPolicy[Any], observation_space: Any, action_space: Any, **settings: Any
     ) -> None:
-        if isinstance(algorithm, OffPolicy):
-            raise InputError(f"{type(algorithm).__name__} learns from a buffer, so its agent is ReplayAgent.")
+        if not isinstance(algorithm, OnPolicy):
+            raise InputError(
+                f"{type(algorithm).__name__} is not on-policy. "
+                "If it learns from a buffer, its agent is ReplayAgent."
+            )
         super().__init__(algorithm, observation_space, action_space, **settings)
 
     def learn(
@@ -69,20 +84,13 @@ class PolicyAgent(ActingAgent):
         self.preprocessing.absorb(self.preprocessing.measure_transitions(obs))
         return metrics
 
-    def _learn_from(self, experience: Experience) -> dict[str, float]:
+    def learn_from(self, experience: Experience) -> dict[str, float]:
         metrics = {}
-        if learned := experience.learned:
-            self.alg.set_weights(learned.weights)
-            self.alg.set_state(learned.state)
-            metrics = dict(learned.metrics)
-        if experience.trials:
-            metrics = self.alg.update(experience.trials)
         if experience.rollouts:
             rollout = dataclasses.replace(Rollout.join(experience.rollouts), is_current=not experience.lag)
             metrics = self.alg.update(self.as_tensors(rollout)) | _mean_scale(rollout)
-        for gradient, metrics in experience.gradients:
-            metrics["grad_norm"] = self.alg.apply(to_tensor(gradient))
-            self.alg.track_advantages(metrics)
+        for result in experience.batches:  # The actors have done the learning, or a part of it.
+            metrics = result.apply(self.alg)
         return metrics
 
     def _forget_gradients(self) -> None:
@@ -95,7 +103,7 @@ class PolicyAgent(ActingAgent):
             return experience
         gradient, metrics = self.alg.rollout_gradient(self.as_tensors(rollout))
         return dataclasses.replace(
-            experience, rollouts=[], gradients=[(gradient, metrics | _mean_scale(rollout))]
+            experience, rollouts=[], batches=[Gradient(gradient, metrics | _mean_scale(rollout))]
         )
 
     def as_tensors(self, rollout: Rollout) -> Rollout:

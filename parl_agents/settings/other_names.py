@@ -1,4 +1,4 @@
-"""The names of Stable-Baselines3 and RL Baselines3 Zoo, with our settings of the same meaning."""
+"""Names that are no settings, but that users may well give: Stable-Baselines3's, and our earlier ones."""
 
 from __future__ import annotations
 
@@ -54,11 +54,18 @@ NAMES = {
     "tensorboard_log": "none: every run folder holds TensorBoard's events",
     "verbose progress_bar": "none: in Python, quiet=True turns the progress lines off",
 }
-"""Theirs, with spaces between those that share a row of docs/sb3.md, and ours."""
+"""Our name for each of Stable-Baselines3's. Spaces separate those that share a row of docs/sb3.md."""
+RETIRED = {
+    "unit_invariant": "normalisers are now always independent of units",
+    "actor_values": "actors now record their values whenever the learner can use them",
+}
+"""The settings that earlier releases had, and why they are gone."""
 
 
 def unknown_setting(name: str, known: Collection[str]) -> InputError:
     """The error for a setting that is not among `known`. A match by meaning beats one by spelling."""
+    if name in RETIRED:
+        return InputError(f"{name} is no longer a setting, as {RETIRED[name]}. Leave it out.")
     for theirs, ours in NAMES.items():
         if str(name).lower() in theirs.split():
             return InputError(f"Unknown setting {name!r}. It is Stable-Baselines3's; ours is {ours}.")

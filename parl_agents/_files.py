@@ -1,11 +1,11 @@
-"""Writing so that a crash leaves either the old file or the whole new one."""
+"""Files that survive a crash whole, files that only their owner can read, and the lock of a folder."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
-import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -56,49 +56,31 @@ def write_atomic(path: Path, text: str, private: bool = False) -> None:
         file.write(text.encode())
 
 
-_locks: set[BinaryIO] = set()
-
-
-def _close_locks() -> None:
-    """In a forked child, such as a simulator's helper, which would keep the lock after we were killed."""
-    for file in _locks:
-        file.close()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_close_locks)
-
-
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The lock belongs to one open file, so it holds whoever else opens or copies `.lock`."""
-    try:
-        file = (folder / ".lock").open("ab")
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
-    with file:
+    """Hold the folder's lock. It is released when the process ends, however that happens."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
         try:
-            _set_lock(file, True)
+            stack.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+        except filelock.Timeout:
+            raise InputError(f"{folder} is in use: another process is training in it.") from None
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise InputError(f"{folder} is in use: another process is training in it.") from None
-            # Otherwise the file system has no locks, which is no reason not to train.
-        _locks.add(file)
-        try:
-            yield
-        finally:
-            _locks.discard(file)
-            with contextlib.suppress(OSError, ValueError):  # There was no lock, or this is a forked child.
-                _set_lock(file, False)
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # A file system may have no locks.
+                raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+        yield
 
 
-def _set_lock(file: BinaryIO, held: bool) -> None:
-    if sys.platform == "win32":
-        import msvcrt
+def in_config_folder(name: str) -> Path:
+    """The path is relative if the user has no home folder. Do not use it then."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "parl-agents", name)
 
-        file.seek(1 << 30)  # Nobody can read a locked byte there, so take one that no copy reads.
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
-    else:
-        import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+def create(path: Path, content: bytes) -> None:
+    """Write a file that only its owner can read. One that exists stays, so processes begun together agree."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file:
+        file.write(content)
+        with contextlib.suppress(FileExistsError):
+            os.link(file.name, path)

@@ -9,9 +9,9 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from parl_agents import _private_files
+from parl_agents import _files
+from parl_agents._files import write_atomic
 from parl_agents.errors import TrainingError
-from parl_agents.storage.files import write_atomic
 
 FILE = "seal.txt"
 _KEY_BYTES = 32
@@ -19,7 +19,7 @@ _KEY_BYTES = 32
 
 def sign(text: str) -> str:
     """An HMAC of `text`. Nobody else can make it, or use it to guess the text."""
-    key = _key(_private_files.in_config_folder("signing.key"))
+    key = _key(_files.in_config_folder("signing.key"))
     return hmac.new(key, text.encode(errors="surrogatepass"), "sha256").hexdigest()
 
 
@@ -48,7 +48,7 @@ def _key(path: Path) -> bytes:
     if not path.is_absolute():  # There is no home folder, and the working directory may be a stranger's.
         return key
     with contextlib.suppress(OSError):
-        _private_files.create(path, key)
+        _files.create(path, key)
     with contextlib.suppress(OSError):
         if len(stored := path.read_bytes()) == _KEY_BYTES:
             return stored

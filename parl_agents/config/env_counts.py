@@ -1,4 +1,4 @@
-"""How many copies of an environment a run has, and over how many actors."""
+"""How many parallel environments a run has, and over how many actors."""
 
 from __future__ import annotations
 
@@ -6,41 +6,38 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from parl_agents.envs.environment import Environment
 from parl_agents.envs.instances import EVALUATION
+from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings
 
 _SHORTEST_ROLLOUT = 8
 
 
-def fit(flat: dict[str, Any], given: Collection[str]) -> None:
-    """Where the user set one of `actors` and `num_envs`, the recipe's value for the other gives way."""
+def fitted(settings: Mapping[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """If the user has `given` only one of `actors` and `num_envs`, adapt the other so that they fit."""
+    flat = dict(settings)
     if flat.get("cluster") and "actors" not in given:
         flat["actors"] = flat.get("actors") or 1
-    num_envs, actors = _count(flat, "num_envs"), _count(flat, "actors")
+    num_envs, actors = count(flat, "num_envs"), count(flat, "actors")
     if "num_envs" not in given:
         flat["num_envs"] = max(num_envs, actors)
     elif "actors" not in given:
         flat["actors"] = min(num_envs, actors)
-
-
-def keep_for_each_actor(flat: dict[str, Any], each: int) -> None:
-    """Where an actor plays every trial in all of its environments."""
-    flat["num_envs"] = each * max(1, _count(flat, "actors"))
+    return flat
 
 
 def from_environment(
-    environment: Environment, recipe: Mapping[str, Any], given: Mapping[str, Any], keeps_rollout: bool
+    environment: EnvironmentSpec, recipe: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What a vector environment or an instance sets in the recipe's place.
+    """Return the settings that a vector environment or an instance decides in the recipe's place.
 
-    Unless it `keeps_rollout`, rollouts get the length at which an update has as many steps as before.
+    Rollouts get the length at which an update has as many steps as before, unless the model is recurrent.
     """
     if not (environment.is_vector or environment.is_instance):
         return {}
-    size = environment.own_copies or _count(recipe, "num_envs")
-    asked = _count({"num_envs": size, **given}, "num_envs")
+    size = environment.own_copies or count(recipe, "num_envs")
+    asked = count({"num_envs": size, **given}, "num_envs")
     if "num_envs" in environment.settings.env_kwargs and asked != size:
         raise InputError(f"env_kwargs has num_envs={size}, and the setting num_envs={asked}. Give only one.")
     chosen: dict[str, Any] = {"num_envs": size, "stagger_episodes": False}
@@ -48,22 +45,22 @@ def from_environment(
         batches = 1 if environment.is_instance else max(1, asked // size)
         chosen["actors"] = batches if batches > 1 or given.get("cluster") else 0
         if not environment.is_instance:
-            chosen["num_envs"] *= max(1, _count({**chosen, **given}, "actors"))
-    if not keeps_rollout:
-        steps = _count(recipe, "rollout_steps")
-        even = math.ceil(steps * _count(recipe, "num_envs") / _count({**chosen, **given}, "num_envs"))
+            chosen["num_envs"] *= max(1, count({**chosen, **given}, "actors"))
+    if "memory" not in given:
+        steps = count(recipe, "rollout_steps")
+        even = math.ceil(steps * count(recipe, "num_envs") / count({**chosen, **given}, "num_envs"))
         chosen["rollout_steps"] = max(even, min(steps, _SHORTEST_ROLLOUT))
     return chosen
 
 
-def for_whole_episodes(environment: Environment, recipe: Mapping[str, Any]) -> dict[str, Any]:
+def for_whole_episodes(environment: EnvironmentSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Where a rollout is one whole episode, make the recipe's long enough for a declared time limit."""
-    return {"rollout_steps": max(_count(recipe, "rollout_steps"), environment.time_limit or 0)}
+    return {"rollout_steps": max(count(recipe, "rollout_steps"), environment.time_limit or 0)}
 
 
-def check(flat: Mapping[str, Any], environment: Environment) -> None:
+def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
     """Refuse settings that the environment's copies cannot serve."""
-    size, num_envs, actors = environment.most_copies, _count(flat, "num_envs"), _count(flat, "actors")
+    size, num_envs, actors = environment.most_copies, count(flat, "num_envs"), count(flat, "actors")
     if environment.is_vector and environment.settings.stagger_episodes:
         raise InputError("stagger_episodes pauses single copies, which a vector environment cannot do.")
     if environment.is_instance:
@@ -81,7 +78,7 @@ def check(flat: Mapping[str, Any], environment: Environment) -> None:
         )
 
 
-def check_sharing(environment: Environment, actors: int, eval_every: int | None) -> None:
+def check_sharing(environment: EnvironmentSpec, actors: int, eval_every: int | None) -> None:
     """Before the run starts: a worker, and evaluation beside training, need copies of their own."""
     if actors and environment.is_instance:
         environment.check_duplicate(f"actors={actors}")
@@ -89,7 +86,7 @@ def check_sharing(environment: Environment, actors: int, eval_every: int | None)
         environment.check_duplicate(EVALUATION)
 
 
-def _count(flat: Mapping[str, Any], name: str) -> int:
-    """One setting, read as people write it."""
+def count(flat: Mapping[str, Any], name: str) -> int:
+    """Return one of the actors' settings as a number, however the user wrote it."""
     others = {"num_envs": 10**9} if name == "actors" else {}
     return getattr(ActorSettings.parse(others | ({name: flat[name]} if name in flat else {})), name)

@@ -1,0 +1,112 @@
+"""Turns what earlier releases stored into what this one stores. The rest of the package knows only that.
+
+Migrations work on what has been read. They never change a stored checkpoint.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parl_agents._files import write_atomic
+from parl_agents.settings.other_names import RETIRED
+from parl_agents.storage.checkpoints import FORMAT_VERSION, Checkpoint
+from parl_agents.storage.run_folder import RunFolder
+
+_RETIRED_FILE = "retired-settings.json"
+_Arrays = dict[str, np.ndarray]
+
+# Configs.
+
+
+def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a config file under today's names."""
+    flat = {key: value for key, value in stored.items() if key not in RETIRED}
+    for key in ("algorithm", "model"):
+        if isinstance(flat.get(key), str):  # A built-in class may have moved to another file of its package.
+            flat[key] = re.sub(r"^(parl_agents\.(?:algorithms|models))\.[\w.]+:", r"\1:", flat[key])
+    return flat
+
+
+def keep_retired(folder: RunFolder, stored: Mapping[str, Any]) -> None:
+    """Save the retired settings of a config that is about to be rewritten. Its checkpoints need them."""
+    if retired := {key: stored[key] for key in RETIRED if key in stored}:
+        write_atomic(folder.root / _RETIRED_FILE, json.dumps(retired))
+
+
+def _with_retired(folder: RunFolder, stored: Mapping[str, Any]) -> dict[str, Any]:
+    path = folder.root / _RETIRED_FILE
+    return (json.loads(path.read_bytes()) if path.exists() else {}) | dict(stored)
+
+
+def ignored_critic_only(flat: Mapping[str, Any], folder: RunFolder) -> bool:
+    """Return whether the run is from a release that ignored `critic_only` beside `central_critic`."""
+    if not (flat.get("critic_only") and flat.get("central_critic") and folder.checkpoints.exist()):
+        return False
+    if "critic_only" in folder.checkpoints.read().state:
+        return False
+    warnings.warn(
+        f"{folder.path} is from a release that ignored critic_only beside central_critic, so its "
+        f"actors see {', '.join(flat['critic_only'])}. Train it anew to hide that.",
+        stacklevel=2,
+    )
+    return True
+
+
+# Checkpoints.
+
+
+def checkpoint(old: Checkpoint, folder: RunFolder, stored: Mapping[str, Any]) -> Checkpoint:
+    """Return a checkpoint in today's format. `stored` is its run's config, as that stands in the file."""
+    if old.version == FORMAT_VERSION:
+        return old
+    stored = _with_retired(folder, stored)
+    state = {"masked_agents": [], "offline": "held_out" in stored} | old.state
+    state = {"eval_episodes": stored.get("eval_episodes", 10), "eval_on": ""} | state
+    if old.version < 3:  # Only the logs tell how the best checkpoint was chosen.
+        evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()
+        state.setdefault("best_by", "eval_return" if evaluated else "mean_return")
+    state["frozen"] = {name: {"masked_agents": []} | one for name, one in state.get("frozen", {}).items()}
+    configs = {f"fixed/{name}/": one["config"] for name, one in state["frozen"].items()}
+    arrays = {
+        file: _with_new_normalizers(content, stored, configs) if file in ("weights", "optimizer") else content
+        for file, content in old.arrays.items()
+    }
+    return Checkpoint(arrays, state)
+
+
+def _with_new_normalizers(
+    arrays: _Arrays, own: Mapping[str, Any], frozen: Mapping[str, Mapping[str, Any]]
+) -> _Arrays:
+    """Restate the statistics, so that today's normalisers compute from them what the old ones did.
+
+    `own` is the run's config, and `frozen` has that of each frozen agent under the prefix of its arrays.
+    """
+    arrays = dict(arrays)
+    for found in filter(None, map(re.compile(r"(.*preprocessing/)(obs.*|return)/mean").fullmatch, [*arrays])):
+        prefix, path = found.groups()
+        names = [f"{prefix}{path}/{field}" for field in ("samples", "mean", "variance")]
+        config = next((one for start, one in frozen.items() if prefix.startswith(start)), own)
+        if not config.get("unit_invariant"):
+            restate = _return_moments if path == "return" else _observation_moments
+            arrays.update(zip(names, map(np.array, restate(*(arrays[name] for name in names))), strict=True))
+        if path == "return":
+            arrays.setdefault(f"{prefix}reward/largest", np.zeros(3))
+    return arrays
+
+
+def _observation_moments(samples: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
+    """Observations were divided by √(variance + 1e-8), also where they had never varied."""
+    resolved = (2 * np.finfo(np.float32).eps * mean) ** 2
+    return np.maximum(samples, 1e-9), mean, np.maximum(variance + 1e-8, resolved)
+
+
+def _return_moments(samples: Any, mean: Any, variance: Any) -> tuple[Any, Any, Any]:
+    """Rewards were divided by the returns' standard deviation. Returns of three times that do the same."""
+    unit = max(np.sqrt(variance), np.sqrt(mean**2 + variance) / 10)
+    return samples, 3 * unit * bool(samples), 0.0
