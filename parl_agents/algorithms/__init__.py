@@ -9,12 +9,10 @@ from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.es import ES
 from parl_agents.algorithms.impala import IMPALA
 from parl_agents.algorithms.iql import IQL
-from parl_agents.algorithms.joint import Joint
-from parl_agents.algorithms.learner import Learner
+from parl_agents.algorithms.learner import Learner, LossOutput
 from parl_agents.algorithms.maddpg import MADDPG
-from parl_agents.algorithms.metrics import LossOutput
 from parl_agents.algorithms.oac import OAC
-from parl_agents.algorithms.off_policy import OffPolicy
+from parl_agents.algorithms.off_policy import Joint, OffPolicy
 from parl_agents.algorithms.offline import Offline
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.algorithms.ppo import PPO

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-from parl_agents.algorithms import returns
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.algorithms.parl_calls import A2CCalls
+from typing import Any
+
+from paddle import nn
+
+from parl_agents.algorithms import parl_calls, returns
+from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import A2CSettings
 
 
-class A2C(A2CCalls):
+@built_in
+class A2C(OnPolicy[A2CSettings]):
     """One gradient step for each rollout."""
 
     settings_class = A2CSettings
     compilable = True
     learns_in_eval_mode = False
 
+    def __init__(self, model: nn.Layer, vf_loss_coeff: float | None = None, **settings: Any) -> None:
+        super().__init__(model, **parl_calls.given(vf_loss_coeff=vf_loss_coeff), **settings)
+
     def loss(self, batch: Rollout) -> LossOutput:
         new = self.evaluate_actions(batch)
         steps = self.transitions(batch, new.values, new.state)
         estimate = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
         return self.policy_gradient_loss(new, estimate, batch.valid)
+
+    # PARL's calls, on flat batches.
+    learn = parl_calls.learn_a2c
+    predict = parl_calls.predict
+    value = parl_calls.value
+    prob_and_value = parl_calls.prob_and_value

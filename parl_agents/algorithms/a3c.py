@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from parl_agents.algorithms.a2c import A2C
-from parl_agents.core.bases import Hooks
+from parl_agents.algorithms.learner import built_in
+from parl_agents.core.model import Hooks
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import A3CSettings
 
 
+@built_in
 class A3C(A2C):
     """A2C's loss. Each actor computes its gradient on a copy of the weights, and the learner applies it."""
 

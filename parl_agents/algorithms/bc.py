@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from parl_agents.algorithms.learner import Loss
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import Loss, LossOutput, built_in
 from parl_agents.algorithms.offline import Imitation
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.settings.offline import BCSettings
 
 
+@built_in
 class BC(Imitation):
     """The model needs only `policy(obs)`. Its weights fit PPO's."""
 

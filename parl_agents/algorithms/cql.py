@@ -13,10 +13,9 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.continuous_actor_critic import min_q, q_values
 from parl_agents.algorithms.dqn import DQN
-from parl_agents.algorithms.learner import Loss
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import Loss, LossOutput, built_in
+from parl_agents.algorithms.off_policy import min_q, missing_method, q_values
 from parl_agents.algorithms.offline import Offline
 from parl_agents.algorithms.sac import SAC
 from parl_agents.backend.recording import randn
@@ -30,6 +29,7 @@ from parl_agents.models.outputs import check_shape
 from parl_agents.settings.offline import CQLSettings
 
 
+@built_in
 class CQL(Offline):
     """It takes a model of DQN's form for a Discrete action, and of SAC's for a Box."""
 
@@ -109,9 +109,8 @@ class CQL(Offline):
 
     def check_model(self, obs: Nest, batch: int) -> None:
         self._is_discrete = isinstance(self.action_space, Discrete)
-        for method in (DQN if self._is_discrete else SAC).model_methods:
-            if getattr(type(self.model), method.partition("(")[0], None) in (None, paddle.nn.Layer.forward):
-                raise InputError(f"For {self.action_space}, CQL needs a model with {method}.")
+        if method := missing_method(self.model, (DQN if self._is_discrete else SAC).model_methods):
+            raise InputError(f"For {self.action_space}, CQL needs a model with {method}.")
         if self._is_discrete:
             check_shape("action values", self.model(obs), [batch, int(self.action_space.n)])
             return

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import LossOutput, built_in
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.distributions import Categorical, Distribution, masked
@@ -16,12 +16,14 @@ from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import DQNSettings
 
 
+@built_in
 class DQN(OffPolicy[DQNSettings]):
     """`model(obs)` gives each action's value, or its quantiles. Masks hold in acting and in targets."""
 
     settings_class = DQNSettings
     model_class = QModel
     model_methods = ("forward(obs)",)
+    optimizer_names = ("model",)
     compilable = True
 
     def loss(self, batch: TransitionBatch) -> LossOutput:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from paddle import Tensor
+from paddle import Tensor, nn
 
-from parl_agents._nests import Nest
-from parl_agents.algorithms.learner import Learner
-from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.algorithms.learner import built_in
+from parl_agents.algorithms.on_policy import PolicyLearner
+from parl_agents.backend import modes
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.rollout import Rollout, Trial
 from parl_agents.settings.algorithms import ESSettings
@@ -24,7 +23,8 @@ def centered_ranks(returns: np.ndarray) -> np.ndarray:
     return ranks[level].reshape(returns.shape) / (returns.size - 1) - 0.5
 
 
-class ES(OnPolicy[Any]):
+@built_in
+class ES(PolicyLearner[ESSettings]):
     """Algorithm 2, with mirrored sampling and ranks. It acts greedily: all noise is in the weights."""
 
     settings_class = ESSettings
@@ -32,13 +32,8 @@ class ES(OnPolicy[Any]):
     compilable = True
     can_sample = False
     perturbs_weights = True
-    needs_critic = False
-    scheduled = Learner.scheduled
-
-    def act(
-        self, *inputs: Any, greedy: bool = False, value: bool = False
-    ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        return super().act(*inputs, greedy=True)
+    acts_compiled = True
+    optimizer_names = ("model",)
 
     def noise(self, seed: int) -> np.ndarray:
         """ε ~ N(0, I), which every process can draw again from its seed."""
@@ -73,6 +68,9 @@ class ES(OnPolicy[Any]):
         gradient = np.asarray(total / (returns.size * self.settings.noise_scale), np.float32)
         with self.updating():
             return {"grad_norm": self.apply(to_tensor(-gradient)), "return_spread": float(returns.std())}
+
+    def _has_no_effect(self, layer: nn.Layer) -> bool:
+        return isinstance(layer, modes.DROPOUTS)
 
     def _parameters(self) -> list[Tensor]:
         return self.engine.optimizers["model"].parameters

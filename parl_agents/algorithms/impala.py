@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import paddle
 from paddle import Tensor
 
-from parl_agents.algorithms import minibatches, returns
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.algorithms.parl_calls import IMPALACalls
+from parl_agents.algorithms import parl_calls, returns
+from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.on_policy import OnPolicy, sequences
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import IMPALASettings
 
 
-class IMPALA(IMPALACalls):
+@built_in
+class IMPALA(OnPolicy[IMPALASettings]):
     """V-trace is computed anew for each gradient, so a rollout can be learned from more than once."""
 
     settings_class = IMPALASettings
     compilable = True
 
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        sample_batch_steps: int | None = None,
+        gamma: float | None = None,
+        vf_loss_coeff: float | None = None,
+        clip_rho_threshold: float | None = None,
+        clip_pg_rho_threshold: float | None = None,
+        **settings: Any,
+    ) -> None:
+        settings |= parl_calls.given(
+            gamma=gamma,
+            vf_loss_coeff=vf_loss_coeff,
+            clip_rho_threshold=clip_rho_threshold,
+            clip_pg_rho_threshold=clip_pg_rho_threshold,
+        )
+        super().__init__(model, **settings)
+        self.sample_batch_steps = sample_batch_steps
+
     def batches(self, rollout: Rollout) -> list[Rollout]:
         s = self.settings
-        return [one for _ in range(s.epochs) for one in minibatches.sequences(rollout, s.minibatch_size)]
+        return [one for _ in range(s.epochs) for one in sequences(rollout, s.minibatch_size)]
 
     def loss(self, batch: Rollout) -> LossOutput:
         new = self.evaluate_actions(batch)
@@ -32,3 +55,7 @@ class IMPALA(IMPALACalls):
         return returns.vtrace(
             steps, log_rho, s.gamma, s.vtrace_lambda, s.clip_rho_threshold, s.clip_pg_rho_threshold
         )
+
+    # PARL's calls, on flat batches.
+    learn = parl_calls.learn_impala
+    sample = parl_calls.sample

@@ -10,14 +10,14 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.learner import Loss
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import Loss, LossOutput, built_in
 from parl_agents.algorithms.offline import Imitation
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.off_policy import IQLModel
 from parl_agents.settings.offline import IQLSettings
 
 
+@built_in
 class IQL(Imitation):
     """The model's `value(obs)` is V, and `q(obs, action)` gives each Q-network's value."""
 

@@ -11,9 +11,8 @@ from paddle import Tensor, nn
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.joint import Joint
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.algorithms.off_policy import OffPolicy
+from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.off_policy import Joint, OffPolicy
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models import noise
@@ -24,6 +23,7 @@ from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import MADDPGSettings
 
 
+@built_in
 class _Actor(OffPolicy[MADDPGSettings]):
     """`model(obs)` gives logits, or a continuous action before its tanh."""
 
@@ -45,11 +45,13 @@ class _Actor(OffPolicy[MADDPGSettings]):
         check_shape("logits or actions", self.model(obs), [batch, spaces.width(self.action_space)])
 
 
+@built_in
 class MADDPG(Joint[MADDPGSettings]):
     """Each agent has a critic of its own reward, which sees the state and everyone's actions."""
 
     settings_class = MADDPGSettings
     member_class = _Actor
+    optimizer_names = ("actor", "critic")
     compilable = True
 
     def central_network(self, space: Any) -> nn.Layer:
@@ -81,9 +83,8 @@ class MADDPG(Joint[MADDPGSettings]):
         self.target.soft_update(self.settings.tau)
 
     def parameter_groups(self) -> dict[str, list[Any]]:
-        factor = (
-            self.settings.critic_learning_rate or self.settings.learning_rate
-        ) / self.settings.learning_rate
+        s = self.settings
+        factor = (s.critic_learning_rate or s.learning_rate) / s.learning_rate
         critic = {"params": self.model.central.parameters(), "learning_rate": factor}
         return {"actor": self.model.members.parameters(), "critic": [critic]}
 

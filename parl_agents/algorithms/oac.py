@@ -9,13 +9,15 @@ import paddle
 from paddle import Tensor, nn
 
 from parl_agents._nests import Nest
-from parl_agents.algorithms.continuous_actor_critic import q_values
+from parl_agents.algorithms.learner import built_in
+from parl_agents.algorithms.off_policy import q_values
 from parl_agents.algorithms.sac import SAC
-from parl_agents.backend.gradients import value_and_grad
-from parl_agents.models.distributions import squashed_sample
-from parl_agents.settings.off_policy import OACSettings
+from parl_agents.backend.engine import value_and_grad
+from parl_agents.models.distributions.continuous import squashed_sample
+from parl_agents.settings.oac import OACSettings
 
 
+@built_in
 class OAC(SAC):
     """It learns as SAC does. Only the exploring policy differs."""
 

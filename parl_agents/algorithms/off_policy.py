@@ -4,51 +4,60 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import types
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from gymnasium.spaces import Tuple
+from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.algorithms.learner import Learner, Loss
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.algorithms.target import TargetNetwork
-from parl_agents.core.weights import ATTRIBUTES, Weights
+from parl_agents.algorithms import losses
+from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in
+from parl_agents.backend.optimizer import TargetNetwork
+from parl_agents.backend.tensors import constant
+from parl_agents.core.model import ATTRIBUTES, Weights
 from parl_agents.data.transitions import SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
+from parl_agents.models.built_in import declares_compilable, is_compilable
+from parl_agents.models.distributions import noise
+from parl_agents.models.heads import is_unit, middle_and_radius
+from parl_agents.models.joint import JointModel, MemberModel
 from parl_agents.models.layers import merge_time
+from parl_agents.models.outputs import check_shape
+from parl_agents.settings.algorithms import AlgorithmSettings
+from parl_agents.settings.continuous import ControlSettings
+from parl_agents.settings.joint import JointSettings
 from parl_agents.settings.off_policy import OffPolicySettings
 
 _Settings = TypeVar("_Settings", bound=OffPolicySettings)
+_AnySettings = TypeVar("_AnySettings", bound=AlgorithmSettings)
+_JointSettings = TypeVar("_JointSettings", bound=JointSettings)
+_ControlSettings = TypeVar("_ControlSettings", bound=ControlSettings)
 _STEPS = "exploration/steps"
 _LONGEST_IN_A_GRAPH = 48
 
 
-class OffPolicy(Learner[_Settings]):
-    """A subclass defines `select_action` and `train_step`."""
+@built_in
+class TransitionLearner(Learner[_AnySettings]):
+    """The base of `OffPolicy` and `Offline`, which take gradient steps on minibatches of transitions."""
 
-    settings_class: type[Any] = OffPolicySettings
-    family = "parl_agents.families:ReplayFamily"
     acting_methods = ("act", "select_action", "predict", "explore", "sample_action", "epsilon")
     model_methods: ClassVar[Sequence[str]] = ()
-    """What it calls on a model, such as `policy(obs)`. A model that lacks one is refused."""
+    """The methods that it calls on a model, such as `policy(obs)`. A model that lacks one is refused."""
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
-        name = type(self).__name__
-        self._check_memory(bool(nests.leaves(self.initial_state(1))))
-        for method in self.model_methods:
-            found = getattr(type(model), method.partition("(")[0], None)
-            if found is None or found is paddle.nn.Layer.forward:
-                raise InputError(f"{name} needs a model with {method}, which {type(model).__name__} lacks.")
-        self.steps = 0
-        """Of the environments, so far. Exploration goes by them, so they travel with the weights."""
+        self._check_memory(bool(nests.leaves(_initial_state(model, 1))))
+        if method := missing_method(model, self.model_methods):
+            raise InputError(
+                f"{type(self).__name__} needs a model with {method}, which {type(model).__name__} lacks."
+            )
         self.updates = 0
         """Calls of `train_step` so far, the present one included."""
         self._outputs: tuple[LossOutput, ...] = ()
@@ -81,39 +90,14 @@ class OffPolicy(Learner[_Settings]):
             for name, loss in losses.items()
             if name not in optimizers or optimizers[name].parameters
         }
-        if isinstance(batch, SequenceBatch):
-            losses = {name: _on_sequences(self, loss) for name, loss in losses.items()}
         for name, (output, gradient) in zip(losses, self.gradients(batch, **losses), strict=True):
             output.metrics[f"{name}/grad_norm"] = self.apply(gradient, name)
             self._outputs += (output,)
 
-    def suits_a_graph(self, batch: Any) -> bool:
-        """Recording a memory takes time that grows with the square of a sequence's length."""
-        is_long = isinstance(batch, SequenceBatch) and batch.first.shape[0] > _LONGEST_IN_A_GRAPH
-        return self.settings.compile is True or not is_long
-
-    def recalled(self, batch: SequenceBatch) -> TransitionBatch:
-        """Its transitions, with `obs` as the model's memory gives it and `next_obs` as the target's does."""
-        burn_in = self.settings.burn_in
-
-        def recall(model: Any, places: Tensor) -> Nest:
-            obs, first = nests.index((batch.obs, batch.first), slice(burn_in, None))
-            state = self._burned_in(model, batch) if burn_in else batch.state
-            features, places = (
-                merge_time(model.recall(obs, first, state)[0]),
-                places - burn_in * first.shape[1],
-            )
-            return nests.map_leaves(lambda leaf: paddle.index_select(leaf, places), features)
-
-        with self.inference():
-            next_obs = recall(self.target, batch.transitions.next_obs)
-        return batch.transitions._replace(obs=recall(self.model, batch.transitions.obs), next_obs=next_obs)
-
     # What the agent calls.
 
     def initial_state(self, batch: int) -> Nest:
-        initial_state = getattr(self.model, "initial_state", None)
-        return initial_state(batch) if initial_state else ()
+        return _initial_state(self.model, batch)
 
     def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
         if not self.settings.takes(action_space):
@@ -121,12 +105,12 @@ class OffPolicy(Learner[_Settings]):
         self.action_space = action_space
         with self.inference():
             obs = self._recall(obs, first, state)[0]
-            self.check_model(obs, batch := first.shape[1])
+            batch = first.shape[1]
+            self.check_model(obs, batch)
             action = self.select_action(obs, None, True)
         shape = [batch] if spaces.options(action_space) else [batch, spaces.size(action_space)]
-        if (
-            found := list(action.shape) if paddle.is_tensor(action) else f"a {type(action).__name__}"
-        ) != shape:
+        found = list(action.shape) if paddle.is_tensor(action) else f"a {type(action).__name__}"
+        if found != shape:
             raise InputError(
                 f"For {action_space}, select_action must give a tensor of shape {shape}, not {found}."
             )
@@ -161,20 +145,64 @@ class OffPolicy(Learner[_Settings]):
         _ = self.target
         super().set_state(state)
 
-    def get_weights(self) -> Weights:
-        return super().get_weights() | {_STEPS: np.array(self.steps, np.int64)}
-
     def set_weights(self, params: Mapping[str, np.ndarray]) -> None:
         if any(name.startswith(f"{ATTRIBUTES}target/") for name in params):
             _ = self.target
+        # An offline algorithm may start from the weights of an off-policy one, which count its steps.
         super().set_weights({name: array for name, array in params.items() if name != _STEPS})
-        self.steps = int(params.get(_STEPS, self.steps))
 
     def _recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
         """A flat batch for the model's other methods, and the next state."""
         if nests.leaves(state):
             obs, state = self.model.recall(obs, first, state)
         return merge_time(obs), state
+
+    def _check_memory(self, has_memory: bool) -> None:
+        """Refuse a model whose memory, or lack of one, does not fit the algorithm."""
+        raise NotImplementedError
+
+
+@built_in
+class OffPolicy(TransitionLearner[_Settings]):
+    """The base of algorithms with a replay buffer. A subclass defines `select_action` and `train_step`."""
+
+    settings_class: type[Any] = OffPolicySettings
+    family = "parl_agents.families:ReplayFamily"
+
+    def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
+        super().__init__(model, **settings)
+        self.steps = 0
+        """The number of environment steps so far. Exploration goes by it, so it travels with the weights."""
+
+    def suits_a_graph(self, batch: Any) -> bool:
+        """Recording a memory takes time that grows with the square of a sequence's length."""
+        is_long = isinstance(batch, SequenceBatch) and batch.first.shape[0] > _LONGEST_IN_A_GRAPH
+        return self.settings.compile is True or not is_long
+
+    def recalled(self, batch: SequenceBatch) -> TransitionBatch:
+        """Its transitions, with `obs` as the model's memory gives it and `next_obs` as the target's does."""
+        burn_in = self.settings.burn_in
+
+        def recall(model: Any, places: Tensor) -> Nest:
+            obs, first = nests.index((batch.obs, batch.first), slice(burn_in, None))
+            state = self._burned_in(model, batch) if burn_in else batch.state
+            features = merge_time(model.recall(obs, first, state)[0])
+            places = places - burn_in * first.shape[1]
+            return nests.map_leaves(lambda leaf: paddle.index_select(leaf, places), features)
+
+        with self.inference():
+            next_obs = recall(self.target, batch.transitions.next_obs)
+        return batch.transitions._replace(obs=recall(self.model, batch.transitions.obs), next_obs=next_obs)
+
+    def get_weights(self) -> Weights:
+        return super().get_weights() | {_STEPS: np.array(self.steps, np.int64)}
+
+    def set_weights(self, params: Mapping[str, np.ndarray]) -> None:
+        super().set_weights(params)
+        self.steps = int(params.get(_STEPS, self.steps))
+
+    def _preparation(self, batch: Any) -> Callable[[Any], Any] | None:
+        return self.recalled if isinstance(batch, SequenceBatch) else None
 
     def _burned_in(self, model: Any, batch: SequenceBatch) -> Nest:
         """The stored state, brought up to date without a gradient (Kapturowski et al., 2019)."""
@@ -201,13 +229,116 @@ class OffPolicy(Learner[_Settings]):
                 warnings.warn(f"{name} has no effect, as the model has no memory.", stacklevel=3)
 
 
-def _on_sequences(algorithm: OffPolicy[Any], loss: Loss) -> Loss:
-    """`loss` of the recalled transitions. A method stays one, and the same, so that it can be compiled."""
-    if getattr(loss, "__self__", None) is algorithm:
-        return types.MethodType(_recalling(loss.__func__), algorithm)  # type: ignore[attr-defined]
-    return (lambda batch: loss(algorithm.recalled(batch))) if callable(loss) else loss
+@built_in
+class Joint(OffPolicy[_JointSettings]):
+    """Learns from transitions of the whole team, and never acts. A subclass defines `central_network`.
+
+    In a batch, `obs` is as `JointModel` describes it, `reward` is [B, N], and `action` has an entry for each
+    agent. Continuous actions lie between -1 and 1.
+    """
+
+    family = "parl_agents.families:JointFamily"
+    model_class = MemberModel
+    member_class: ClassVar[type[OffPolicy[Any]]]
+    """What each policy acts by, on its own observation."""
+
+    def __init__(self, model: JointModel, central_space: Any, action_space: Tuple, **settings: Any) -> None:
+        super().__init__(model, **settings)
+        self.action_space = action_space
+        model.central = self.central_network(central_space)
+
+    @classmethod
+    def member(cls, model: nn.Layer, **settings: Any) -> OffPolicy[Any]:
+        known = cls.member_class.settings_class.model_fields
+        return cls.member_class(model, **{name: settings[name] for name in settings.keys() & known})
+
+    def central_network(self, space: Any) -> nn.Layer:
+        """What only training needs. It takes elements of `space`."""
+        raise NotImplementedError
+
+    def _is_compilable(self) -> bool:
+        return declares_compilable(self) and all(map(is_compilable, self.model.members))
 
 
-@functools.cache
-def _recalling(method: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(method)(lambda self, batch: method(self, self.recalled(batch)))
+@built_in
+class ContinuousActorCritic(OffPolicy[_ControlSettings]):
+    """For the model, actions lie between -1 and 1, as in PARL. Here they meet the space's own bounds."""
+
+    model_methods = ("policy(obs)", "value(obs, action)", "get_actor_params()", "get_critic_params()")
+    optimizer_names = ("actor", "critic")
+
+    def predict(self, obs: Nest) -> Tensor:
+        """The greedy actions."""
+        raise NotImplementedError
+
+    def explore(self, obs: Nest) -> Tensor:
+        raise NotImplementedError
+
+    def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
+        if greedy:
+            action = self.predict(obs)
+        elif self.steps < self.settings.learning_starts:
+            action = noise.uniform([len(nests.leaves(obs)[0]), self.action_size], -1.0, 1.0)
+        else:
+            action = self.explore(obs)
+        if self._bounds is None:
+            return action
+        middle, radius = map(constant, self._bounds)
+        return middle + radius * action
+
+    def unit_action(self, action: Tensor) -> Tensor:
+        """From the space's bounds, which a batch has, to the model's -1 and 1."""
+        if self._bounds is None:
+            return action
+        middle, radius = map(constant, self._bounds)
+        return (action - middle) / radius
+
+    def bellman_error(self, batch: TransitionBatch, y: Tensor) -> LossOutput:
+        """The sum over the critics of half their mean squared errors against the targets `y`."""
+        if list(y.shape) != list(batch.reward.shape):
+            raise InputError(
+                f"The targets y have shape {list(y.shape)}; expected {list(batch.reward.shape)}."
+            )
+        values = q_values(self.model, batch.obs, self.unit_action(batch.action))
+        loss = batch.mean(functools.reduce(operator.add, [losses.value_error(q, y) for q in values]))
+        return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, values[0] - y)
+
+    def parameter_groups(self) -> dict[str, list[Any]]:
+        s, critic = self.settings, list(self.model.get_critic_params())
+        shared = set(map(id, critic))  # A layer that both use learns with the critics.
+        actor = [one for one in self.model.get_actor_params() if id(one) not in shared]
+        factor = (s.critic_learning_rate or s.learning_rate) / s.learning_rate
+        return {"actor": actor, "critic": [{"params": critic, "learning_rate": factor}]}
+
+    def check_model(self, obs: Nest, batch: int) -> None:
+        self._bounds = None if is_unit(self.action_space) else middle_and_radius(self.action_space)
+        self.action_size = spaces.size(self.action_space)
+        self.check_policy(self.model.policy(obs), [batch, self.action_size])
+        for value in nests.leaves(self.model.value(obs, self.predict(obs))) or [None]:
+            check_shape("values", value, [batch, 1], [batch])
+
+    def check_policy(self, output: Any, shape: list[int]) -> None:
+        check_shape("actions", output, shape)
+
+
+def q_values(model: Any, obs: Nest, action: Tensor) -> list[Tensor]:
+    """Each critic's, as [N]."""
+    return [value.flatten() for value in nests.leaves(model.value(obs, action))]
+
+
+def min_q(model: Any, obs: Nest, action: Tensor) -> Tensor:
+    """Clipped double Q-learning: the minimum counters overestimation."""
+    return functools.reduce(paddle.minimum, q_values(model, obs, action))
+
+
+def missing_method(model: paddle.nn.Layer, methods: Sequence[str]) -> str | None:
+    """Return the first of these methods, each written as in `policy(obs)`, that the model lacks."""
+    for method in methods:
+        if getattr(type(model), method.partition("(")[0], None) in (None, paddle.nn.Layer.forward):
+            return method
+    return None
+
+
+def _initial_state(model: paddle.nn.Layer, batch: int) -> Nest:
+    initial_state = getattr(model, "initial_state", None)
+    return initial_state(batch) if initial_state else ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import paddle
@@ -9,20 +10,17 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.algorithms.learner import Learner, Loss
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.core.weights import Weights
+from parl_agents.algorithms.learner import Loss, LossOutput, built_in
+from parl_agents.algorithms.off_policy import TransitionLearner
+from parl_agents.algorithms.on_policy import PolicyLearner
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.models import outputs
-from parl_agents.models.distributions import masked
-from parl_agents.models.on_policy import DefaultModel
-from parl_agents.models.outputs import Network
+from parl_agents.models.distributions.base import masked
 from parl_agents.settings.offline import OfflineSettings
 
 
-class Offline(OffPolicy[Any]):
+@built_in
+class Offline(TransitionLearner[Any]):
     """A subclass defines `select_action` and `objectives`."""
 
     settings_class: type[Any] = OfflineSettings
@@ -31,6 +29,10 @@ class Offline(OffPolicy[Any]):
     def objectives(self) -> dict[str, Loss]:
         """By optimiser, its loss."""
         raise InputError(f"{type(self).__name__} needs a method objectives().")
+
+    @property
+    def optimizer_names(self) -> Collection[str]:  # type: ignore[override]
+        return self.objectives().keys()
 
     def after_step(self) -> None:
         """Do what follows each gradient step, such as moving the target network."""
@@ -47,23 +49,14 @@ class Offline(OffPolicy[Any]):
         metrics = {f"held_out/{name}": float(x.mean()) for one in found for name, x in one.metrics.items()}
         return metrics | {"held_out_loss": sum(one.loss.item() for one in found)}
 
-    def get_weights(self) -> Weights:
-        """Without the count of steps that exploration goes by."""
-        return Learner.get_weights(self)
-
     def _check_memory(self, has_memory: bool) -> None:
         if has_memory:
             raise InputError(f"{type(self).__name__} learns from single steps, so it cannot have a memory.")
 
 
-class Imitation(Offline):
+@built_in
+class Imitation(PolicyLearner[Any], Offline):
     """Its policy, which is of PPO's form, raises the likelihood of the data's actions."""
-
-    model_class = DefaultModel
-
-    def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
-        super().__init__(model, **settings)
-        self.network = Network.of(model)
 
     def log_prob(self, batch: TransitionBatch) -> Tensor:
         """log π(a | s) among the allowed actions, as [N]."""
@@ -71,33 +64,15 @@ class Imitation(Offline):
             lambda leaf: leaf.unsqueeze(0), (batch.obs, batch.action, batch.mask)
         )
         first = paddle.ones([1, batch.reward.shape[0]], "bool")
-        return (
-            masked(self.network.policy(obs, first, (), greedy=True).policy, mask).log_prob(action).flatten()
-        )
+        policy = self.network.policy(obs, first, (), greedy=True).policy
+        return masked(policy, mask).log_prob(action).flatten()
 
     def after_step(self) -> None:
         for log_scale in self._log_scales:
             log_scale.detach().clip_(min=self.settings.min_log_scale)
 
     def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
-        self.action_space = self.network.action_space = action_space
-        with self.inference():
-            outputs.check_fits(self.network.unroll(obs, first, state).policy, action_space, list(first.shape))
+        super().setup(action_space, obs, first, state)
         self._log_scales = tuple(
             one for name, one in self.model.named_parameters() if name.endswith("log_scale")
         )
-
-    def act(
-        self,
-        obs: Nest,
-        first: Tensor,
-        state: Nest,
-        action_mask: Tensor | None = None,
-        *,
-        greedy: bool = False,
-        value: bool = False,
-    ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        with self.inference():
-            policy, _, state, info = self.network.policy(obs, first, state, greedy=True)
-            policy = masked(policy, action_mask)
-            return policy.mode() if greedy else policy.sample(), state, info

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,25 +17,58 @@ from paddle import Tensor
 from parl_agents import _nests as nests
 from parl_agents import schedules
 from parl_agents._nests import Nest
-from parl_agents.algorithms import losses, metrics
-from parl_agents.algorithms.learner import Learner, Loss, scheduled
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.algorithms.minibatches import Batch
+from parl_agents.algorithms import losses
+from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in, means, scheduled
 from parl_agents.algorithms.returns import Estimate, Transitions
 from parl_agents.backend import modes
-from parl_agents.data.rollout import Rollout
+from parl_agents.backend.graphs import builder
+from parl_agents.backend.python_values import machinery
+from parl_agents.backend.tensors import split, to_tensor
+from parl_agents.data.rollout import Rollout, final_rows
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
-from parl_agents.models.distributions import Distribution, masked
-from parl_agents.models.on_policy import DefaultModel
-from parl_agents.models.outputs import Network
-from parl_agents.settings.algorithms import OnPolicySettings
+from parl_agents.models.default import DefaultModel
+from parl_agents.models.distributions import Distribution
+from parl_agents.models.distributions.base import masked
+from parl_agents.models.network import Network
+from parl_agents.settings.algorithms import AlgorithmSettings, OnPolicySettings
 
 _Settings = TypeVar("_Settings", bound=OnPolicySettings)
+_AnySettings = TypeVar("_AnySettings", bound=AlgorithmSettings)
+_LARGE = 1_000_000
+"""A tensor with more elements than this is cut into minibatches one at a time."""
 _RECENCY = 4
 """In the running spread of advantages, the n-th update has the share 4 / (n + 3), so a weight of about n³."""
 _MOST_GROWTH = 2.0
 """One update multiplies that spread by at most this, so that one bad reading cannot stall the policy."""
+
+
+machinery(Network)
+machinery(Distribution)
+
+
+@dataclass
+class Batch:
+    """Steps [T, B] whose advantages and value targets are known."""
+
+    obs: Nest
+    first: Tensor
+    action: Nest
+    valid: Tensor
+    advantages: Tensor
+    targets: Tensor
+    action_mask: Tensor | None = None
+    old: dict[str, Tensor] = field(default_factory=dict)
+    """What the model said of these steps before the update."""
+    state: Nest = ()
+    reward: Tensor | None = None
+
+    def map_steps(self, function: Callable[[Any], Any], state: Nest = ()) -> Batch:
+        """Apply `function` to each [T, B, ...] tensor, and take `state` with the result."""
+        steps = {
+            name: nests.map_leaves(function, part) for name, part in vars(self).items() if name != "state"
+        }
+        return Batch(**steps, state=state)
 
 
 class ActionEvaluation(NamedTuple):
@@ -59,19 +93,80 @@ class Steps(NamedTuple):
     state: Nest
 
 
-class OnPolicy(Learner[_Settings]):
-    """A subclass defines `loss`. It may also cut a rollout into `batches`."""
+@built_in
+class PolicyLearner(Learner[_AnySettings]):
+    """The base of the algorithms that act by a policy network, whose output is a distribution of actions."""
+
+    model_class = DefaultModel
+    reports_values: ClassVar[bool] = False
+    """Whether `act` gives the critic's prediction when it is asked for it."""
+
+    def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
+        super().__init__(model, **settings)
+        self.network = Network.of(model)
+
+    def initial_state(self, batch: int) -> Nest:
+        return self.network.initial_state(batch)
+
+    def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
+        self.action_space = self.network.action_space = action_space
+        with self.inference():  # If the model gives a bare mean, this call creates its scale.
+            policy, _, next_state, _ = self.network.unroll(obs, first, state)
+        outputs.check_fits(policy, action_space, list(first.shape))
+        outputs.check_state(next_state, state, first.shape[1], "The state that unroll gives")
+        if idle := list(filter(self._has_no_effect, modes.in_train_mode(self.model))):
+            warnings.warn(
+                f"{type(self).__name__} learns in eval mode, in which it acts, so the model's "
+                f"{type(idle[0]).__name__} has no effect. "
+                "A2C, REINFORCE and the off-policy algorithms use it.",
+                stacklevel=2,
+            )
+
+    def act(
+        self,
+        obs: Nest,
+        first: Tensor,
+        state: Nest,
+        action_mask: Tensor | None = None,
+        *,
+        greedy: bool = False,
+        value: bool = False,
+    ) -> tuple[Nest, Nest, dict[str, Nest]]:
+        greedy = greedy or not self.can_sample
+        with self.inference():
+            if value and self.reports_values and self.network.has_critic:
+                policy, values, state, info = self.network.unroll(obs, first, state)
+                info = info | {"value": values}
+            else:
+                policy, _, state, info = self.network.policy(obs, first, state, greedy=greedy)
+            policy = masked(policy, action_mask)
+            if greedy:
+                return policy.mode(), state, info
+            action = policy.sample()
+            info = info | {"log_prob": policy.log_prob(action), "dist_params": policy.parameters()}
+            return action, state, info
+
+    def _has_no_effect(self, layer: paddle.nn.Layer) -> bool:
+        """Return whether this layer, which is in train mode, would need a mode that it never runs in."""
+        return False
+
+
+@built_in
+class OnPolicy(PolicyLearner[_Settings]):
+    """The base of on-policy algorithms. A subclass defines `loss`, and may cut a rollout into `batches`."""
 
     settings_class: type[Any] = OnPolicySettings
     family = "parl_agents.families:OnPolicyFamily"
-    model_class = DefaultModel
+    optimizer_names = ("model",)
     acts_compiled = True
+    reports_values = True
+    asynchronous: ClassVar[bool] = False
+    """Whether the actors compute the gradients, and the learner applies each as it comes."""
     learns_in_eval_mode: ClassVar[bool] = True
     """A loss that compares the policy with the one that acted needs both in the same mode."""
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
-        self.network = Network.of(model)
         self.advantage_spread, self.tracked_updates = -1.0, 0
         """The advantages' running standard deviation, or -1 until it is known, and the updates in it."""
         if self.needs_critic and not self.network.has_critic:
@@ -102,47 +197,6 @@ class OnPolicy(Learner[_Settings]):
     def stops_early(self, output: LossOutput, batch: Any) -> bool:
         """Whether the update ends after the step on this loss."""
         return False
-
-    # Acting.
-
-    def initial_state(self, batch: int) -> Nest:
-        return self.network.initial_state(batch)
-
-    def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
-        self.network.action_space = action_space
-        with self.inference():
-            policy, _, next_state, _ = self.network.unroll(
-                obs, first, state
-            )  # A bare mean gets its scale here.
-        outputs.check_fits(policy, action_space, list(first.shape))
-        outputs.check_state(next_state, state, first.shape[1], "The state that unroll gives")
-        self._warn_of_eval_mode()
-
-    def act(
-        self,
-        obs: Nest,
-        first: Tensor,
-        state: Nest,
-        action_mask: Tensor | None = None,
-        *,
-        greedy: bool = False,
-        value: bool = False,
-    ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        with self.inference():
-            if value and self.network.has_critic:
-                policy, values, state, info = self.network.unroll(obs, first, state)
-                info = info | {"value": values}
-            else:
-                policy, _, state, info = self.network.policy(obs, first, state, greedy=greedy)
-            policy = masked(policy, action_mask)
-            if greedy:
-                return policy.mode(), state, info
-            action = policy.sample()
-            return (
-                action,
-                state,
-                info | {"log_prob": policy.log_prob(action), "dist_params": policy.parameters()},
-            )
 
     # The parts of a loss.
 
@@ -248,14 +302,16 @@ class OnPolicy(Learner[_Settings]):
         """For an actor that sends the gradient of `loss`, and its metrics, in place of a rollout."""
         with self.updating(), self._in_its_mode():
             [(output, gradient)] = self.gradients(self._of_fixed_form(rollout), model=self.loss)
-        return gradient.numpy(), metrics.means([output], [rollout.valid.numpy()])
+        return gradient.numpy(), means([output], [rollout.valid.numpy()])
 
     def suits_a_graph(self, batch: Any) -> bool:
-        """Episodes vary in length. Recording a memory takes seconds, which few steps do not repay."""
-        is_costly = (
-            isinstance(batch, Rollout) and nests.leaves(batch.state) and self.settings.compile is not True
-        )
-        return not (self.whole_episodes or is_costly)
+        if self.settings.whole_episodes:  # Their length varies.
+            return False
+        if self.peers and self.settings.normalize_advantages:
+            return False  # The loss talks to the peers, and checking a new graph would run it once too often.
+        # Recording a memory takes seconds, which one step for each rollout does not repay.
+        unrolls_memory = isinstance(batch, Rollout) and nests.leaves(batch.state)
+        return self.settings.compile is True or not unrolls_memory
 
     def _descend(self, loss: Loss, batches: Iterable[Any]) -> dict[str, float]:
         if self.engine.keeps_statistics or not (isinstance(batches, list) and len(batches) == 1):
@@ -268,8 +324,9 @@ class OnPolicy(Learner[_Settings]):
             valid += [batch.valid.numpy()] if isinstance(batch, (Rollout, Batch)) else []
             if self.stops_early(output, batch):
                 break
-        self.track_advantages(found := metrics.means(seen, valid))
-        return found
+        metrics = means(seen, valid)
+        self.track_advantages(metrics)
+        return metrics
 
     def _loss_on_batch(self, batch: Batch) -> LossOutput:
         return self.policy_gradient_loss(
@@ -288,29 +345,19 @@ class OnPolicy(Learner[_Settings]):
     def _in_its_mode(self) -> contextlib.AbstractContextManager[None]:
         return modes.evaluating(self.model) if self.learns_in_eval_mode else contextlib.nullcontext()
 
-    def _warn_of_eval_mode(self) -> None:
-        layers = modes.in_train_mode(self.model) if self.learns_in_eval_mode else []
-        idle = [
-            one
-            for one in layers
-            if isinstance(one, modes.DROPOUTS) or (self.asynchronous and modes.depends_on_mode(one))
-        ]
-        if idle:
-            warnings.warn(
-                f"{type(self).__name__} learns in eval mode, in which it acts, so the model's "
-                f"{type(idle[0]).__name__} has no effect. "
-                "A2C, REINFORCE and the off-policy algorithms use it.",
-                stacklevel=2,
-            )
+    def _actors_compute_losses(self) -> bool:
+        return self.asynchronous
+
+    def _has_no_effect(self, layer: paddle.nn.Layer) -> bool:
+        is_idle = isinstance(layer, modes.DROPOUTS) or (self.asynchronous and modes.depends_on_mode(layer))
+        return self.learns_in_eval_mode and is_idle
 
     def _final_values(self, rollout: Rollout) -> Tensor | None:
         """[T, B]: at each truncated step, the value of the episode's true last observation."""
         if rollout.final_obs is None:
             return rollout.extras.get("final_value")
-        where, obs = (
-            rollout.truncated.nonzero(),
-            nests.map_leaves(lambda leaf: leaf.unsqueeze(0), rollout.final_obs),
-        )
+        where = rollout.truncated.nonzero()
+        obs = nests.map_leaves(lambda leaf: leaf.unsqueeze(0), rollout.final_obs)
         with self.inference():
             final = self.network.values(obs, paddle.zeros([1, len(where)], "bool"), rollout.final_state)
         return paddle.scatter_nd(where, final[0], rollout.truncated.shape)
@@ -329,3 +376,64 @@ def _acted_on(steps: Rollout | Batch) -> tuple[Nest, Tensor, Tensor | None]:
     """The observations, `first` and the masks, without a rollout's last row."""
     parts = steps.obs, steps.first, steps.action_mask
     return nests.index(parts, slice(-1)) if isinstance(steps, Rollout) else parts
+
+
+def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
+    """Minibatches of about `size` steps, which hold each step once. With memory, whole sequences."""
+    steps, columns = batch.valid.shape
+    if size is None or size >= steps * columns:
+        yield batch
+    elif nests.leaves(batch.state):
+        for chosen in _groups(columns, size // steps):
+            yield batch.map_steps(_picker(chosen, 1), nests.map_leaves(_picker(chosen, 0), batch.state))
+    else:
+        groups = _groups(steps * columns, size)
+        leaves: list[Tensor] = []
+        build = builder(batch, Tensor, leaves)
+        yield from map(build, zip(*(_pieces(x.flatten(0, 1), groups) for x in leaves), strict=True))
+
+
+def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
+    """Rollouts of about `size` steps, which hold each column once."""
+    steps, columns = rollout.reward.shape
+    if size is None or size >= steps * columns:
+        yield rollout
+        return
+    places = final_rows(rollout.truncated.numpy())
+    for chosen in _groups(columns, size // steps):
+        rows = places[:, chosen]
+        finals = _picker(rows[rows >= 0], 0) if rows.max() >= 0 else None
+        yield rollout.select(_picker(chosen, 1), _picker(chosen, 0), finals)
+
+
+def _groups(count: int, size: int) -> list[np.ndarray]:
+    """A random order of `count` items, in groups that differ by at most one item."""
+    return np.array_split(paddle.randperm(count).numpy(), -(-count // max(1, size)))
+
+
+def _pieces(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
+    """Groups of rows as [1, N, ...]: in the fewest operations if `x` is small, else in the fewest copies."""
+    if x.size > _LARGE:
+        return (_picker(group, 0)(x).unsqueeze(0) for group in groups)
+    ordered = _picker(np.concatenate(groups), 0)(x).unsqueeze(0)
+    return iter(split(ordered, list(map(len, groups)), 1))
+
+
+def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:
+    index = to_tensor(chosen)
+
+    def pick(x: Tensor) -> Tensor:
+        # Along the first axis gather is the faster, and index_select has no kernel for booleans.
+        select = paddle.index_select if axis and x.dtype != paddle.bool else paddle.gather
+        return select(x, index, axis)
+
+    return pick
+
+
+def mean_scale(dist_params: Nest, valid: Any) -> dict[str, float]:
+    """The mean standard deviation of a policy's Gaussians, if it has any."""
+    parameters = nests.named_leaves(dist_params, "")
+    scales = [
+        np.asarray(one)[np.asarray(valid)] for name, one in parameters.items() if name.endswith("/scale")
+    ]
+    return {"mean_scale": float(np.mean([one.mean() for one in scales]))} if scales and scales[0].size else {}

@@ -15,7 +15,6 @@ from parl_agents.algorithms import losses, returns
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.errors import InputError
 from parl_agents.models.distributions import Categorical, Distribution
-from parl_agents.settings.algorithms import A2CSettings, IMPALASettings
 
 
 class SummedLoss(NamedTuple):
@@ -25,104 +24,82 @@ class SummedLoss(NamedTuple):
     entropy: Tensor
 
 
-class A2CCalls(OnPolicy[A2CSettings]):
-    def __init__(self, model: paddle.nn.Layer, vf_loss_coeff: float | None = None, **settings: Any) -> None:
-        super().__init__(model, **_given(vf_loss_coeff=vf_loss_coeff), **settings)
+def learn_a2c(
+    algorithm: OnPolicy[Any],
+    obs: Tensor,
+    actions: Tensor,
+    advantages: Tensor,
+    target_values: Tensor,
+    learning_rate: float,
+    entropy_coeff: float,
+) -> SummedLoss:
+    """One step on summed losses, with a negative `entropy_coeff`."""
 
-    def learn(
-        self,
-        obs: Tensor,
-        actions: Tensor,
-        advantages: Tensor,
-        target_values: Tensor,
-        learning_rate: float,
-        entropy_coeff: float,
-    ) -> SummedLoss:
-        """One step on summed losses, with a negative `entropy_coeff`."""
+    def loss(no_batch: None) -> SummedLoss:
+        policy, values, *_ = algorithm.network.unroll(*_as_one_step(algorithm, obs))
+        estimate = returns.Estimate(advantages.reshape(values.shape), target_values.reshape(values.shape))
+        return _summed(algorithm, policy, actions.unsqueeze(0), values, estimate, entropy_coeff)
 
-        def loss(no_batch: None) -> SummedLoss:
-            policy, values, *_ = self.network.unroll(*_as_one_step(self, obs))
-            estimate = returns.Estimate(advantages.reshape(values.shape), target_values.reshape(values.shape))
-            return _summed(self, policy, actions.unsqueeze(0), values, estimate, entropy_coeff)
-
-        return SummedLoss(*_step(self, loss, learning_rate))
-
-    def prob_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        policy, values, *_ = self.network.unroll(*_as_one_step(self, obs))
-        return Categorical(policy.parameters()["logits"][0]).probs(), values[0]
-
-    def predict(self, obs: Tensor) -> Tensor:
-        return choice(self, obs).mode()
-
-    def value(self, obs: Tensor) -> Tensor:
-        return self.network.values(*_as_one_step(self, obs))[0]
+    return SummedLoss(*_step(algorithm, loss, learning_rate))
 
 
-class IMPALACalls(OnPolicy[IMPALASettings]):
-    vtrace: Callable[[returns.Transitions, Tensor], returns.Estimate]
+def prob_and_value(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor]:
+    policy, values, *_ = algorithm.network.unroll(*_as_one_step(algorithm, obs))
+    return Categorical(policy.parameters()["logits"][0]).probs(), values[0]
 
-    def __init__(
-        self,
-        model: paddle.nn.Layer,
-        sample_batch_steps: int | None = None,
-        gamma: float | None = None,
-        vf_loss_coeff: float | None = None,
-        clip_rho_threshold: float | None = None,
-        clip_pg_rho_threshold: float | None = None,
-        **settings: Any,
-    ) -> None:
-        settings |= _given(
-            gamma=gamma,
-            vf_loss_coeff=vf_loss_coeff,
-            clip_rho_threshold=clip_rho_threshold,
-            clip_pg_rho_threshold=clip_pg_rho_threshold,
+
+def predict(algorithm: OnPolicy[Any], obs: Tensor) -> Tensor:
+    return choice(algorithm, obs).mode()
+
+
+def value(algorithm: OnPolicy[Any], obs: Tensor) -> Tensor:
+    return algorithm.network.values(*_as_one_step(algorithm, obs))[0]
+
+
+def sample(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities and the logits."""
+    policy = choice(algorithm, obs)
+    return policy.probs(), policy.logits
+
+
+def learn_impala(
+    algorithm: Any,
+    obs: Tensor,
+    actions: Tensor,
+    behaviour_logits: Tensor,
+    rewards: Tensor,
+    dones: Tensor,
+    learning_rate: float,
+    entropy_coeff: float,
+) -> tuple[SummedLoss, Tensor]:
+    """One step on sequences laid end to end, each of whose last steps only bootstraps.
+
+    Losses are sums, and `entropy_coeff` is negative. Gives them, and the mean KL(target ‖ behaviour).
+    """
+    length = algorithm.sample_batch_steps
+    if length is None or length < 2 or len(obs) % length:
+        raise InputError(
+            "learn needs whole sequences of sample_batch_steps >= 2; "
+            f"got {len(obs)} steps and sample_batch_steps={length}."
         )
-        super().__init__(model, **settings)
-        self.sample_batch_steps = sample_batch_steps
 
-    def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The probabilities and the logits."""
-        policy = choice(self, obs)
-        return policy.probs(), policy.logits
+    def time_major(flat: Tensor) -> Tensor:
+        return flat.reshape([-1, length, *flat.shape[1:]]).moveaxis(0, 1)
 
-    def learn(
-        self,
-        obs: Tensor,
-        actions: Tensor,
-        behaviour_logits: Tensor,
-        rewards: Tensor,
-        dones: Tensor,
-        learning_rate: float,
-        entropy_coeff: float,
-    ) -> tuple[SummedLoss, Tensor]:
-        """One step on sequences laid end to end, each of whose last steps only bootstraps.
+    def loss(no_batch: None) -> tuple[Tensor, ...]:
+        policy, values, *_ = algorithm.network.unroll(*_as_one_step(algorithm, obs))
+        logits, values = time_major(policy.parameters()["logits"][0]), time_major(values[0])
+        acting_logits = time_major(behaviour_logits)
+        kl = Categorical(logits).kl(Categorical(acting_logits)).mean()
 
-        Losses are sums, and `entropy_coeff` is negative. Gives them, and the mean KL(target ‖ behaviour).
-        """
-        length = self.sample_batch_steps
-        if length is None or length < 2 or len(obs) % length:
-            raise InputError(
-                "learn needs whole sequences of sample_batch_steps >= 2; "
-                f"got {len(obs)} steps and sample_batch_steps={length}."
-            )
+        a, r, done = (time_major(flat)[:-1] for flat in (actions, rewards, dones.astype("bool")))
+        target, behaviour = Categorical(logits[:-1]), Categorical(acting_logits[:-1])
+        steps = returns.Transitions(values[:-1], values[1:], r, done, paddle.zeros_like(done))
+        estimate = algorithm.vtrace(steps, target.log_prob(a) - behaviour.log_prob(a))
+        return *_summed(algorithm, target, a, values[:-1], estimate, entropy_coeff), kl
 
-        def time_major(flat: Tensor) -> Tensor:
-            return flat.reshape([-1, length, *flat.shape[1:]]).moveaxis(0, 1)
-
-        def loss(no_batch: None) -> tuple[Tensor, ...]:
-            policy, values, *_ = self.network.unroll(*_as_one_step(self, obs))
-            logits, values = time_major(policy.parameters()["logits"][0]), time_major(values[0])
-            acting_logits = time_major(behaviour_logits)
-            kl = Categorical(logits).kl(Categorical(acting_logits)).mean()
-
-            a, r, done = (time_major(flat)[:-1] for flat in (actions, rewards, dones.astype("bool")))
-            target, behaviour = Categorical(logits[:-1]), Categorical(acting_logits[:-1])
-            steps = returns.Transitions(values[:-1], values[1:], r, done, paddle.zeros_like(done))
-            estimate = self.vtrace(steps, target.log_prob(a) - behaviour.log_prob(a))
-            return *_summed(self, target, a, values[:-1], estimate, entropy_coeff), kl
-
-        *terms, kl = _step(self, loss, learning_rate)
-        return SummedLoss(*terms), kl
+    *terms, kl = _step(algorithm, loss, learning_rate)
+    return SummedLoss(*terms), kl
 
 
 def choice(algorithm: OnPolicy[Any], obs: Tensor) -> Categorical:
@@ -132,7 +109,7 @@ def choice(algorithm: OnPolicy[Any], obs: Tensor) -> Categorical:
     return Categorical(policy.parameters()["logits"][0])
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
+def given(**arguments: Any) -> dict[str, Any]:
     """Those of PARL's positional arguments that the caller passed."""
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from paddle import Tensor
 
 from parl_agents import _nests as nests
-from parl_agents.algorithms import losses, minibatches, returns
-from parl_agents.algorithms.metrics import LossOutput, means
-from parl_agents.algorithms.minibatches import Batch
-from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.algorithms import losses, returns
+from parl_agents.algorithms.learner import LossOutput, built_in, means
+from parl_agents.algorithms.on_policy import Batch, OnPolicy, shuffled
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import PPOSettings
@@ -20,6 +19,7 @@ _MOST_IMPORTANCE = 2.0
 """Importance weights are truncated, so that one unlikely action cannot decide a gradient."""
 
 
+@built_in
 class PPO(OnPolicy[PPOSettings]):
     """π_old is the policy at the update's start.
 
@@ -60,20 +60,15 @@ class PPO(OnPolicy[PPOSettings]):
         """Advantages by GAE (equation 11), and what π_old says of each step."""
         with self.inference():
             if is_current and "value" in rollout.extras:  # A pass through the model would say the same.
-                log_prob, values, state = (
-                    rollout.extras["log_prob"],
-                    rollout.extras["value"],
-                    rollout.last_state,
-                )
+                log_prob, values = rollout.extras["log_prob"], rollout.extras["value"]
+                state = rollout.last_state
             else:
                 _, log_prob, values, state, _ = self.evaluate_actions(rollout)
         steps = self.transitions(rollout, values, state)
         advantages, targets = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
-        old, taken = (
-            _old(log_prob, values, rollout.extras["log_prob"]),
-            (obs, first, rollout.action, rollout.valid),
-        )
+        old = _old(log_prob, values, rollout.extras["log_prob"])
+        taken = obs, first, rollout.action, rollout.valid
         return Batch(*taken, advantages, targets, mask, old, rollout.state, rollout.reward)
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
@@ -83,7 +78,7 @@ class PPO(OnPolicy[PPOSettings]):
         for epoch in range(s.epochs):
             if epoch and s.recompute_advantages and isinstance(rollout, Rollout):
                 batch = dataclasses.replace(self.estimate(rollout, is_current=False), old=batch.old)
-            yield from minibatches.shuffled(batch, s.minibatch_size)
+            yield from shuffled(batch, s.minibatch_size)
 
     def stops_early(self, output: LossOutput, batch: Batch) -> bool:
         if self.settings.target_kl is None:

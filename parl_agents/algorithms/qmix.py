@@ -10,24 +10,27 @@ from paddle import Tensor, nn
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
 from parl_agents.algorithms.dqn import DQN
-from parl_agents.algorithms.joint import Joint
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.off_policy import Joint
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.joint import Mixer, Sum
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import QMIXSettings
 
 
+@built_in
 class _Member(DQN):
     def check_model(self, obs: Nest, batch: int) -> None:
         check_shape("action values", self.model(obs), [batch, int(self.action_space.n)])
 
 
+@built_in
 class QMIX(Joint[QMIXSettings]):
     """Q_tot rises with each agent's Q_a, so the team is greedy where each is. Its reward is their mean."""
 
     settings_class = QMIXSettings
     member_class = _Member
+    optimizer_names = ("model",)
     compilable = True
 
     def central_network(self, space: Any) -> nn.Layer:

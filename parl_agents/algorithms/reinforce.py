@@ -5,12 +5,13 @@ from __future__ import annotations
 import paddle
 
 from parl_agents.algorithms import returns
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import LossOutput, built_in
 from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import REINFORCESettings
 
 
+@built_in
 class REINFORCE(OnPolicy[REINFORCESettings]):
     """The discounted return is GAE with λ = 1. Without a baseline every value is zero."""
 

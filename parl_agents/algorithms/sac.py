@@ -10,8 +10,8 @@ from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.continuous_actor_critic import ContinuousActorCritic, min_q
-from parl_agents.algorithms.metrics import LossOutput
+from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.off_policy import ContinuousActorCritic, min_q
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models.distributions import squashed_sample
@@ -20,6 +20,7 @@ from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import SACSettings
 
 
+@built_in
 class SAC(ContinuousActorCritic[SACSettings]):
     """The model's `policy(obs)` gives the mean and the log scale of a Gaussian, whose tanh is the action."""
 

@@ -6,15 +6,16 @@ from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.continuous_actor_critic import ContinuousActorCritic, min_q, q_values
-from parl_agents.algorithms.metrics import LossOutput
-from parl_agents.core.bases import Hooks
+from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.off_policy import ContinuousActorCritic, min_q, q_values
+from parl_agents.core.model import Hooks
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models import noise
 from parl_agents.models.off_policy import TD3Model
 from parl_agents.settings.off_policy import TD3Settings
 
 
+@built_in
 class TD3(ContinuousActorCritic[TD3Settings]):
     """The model's `policy(obs)` gives the action.
 

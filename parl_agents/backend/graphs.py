@@ -6,32 +6,34 @@ That pays for small networks, whose time goes to starting operations.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
-import math
+import operator
 import os
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._runtime import silent_logs, streams_preserved
-from parl_agents.backend import modes, trees
-from parl_agents.backend.python_ops import with_own_errors
-from parl_agents.backend.recording import Recording
+from parl_agents.backend import modes
+from parl_agents.backend.recording import Recording, with_own_errors
 from parl_agents.backend.tensors import to_array, to_tensor, wrapped
 
+ARRAYS = (Tensor, np.ndarray)
 _MOST_GRAPHS = 6
 """Of one function. Further shapes run eagerly, as recording takes as long as a hundred calls."""
 _MOST_OUTDATED = 4
-_MOST_WEIGHTS = 1_000_000
-_CPU, _quiet = paddle.CPUPlace(), threading.RLock()
+"""A function runs eagerly once the Python values that it reads have outdated this many graphs."""
+_CPU = paddle.CPUPlace()
+_quiet = threading.RLock()
 _FLAGS = {
     # On one thread, and with each result's memory kept for the next run. Otherwise eager is faster.
     "FLAGS_enable_pir_in_executor_trace_run": True,
@@ -39,24 +41,6 @@ _FLAGS = {
     # It would write over a detached weight, and over what a Python operation reads again.
     "FLAGS_pir_apply_inplace_pass": False,
 }
-
-
-def obstacle(roots: Iterable[nn.Layer]) -> str | None:
-    """Why a graph would not do what these layers do eagerly."""
-    for layer in modes.layers_in(roots):
-        if modes.has_hooks(layer):
-            return f"a {type(layer).__name__} has a hook"
-        if modes.depends_on_mode(layer):
-            return f"a {type(layer).__name__} is in train mode"
-        if not all(one.place.is_cpu_place() for one in layer.parameters(include_sublayers=False)):
-            return "the model is not on the CPU"
-    return None
-
-
-def is_small(model: nn.Layer) -> bool:
-    """Whether its time goes to starting operations. Convolutions or many weights make it arithmetic."""
-    has_convolutions = any(isinstance(layer, (nn.Conv2D, nn.Conv3D)) for layer in modes.layers_in([model]))
-    return not has_convolutions and sum(math.prod(one.shape) for one in model.parameters()) <= _MOST_WEIGHTS
 
 
 class Compiled:
@@ -83,8 +67,8 @@ class Compiled:
         """A graph that is ready to run on these. None if the function has to run eagerly."""
         leaves: list[Any] = []
         form: list[Any] = [modes.current()]
-        trees.flatten(arguments, leaves, form)
-        graph = next((one for one in self._graphs if one.form == form and not one.state.changed()), None)
+        flatten(arguments, leaves, form)
+        graph = next((one for one in self._graphs if one.form == form and not one.watcher.changed()), None)
         if graph is None and self._room:
             try:
                 graph = self._record(arguments, leaves, form)
@@ -102,9 +86,9 @@ class Compiled:
     def _record(self, arguments: Any, leaves: list[Any], form: list[Any]) -> Graph:
         outdated = [one for one in self._graphs if one.form == form]
         if len(outdated) == _MOST_OUTDATED:
-            raise TypeError(f"{outdated[-1].state.changed()} keeps changing. A graph can follow a buffer.")
+            raise TypeError(f"{outdated[-1].watcher.changed()} keeps changing. A graph can follow a buffer.")
         graph = Graph(self._function, self._owner, arguments, leaves, form, self._kept)
-        if graph.state.has_user_code and graph.is_repeatable and not self._agrees(graph, arguments, leaves):
+        if graph.watcher.has_user_code and graph.is_repeatable and not self._agrees(graph, arguments, leaves):
             raise ValueError("its graph gives another result than eager Paddle")
         return graph
 
@@ -115,7 +99,7 @@ class Compiled:
             graph.run()
         with streams_preserved():
             tensors = [to_tensor(one) if isinstance(one, np.ndarray) else one for one in leaves]
-            eager = self._eagerly(*trees.builder(arguments, trees.ARRAYS, [])(tensors))
+            eager = self._eagerly(*builder(arguments, ARRAYS, [])(tensors))
         pairs = zip(nests.leaves(graph.results()), nests.leaves(eager), strict=True)
         # One input that rounds to the other side of a ReLU moves a gradient by more than rounding does.
         return all(_is_near(*pair, 0.02 if i < self._kept else 1e-3) for i, pair in enumerate(pairs))
@@ -134,14 +118,14 @@ class Graph:
         self.form = form
         self._scope = paddle.static.Scope()
         program, recording = paddle.static.Program(), Recording(owner)
-        self._python_ops, self.state = recording.python_ops, recording.state
+        self._python_ops, self.watcher = recording.python_ops, recording.watcher
         with quiet(), _tuned():
             with recording.active(program):
                 start = len(recording.inputs)
                 inputs = [recording.input(leaf.shape, leaf.dtype) for leaf in leaves]
-                result = function(*trees.builder(arguments, trees.ARRAYS, [])(inputs))
+                result = function(*builder(arguments, ARRAYS, [])(inputs))
                 outputs: list[Any] = []
-                self._build = trees.builder(result, paddle.pir.Value, outputs)
+                self._build = builder(result, paddle.pir.Value, outputs)
                 paddle.base.executor._add_pir_fetch_ops(program, self._packed(outputs, kept), "output")
                 self._python_ops.close()
             self._executor = self._compile(program)
@@ -255,3 +239,40 @@ def quiet() -> Iterator[None]:
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)
+
+
+def flatten(branch: Any, leaves: list[Any], form: list[Any]) -> None:
+    """Collect the arrays, in the order of `builder`, and all else that a graph depends on."""
+    if isinstance(branch, (tuple, list)):
+        form.append(len(branch))
+    else:
+        form += (named := branch if isinstance(branch, dict) else vars(branch))
+        branch = named.values()
+    for part in branch:
+        if isinstance(part, ARRAYS):
+            leaves.append(part)
+            form += type(part), part.dtype, part.shape
+        elif part is None or isinstance(part, (int, float, str)):
+            form.append(part)
+        elif isinstance(part, (dict, tuple, list)) or dataclasses.is_dataclass(part):
+            flatten(part, leaves, form)
+        else:
+            form.append(object())  # Equal to nothing, since it may hold anything.
+
+
+def builder(tree: Any, kind: Any, leaves: list[Any]) -> Callable[[Sequence[Any]], Any]:
+    """Collect the leaves of one kind. Gives what makes this tree with others in their places."""
+    if isinstance(tree, kind):
+        leaves.append(tree)
+        return operator.itemgetter(len(leaves) - 1)
+    if isinstance(tree, (tuple, list)):
+        make, parts = getattr(tree, "_make", tuple), [builder(part, kind, leaves) for part in tree]
+        return lambda new: make([part(new) for part in parts])
+    if isinstance(tree, dict):
+        named = [(key, builder(part, kind, leaves)) for key, part in tree.items()]
+        return lambda new: {key: part(new) for key, part in named}
+    if dataclasses.is_dataclass(tree):
+        record: Any = type(tree)
+        fields = builder(vars(tree), kind, leaves)
+        return lambda new: record(**fields(new))
+    return lambda new: tree

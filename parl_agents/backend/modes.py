@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
 
-from parl_agents.backend import eager_mode  # noqa: F401
+# Paddle enters eager mode through a context manager that only the importing thread's local storage holds.
+# If it were collected with that thread, every later call in the process would build a static graph.
+_EAGER_MODE = paddle.base.framework.global_var._functional_dygraph_context_manager
+_MOST_WEIGHTS_IN_A_GRAPH = 1_000_000
 
 DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
@@ -38,6 +42,10 @@ class running:
 
     def __exit__(self, *exception: object) -> None:
         _mode.reset(self._token)
+
+
+def layers_of(owner: Any) -> dict[str, nn.Layer]:
+    return {name: value for name, value in vars(owner).items() if isinstance(value, nn.Layer)}
 
 
 def layers_in(roots: Iterable[nn.Layer]) -> list[nn.Layer]:
@@ -73,18 +81,23 @@ def set_training(layers: Iterable[nn.Layer], training: bool) -> None:
         vars(layer)["training"] = training
 
 
-@contextlib.contextmanager
-def evaluating(root: nn.Layer) -> Iterator[None]:
-    """Eval mode, after which each layer is again in the mode that it had."""
-    set_training(layers := in_train_mode(root), False)
-    try:
-        yield
-    finally:
-        set_training(layers, True)
+class evaluating:
+    """A context of eval mode, after which each layer is again in the mode that it had."""
+
+    def __init__(self, root: nn.Layer) -> None:
+        self._root = root
+
+    def __enter__(self) -> None:
+        self._layers = in_train_mode(self._root)
+        set_training(self._layers, False)
+
+    def __exit__(self, *exception: object) -> None:
+        set_training(self._layers, True)
 
 
 @contextlib.contextmanager
 def inference(root: nn.Layer) -> Iterator[None]:
+    """Switch off gradients, and put `root` in eval mode."""
     with paddle.no_grad(), evaluating(root):
         yield
 
@@ -100,12 +113,6 @@ def keeps_statistics(layer: nn.Layer) -> bool:
     )
 
 
-def ignores_mode(layer: nn.Layer) -> bool:
-    """Whether it is sure to do the same in train and eval mode, as our own layers do."""
-    is_plain = type(layer) in (nn.Sequential, nn.LayerList, nn.MaxPool2D, nn.ReLU6)
-    return (is_plain or type(layer).__module__.startswith("parl_agents.")) and not has_hooks(layer)
-
-
 def depends_on_mode(layer: nn.Layer) -> bool:
     return isinstance(layer, DROPOUTS + _BATCH_NORMS) and layer.training
 
@@ -119,3 +126,24 @@ def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:
             if one is not None:
                 found += id(one), one.stop_gradient, one.optimize_attr["learning_rate"], one.regularizer
     return found
+
+
+def obstacle(roots: Iterable[nn.Layer]) -> str | None:
+    """Why a graph would not do what these layers do eagerly."""
+    for layer in layers_in(roots):
+        if has_hooks(layer):
+            return f"a {type(layer).__name__} has a hook"
+        if depends_on_mode(layer):
+            return f"a {type(layer).__name__} is in train mode"
+        if not all(one.place.is_cpu_place() for one in layer.parameters(include_sublayers=False)):
+            return "the model is not on the CPU"
+    return None
+
+
+def is_small(model: nn.Layer) -> bool:
+    """Whether its time goes to starting operations. Convolutions or many weights make it arithmetic."""
+    has_convolutions = any(isinstance(layer, (nn.Conv2D, nn.Conv3D)) for layer in layers_in([model]))
+    return (
+        not has_convolutions
+        and sum(math.prod(one.shape) for one in model.parameters()) <= _MOST_WEIGHTS_IN_A_GRAPH
+    )

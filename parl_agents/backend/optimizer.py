@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents.backend import modes
-from parl_agents.backend.flat import FlatParameters
-from parl_agents.backend.tensors import number, split
+from parl_agents.backend.tensors import Parameter, number, split, to_tensor
 from parl_agents.errors import InputError, TrainingError
 
 State = Mapping[str, Mapping[str, np.ndarray]]
 """By parameter, then by Paddle's name for the accumulator."""
-_BETAS, _RMSPROP_DECAY = (0.9, 0.999), 0.99
+_BETAS = 0.9, 0.999
+_RMSPROP_DECAY = 0.99
+_ADAM_STATE = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
+
+_homes: weakref.WeakValueDictionary[int, FlatParameters] = weakref.WeakValueDictionary()
+"""The flat buffer that each parameter lies in, by the parameter's id."""
 
 
 class Rule(NamedTuple):
@@ -52,14 +58,14 @@ class Optimizer:
             for name, one in parameters.items()
         )
 
-        def manner(name: str) -> Any:
+        def step_key(name: str) -> Any:
             """Neighbours that are alike in this take their step together."""
             age = float(np.sum(state.get(name, {}).get("beta1_pow_acc", _BETAS[0]), dtype=np.float32))
             return rules[name], is_flat and (parameters[name].optimize_attr["learning_rate"], age)
 
         self._runs = [
             (_Flat if is_flat else _Stock)({name: parameters[name] for name in names}, rule, state)
-            for (rule, _), names in itertools.groupby(parameters, manner)
+            for (rule, _), names in itertools.groupby(parameters, step_key)
         ]
         self._sizes = [sum(run.sizes) for run in self._runs]
         self._clipped = None
@@ -99,8 +105,7 @@ class _Stock:
         self._parameters, self._factor = parameters, rule.factor
         self.sizes = [math.prod(one.shape) for one in parameters.values()]
         self._optimizer = _stock(rule, list(parameters.values()))
-        block = paddle.base.framework.default_main_program().global_block()
-        self._optimizer._create_accumulators(block, list(parameters.values()))
+        _create_accumulators(self._optimizer, list(parameters.values()))
         self._state = {
             name: {
                 kind: each[one.name]
@@ -114,10 +119,8 @@ class _Stock:
                 own[kind].set_value(state[name][kind])
 
     def step(self, gradient: Tensor, learning_rate: float) -> None:
-        for parameter, part in zip(self._parameters.values(), gradient.split(self.sizes), strict=True):
-            parameter.grad = part.reshape(parameter.shape)
         self._optimizer.set_lr(learning_rate * self._factor)
-        self._optimizer.step()
+        _stock_step(self._optimizer, list(self._parameters.values()), gradient)
 
     def get_state(self) -> State:
         return {name: {kind: one.numpy() for kind, one in own.items()} for name, own in self._state.items()}
@@ -188,10 +191,10 @@ class _Flat:
             square, momentum, mean = self._moments.values()
             tensors = weights, square, gradient, momentum, rate, mean, None
             paddle._C_ops.rmsprop_(*tensors, epsilon**2, _RMSPROP_DECAY, 0.0, False, False)
-        else:  # The kernel for lists of parameters takes less than half the time of that for a single one.
-            moments, powers = ([[one] for one in part.values()] for part in (self._moments, self._powers))
-            lists = [weights], [gradient], [rate], *moments, None, *powers, None
-            paddle._C_ops.merged_adam_(*lists, *_BETAS, epsilon, False, False, False)
+        else:
+            _adam_step(
+                weights, gradient, rate, [*self._moments.values(), *self._powers.values()], _BETAS, epsilon
+            )
 
     def get_state(self) -> State:
         flat = {kind: tensor.numpy() for kind, tensor in (self._moments | self._powers).items()}
@@ -199,6 +202,80 @@ class _Flat:
 
     def accumulators(self) -> list[Tensor]:
         return [*self._moments.values(), *self._powers.values()]
+
+
+class AdoptedOptimizer:
+    """Steps an existing Paddle optimiser on a flat gradient. The state stays in that optimiser.
+
+    Plain Adam takes one call of the kernel, on flat views of the parameters and of the optimiser's state.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        groups = [one["params"] if isinstance(one, dict) else [one] for one in optimizer._param_groups]
+        self.parameters = [one for group in groups for one in group if not one.stop_gradient]
+        self._optimizer = optimizer
+        self._flat: list[FlatParameters] = []
+        if _is_plain_adam(optimizer):
+            _create_accumulators(optimizer, self.parameters)
+            state = [
+                [optimizer._get_accumulator(kind, one) for one in self.parameters] for kind in _ADAM_STATE
+            ]
+            self._flat = [FlatParameters(tensors) for tensors in (self.parameters, *state)]
+
+    @paddle.no_grad()
+    def step(self, gradient: Tensor) -> None:
+        """Follow `gradient`, at the optimiser's own learning rate."""
+        optimizer = self._optimizer
+        if not self._flat:
+            _stock_step(optimizer, self.parameters, gradient)
+            return
+        weights, first, second, *powers = (one.tensor() for one in self._flat)
+        rate = to_tensor(np.array([optimizer.get_lr()], np.float32))
+        betas = optimizer._beta1, optimizer._beta2
+        # Each parameter has its own powers of β. They are equal, so the kernel reads those of the first.
+        state = [first, second, *(one.parameters[0] for one in self._flat[3:])]
+        _adam_step(weights, gradient, rate, state, betas, optimizer._epsilon, keep_powers=True)
+        for power, beta in zip(powers, betas, strict=True):
+            power.scale_(beta)
+
+
+def _is_plain_adam(optimizer: Any) -> bool:
+    return (
+        type(optimizer) is paddle.optimizer.Adam
+        and not (optimizer._grad_clip or optimizer.regularization or optimizer._amsgrad)
+        and all(
+            isinstance(one, Parameter) and one.regularizer is None and one.optimize_attr["learning_rate"] == 1
+            for one in optimizer._param_groups
+        )
+    )
+
+
+def _adam_step(
+    weights: Tensor,
+    gradient: Tensor,
+    rate: Tensor,
+    state: Sequence[Tensor],
+    betas: Sequence[float],
+    epsilon: float,
+    keep_powers: bool = False,
+) -> None:
+    """Take one step of Adam in place. `state` is in the order of `_ADAM_STATE`."""
+    # The kernel for lists of parameters takes less than half the time of that for a single one.
+    first, second, first_power, second_power = state
+    lists = [weights], [gradient], [rate], [first], [second], None, [first_power], [second_power], None
+    paddle._C_ops.merged_adam_(*lists, *betas, epsilon, False, keep_powers, False)
+
+
+def _stock_step(optimizer: Any, parameters: Sequence[Tensor], gradient: Tensor) -> None:
+    parts = split(gradient, [math.prod(one.shape) for one in parameters], 0)
+    for parameter, part in zip(parameters, parts, strict=True):
+        parameter.grad = part.reshape(parameter.shape)
+    optimizer.step()
+
+
+def _create_accumulators(optimizer: Any, parameters: list[Tensor]) -> None:
+    """Create now the state that Paddle would create at the first step."""
+    optimizer._create_accumulators(paddle.base.framework.default_main_program().global_block(), parameters)
 
 
 def ids_of_parameters(values: Iterable[Any]) -> set[int]:
@@ -218,3 +295,97 @@ def unflattened(flat: Mapping[str, np.ndarray], parameters: Mapping[str, Tensor]
         }
         for name, shape, end in zip(parameters, shapes, ends, strict=True)
     }
+
+
+class FlatParameters:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = parameters
+        self.sizes = [math.prod(parameter.shape) for parameter in parameters]
+        self._flat = paddle.zeros([sum(self.sizes)])
+        _homes.update(dict.fromkeys(map(id, parameters), self))
+
+    def tensor(self) -> Tensor:
+        """To be asked anew for each use: moving the model, or a second optimiser, takes its memory away."""
+        if all(map(self._flat._is_shared_buffer_with, self.parameters)):
+            return self._flat
+        ends = itertools.accumulate(self.sizes)
+        for parameter, end, size in zip(self.parameters, ends, self.sizes, strict=True):
+            if not parameter._is_shared_buffer_with(self._flat):
+                part = self._flat._slice(end - size, end)
+                part.get_tensor()._set_dims(list(parameter.shape))
+                paddle.assign(parameter.detach().contiguous(), part)
+                parameter.get_tensor()._share_data_with(part.get_tensor())
+        return self._flat
+
+
+class MovingAverage:
+    """Of pairs (target, source). One operation moves all targets whose sources lie in one flat tensor."""
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        twins = {id(source): target for target, source in pairs}
+        homes = dict.fromkeys(_homes[key] for key in twins if key in _homes and not modes.current().stock)
+        self._flat = [
+            (FlatParameters([twins.pop(id(one), paddle.zeros_like(one)) for one in home.parameters]), home)
+            for home in homes
+        ]
+        self._single = [pair for pair in pairs if id(pair[1]) in twins]
+
+    @paddle.no_grad()
+    def update(self, tau: float) -> None:
+        pairs: list[Any] = [(target.tensor(), source.tensor()) for target, source in self._flat]
+        for target, source in pairs + self._single:
+            target.scale_(1 - tau).add_(source.scale(tau))
+
+
+def memory_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Few tensors that hold all of these."""
+    homes = dict.fromkeys(_homes[id(one)] for one in tensors if id(one) in _homes)
+    return [home.tensor() for home in homes] + [one for one in tensors if id(one) not in _homes]
+
+
+class TargetNetwork(nn.Layer):
+    """A copy of a model, with its methods, that stays in eval mode and gets no gradient."""
+
+    _average: MovingAverage | None
+
+    def __init__(self, source: nn.Layer) -> None:
+        super().__init__()
+        self.__dict__.update(_source=source, _pairs=[])  # Not as parts of this layer.
+        self.rebuild()
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.model(*inputs)
+
+    @paddle.no_grad()
+    def soft_update(self, tau: float) -> None:
+        """Polyak averaging: θ' ← τθ + (1 - τ)θ'. Running statistics and frozen weights are copied."""
+        if self._average is None:
+            self._average = MovingAverage([pair for pair in self._pairs if not pair[1].stop_gradient])
+        self._average.update(tau)
+        for own, source in self._copied:
+            paddle.assign(source, own)
+
+    def rebuild(self) -> None:
+        """After the source's layers have changed. Weights that it still has keep their averages."""
+        earlier, model = {id(source): own for own, source in self._pairs}, copy.deepcopy(self._source)
+        modes.set_training(modes.layers_in([model]), False)
+        pairs = list(zip(modes.tensors_in([model]), modes.tensors_in([self._source]), strict=True))
+        for own, source in pairs:
+            own.stop_gradient = True
+            if id(source) in earlier:
+                own.set_value(earlier[id(source)].clone())
+        self.model = model
+        self.__dict__.update(
+            _pairs=pairs, _copied=[pair for pair in pairs if pair[1].stop_gradient], _average=None
+        )
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.model.state_dict(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("_"):
+            return super().__getattr__(name)
+        return getattr(self.model, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_average": None}

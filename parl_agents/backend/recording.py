@@ -5,20 +5,26 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import itertools
+import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from parl_agents.backend import modes
-from parl_agents.backend.python_ops import PythonOps, Value
-from parl_agents.backend.python_state import MISSING, PythonState
+from parl_agents.backend.python_values import MISSING, Watcher
 from parl_agents.backend.tensors import to_tensor
 
+Value = Any
+"""A tensor of a static graph."""
+
+_numbers = itertools.count()
 _current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
 current = _current.get
 _VIEWS = {"share_data_", "slice", "strided_slice", "reshape", "flatten", "squeeze", "unsqueeze", "transpose"}
@@ -33,8 +39,8 @@ class Recording:
         self.inputs: list[Value] = []
         self.sources: dict[int, Callable[[], Any]] = {}
         """By an input's number, what gives its present value. The function's arguments have none."""
-        self._layers = modes.layers_in(layers_of(owner).values())
-        self.state = PythonState(owner, self._layers)
+        self._layers = modes.layers_in(modes.layers_of(owner).values())
+        self.watcher = Watcher(owner, self._layers)
         """The Python values that the graph has as constants."""
         self.is_repeatable = True
         """Whether feeding it once more leaves no trace but in the global random streams."""
@@ -82,13 +88,13 @@ class Recording:
         finally:
             object.__setattr__(owner, "__class__", kind)
             _current.reset(token)
-            changed = self.state.changed()
+            changed = self.watcher.changed()
             for table, original in zip(tables, originals, strict=True):
                 table.update(original)
-            self.state.undo()  # The eager call that follows does it again.
+            self.watcher.undo()  # The eager call that follows does it again.
         if changed:
             raise TypeError(f"it changes {changed}")
-        if self.state.has_user_code and any(map(_writes_in_place, program.global_block().ops)):
+        if self.watcher.has_user_code and any(map(_writes_in_place, program.global_block().ops)):
             raise TypeError("it changes a buffer or an input in place")
 
     def _watching(self, kind: type) -> type:
@@ -98,13 +104,13 @@ class Recording:
         def read(owner: Any, name: str) -> Any:
             nonlocal depth
             if isinstance(found := getattr(kind, name, None), property):  # Its own reads are watched.
-                self.state.follow(found, f"self.{name}")
+                self.watcher.follow(found, f"self.{name}")
                 return object.__getattribute__(owner, name)
             depth += 1
             try:
                 value = object.__getattribute__(owner, name)
             except AttributeError:
-                self.state.assume(owner, name, MISSING)
+                self.watcher.assume(owner, name, MISSING)
                 raise
             finally:
                 depth -= 1
@@ -122,9 +128,9 @@ class Recording:
         if isinstance(value, (float, np.floating)) and value:  # Zero may switch a term off.
             return self.input([], paddle.float32, lambda: np.array(getattr(owner, name), np.float32))
         if not name.startswith("__"):
-            self.state.follow(value, f"self.{name}")
+            self.watcher.follow(value, f"self.{name}")
             if not isinstance(value, (nn.Layer, types.MethodType)):
-                self.state.assume(owner, name, value)
+                self.watcher.assume(owner, name, value)
         return value
 
 
@@ -137,10 +143,6 @@ def _writes_in_place(operation: Any) -> bool:
         return False
     target = operation.operand_source(1 if name == "assign_out_" else 0)
     return target.get_defining_op().name().removeprefix("pd_op.") in {"data", *_VIEWS}
-
-
-def layers_of(owner: Any) -> dict[str, nn.Layer]:
-    return {name: value for name, value in vars(owner).items() if isinstance(value, nn.Layer)}
 
 
 def randn(shape: Sequence[int]) -> Tensor:
@@ -171,3 +173,147 @@ def in_numpy(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
         result.stop_gradient = True
         return result
     return call(*tensors)[0]
+
+
+class PythonOp(Protocol):
+    """Both methods give float32 tensors of fixed shapes, which they may use again in the next run."""
+
+    shapes: Sequence[Sequence[int]]
+    """Of what `forward` gives."""
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]: ...
+
+    def backward(self, needed: Sequence[bool]) -> Callable[..., Sequence[Tensor]]:
+        """From the gradients of the outputs, to those of the inputs and weights that are `needed`."""
+
+
+class _Call(NamedTuple):
+    op: PythonOp
+    sources: list[Value]
+    placeholders: list[Value]
+    results: list[Value]
+
+
+class PythonOps:
+    """Those of one graph, which needs this object for as long as it runs."""
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._functions: list[Any] = []
+
+    def add(self, op: PythonOp, inputs: list[Value], weights: list[Value]) -> list[Value]:
+        """The op reads its weights itself. They are given here for their gradients."""
+        results = self.operation(op.forward, inputs, op.shapes)
+        # Paddle adds up the gradients from several uses of a value only if its operation has no operands.
+        placeholders = [
+            paddle.static.data(f"result_{next(_numbers)}", shape, "float32") for shape in op.shapes
+        ]
+        sources = [*inputs, *weights]
+        for placeholder in placeholders:
+            placeholder.stop_gradient = not paddle.is_grad_enabled() or all(x.stop_gradient for x in sources)
+        self._calls.append(_Call(op, sources, placeholders, results))
+        return placeholders
+
+    def gradients(self, loss: Value, weights: Sequence[Value]) -> list[Value | None]:
+        """None for a weight that `loss` does not depend on."""
+        calls = self._leading_to(weights)
+        leaves = [*weights, *(one for call in calls for one in call.placeholders)]
+        totals: list[Value | None] = [None] * len(leaves)
+
+        def spread(source: Value, gradient: Value | None) -> None:
+            if any(is_it := [source.is_same(leaf) for leaf in leaves]):
+                parts = [gradient if flag else None for flag in is_it]
+            else:
+                parts = paddle.autograd.ir_backward.grad(source, leaves, gradient, allow_unused=True)
+            for i, part in enumerate(parts):
+                if part is not None:
+                    totals[i] = part if totals[i] is None else totals[i] + part
+
+        spread(loss, None)
+        end = len(leaves)
+        for call in reversed(calls):
+            start = end - len(call.placeholders)
+            given, end = totals[start:end], start
+            if all(one is None for one in given):
+                continue
+            given = [
+                paddle.zeros(s) if one is None else one for one, s in zip(given, call.op.shapes, strict=True)
+            ]
+            needed = [_depends(source, leaves[:start]) for source in call.sources]
+            sources = list(itertools.compress(call.sources, needed))
+            # With the results as inputs too, the executor cannot run it before the forward step.
+            backward = call.op.backward(needed)
+            found = self.operation(
+                lambda *inputs, backward=backward: backward(*inputs[:-1]),
+                [*given, call.results[0]],
+                [source.shape for source in sources],
+            )
+            for source, gradient in zip(sources, found, strict=True):
+                spread(source, gradient)
+        return totals[: len(weights)]
+
+    def close(self) -> None:
+        """Put the results in the places that were held for them."""
+        for call in self._calls:
+            for placeholder, result in zip(call.placeholders, call.results, strict=True):
+                placeholder.replace_all_uses_with(result)
+                operation = placeholder.get_defining_op()
+                operation.get_parent_block().remove_op(operation)
+
+    def _leading_to(self, weights: Sequence[Value]) -> list[_Call]:
+        """The calls through which a gradient can reach these weights."""
+        calls, leaves = [], list(weights)
+        for call in self._calls:
+            if not call.placeholders[0].stop_gradient and any(_depends(x, leaves) for x in call.sources):
+                calls.append(call)
+                leaves += call.placeholders
+        return calls
+
+    def operation(
+        self, function: Callable[..., Sequence[Tensor]], inputs: list[Value], shapes: Sequence[Sequence[int]]
+    ) -> list[Value]:
+        def packed(parts: Sequence[Any]) -> Any:
+            return parts[0] if len(parts) == 1 else tuple(parts)
+
+        # Paddle keeps what it is given for good, so the function and its memory are only lent.
+        lent = weakref.ref(function)
+        functions = {
+            "fn_ptr": lambda *tensors: packed(lent()(*tensors)),  # type: ignore[misc]
+            "infer_meta_fn_ptr": lambda *_: packed(
+                [paddle.static.MetaTensor(shape=list(shape), dtype=paddle.float32) for shape in shapes]
+            ),
+        }
+        self._functions += function, functions
+        return paddle._C_ops._run_python_op(
+            *inputs,
+            name=f"parl_agents_{next(_numbers)}",
+            input_names=[f"input_{i}" for i in range(len(inputs))],
+            output_names=[f"output_{i}" for i in range(len(shapes))],
+            attrs=functions,
+            inplace_map={},
+        )
+
+
+def with_own_errors(run: Callable[..., Any], *arguments: Any) -> Any:
+    """Paddle prints what an op raises, Ctrl-C included, and raises an error of its own in its place."""
+    earlier = getattr(sys, "last_value", None)
+    try:
+        return run(*arguments)
+    except SystemError:
+        if (raised := getattr(sys, "last_value", None)) is not None and raised is not earlier:
+            raise raised from None
+        raise
+
+
+def _depends(value: Value, leaves: Sequence[Value]) -> bool:
+    """Whether a gradient of `value` can reach one of the leaves."""
+    waiting, seen = [value], set()
+    while waiting:
+        value = waiting.pop()
+        if value.stop_gradient or (key := value.hash()) in seen:
+            continue
+        if any(value.is_same(leaf) for leaf in leaves):
+            return True
+        seen.add(key)
+        waiting += [one for one in value.get_defining_op().operands_source() if one.initialized()]
+    return False

@@ -15,9 +15,8 @@ from paddle import nn
 from toys import Strict
 
 import parl_agents as pa
-from parl_agents.backend import devices, modes, tensors
+from parl_agents.backend import dnnl, layers, modes, tensors
 from parl_agents.backend.layers import Linear
-from parl_agents.backend.onednn import dnnl, passes
 from parl_agents.backend.process import mkl_kernels
 from parl_agents.models import Conv2D, DefaultModel
 from parl_agents.models.layers import MLP
@@ -56,7 +55,7 @@ def assert_same_values_and_gradients(fast, stock, x, fused=True):
 @pytest.mark.parametrize("folding", [False, True])
 def test_convolution(shape, kernel, stride, padding, relu, folding, monkeypatch):
     monkeypatch.setattr(dnnl, "has_avx512", lambda: folding)
-    monkeypatch.setattr(passes.Pass, "_shelf", passes._Shelf())  # No plan of the other kind is reused.
+    monkeypatch.setattr(layers.FusedPass, "_shelf", layers._Shelf())  # No plan of the other kind is reused.
     fast = Conv2D(shape[1], 6, kernel, stride, padding, relu=relu)
     fast.bias.set_value(paddle.randn([6]))
     stock = nn.Conv2D(shape[1], 6, kernel, stride, padding)
@@ -83,9 +82,9 @@ def trunk(encoder, **settings):
 @pytest.mark.parametrize("cores", [1, 3])
 @pytest.mark.parametrize("encoder", ["small", "nature", "resnet"])
 def test_whole_encoders_agree_with_the_stock_layers_on_any_number_of_cores(encoder, cores, monkeypatch):
-    monkeypatch.setattr(passes, "cores", lambda: cores)
-    monkeypatch.setattr(passes, "_LEAST_FOR_A_THREAD", 1)
-    monkeypatch.setattr(passes, "_MOST_ROWS", 2)
+    monkeypatch.setattr(layers, "cores", lambda: cores)
+    monkeypatch.setattr(layers, "_LEAST_FOR_A_THREAD", 1)
+    monkeypatch.setattr(layers, "_MOST_ROWS", 2)
     fast, x = trunk(encoder), np.random.randn(5, 4, 40, 44).astype(np.float32)
     assert_same_values_and_gradients(fast, stock := WithoutOneDNN(fast), x)
     with paddle.no_grad():
@@ -93,11 +92,11 @@ def test_whole_encoders_agree_with_the_stock_layers_on_any_number_of_cores(encod
 
 
 def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
-    monkeypatch.setattr(passes, "_MOST_IDLE_BYTES", 20e6)
+    monkeypatch.setattr(layers, "_MOST_IDLE_BYTES", 20e6)
     fast = trunk("small")
     for batch in range(100, 112):
         fast(paddle.zeros([batch, 4, 40, 44])).sum().backward()
-    assert 0 < sum(plan.size for _, plan in passes.Pass._shelf._plans) <= 20e6
+    assert 0 < sum(plan.size for _, plan in layers.FusedPass._shelf._plans) <= 20e6
 
 
 def test_a_program_starts_no_openmp_team_and_ends_in_silence_while_it_holds_an_output():
@@ -128,9 +127,9 @@ def test_weights_on_another_device_never_reach_onednn(fast_paths):
 @pytest.mark.parametrize(("layer", "device"), [(nn.Linear(4, 64), "cpu"), (nn.Conv2D(1, 1, 3), "gpu")])
 def test_auto_takes_a_gpu_only_for_a_large_model(monkeypatch, layer, device):
     chosen = []
-    monkeypatch.setattr(devices, "gpu_count", lambda: 1)
+    monkeypatch.setattr(tensors, "gpu_count", lambda: 1)
     monkeypatch.setattr(paddle, "set_device", chosen.append)
-    devices.choose_device("auto", lambda: [layer])
+    tensors.choose_device("auto", lambda: [layer])
     assert chosen[-1] == device
 
 
@@ -202,7 +201,7 @@ def test_linear(batch, inputs):
 @pytest.mark.parametrize("batch", [1, 33, 256])
 @pytest.mark.parametrize("widths", [(1, 40, 1), (4, 256, 1), (7, 1, 70)])
 def test_layers_with_a_single_row_or_column(batch, widths, monkeypatch):
-    monkeypatch.setattr("parl_agents.backend.onednn.sequential._LEAST_FOR_A_CALL", 0)
+    monkeypatch.setattr("parl_agents.backend.layers._LEAST_FOR_A_CALL", 0)
     fast = MLP(widths[0], widths[1:2], "relu", Linear(*widths[1:]))
     fast.layers[0].bias.set_value(paddle.ones([widths[1]]))
     assert_same_values_and_gradients(

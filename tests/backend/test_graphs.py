@@ -14,10 +14,9 @@ import pytest
 from gymnasium import spaces
 
 from parl_agents._runtime import seed_everything
-from parl_agents.backend import modes
-from parl_agents.backend.gradients import value_and_grad
+from parl_agents.backend import dnnl, modes
+from parl_agents.backend.engine import value_and_grad
 from parl_agents.backend.graphs import Compiled
-from parl_agents.backend.onednn import dnnl
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.models import DefaultModel
 from parl_agents.models.layers import MLP

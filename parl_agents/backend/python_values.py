@@ -5,16 +5,18 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import dataclasses
 import dis
 import enum
 import functools
 import inspect
+import logging
 import numbers
 import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
@@ -22,6 +24,10 @@ import paddle
 from paddle import nn
 
 from parl_agents.backend import modes
+from parl_agents.core.agent import Agent
+from parl_agents.core.algorithm import Algorithm
+from parl_agents.core.model import Hooks
+from parl_agents.settings.base import Settings
 
 MISSING = object()
 _LIBRARIES = {
@@ -31,51 +37,97 @@ _LIBRARIES = {
 }
 """Their functions depend on nothing but their arguments. NumPy's random numbers are the exception."""
 _IMMUTABLE = (
-    type(None),
-    str,
-    bytes,
-    numbers.Number,
-    np.generic,
-    np.dtype,
-    range,
-    slice,
-    enum.Enum,
-    os.PathLike,
+    *(type(None), str, bytes, numbers.Number, range, slice, enum.Enum, os.PathLike),
+    *(np.generic, np.dtype, np.ufunc, paddle.dtype, gymnasium.Space),
 )
-_FIXED_PARTS = (
-    *(
-        f"parl_agents.{package}."
-        for package in ("settings", "backend", "models", "algorithms", "agents", "core")
-    ),
-    *("paddle.nn.initializer.", "paddle.base.param_attr", "paddle.regularizer"),
-)
+_MACHINERY: list[type] = [
+    *(Settings, Hooks, Algorithm, Agent),
+    *(nn.initializer.Initializer, paddle.ParamAttr, paddle.regularizer.WeightDecayRegularizer),
+]
+MUTABLE_CONTAINERS = (list, set, dict, collections.deque)
+CONTAINERS = (tuple, frozenset, *MUTABLE_CONTAINERS)
 _LAYER_INTERNALS = frozenset(vars(nn.Layer()))
 _MOST_VALUES = 100_000
 """Comparing more before each run would cost what the graph saves."""
 
+_Class = TypeVar("_Class", bound=type)
+
+
+def machinery(kind: _Class) -> _Class:
+    """Mark a class of this library whose objects hold nothing that a graph or a checkpoint has to follow.
+
+    The mark does not cover a user's subclass.
+    """
+    _MACHINERY.append(kind)
+    return kind
+
 
 def is_constant(value: Any) -> bool:
-    """Whether it holds no state: a number, text, a space, settings, or a part of the library's machinery."""
-    return isinstance(value, (*_IMMUTABLE, np.ufunc, paddle.dtype, gymnasium.Space)) or (
-        type(value).__module__.startswith(_FIXED_PARTS) and not isinstance(value, nn.Layer)
+    """Return whether `value` holds no state, as a number, text, a space or marked `machinery` does not."""
+    return isinstance(value, _IMMUTABLE) or (
+        isinstance(value, tuple(_MACHINERY)) and _is_library(type(value))
     )
 
 
-def is_plain_object(value: Any) -> bool:
-    """Whether `vars` shows all of its state."""
+def is_fixed(value: Any) -> bool:
+    """Return whether training leaves `value` as it is, as it does a constant, a function or a logger."""
+    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    return is_code or is_constant(value) or isinstance(value, (logging.Logger, functools.partial))
+
+
+def is_helper(value: Any) -> bool:
+    """Return whether `value` is an object whose whole state is in its fields.
+
+    Paddle's optimisers are not, since they keep their state under names that differ between processes.
+    """
+    is_paddles = isinstance(value, (nn.Layer, paddle.Tensor, paddle.optimizer.Optimizer))
+    return (_is_plain_object(value) or dataclasses.is_dataclass(value)) and not (
+        is_paddles or is_fixed(value)
+    )
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Return whether `vars` shows all the state of `value`."""
     is_python = type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
     return is_python and hasattr(value, "__dict__")
 
 
+def parts(value: Any) -> dict[Any, Any]:
+    """Return what a container or a helper object holds, by index, key or field. Other values hold nothing."""
+    if isinstance(value, dict):
+        return dict(value)
+    if isinstance(value, CONTAINERS):
+        return dict(enumerate(value))
+    if not is_helper(value):
+        return {}
+    if hasattr(value, "__dict__"):
+        return dict(vars(value))
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def refill(value: Any, contents: Any) -> None:
+    """Change an array, a mutable container or a helper object in place. A helper takes a dict of fields."""
+    if isinstance(value, np.ndarray):
+        if value.flags.writeable:
+            value[...] = contents
+    elif isinstance(value, MUTABLE_CONTAINERS):
+        value.clear()
+        (value.update if isinstance(value, (set, dict)) else value.extend)(contents)
+    elif hasattr(value, "__dict__"):
+        vars(value).update(contents)
+    else:
+        for name, field in contents.items():
+            object.__setattr__(value, name, field)  # The class may be frozen.
+
+
 def own_attributes(layer: nn.Layer) -> dict[str, Any]:
-    """Those that its class has added to Paddle's, without parameters, buffers and sublayers."""
+    """Return the attributes that a layer adds to Paddle's, without parameters, buffers and sublayers."""
     return {name: value for name, value in vars(layer).items() if name not in _LAYER_INTERNALS}
 
 
-def refill(container: Any, contents: Any) -> None:
-    """Give a list, deque, set or dict other contents."""
-    container.clear()
-    (container.update if hasattr(container, "update") else container.extend)(contents)
+def is_ours(kind: type) -> bool:
+    """Return whether this library defines the class, rather than Paddle or a user."""
+    return kind.__module__.partition(".")[0] == "parl_agents"
 
 
 def names_in(code: types.CodeType) -> set[str]:
@@ -105,7 +157,7 @@ class _Place(NamedTuple):
             return False
 
 
-class PythonState:
+class Watcher:
     """All that the user's code can reach from `owner`: attributes, globals and the variables of closures.
 
     It follows the names that the code mentions. What it cannot watch, such as a clock or a generator of
@@ -162,8 +214,8 @@ class PythonState:
         self._count(1, name)
         if isinstance(value, types.FunctionType):
             self._add_function(value)
-        elif (parts := _parts_of_callable(value)) is not None:
-            for part in parts:
+        elif (wrapped := _parts_of_callable(value)) is not None:
+            for part in wrapped:
                 self._add(part, name)
         elif isinstance(value, types.ModuleType):
             if value is np:
@@ -174,17 +226,17 @@ class PythonState:
             self._add_class(value, is_called=True)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._count(value.size, name)
-            self._watch(name, value.tobytes, functools.partial(_write_bytes, value))
-        elif isinstance(value, (tuple, frozenset, list, set, dict, collections.deque)):
+            self._watch_contents(name, value)
+        elif isinstance(value, CONTAINERS):
             self._count(len(value), name)
-            if not isinstance(value, (tuple, frozenset)):
+            if isinstance(value, MUTABLE_CONTAINERS):
                 self._watch_contents(name, value)
-            for part in list(value.values() if isinstance(value, dict) else value):
+            for part in parts(value).values():
                 self._add(part, name)
         elif isinstance(value, nn.Layer) and not modes.tensors_in([value]):
             for layer in modes.layers_in([value]):
                 self._add_layer(layer)
-        elif is_plain_object(value) and not isinstance(value, nn.Layer):
+        elif _is_plain_object(value) and not isinstance(value, nn.Layer):
             self._add_object(value, name)
         elif not _is_stateless(value):
             raise TypeError(f"it reads {name}, a {type(value).__name__} whose changes a graph cannot follow")
@@ -259,8 +311,13 @@ class PythonState:
         self._places.append(_Place(name, read, write, read()))
 
     def _watch_contents(self, name: str, container: Any) -> None:
-        write = functools.partial(refill, container)
-        self._places.append(_Place(name, lambda: container, write, copy.copy(container)))
+        earlier = copy.copy(container)
+        if isinstance(container, np.ndarray):
+            self._watch(name, container.tobytes, lambda _: refill(container, earlier))
+        else:
+            self._places.append(
+                _Place(name, lambda: container, lambda _: refill(container, earlier), earlier)
+            )
 
     def _count(self, values: int, name: str) -> None:
         self._size += values
@@ -289,10 +346,6 @@ def _parts_of_callable(value: Any) -> tuple[Any, ...] | None:
 def _buffer_shapes(layer: nn.Layer) -> list[list[int] | None]:
     """A graph follows their values by itself."""
     return [None if one is None else list(one.shape) for one in layer._buffers.values()]
-
-
-def _write_bytes(array: np.ndarray, data: bytes) -> None:
-    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
 
 def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
