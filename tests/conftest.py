@@ -52,8 +52,7 @@ def warned(recwarn):
 @pytest.fixture
 def fast_paths(monkeypatch):
     """Counts how often each runs."""
-    from parl_agents.backend import graphs, optimizer
-    from parl_agents.backend.onednn import dnnl
+    from parl_agents.backend import dnnl, graphs, optimizer
 
     counts = collections.Counter()
 

@@ -134,7 +134,7 @@ class LearningWorker(Replica):
     """It has at most `share` of the environments, and takes that share of each minibatch from them."""
 
     def __init__(self, spec: ActorSpec, share: float) -> None:
-        from parl_agents.algorithms.peers import Peers
+        from parl_agents.algorithms.learner import Peers
 
         limit_cores(spec.threads)
         super().__init__(spec)

@@ -17,8 +17,8 @@ from parl_agents._nests import Nest
 from parl_agents._references import resolved
 from parl_agents.agents.replay import ReplayLoop
 from parl_agents.agents.team import Roster, TeamAgent
-from parl_agents.algorithms.joint import Joint
-from parl_agents.algorithms.metrics import LossOutput, means
+from parl_agents.algorithms.learner import LossOutput, means
+from parl_agents.algorithms.off_policy import Joint
 from parl_agents.core.weights import Weights
 from parl_agents.data.joint import JointView, by_member
 from parl_agents.data.replay_buffer import ReplayBuffer

@@ -9,7 +9,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents._runtime import streams_preserved
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.algorithms.metrics import LossOutput, means
+from parl_agents.algorithms.learner import LossOutput, means
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.dataset import Dataset
 from parl_agents.data.rollout import Experience

@@ -10,9 +10,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.algorithms.metrics import mean_scale
-from parl_agents.algorithms.minibatches import Batch
-from parl_agents.algorithms.on_policy import OnPolicy
+from parl_agents.algorithms.on_policy import Batch, OnPolicy, mean_scale
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.errors import InputError

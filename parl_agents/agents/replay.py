@@ -13,7 +13,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
-from parl_agents.algorithms.metrics import LossOutput, means
+from parl_agents.algorithms.learner import LossOutput, means
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.goals import ACHIEVED, DESIRED, Goals

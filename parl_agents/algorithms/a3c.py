@@ -6,7 +6,7 @@ from typing import Any
 
 from parl_agents.algorithms.a2c import A2C
 from parl_agents.algorithms.learner import built_in
-from parl_agents.core.model import Hooks
+from parl_agents.core.bases import Hooks
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import A3CSettings
 

@@ -23,8 +23,8 @@ from parl_agents.backend.mesh import Mesh
 from parl_agents.backend.optimizer import Optimizer, Rule, State, TargetNetwork, ids_of_parameters
 from parl_agents.backend.python_values import machinery, names_in, texts_in
 from parl_agents.backend.tensors import Parameter, writable
-from parl_agents.core.algorithm import Algorithm
-from parl_agents.core.model import ATTRIBUTES, Weights
+from parl_agents.core.bases import Algorithm
+from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.errors import InputError, TrainingError, unknown
 from parl_agents.models.built_in import declares_compilable, is_compilable
 from parl_agents.settings.algorithms import OPTIMIZERS, AlgorithmSettings

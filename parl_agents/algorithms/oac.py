@@ -13,8 +13,8 @@ from parl_agents.algorithms.learner import built_in
 from parl_agents.algorithms.off_policy import q_values
 from parl_agents.algorithms.sac import SAC
 from parl_agents.backend.engine import value_and_grad
-from parl_agents.models.distributions.continuous import squashed_sample
-from parl_agents.settings.oac import OACSettings
+from parl_agents.models.distributions import squashed_sample
+from parl_agents.settings.off_policy import OACSettings
 
 
 @built_in

@@ -21,19 +21,17 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in
 from parl_agents.backend.optimizer import TargetNetwork
 from parl_agents.backend.tensors import constant
-from parl_agents.core.model import ATTRIBUTES, Weights
+from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.data.transitions import SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
+from parl_agents.models import noise
 from parl_agents.models.built_in import declares_compilable, is_compilable
-from parl_agents.models.distributions import noise
 from parl_agents.models.heads import is_unit, middle_and_radius
 from parl_agents.models.joint import JointModel, MemberModel
 from parl_agents.models.layers import merge_time
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.algorithms import AlgorithmSettings
-from parl_agents.settings.continuous import ControlSettings
-from parl_agents.settings.joint import JointSettings
-from parl_agents.settings.off_policy import OffPolicySettings
+from parl_agents.settings.off_policy import ControlSettings, JointSettings, OffPolicySettings
 
 _Settings = TypeVar("_Settings", bound=OffPolicySettings)
 _AnySettings = TypeVar("_AnySettings", bound=AlgorithmSettings)

@@ -15,7 +15,7 @@ from parl_agents.algorithms.off_policy import TransitionLearner
 from parl_agents.algorithms.on_policy import PolicyLearner
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.models.distributions.base import masked
+from parl_agents.models.distributions import masked
 from parl_agents.settings.offline import OfflineSettings
 
 

@@ -27,10 +27,9 @@ from parl_agents.backend.tensors import split, to_tensor
 from parl_agents.data.rollout import Rollout, final_rows
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
-from parl_agents.models.default import DefaultModel
-from parl_agents.models.distributions import Distribution
-from parl_agents.models.distributions.base import masked
-from parl_agents.models.network import Network
+from parl_agents.models.distributions import Distribution, masked
+from parl_agents.models.on_policy import DefaultModel
+from parl_agents.models.outputs import Network
 from parl_agents.settings.algorithms import AlgorithmSettings, OnPolicySettings
 
 _Settings = TypeVar("_Settings", bound=OnPolicySettings)

@@ -33,7 +33,7 @@ from parl_agents.backend.python_values import (
     refill,
 )
 from parl_agents.backend.tensors import Parameter
-from parl_agents.core.model import get_weights, set_weights
+from parl_agents.core.weights import get_weights, set_weights
 from parl_agents.errors import InputError
 
 _TENSOR, _JSON, _IN_MODEL, _LAYERS = "tensor:", "json:", "model:", "layers:"

@@ -8,7 +8,7 @@ from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
 from parl_agents.algorithms.learner import LossOutput, built_in
 from parl_agents.algorithms.off_policy import ContinuousActorCritic, min_q, q_values
-from parl_agents.core.model import Hooks
+from parl_agents.core.bases import Hooks
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models import noise
 from parl_agents.models.off_policy import TD3Model

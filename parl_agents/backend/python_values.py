@@ -24,9 +24,7 @@ import paddle
 from paddle import nn
 
 from parl_agents.backend import modes
-from parl_agents.core.agent import Agent
-from parl_agents.core.algorithm import Algorithm
-from parl_agents.core.model import Hooks
+from parl_agents.core.bases import Agent, Algorithm, Hooks
 from parl_agents.settings.base import Settings
 
 MISSING = object()

@@ -9,8 +9,8 @@ import importlib
 import sys
 from typing import Any
 
-from parl_agents.backend import generator_loader
-from parl_agents.backend.devices import gpu_count as get_gpu_count
+from parl_agents.backend import stock
+from parl_agents.backend.tensors import gpu_count as get_gpu_count
 from parl_agents.compat import algorithms, logger, remote
 from parl_agents.compat.algorithms import (
     A2C,
@@ -53,7 +53,7 @@ from parl_agents.compat.wrappers import (
 from parl_agents.core.bases import Agent, Algorithm, Model
 from parl_agents.schedules import LinearDecayScheduler, PiecewiseScheduler
 
-generator_loader.restore()
+stock.restore()
 tensorboard = visualdl = summary
 utils = env = machine_info = sys.modules[__name__]
 

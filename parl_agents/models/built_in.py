@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from paddle import nn
 
-from parl_agents.backend.onednn.sequential import allow_bfloat16
+from parl_agents.backend.layers import allow_bfloat16
 from parl_agents.core.bases import Model
 from parl_agents.models.encoders import AttentionEncoder
 from parl_agents.settings.models import NetworkSettings

@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.backend.onednn.sequential import FusedSequential, flatten_maps
+from parl_agents.backend.layers import FusedSequential, flatten_maps
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.layers import MLP, Attention, as_vectors, convolution, linear, over_time, side_by_side
 from parl_agents.settings.models import NetworkSettings

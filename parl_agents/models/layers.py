@@ -15,9 +15,8 @@ from paddle import Tensor, nn
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.backend.layers import Conv2D, Linear
+from parl_agents.backend.layers import Conv2D, FusedSequential, Linear
 from parl_agents.backend.modes import has_hooks
-from parl_agents.backend.onednn.sequential import FusedSequential
 
 HIDDEN_GAIN = math.sqrt(2)
 ATTENTION_HEADS = 4

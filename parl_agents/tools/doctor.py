@@ -120,7 +120,7 @@ def _kernels() -> str:
 
 
 def _fast_layers() -> str:
-    from parl_agents.backend.onednn import dnnl
+    from parl_agents.backend import dnnl
 
     if dnnl.library() is None:
         raise InputError("This build of Paddle has no oneDNN 3, so its slower stock layers run.")

@@ -55,7 +55,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
         earlier_calls = stored_calls(checkpoint, config.trust, callback is not None) if checkpoint else []
         held_out = _held_out(spec)
         with without_collector():  # Paddle and the trainer load slowly, so only now that the input is good.
-            from parl_agents.backend.devices import choose_device
+            from parl_agents.backend.tensors import choose_device
             from parl_agents.training.trainer import Trainer
 
             choose_device(config.run.device, factory.models)

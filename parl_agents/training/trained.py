@@ -72,7 +72,7 @@ def load(
     weights = checkpoint.arrays["weights"]
     if fixed_agents:
         factory, weights = opponents.substituted(factory, weights, fixed_agents)
-    from parl_agents.backend.devices import choose_device  # It loads Paddle.
+    from parl_agents.backend.tensors import choose_device  # It loads Paddle.
 
     try:
         choose_device(RunSettings.parse({"device": device or config.run.device}).device, factory.models)
@@ -157,7 +157,7 @@ def matched(
     if opponent is not None and not environment.is_turn_based:
         raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")
 
-    from parl_agents.backend.devices import device_kept  # It loads Paddle.
+    from parl_agents.backend.tensors import device_kept  # It loads Paddle.
 
     with device_kept():
         agent = load(folder.root, trust=trust, **loading) if is_stored else run

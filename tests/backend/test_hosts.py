@@ -15,7 +15,7 @@ import parl_agents as pa
 from parl_agents import _cgroups, _install, _runtime
 from parl_agents.backend import process
 from parl_agents.backend.tensors import choose_device
-from parl_agents.config import memory_check
+from parl_agents.families import memory_check
 from parl_agents.tools import doctor
 
 TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}

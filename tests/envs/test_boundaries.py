@@ -8,7 +8,7 @@ import paddle
 import pytest
 from toys import ALGORITHMS, Counter, CountingMemory, ValueIsObservation, wire
 
-from parl_agents.algorithms import A2C, IMPALA, PPO, REINFORCE, minibatches
+from parl_agents.algorithms import A2C, IMPALA, PPO, REINFORCE, on_policy
 from parl_agents.data.rollout import Rollout
 from parl_agents.models import DefaultModel
 
@@ -62,7 +62,7 @@ def test_final_observations_stay_with_their_steps_through_joins_and_minibatches(
         for seed in (0, 1)
     ]
     agent, joined = parts[0][0], Rollout.join([rollout for _, rollout in parts])
-    pieces = list(minibatches.sequences(agent.as_tensors(joined), 40))
+    pieces = list(on_policy.sequences(agent.as_tensors(joined), 40))
     assert len(pieces) == 3
     for piece in pieces:
         steps = agent.alg.transitions(piece, agent.alg.evaluate_actions(piece).values, ())

@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from parl_agents.backend.stock_steps import StockSteps
+from parl_agents.backend.stock import StockSteps
 from parl_agents.core.bases import Algorithm
 from parl_agents.errors import InputError
 

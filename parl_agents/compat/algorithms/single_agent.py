@@ -12,8 +12,8 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.continuous_actor_critic import min_q, q_values
 from parl_agents.algorithms.oac import optimistic_shift, upper_bound_gradient
+from parl_agents.algorithms.off_policy import min_q, q_values
 from parl_agents.compat.algorithms.base import ActorCriticAdapter, Adapter, adam, one_step_target
 from parl_agents.models.distributions import (
     Categorical,
