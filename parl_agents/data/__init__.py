@@ -1,1 +1,1 @@
-"""Rollouts, transitions and the replay buffer. NumPy only."""
+"""Experience as NumPy arrays: rollouts, the replay buffer with its storage and samplers, and datasets."""

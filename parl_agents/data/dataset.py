@@ -15,6 +15,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.columns import MASKS, Columns, chunks
 from parl_agents.data.rollout import Experience, Rollout
+from parl_agents.data.samplers import draw_until
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.preprocessors import actions as action_forms
 
@@ -78,12 +79,13 @@ class Dataset:
         self.checksum = self._checksum()
 
     def draw(self, random: np.random.Generator, count: int) -> np.ndarray:
-        """Rows, uniformly and with replacement."""
-        found = np.zeros(0, np.int64)
-        while len(found) < count:
+        """Return `count` of the rows that are learned from, drawn uniformly and with replacement."""
+
+        def draw_usable() -> np.ndarray:
             rows = random.integers(self._size, size=min(2 * count * self._size // self.steps, 1_000_000))
-            found = np.concatenate([found, rows[self._usable[rows]]])
-        return found[:count]
+            return rows[self._usable[rows]]
+
+        return draw_until(count, draw_usable)
 
     def pieces(self) -> Iterator[np.ndarray]:
         """All rows that are learned from, in order."""

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, Tuple
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.data.ring_storage import MASK, OMITTED, Forms
+from parl_agents.data.ring_storage import MASK, OMITTED, Fields
 from parl_agents.data.rollout import Rollout
 from parl_agents.envs.views import ALL_OBSERVATIONS, STATE, Views
 from parl_agents.preprocessors import actions
@@ -38,9 +38,9 @@ class JointView:
         self._is_derived = self._shared == ALL_OBSERVATIONS and len(names) == len(observation_space)
 
     @property
-    def forms(self) -> Forms:
+    def forms(self) -> Fields:
         """The buffer's fields that differ from the spaces. What all agents see is stored once at most."""
-        forms: Forms = {"reward": ((len(self._names),), np.float32)}
+        forms: Fields = {"reward": ((len(self._names),), np.float32)}
         for k, view in enumerate(self.view_spaces):
             forms[f"obs/masks/{k}"] = MASK
             if self._shared and (k or self._is_derived):

@@ -12,7 +12,7 @@ from parl_agents.agents import ReplayAgent
 from parl_agents.algorithms import DQN
 from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.data.ring_storage import row_bytes
-from parl_agents.data.sum_tree import SumTree
+from parl_agents.data.samplers import SumTree
 from parl_agents.envs import Environment
 from parl_agents.models import QModel
 from parl_agents.settings.off_policy import DQNSettings
@@ -130,7 +130,7 @@ def test_stacks_come_back_whole_from_frames_that_stand_once(env, env_settings, r
     }
     assert sample.obs.dtype == np.uint8 and any(led_to is None for *_, led_to in drawn)
     assert drawn <= happened and len(drawn) > 0.7 * min(size, len(happened))
-    assert buffer._rows.count < 1.25 * buffer.steps
+    assert buffer.storage.count < 1.25 * buffer.steps
 
 
 def test_a_million_atari_steps_take_under_8_gb():

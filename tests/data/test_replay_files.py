@@ -14,6 +14,8 @@ from toys import Counter, same_weights, start_cli, wait_for
 
 import parl_agents as pa
 from parl_agents.algorithms import DQN
+from parl_agents.data.replay_buffer import ReplayBuffer
+from parl_agents.envs import Environment
 from parl_agents.storage import checkpoints, replay_files
 
 SMALL = {"learning_starts": 100, "hidden_sizes": [8], "minibatch_size": 8, "num_envs": 2, "rollout_steps": 16}
@@ -194,7 +196,9 @@ def test_a_transaction_that_fails_leaves_a_full_buffer_as_it_was(env):
     buffer, rollouts = filled(
         env, 10, {"rollout_steps": 6}, buffer_size=100, prioritized=True, minibatch_size=9
     )
-    buffer.clear()
+    environment = Environment(env)
+    stack = environment.settings.frame_stack or 1
+    buffer = ReplayBuffer(environment.observation_space, environment.action_space, buffer.settings, stack)
     for rollout in rollouts[:-1]:
         buffer.add(rollout)
     before = contents(buffer)
