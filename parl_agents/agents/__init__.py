@@ -6,6 +6,6 @@ from parl_agents.agents.offline import OfflineAgent
 from parl_agents.agents.on_policy import PolicyAgent
 from parl_agents.agents.replay import ReplayAgent
 from parl_agents.agents.team import TeamAgent
-from parl_agents.data.goals import Goals
+from parl_agents.data.hindsight import Goals
 
 __all__ = ["ActingAgent", "AtariAgent", "Goals", "OfflineAgent", "PolicyAgent", "ReplayAgent", "TeamAgent"]

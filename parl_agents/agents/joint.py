@@ -21,9 +21,8 @@ from parl_agents.algorithms.learner import LossOutput, means
 from parl_agents.algorithms.off_policy import Joint
 from parl_agents.core.weights import Weights
 from parl_agents.data.joint import JointView, by_member
-from parl_agents.data.replay_buffer import ReplayBuffer
+from parl_agents.data.replay_buffer import ReplayBuffer, SequenceBuffer
 from parl_agents.data.rollout import Experience, Rollout
-from parl_agents.data.sequences import SequenceBuffer
 from parl_agents.data.transitions import SequenceBatch
 from parl_agents.models.heads import middle_and_radius
 from parl_agents.models.joint import JointModel

@@ -16,13 +16,10 @@ from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.learner import LossOutput, means
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.backend.tensors import to_tensor
-from parl_agents.data.goals import ACHIEVED, DESIRED, Goals
-from parl_agents.data.hindsight import HindsightBuffer
-from parl_agents.data.n_step import Scaler
-from parl_agents.data.replay_buffer import ReplayBuffer
+from parl_agents.data.hindsight import ACHIEVED, DESIRED, Goals, HindsightBuffer
+from parl_agents.data.replay_buffer import ReplayBuffer, SequenceBuffer
 from parl_agents.data.rollout import Episode, Experience, Rollout
-from parl_agents.data.sequences import SequenceBuffer
-from parl_agents.data.transitions import SequenceBatch, TransitionBatch
+from parl_agents.data.transitions import Scaler, SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.observations import checked
