@@ -26,7 +26,7 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 
 def leaves(nest: Nest) -> list[Any]:
-    """The leaves, in order."""
+    """Return the leaves, in order."""
     found: list[Any] = []
     for part in nest.values() if isinstance(nest, dict) else nest if isinstance(nest, _LISTS) else (nest,):
         if isinstance(part, _BRANCHES):
@@ -37,13 +37,13 @@ def leaves(nest: Nest) -> list[Any]:
 
 
 def refill(form: Nest, new_leaves: Iterable[Any]) -> Nest:
-    """A nest of this form with other leaves, in order."""
+    """Return a nest of this form with other leaves, in order."""
     supply = iter(new_leaves)
     return map_leaves(lambda _: next(supply), form)
 
 
 def named_leaves(nest: Nest, name: str) -> dict[str, Any]:
-    """The leaves by their paths, such as `obs/camera/0`.
+    """Return the leaves by their paths, such as `obs/camera/0`, which begin with `name`.
 
     Where paths are spelt alike, as for the keys 1 and "1", each later one gets another `_` at its end.
     """
@@ -63,6 +63,8 @@ def named_leaves(nest: Nest, name: str) -> dict[str, Any]:
 
 def index(nest: Nest, where: Any) -> Nest:
     """Index every leaf alike."""
+    if isinstance(nest, np.ndarray):  # The usual case, at each step of each environment.
+        return nest[where]
     return map_leaves(lambda leaf: leaf[where], nest)
 
 

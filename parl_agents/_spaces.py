@@ -18,7 +18,7 @@ _GRID_SIDES = range(3, 33)
 
 
 def as_nest(space: Any) -> nests.Nest:
-    """`space` as plain dicts and tuples of simple spaces."""
+    """Return `space` as plain dicts and tuples of simple spaces."""
     if isinstance(space, spaces.Dict):
         return {key: as_nest(part) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -27,7 +27,7 @@ def as_nest(space: Any) -> nests.Nest:
 
 
 def check_supported(space: Any, name: str) -> None:
-    """Refuse a space without a fixed size, by name."""
+    """Raise if a space is empty or has no fixed size. `name` begins the path in the message."""
     parts = nests.named_leaves(as_nest(space), name)
     if not parts:
         raise InputError(f"The {name} space is empty.")
@@ -41,28 +41,29 @@ def check_supported(space: Any, name: str) -> None:
 
 
 def has_fixed_size(space: Any) -> bool:
+    """Tell whether `space` holds only Box, Discrete, MultiDiscrete and MultiBinary spaces."""
     return all(isinstance(part, _LEAVES) for part in nests.leaves(as_nest(space)))
 
 
 def has_goals(space: Any) -> bool:
-    """Whether observations follow Gymnasium's convention for goals."""
+    """Tell whether observations follow Gymnasium's convention for goals."""
     return isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= space.spaces.keys()
 
 
 def size(space: Any) -> int:
-    """How many numbers one element of a simple space has."""
+    """Return how many numbers one element of a simple space has."""
     return math.prod(space.shape)
 
 
 def choices(space: Any) -> list[int]:
-    """The number of options in each categorical choice of a simple space."""
+    """Return the number of values of each discrete entry of a simple space. A Box has none."""
     if isinstance(space, spaces.Discrete):
         return [int(space.n)]
     return space.nvec.ravel().tolist() if isinstance(space, spaces.MultiDiscrete) else []
 
 
 def options(space: Any) -> int:
-    """The width of an action mask for any space: all options of all its categorical choices."""
+    """Return the width of an action mask for any space: the values of all its discrete actions."""
     return sum(sum(choices(part)) for part in nests.leaves(as_nest(space)))
 
 
@@ -78,24 +79,27 @@ def mask_flags(mask: Any) -> np.ndarray:
 
 
 def is_outside(space: Any, batch: np.ndarray) -> bool:
-    """Whether a batch has a value that is no option of a Discrete or MultiDiscrete space."""
+    """Tell whether a batch has a value outside a Discrete or MultiDiscrete space."""
     count = space.n if isinstance(space, spaces.Discrete) else space.nvec
     offsets = batch.astype(np.int64) - space.start
     return bool(((offsets < 0) | (offsets >= count)).any())
 
 
 def width(space: Any) -> int:
-    """The length of a simple space's elements as flat vectors, with each choice one-hot."""
+    """Return the length of a simple space's elements as flat vectors, with discrete values one-hot."""
     return sum(choices(space)) or size(space)
 
 
 def bounded(space: spaces.Box) -> np.ndarray:
-    """Which dimensions have both bounds, flat. Some environments write "no bound" as the largest float."""
+    """Tell for each flat dimension whether it has both bounds. A huge float counts as no bound."""
     return (np.abs(np.array([space.low.ravel(), space.high.ravel()], float)) < 1e18).all(0)
 
 
 def blank(space: Any, batch: int, as_inputs: bool = False) -> nests.Nest:
-    """A batch of the element of `space` that is nearest to zero; of a choice, its first option."""
+    """Return a batch of the element of `space` that is nearest to zero, or has the first discrete value.
+
+    With `as_inputs`, it has the dtypes in which a model gets it.
+    """
 
     def fill(part: Any) -> np.ndarray:
         value = np.clip(0, part.low, part.high) if isinstance(part, spaces.Box) else getattr(part, "start", 0)
@@ -105,19 +109,19 @@ def blank(space: Any, batch: int, as_inputs: bool = False) -> nests.Nest:
 
 
 def input_dtype(space: Any) -> type:
-    """In which a model gets a simple space's elements."""
+    """Return the dtype in which a model gets a simple space's elements."""
     return np.int64 if choices(space) else np.float32
 
 
 def layout(space: Any) -> dict[str, Any]:
-    """The shapes and choices of a space's parts: what a network depends on."""
+    """Return the shape and the discrete sizes of each field by its path: all that a network depends on."""
     return {
         path: (part.shape, choices(part)) for path, part in nests.named_leaves(as_nest(space), "").items()
     }
 
 
 def image_shape(space: Any) -> tuple[int, int, int] | None:
-    """(channels, height, width) if `space` holds images, in either channel order."""
+    """Return (channels, height, width) if `space` holds images, in either channel order."""
     if not isinstance(space, spaces.Box):
         return None
     if len(space.shape) == 2 and space.dtype == np.uint8:
@@ -133,12 +137,12 @@ def image_shape(space: Any) -> tuple[int, int, int] | None:
 
 
 def channels_last(shape: tuple[int, ...]) -> bool:
-    """Whether an image of this shape is HWC: its channels are its shorter end."""
+    """Tell whether an image of this shape is HWC. Its channels are at its shorter end."""
     return len(shape) == 3 and shape[2] < shape[0]
 
 
 def grid_shape(space: Any) -> tuple[int, int, int] | None:
-    """(channels, rows, columns) if `space` can be read as a small grid, in either channel order."""
+    """Return (channels, rows, columns) if `space` can be read as a small grid, in either channel order."""
     if not isinstance(space, (spaces.Box, spaces.MultiBinary)) or len(space.shape) not in (2, 3):
         return None
     shape = (1, *space.shape)[-3:]
@@ -147,12 +151,12 @@ def grid_shape(space: Any) -> tuple[int, int, int] | None:
 
 
 def planes_last(shape: tuple[int, ...]) -> bool:
-    """Whether a grid is HWC. It may have more channels than rows, as in chess, so a square decides first."""
+    """Tell whether a grid is HWC. A square decides first, as chess has more channels than rows."""
     return len(shape) == 3 and (shape[0] == shape[1] or (shape[1] != shape[2] and channels_last(shape)))
 
 
 def is_grid(space: Any) -> bool:
-    """Whether it surely holds a grid: a matrix of floats may be a stack of vectors, and bytes an image."""
+    """Tell whether `space` surely holds a grid. Floats may be a stack of vectors, and bytes an image."""
     if not grid_shape(space):
         return False
     if space.dtype.kind == "f":
@@ -161,7 +165,7 @@ def is_grid(space: Any) -> bool:
 
 
 def to_json(space: Any) -> dict[str, Any]:
-    """A description of `space` from which `from_json` builds it again."""
+    """Return a description of `space` from which `from_json` builds it again."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "parts": [[_pack_key(k), to_json(part)] for k, part in space.spaces.items()]}
     if isinstance(space, spaces.Tuple):
@@ -178,7 +182,7 @@ def to_json(space: Any) -> dict[str, Any]:
 
 
 def from_json(described: dict[str, Any]) -> spaces.Space[Any]:
-    """The space that `to_json` described."""
+    """Build the space that `to_json` described."""
     kind = described["type"]
     if kind == "Dict":
         return spaces.Dict([(_unpack_key(key), from_json(part)) for key, part in described["parts"]])
@@ -216,7 +220,7 @@ def _unpack_key(key: Any) -> Any:
 
 
 def _pack(array: Any) -> list[Any]:
-    """A flat list, with one item if all are equal. JSON has no infinity, so that is a string."""
+    """Return a flat list, with one item if all are equal. JSON has no infinity, so that is a string."""
     flat = np.ravel(array)
     items = (flat[:1] if (flat == flat[0]).all() else flat).tolist()
     return [item if math.isfinite(item) else str(item) for item in items]

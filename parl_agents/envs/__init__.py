@@ -1,4 +1,4 @@
-"""Gymnasium, ALE and PettingZoo behind one vector interface. NumPy only."""
+"""Puts Gymnasium, ALE and PettingZoo behind one vector interface. It needs NumPy, and no Paddle."""
 
 import gymnasium
 

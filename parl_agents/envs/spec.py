@@ -9,9 +9,9 @@ from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs.masks import check_none_unread
-from parl_agents.envs.selection import Selector
-from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.envs.calls import WarnOnce
+from parl_agents.envs.observations import Selector
+from parl_agents.envs.vector import SOLO, check_no_mask_unread
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import frames
 from parl_agents.settings.groups import EnvSettings
@@ -86,8 +86,8 @@ class EnvironmentSpec:
         spec.refuse_atari_settings()
         [selected] = Selector(spec.settings.observation_keys, spec.warn, trained)([observation_space])
         spec.set_spaces(selected, action_space)
-        if spec.is_unmasked("", selected, action_space):
-            check_none_unread(observation_space)
+        if spec.is_unmasked(SOLO, selected, action_space):
+            check_no_mask_unread(observation_space)
         spec.observation_space = frames.preprocessed_space(selected, spec.settings)
         spec.kinds = spec.general_kinds()
         return spec

@@ -1,4 +1,4 @@
-"""Between a policy's actions, which are flat, unbounded and counted from zero, and an environment's."""
+"""Converts between an environment's actions and a policy's, which are flat, unbounded and zero-based."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from parl_agents.errors import InputError
 
 
 def to_env(space: Any, action: nests.Nest) -> nests.Nest:
-    """A batch of a policy's actions as elements of `space`, with its shape, bounds and dtype."""
+    """Convert a batch of a policy's actions to elements of `space`, with its shape, bounds and dtype."""
 
     def convert(part: Any, x: np.ndarray) -> np.ndarray:
         x = x.reshape(len(x), *part.shape)
@@ -28,7 +28,7 @@ def to_env(space: Any, action: nests.Nest) -> nests.Nest:
 
 
 def from_env(space: Any, action: nests.Nest) -> nests.Nest:
-    """A batch of elements of `space` as a policy's actions."""
+    """Convert a batch of elements of `space` to a policy's actions."""
 
     def convert(part: Any, given: Any) -> np.ndarray:
         x = np.asarray(given)
@@ -45,10 +45,10 @@ def from_env(space: Any, action: nests.Nest) -> nests.Nest:
 
 
 def flat_mask(space: Any, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-    """An action mask as booleans [*batch, options].
+    """Convert an action mask to booleans [*batch, values].
 
-    It may be flat already, or nested like the space, with a tuple for a MultiDiscrete's choices.
-    Parts that a dict leaves out, or that are None, allow everything.
+    It may be flat already, or nested like the space, with a tuple for the entries of a MultiDiscrete.
+    Fields that a dict leaves out, or that are None, allow everything.
     """
     options = spaces.options(space)
     nest = spaces.as_nest(space)
@@ -66,21 +66,21 @@ def flat_mask(space: Any, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
     flat = spaces.mask_flags(np.concatenate(parts, -1))
     if flat.shape[-1] != options:
         raise InputError(
-            f"The action mask has {flat.shape[-1]} entries, but {space} has {options} options to mask: "
-            "one for each option of each Discrete or MultiDiscrete choice."
+            f"The action mask has {flat.shape[-1]} entries, but {space} has {options} values to mask. "
+            "Give one entry for each value of each Discrete or MultiDiscrete action."
         )
     return flat
 
 
 def at_random(space: Any, mask: np.ndarray, random: np.random.Generator) -> nests.Nest:
-    """A batch of elements of `space`, with choices among those that `mask` [B, options] allows."""
+    """Sample a batch of elements of `space`, with discrete values that `mask` [B, values] allows."""
     return with_choices(
         space, nests.stack([space.sample() for _ in mask]), mask * (1 + random.random(mask.shape))
     )
 
 
 def with_choices(space: Any, action: nests.Nest, preference: np.ndarray) -> nests.Nest:
-    """Elements of `space`, with each choice replaced by its option of most `preference` [B, options]."""
+    """Replace each discrete action in a batch by its value of most `preference` [B, values]."""
     sizes = [size for part in nests.leaves(spaces.as_nest(space)) for size in spaces.choices(part)]
     columns = iter(np.split(preference, np.cumsum(sizes), 1))
 
@@ -94,6 +94,6 @@ def with_choices(space: Any, action: nests.Nest, preference: np.ndarray) -> nest
 
 
 def allowed(space: Any, obs: nests.Nest, mask: np.ndarray | None, batch_axes: int = 1) -> np.ndarray:
-    """[..., options]: what both the mask in a batch of observations and one from `info` allow."""
+    """Return what both the mask in a batch of observations and one from `info` allow, [..., values]."""
     own = obs.get(spaces.MASK_KEY) if isinstance(obs, dict) else None
     return flat_mask(space, own, nests.leaves(obs)[0].shape[:batch_axes]) & (True if mask is None else mask)

@@ -1,4 +1,4 @@
-"""Images from any source as stacks of uint8 frames, channels first."""
+"""Turns images from any source into stacks of uint8 frames, channels first."""
 
 from __future__ import annotations
 
@@ -16,9 +16,14 @@ cv2.setNumThreads(1)
 
 
 class FramePreprocessor:
-    """Grey, max of two frames, resize, stack: the steps of ALE's vector environment, in its order.
+    """Greys, pools, resizes and stacks images, in the same order as ALE's vector environment.
 
-    Images are uint8, as [H, W], [H, W, C] or [C, H, W]; colour is RGB. `size=None` keeps their size.
+    Images are uint8, as [H, W], [H, W, C] or [C, H, W]; colour is RGB.
+
+    Args:
+        size: The side of a frame. None keeps the size of the images.
+        stack: The number of frames in a stack.
+        grayscale: Whether colour is turned to grey.
     """
 
     def __init__(self, size: int | None = 84, stack: int = 4, grayscale: bool = True) -> None:

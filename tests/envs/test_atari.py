@@ -6,8 +6,7 @@ from toys import Counter, wire
 import parl_agents as pa
 from parl_agents.algorithms import A2C
 from parl_agents.envs import Environment
-from parl_agents.envs.atari import AtariVector
-from parl_agents.envs.gymnasium_vector import GymnasiumVector
+from parl_agents.envs.adapters.atari import AtariVector
 from parl_agents.models import DefaultModel
 from parl_agents.preprocessors import FramePreprocessor
 
@@ -18,7 +17,7 @@ def both_hosts(game, **settings):
     environment = Environment(game, **settings)
     vector = environment.make_vector([0])
     assert isinstance(vector, AtariVector)
-    return vector, GymnasiumVector(environment.make, [0])
+    return vector, environment.vector_of(environment.make, [0])
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from gymnasium.envs.registration import WrapperSpec
 
 import parl_agents as pa
 from parl_agents.envs import Environment
-from parl_agents.envs.atari import AtariVector
+from parl_agents.envs.adapters.atari import AtariVector
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:parl_agents.envs.atari")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:parl_agents.envs.adapters.atari")
 PLAIN = {"noop_max": 0, "fire_on_reset": False, "frame_size": 12}
 
 

@@ -15,7 +15,7 @@ from toys import Counter, Strict
 
 import parl_agents as pa
 from parl_agents.envs import Environment
-from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.envs.calls import WarnOnce
 from parl_agents.tools.rendering import FrameConverter
 
 SHORT = {"steps": 32, "num_envs": 2, "rollout_steps": 8}

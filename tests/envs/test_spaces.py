@@ -146,5 +146,5 @@ def test_masks_hold_in_training_and_evaluation(train, algorithm, env):
 def test_masks_may_be_nested_like_the_space():
     space = Dict(a=Discrete(2), b=MultiDiscrete([2, 1]), c=Box(0, 1))
     assert flat_mask(space, {"b": (np.int8([0, 1]), np.int8([1]))}).tolist() == [1, 1, 0, 1, 1]
-    with pytest.raises(pa.InputError, match=r"3 entries.*5 options"):
+    with pytest.raises(pa.InputError, match=r"3 entries.*5 values"):
         flat_mask(space, np.ones(3))

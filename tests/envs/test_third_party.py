@@ -1,4 +1,4 @@
-"""Tasks as others publish them, and the figures in an episode's last info."""
+"""Tasks as others publish them, and the metrics in an episode's last info."""
 
 import contextlib
 import sys
@@ -15,7 +15,7 @@ from toys import Counter, Strict
 import parl_agents as pa
 from parl_agents import _spaces
 from parl_agents.envs import Environment
-from parl_agents.envs.figures import Figures
+from parl_agents.envs.vector import Metrics
 from parl_agents.models.encoders import Encoder
 from parl_agents.settings.models import NetworkSettings
 from parl_agents.training.planning import plan
@@ -46,23 +46,23 @@ class Relay(gymnasium.Env):
         return f"hello {name}"
 
 
-def test_figures_are_numbers_by_their_paths():
-    read = Figures(["a/b", "c/d", "n"])
+def test_metrics_are_numbers_by_their_paths():
+    read = Metrics(["a/b", "c/d", "n"])
     info = {"a": {"b": np.float32(2)}, "c/d": np.array([3]), "n": True, "is_success": np.False_, "x": "y"}
     assert read(info) == {"a/b": 2, "c/d": 3, "n": 1, "is_success": 0}
     with pytest.warns(UserWarning, match="names 'n'.*has: a/b, c/d, n"):
         assert read({"a": {"b": 1}, "c/d": 1, "n": np.nan}, {"a": {"b": 3}}) == {"a/b": 2, "c/d": 1}
     with pytest.warns(UserWarning, match="no success rate"):
-        assert Figures()({"is_success": "yes"}) == {}
+        assert Metrics()({"is_success": "yes"}) == {}
 
 
 @pytest.mark.parametrize("value", ["3", [1, 2], {"inner": 1}, object()])
-def test_a_figure_that_is_no_number_is_named(value):
+def test_a_metric_that_is_no_number_is_named(value):
     with pytest.raises(pa.InputError, match="log_info names 'cost'"):
-        Figures(["cost"])({"cost": value})
+        Metrics(["cost"])({"cost": value})
 
 
-def test_atari_s_figures_are_of_the_game_that_ended():
+def test_atari_s_metrics_are_of_the_game_that_ended():
     limit = {"max_num_frames_per_episode": 60}
     environment = Environment("ALE/Pong-v5", env_kwargs=limit, log_info=["episode_frame_number"])
     with contextlib.closing(environment.make_vector([0])) as envs:

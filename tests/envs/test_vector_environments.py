@@ -16,8 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents.envs import Environment
-from parl_agents.envs.instances import Instance
-from parl_agents.training.planning import plan
+from parl_agents.envs.lookup import Instance
 
 MODES = list(AutoresetMode)
 
@@ -206,7 +205,7 @@ def locked():
         (Batch(), {"actors": 2}, "vector environment of 3, and cannot be split over actors=2"),
         (Batch(), {"num_envs": 8}, "vector environment of 3, not num_envs=8"),
         (lambda: Batch(4), {"num_envs": 4, "actors": 2}, "cannot be split.*set num_envs=8"),
-        (lambda num_envs: Batch(4), {}, "Given num_envs=.*has 4 copies"),
+        (lambda num_envs: Batch(4), {}, "Given num_envs=.*has 4 parallel"),
         (Batch, {"env_kwargs": {"num_envs": 4}, "num_envs": 8}, "Give only one"),
         (Walk(), {"env_kwargs": {"size": 2}}, "made already"),
         (locked(), {"eval_every": 10}, "eval_every, needs an environment of its own"),

@@ -11,43 +11,76 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.envs import batching, copies, masks, results
-from parl_agents.envs.environment import Environment
-from parl_agents.envs.figures import Figures
-from parl_agents.envs.parallel_vector import check_names
-from parl_agents.envs.vector import EnvStep, MultiAgentVectorEnv, Observed
+from parl_agents.envs import calls
+from parl_agents.envs.adapters import SerialVector
+from parl_agents.envs.adapters.parallel import TeamAdapter, check_names
+from parl_agents.envs.spec import EnvironmentSpec
+from parl_agents.envs.vector import AgentReader, EnvStep, MultiAgentVectorEnv, Observed, StepBuilder, mask_in
 from parl_agents.errors import InputError, TrainingError
 
 
+class TurnBasedAdapter(TeamAdapter):
+    """The adapter for a PettingZoo AEC environment that has no parallel form."""
+
+    def vector_of(
+        self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None
+    ) -> MultiAgentVectorEnv:
+        raise InputError("A turn-based game cannot be stepped without opponents. Use start_actors.")
+
+    def _describe(self, made: Any, probe: Any) -> None:
+        spec = self.spec
+        if spec.settings.central_critic or spec.settings.observe_others:
+            raise InputError(
+                "central_critic and observe_others are for agents that act at once, and this game is "
+                "turn-based. critic_only keeps parts of a Dict observation for the critic."
+            )
+        super()._describe(made, probe)
+        spec.is_turn_based = True
+        *general, title = spec.kinds
+        spec.kinds = [*general, "turn-based", *(["board"] if "grid" in general else []), title]
+
+    def _open(self, probe: Any) -> tuple[Mapping[Any, Nest], dict[str, bool]]:
+        probe.reset(seed=0)
+        first = {probe.agent_selection: probe.observe(probe.agent_selection)}
+        # Only the player whose turn it is need have a mask.
+        has_mask = any(mask_in(info) is not None for info in calls.as_mapping(probe.infos, "infos").values())
+        return first, dict.fromkeys(map(str, probe.possible_agents), has_mask)
+
+
 class Opponents(Protocol):
-    """They move for all players but the learner's."""
+    """The players that move for all sides but the learner's."""
 
     def begin(self, game: int) -> None:
-        """A new game opens in this copy."""
+        """Note that a new game opens in the parallel environment `game`."""
 
     def act(self, player: str, games: np.ndarray, observed: Observed, first: np.ndarray) -> Nest:
-        """The actions of `player` in these copies. `first` marks its first move of a game."""
+        """Return the actions of `player` in these `games`. `first` marks its first move of a game."""
 
 
 class Result(NamedTuple):
-    """Of a game."""
+    """The result of a game, with each player's return."""
 
     side: str
     """The player for which the learner moved."""
     returns: dict[str, float]
 
 
-class TurnBasedVector(MultiAgentVectorEnv):
-    """In each game the learner takes one side, the next one each time, and `opponents` take the others.
+class TurnBasedVector(SerialVector):
+    """Steps a game for each seed. The learner takes one side, the next one in each new game.
 
     A step lasts from the learner's move to its next turn, and its reward is all that arrives meanwhile.
-    `columns` gives, for each side that it takes, the agent under whose name the steps come and go, so
-    that the players of one policy fill one batch. `first_side` is the index of the first copy's first.
+
+    Args:
+        columns: Maps each side that the learner takes to the agent under whose name its steps come and go,
+            so that the players of one policy fill one batch.
+        opponents: They move for the other sides.
+        step_limit: If given, a game is truncated after that many of the learner's moves.
+        first_side: The index of the side that the learner takes first in the first environment.
     """
 
     def __init__(
         self,
-        environment: Environment,
+        environment: EnvironmentSpec,
         make: Callable[[], Any],
         seeds: Sequence[int],
         columns: Mapping[str, str],
@@ -55,14 +88,16 @@ class TurnBasedVector(MultiAgentVectorEnv):
         step_limit: int | None = None,
         first_side: int = 0,
     ) -> None:
-        self._seeds, self._limit = seeds, step_limit
-        self._figures = Figures(environment.settings.log_info, environment.warn)
-        self._columns, self._opponents = columns, opponents
-        self._players = {name: _Player(environment, name) for name in environment.agents}
-        self._games = [_Game(env, self._players) for env in copies.make_all(make, len(seeds))]
+        super().__init__(environment, make, seeds)
+        self._columns, self._opponents, self._limit = columns, opponents, step_limit
+        self._players: dict[str, AgentReader] = {}
+        for name, action_space in environment.action_space.items():
+            self._players[name] = AgentReader(environment.observation_space[name], action_space, name)
+            self._players[name].has_masks = bool(environment.masked_agents and spaces.options(action_space))
+        self._games = [_Game(env, self._players) for env in self._envs]
         self._sides = first_side + np.arange(len(seeds))
         self.ended: dict[int, Result] = {}
-        """By copy, the games that ended in the last step."""
+        """Maps each environment whose game ended in the last step to its result."""
 
     def reset_all(self) -> dict[str, Observed]:
         self._begin(dict(enumerate(self._seeds)))
@@ -70,40 +105,35 @@ class TurnBasedVector(MultiAgentVectorEnv):
 
     def step_all(self, actions: Mapping[str, Nest], active: np.ndarray | None = None) -> dict[str, EnvStep]:
         games, present = self._games, self._present
-        stepped = range(len(games)) if active is None else np.flatnonzero(active).tolist()
+        stepped = self._indices(active)
         for i in stepped:
             if games[i].turn:  # Else it ended before the learner's first turn, and this step only counts it.
                 games[i].move(nests.index(actions[self._columns[games[i].side]], i), self._limit)
         self._let_others_move(stepped)
 
-        reward, (over, cut) = np.zeros(len(games)), np.zeros((2, len(games)), bool)
+        reward = np.zeros(len(games))
         for i in stepped:
-            reward[i], over[i], cut[i] = games[i].reward, not games[i].turn, games[i].final is not None
-        batching.check_rewards(reward)
-        self.ended = {i: self.result(i) for i in stepped if over[i]}
-        finals = [game.final for game in games]
-        info = {i: self._figures(games[i].info) for i in self.ended}
+            reward[i] = games[i].reward
+        self.ended = {i: self.result(i) for i in stepped if not games[i].turn}
+        finals = {i: games[i].final for i in stepped if games[i].final is not None}
+        metrics = {i: self._metrics(games[i].info) for i in self.ended}
         self._begin(dict.fromkeys(self.ended))
 
         steps = {}
         for name, observed in self._observed().items():
-            truncated = cut & present[name]
-            last = [finals[i] for i in np.flatnonzero(truncated)]
-            final = self._players[name].batch(last) if last else ()
-            terminated = (over | ~present[name]) & ~truncated
-            steps[name] = EnvStep(observed, reward * present[name], terminated, truncated, over, *final)
-        return {name: step._replace(info=info) for name, step in steps.items()}
+            step = StepBuilder(self._players[name], len(games))
+            step.reward, step.terminated = reward * present[name], ~present[name]
+            for i in sorted({*self.ended, *finals}):
+                if i in finals and present[name][i]:
+                    step.truncate(i, finals[i])
+                elif i in self.ended:
+                    step.terminated[i] = True
+            steps[name] = step.build(observed, metrics)
+        return steps
 
     def result(self, i: int) -> Result:
-        """As the game stands."""
+        """Return the result of the open game in environment `i`, as it stands."""
         return Result(self._games[i].side, self._games[i].returns)
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return copies.call([game.env for game in self._games], name, args, kwargs)
-
-    def close(self) -> None:
-        for game in self._games:
-            game.env.close()
 
     def _begin(self, seeds: Mapping[int, int | None]) -> None:
         sides = list(self._columns)
@@ -128,52 +158,30 @@ class TurnBasedVector(MultiAgentVectorEnv):
     def _observed(self) -> dict[str, Observed]:
         turns = [self._columns[game.side] if game.turn else None for game in self._games]
         self._present = {name: np.array([turn == name for turn in turns]) for name in self._columns.values()}
-        return {
-            name: self._players[name].observed([game.seen for game in self._games], present)
-            for name, present in self._present.items()
-        }
-
-
-class _Player:
-    """Reads what one player sees: an observation, and perhaps a mask beside it."""
-
-    def __init__(self, environment: Environment, name: str) -> None:
-        space, action_space = environment.observation_space[name], environment.action_space[name]
-        self._observations = batching.Observations(space, name)
-        self._masks = masks.Masks(action_space, name)
-        self._has_masks = bool(environment.masked_agents) and spaces.options(action_space) > 0
-        self._blank = nests.index(spaces.blank(space, 1), 0), None
-
-    def read(self, obs: Nest, info: Mapping[str, Any], is_final: bool) -> tuple[Nest, Any]:
-        return self._observations.copy(obs), self._masks.copy(masks.in_info(info), is_final)
-
-    def batch(self, seen: Sequence[Any]) -> tuple[Nest, np.ndarray | None]:
-        obs, given = zip(*seen, strict=True)
-        return self._observations.batch(obs), self._masks.batch(given, self._has_masks)
-
-    def observed(self, seen: Sequence[Any], present: np.ndarray | None = None) -> Observed:
-        if present is not None:
-            seen = [one if is_there else self._blank for one, is_there in zip(seen, present, strict=True)]
-        self._masks.check(*(batch := self.batch(seen)), present)
-        return Observed(*batch, present)
+        observed = {}
+        for name, present in self._present.items():
+            player = self._players[name]
+            rows = [game.seen if present[i] else player.blank for i, game in enumerate(self._games)]
+            observed[name] = player.observed(rows, present)
+        return observed
 
 
 class _Game:
-    """One copy. It rests only where a player has to move, or at its end."""
+    """One parallel environment. It rests only where a player has to move, or at the end of a game."""
 
     side: str
     turn: str | None
     """The player to move, or None at the end."""
     seen: Any = None
-    """By that player."""
+    """What that player sees."""
     reward: float
-    """The side's, since its last move."""
+    """The side's reward since its last move."""
     final: Any
     """What the side saw last, if it was truncated."""
     info: Mapping[str, Any]
-    """The side's last."""
+    """The side's last info."""
 
-    def __init__(self, env: Any, players: Mapping[str, _Player]) -> None:
+    def __init__(self, env: Any, players: Mapping[str, AgentReader]) -> None:
         self.env, self._players, self._rewards = env, players, _Rewards(env)
 
     def begin(self, seed: int | None, side: str) -> None:
@@ -186,7 +194,7 @@ class _Game:
         self._advance(None)
 
     def move(self, action: Nest, limit: int | None) -> None:
-        """With a `limit`, the game is truncated after that many of the side's moves."""
+        """Make a move. With a `limit`, the game is truncated after that many of the side's moves."""
         assert self.turn is not None
         self.moves[self.turn] = self.moves.get(self.turn, 0) + 1
         if self.turn == self.side:
@@ -201,14 +209,14 @@ class _Game:
             if (name := str(agent)) not in self._players:
                 raise TrainingError(f"The agent {agent!r} is not among the environment's possible_agents.")
             _, _, terminated, truncated, info = env.last(observe=False)
-            terminated = results.flag(terminated, "termination of an agent")
-            has_ended = terminated or results.flag(truncated, "truncation of an agent")
-            is_side, info = name == self.side, results.mapping(info, "info of an agent")
+            terminated = calls.as_flag(terminated, "termination of an agent")
+            has_ended = terminated or calls.as_flag(truncated, "truncation of an agent")
+            is_side, info = name == self.side, calls.as_mapping(info, "info of an agent")
             if is_side:
                 self.info = dict(info)
             if not has_ended:
                 self._left.discard(name)
-                self.turn, self.seen = name, self._players[name].read(env.observe(agent), info, False)
+                self.turn, self.seen = name, self._players[name].read(env.observe(agent), info)
                 if is_side and self.moves.get(name, 0) == limit:
                     self.turn, self.final = None, self.seen
                 return
@@ -218,7 +226,7 @@ class _Game:
                     "For such an agent, an AEC environment's step must call _was_dead_step."
                 )
             if is_side and not terminated:
-                self.final = self._players[name].read(env.observe(agent), info, True)
+                self.final = self._players[name].read(env.observe(agent), info, is_final=True)
             self._left.add(name)
             self._pay(self._rewards.step(None))
         self.turn = None
@@ -269,4 +277,4 @@ class _Rewards:
 
 
 def _numbers(rewards: Mapping[Any, Any]) -> dict[Any, float]:
-    return {agent: results.reward(reward) for agent, reward in rewards.items()}
+    return {agent: calls.as_reward(reward) for agent, reward in rewards.items()}

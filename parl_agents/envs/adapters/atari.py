@@ -1,4 +1,7 @@
-"""Atari: through ALE's own vector environment, and one game at a time through Gymnasium."""
+"""Atari games, in ALE's own vector environment or one at a time through Gymnasium."""
+
+# ALE and Gymnasium have no public way to change a frame skip or a limit.
+# ruff: noqa: SLF001
 
 from __future__ import annotations
 
@@ -15,10 +18,16 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents.envs import copies, native
-from parl_agents.envs.gymnasium_vector import LIFE_LOST, FrameWrapper
-from parl_agents.envs.vector import EnvStep, Observed, VectorEnv
-from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.envs import calls, lookup
+from parl_agents.envs.adapters.single import LIFE_LOST, FrameWrapper, GymnasiumAdapter
+from parl_agents.envs.vector import (
+    AgentReader,
+    EnvStep,
+    MultiAgentVectorEnv,
+    Observed,
+    StepBuilder,
+    VectorEnv,
+)
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import EnvSettings
 
@@ -34,18 +43,67 @@ _VECTOR_KWARGS = {
 """The arguments of a game that the vector environment can serve."""
 _FRAME_DEFAULTS = {"frame_size": 84, "frame_stack": 4, "frame_skip": 4}
 _STOCK_FRAMESKIPS = (1, 4, (2, 5))
-"""Those of ALE's own ids. Any other is the user's choice."""
+"""The frame skips of ALE's own ids. Any other is the user's choice."""
 _NO_FRAME_LIMIT = 2**31 - 1
 _MISSED_FIRE, _MOST_FIRE_FRAMES, _FRAMES_TO_SHOW = 1e-5, 240, 110
 
 
-def shows_screen(env: gymnasium.Env[Any, Any]) -> bool:
-    """Whether `env` is an ALE game whose observations are still its raw screens."""
-    game = env.unwrapped
+class AtariAdapter(GymnasiumAdapter):
+    """The adapter for an ALE game with raw screens. It adds the usual preprocessing."""
+
+    def make_vector(self, seeds: Sequence[int], threads: int, step_limit: int | None) -> MultiAgentVectorEnv:
+        if not step_limit and (arguments := _vector_arguments(self.maker, self.spec.settings)):
+            return AtariVector(arguments, self.spec.settings, self._fire, seeds, threads)
+        return super().make_vector(seeds, threads, step_limit)
+
+    def _own_kinds(self, unwrapped: Any) -> list[str]:
+        return ["atari", unwrapped._game]
+
+    def _describe_frames(self, probe: Any) -> None:
+        spec, game = self.spec, probe.unwrapped
+        frameskip, sticky = game._frameskip, _sticky_actions(game)
+        # What is unset is filled in, so that a run's config states what it did.
+        defaults = _FRAME_DEFAULTS | {"sticky_actions": sticky}
+        if isinstance(frameskip, int) and frameskip > 1:  # 1 leaves the skipping to the preprocessing.
+            defaults["frame_skip"] = frameskip
+        unset = {key: value for key, value in defaults.items() if getattr(spec.settings, key) is None}
+        spec.settings = spec.settings.model_copy(update=unset | {"grayscale": True})
+        if spec.trained != "here":
+            self._check_arguments(frameskip, sticky)
+        self._fire = Fire.of(game, spec.settings)
+        framed = self._with_frames(probe)
+        spec.observation_space = framed.observation_space
+        if not spec.time_limit and (frames := game.ale.getInt("max_num_frames_per_episode")) > 0:
+            spec.time_limit = math.ceil(frames / (spec.settings.frame_skip or 1))
+        if spec.trained != "here":
+            framed.check_repeats()
+
+    def _with_frames(self, env: Any) -> Any:
+        return AtariWrapper(env, self.spec.settings, self._fire)
+
+    def _check_arguments(self, frameskip: Any, sticky: float) -> None:
+        """Raise if the game's own frame skip or sticky actions contradict the settings."""
+        s, warn = self.spec.settings, self.spec.warn
+        if ("frameskip" in s.env_kwargs or frameskip not in _STOCK_FRAMESKIPS) and frameskip != s.frame_skip:
+            if frameskip != 1:
+                raise InputError(
+                    f"The game's frameskip={frameskip} cannot be used beside the setting "
+                    f"frame_skip={s.frame_skip}. Give one whole number, in either place."
+                )
+            warn(f"frameskip=1 leaves the skipping to the preprocessing, where frame_skip={s.frame_skip}.")
+        if "repeat_action_probability" in s.env_kwargs and sticky != round(s.sticky_actions or 0, 6):
+            raise InputError(
+                f"The game's repeat_action_probability={sticky} cannot be used beside the setting "
+                f"sticky_actions={s.sticky_actions}. Give only one of them."
+            )
+
+
+def is_stock(maker: Any, settings: EnvSettings) -> bool:
+    """Tell whether `maker` makes ALE's own class, with none of the user's code in it or around it."""
     return (
-        isinstance(game, ale_py.AtariEnv)
-        and env.observation_space == game.observation_space
-        and len(game.observation_space.shape or ()) > 1
+        isinstance(maker, EnvSpec)
+        and not (maker.additional_wrappers or settings.wrappers)
+        and _is_ales(maker)
     )
 
 
@@ -54,20 +112,11 @@ def _is_ales(maker: object) -> bool:
     return (load_env_creator(entry) if isinstance(entry, str) else entry) is ale_py.AtariEnv
 
 
-def is_stock(maker: Any, settings: EnvSettings) -> bool:
-    """Whether it makes ALE's own class, with none of the user's code in it or around it."""
-    return (
-        isinstance(maker, EnvSpec)
-        and not (maker.additional_wrappers or settings.wrappers)
-        and _is_ales(maker)
-    )
-
-
-def vectorized(maker: Any, s: EnvSettings, as_trained: bool) -> EnvSettings:
-    """What `vectorize` means for ALE's ids, whose vector environment clips rewards unless it is told not to.
+def resolve_vectorize(maker: Any, s: EnvSettings, as_trained: bool) -> EnvSettings:
+    """Settle what `vectorize` means for ALE's ids, whose vector environment clips rewards by default.
 
     A plain game runs in that environment anyway, so it is taken as without the setting. Earlier releases
-    learned from the clipped rewards, and their runs go on so.
+    learned from the clipped rewards, and their runs, which are `as_trained`, go on so.
     """
     if not (s.vectorize and _is_ales(maker)):
         return s
@@ -77,14 +126,8 @@ def vectorized(maker: Any, s: EnvSettings, as_trained: bool) -> EnvSettings:
     return s if as_trained else s.model_copy(update={"env_kwargs": {"reward_clipping": False} | s.env_kwargs})
 
 
-def time_limit(env: Any, frame_skip: int) -> int | None:
-    """The steps after which the emulator ends a game."""
-    frames = env.unwrapped.ale.getInt("max_num_frames_per_episode")
-    return math.ceil(frames / frame_skip) if frames > 0 else None
-
-
-def vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None:
-    """For `AtariVector`, or None if it cannot play this game."""
+def _vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None:
+    """Return the arguments for `AtariVector`, or None if it cannot play this game."""
     # It gives no last info: at an episode's end, its info is already of the next.
     if not is_stock(maker, settings) or maker.max_episode_steps or settings.log_info:
         return None
@@ -94,48 +137,20 @@ def vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None
     return game if game.keys() <= _VECTOR_KWARGS else None
 
 
-def completed(settings: EnvSettings, env: gymnasium.Env[Any, Any]) -> EnvSettings:
-    """The settings with what was unset filled in, so that a run's config states what it did."""
-    frameskip, sticky = cast(Any, env.unwrapped)._frameskip, _sticky_actions(env)
-    defaults = _FRAME_DEFAULTS | {"sticky_actions": sticky}
-    # A frameskip of 1 is the usual way to leave the skipping to preprocessing.
-    if isinstance(frameskip, int) and frameskip > 1:
-        defaults["frame_skip"] = frameskip
-    unset = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
-    return settings.model_copy(update=unset | {"grayscale": True})
-
-
-def check_arguments(s: EnvSettings, env: gymnasium.Env[Any, Any], warn: WarnOnce) -> None:
-    """Refuse arguments of the game that the completed settings contradict."""
-    frameskip, sticky = cast(Any, env.unwrapped)._frameskip, _sticky_actions(env)
-    if ("frameskip" in s.env_kwargs or frameskip not in _STOCK_FRAMESKIPS) and frameskip != s.frame_skip:
-        if frameskip != 1:
-            raise InputError(
-                f"The game's frameskip={frameskip} cannot be used beside the setting "
-                f"frame_skip={s.frame_skip}. Give one whole number, in either place."
-            )
-        warn(f"frameskip=1 leaves the skipping to the preprocessing, where frame_skip={s.frame_skip}.")
-    if "repeat_action_probability" in s.env_kwargs and sticky != round(s.sticky_actions or 0, 6):
-        raise InputError(
-            f"The game's repeat_action_probability={sticky} cannot be used beside the setting "
-            f"sticky_actions={s.sticky_actions}. Give only one of them."
-        )
-
-
 class Fire(NamedTuple):
-    """How FIRE is pressed as a game opens."""
+    """The action that presses FIRE as a game opens, and the number of frames for which it is held."""
 
     action: int = 0
     frames: int = 0
 
     @staticmethod
-    def of(env: gymnasium.Env[Any, Any], settings: EnvSettings) -> Fire:
-        """Found by playing a game that was just reset.
+    def of(game: Any, settings: EnvSettings) -> Fire:
+        """Find out by playing a game that was just reset.
 
         A sticky frame drops a press. So where FIRE changes the game, it is held until it has almost
         surely been taken.
         """
-        game, sticky = cast(Any, env.unwrapped), settings.sticky_actions
+        sticky = settings.sticky_actions
         if not settings.fire_on_reset or "FIRE" not in game.get_action_meanings():
             return Fire()
         action = game.get_action_meanings().index("FIRE")
@@ -152,7 +167,7 @@ class Fire(NamedTuple):
 
 
 class AtariVector(VectorEnv):
-    """Emulation and preprocessing both run in C++, on `threads` threads."""
+    """Plays in ALE's vector environment, which emulates and preprocesses in C++ on `threads` threads."""
 
     def __init__(
         self, game: dict[str, Any], settings: EnvSettings, fire: Fire, seeds: Sequence[int], threads: int
@@ -160,7 +175,7 @@ class AtariVector(VectorEnv):
         s = settings
         assert s.frame_size and s.frame_stack and s.frame_skip
         game = game | {"frameskip": s.frame_skip, "repeat_action_probability": s.sticky_actions}
-        with native.own_metadata():
+        with lookup.own_metadata():
             self._env = AtariVectorEnv(
                 **game,
                 num_envs=len(seeds),
@@ -175,6 +190,7 @@ class AtariVector(VectorEnv):
                 reward_clipping=False,
                 episodic_life=False,  # It would restart the whole game at each lost life.
             )
+        self._reader = AgentReader(self._env.single_observation_space, self._env.single_action_space)
         self._seeds, self._lives_end_episodes = seeds, s.terminal_on_life_loss
         # ALE presses FIRE for one frame, and cannot step one game alone. So the first steps hold it.
         self._fire_action, self._fire_steps = fire.action, math.ceil(max(0, fire.frames - 1) / s.frame_skip)
@@ -193,18 +209,18 @@ class AtariVector(VectorEnv):
         if self._lives_end_episodes:
             terminated = terminated | (~over & (info["lives"] < self._lives))
             self._lives = info["lives"]
-        truncated = truncated & ~terminated
-        # The other rows of `final_obs` hold whatever was in that memory.
-        final_obs = info["final_obs"][truncated] if truncated.any() else None
-        step = EnvStep(Observed(obs), reward.astype(np.float64), terminated, truncated, over, final_obs)
-        return step._replace(info={i: {} for i in np.flatnonzero(over).tolist()})
+        step = StepBuilder(self._reader, len(obs))
+        step.reward[:], step.terminated[:] = reward, terminated
+        if (truncated := truncated & ~terminated).any():
+            step.truncate_all(truncated, Observed(info["final_obs"]))
+        return step.build(Observed(obs), {i: {} for i in np.flatnonzero(over).tolist()})
 
     def close(self) -> None:
         vars(self).pop("_env", None)  # ALE ends its threads only when the object goes.
 
 
 class AtariWrapper(FrameWrapper):
-    """One game with the frames of `AtariVector`, for what that cannot do, such as rendering."""
+    """Gives one game the frames of `AtariVector`, for what that cannot do, such as rendering."""
 
     def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings, fire: Fire) -> None:
         super().__init__(env, settings, pool=True)
@@ -217,9 +233,10 @@ class AtariWrapper(FrameWrapper):
         self._lives_end_episodes = settings.terminal_on_life_loss
         # A time limit inside would now count frames, so this wrapper counts steps in its place.
         self._limit = math.inf
-        for inner in copies.wrappers(env):
+        for inner in calls.wrappers(env):
             if isinstance(inner, gymnasium.wrappers.TimeLimit):
-                self._limit, inner._max_episode_steps = min(self._limit, inner._max_episode_steps), 2**62
+                self._limit = min(self._limit, inner._max_episode_steps)
+                inner._max_episode_steps = 2**62
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -237,12 +254,12 @@ class AtariWrapper(FrameWrapper):
         return obs, reward, terminated, truncated or self._steps >= self._limit, info
 
     def check_repeats(self) -> None:
-        """Take one step, and refuse the game if something inside skips frames as well."""
+        """Take one step, and raise if something inside skips frames as well."""
         self.reset()
         before = self._game.ale.getFrameNumber()
         self.step(nests.index(spaces.blank(self.action_space, 1), 0))
         if (frames := self._game.ale.getFrameNumber() - before) > self._skip > 1:
-            names = ", ".join(type(wrapper).__name__ for wrapper in copies.wrappers(self.env))
+            names = ", ".join(type(wrapper).__name__ for wrapper in calls.wrappers(self.env))
             raise InputError(
                 f"A step would be {frames} frames, since frame_skip={self._skip} repeats each action and "
                 f"so does the environment or one of its wrappers ({names}). "
@@ -273,5 +290,5 @@ class _OpeningEmulator:
 
 
 def _sticky_actions(env: Any) -> float:
-    """The chance of a repeated action with which a game was made."""
+    """Return the chance of a repeated action with which a game was made."""
     return round(env.unwrapped.ale.getFloat("repeat_action_probability"), 6)
