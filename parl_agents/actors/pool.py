@@ -15,7 +15,7 @@ from parl_agents._runtime import seed_everything
 from parl_agents.actors.base import Actors
 from parl_agents.actors.collector import ActorSpec, Collector
 from parl_agents.data.rollout import Experience
-from parl_agents.envs.copies import call_key
+from parl_agents.envs.calls import call_key
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Called, Failure, Host, Lost, Placed, Ready, Request, Waiting, dumps

@@ -15,7 +15,7 @@ from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.core.weights import Weights
 from parl_agents.data.rollout import ActionOutput, PolicyInput
-from parl_agents.envs import views
+from parl_agents.envs import observations
 from parl_agents.errors import InputError
 from parl_agents.models.heads import PolicyHead
 from parl_agents.preprocessors import actions
@@ -132,6 +132,8 @@ class Frozen(Fixed):
         obs = given.obs
         if self._is_wrapped:
             blank = spaces.blank(self._policy.observation_space, len(given.first))
-            obs = blank | {views.OWN: obs} | {key: obs[key] for key in blank.keys() & {spaces.MASK_KEY}}
+            obs = (
+                blank | {observations.OWN: obs} | {key: obs[key] for key in blank.keys() & {spaces.MASK_KEY}}
+            )
         step = self._policy.act(obs, given.state, given.first, greedy, given.action_mask, value=False)
         return step.action, step.state

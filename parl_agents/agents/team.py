@@ -18,7 +18,7 @@ from parl_agents.agents.policy_map import PolicyMap
 from parl_agents.agents.preprocessing import PREFIX
 from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.data.rollout import Experience, PolicyInput, Step
-from parl_agents.envs.views import Views
+from parl_agents.envs.observations import Views
 from parl_agents.errors import InputError, unknown
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions, observations

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from parl_agents.envs.instances import EVALUATION
+from parl_agents.envs.lookup import EVALUATION
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.settings.groups import ActorSettings

@@ -20,10 +20,10 @@ from parl_agents.data.replay_buffer import NewSteps, ReplayBuffer
 from parl_agents.data.ring_storage import TRAJECTORY_FIELDS
 from parl_agents.data.rollout import Rollout
 from parl_agents.data.transitions import NSteps, Scaler, TransitionBatch
-from parl_agents.envs import copies, native
+from parl_agents.envs import calls
+from parl_agents.envs.adapters import native
 from parl_agents.envs.environment import Environment
-from parl_agents.envs.figures import SUCCESS
-from parl_agents.envs.vector import SOLO
+from parl_agents.envs.vector import SOLO, SUCCESS
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions
 from parl_agents.settings.off_policy import OffPolicySettings
@@ -132,7 +132,7 @@ class Goals:
                 for _ in range(_MAX_TRIALS)
             )
             trial = next(trials)
-            inner, find = (env.vector, native.method) if environment.is_vector else (env, copies.attribute)
+            inner, find = (env.vector, native.method) if environment.is_vector else (env, calls.attribute)
             self._try_methods({name: find(inner, name) for name in (_REWARD, _TERMINATED)}, trial)
             rewards = self._two_rewards(itertools.chain([trial], trials), env.observation_space[DESIRED])
             self._scale = _scale_of_wrappers(inner, *rewards)
@@ -353,7 +353,7 @@ def _flat(goals: Nest) -> np.ndarray:
 def _scale_of_wrappers(env: Any, one: float, other: float) -> float:
     """Return by how much the reward wrappers around `compute_reward` stretch the gap between two rewards."""
     wrapped = [one, other]
-    around = itertools.takewhile(lambda wrapper: not hasattr(wrapper, _REWARD), copies.wrappers(env))
+    around = itertools.takewhile(lambda wrapper: not hasattr(wrapper, _REWARD), calls.wrappers(env))
     for wrapper in reversed(list(around)):
         if isinstance(wrapper, gymnasium.RewardWrapper):
             wrapped = [float(wrapper.reward(reward)) for reward in wrapped]

@@ -14,7 +14,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import MASK, OMITTED, Fields
 from parl_agents.data.rollout import Rollout
-from parl_agents.envs.views import ALL_OBSERVATIONS, STATE, Views
+from parl_agents.envs.observations import ALL_OBSERVATIONS, STATE, Views
 from parl_agents.preprocessors import actions
 
 

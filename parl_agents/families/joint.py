@@ -10,9 +10,9 @@ from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.data.joint import JointView
 from parl_agents.data.ring_storage import row_bytes
+from parl_agents.envs.observations import Views
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.envs.vector import EnvStep
-from parl_agents.envs.views import Views
 from parl_agents.families.memory_check import BYTES_FOR_A_WEIGHT, Footprint, count_weights
 from parl_agents.families.replay import ReplayCollector, ReplayFamily
 

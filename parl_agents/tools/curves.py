@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_agents.envs.figures import SUCCESS
+from parl_agents.envs.vector import SUCCESS
 from parl_agents.errors import InputError
 from parl_agents.settings.base import PRIVATE
 from parl_agents.storage.run_folder import RunFolder

@@ -19,7 +19,8 @@ from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file, policy_mapping
 from parl_agents.data.columns import is_inside
-from parl_agents.envs import batching, instances, masks, results
+from parl_agents.envs import calls, lookup, vector
+from parl_agents.envs import observations as batching
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
@@ -59,7 +60,7 @@ def record(
         raise InputError(f"{out} is there already. Remove it, or choose another out.")
     imported("minari")
     seeds = env_seeds(s.seed, Stream.TRAINING, 1)
-    env = instances.lent(env, seeds)
+    env = lookup.lent(env, seeds)
     with streams_preserved(), _player(policy, env, stochastic, trust, s.seed, settings) as (environment, act):
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
@@ -145,15 +146,15 @@ def _episodes(
 ) -> Iterator[RecordedEpisode]:
     """Everything is copied as it comes, since a policy or an environment may reuse its arrays."""
     observations = batching.Observations(env.observation_space, "obs")
-    reader = masks.EnvMasks(env.action_space, environment.asks_masks)
+    reader = vector.EnvMasks(env.action_space, environment.asks_masks)
     while steps:
-        obs, info = results.reset(env.reset, first_seed)
+        obs, info = calls.reset(env.reset, first_seed)
         seen, actions, rewards = [observations.copy(obs)], list[Nest](), list[float]()
         allowed, terminated, truncated = [reader.read(env, info)], False, False
         while not (terminated or truncated):
             action = act(obs, allowed[-1], not actions)
             actions.append(nests.map_leaves(np.array, action))
-            obs, reward, terminated, truncated, info = results.step(env.step, action)
+            obs, reward, terminated, truncated, info = calls.step(env.step, action)
             seen.append(observations.copy(obs))
             allowed.append(None if terminated else reader.read(env, info, is_final=truncated))
             rewards.append(reward)

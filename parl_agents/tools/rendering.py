@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 
-from parl_agents.envs.warn_once import WarnOnce
+from parl_agents.envs.calls import WarnOnce
 from parl_agents.errors import InputError
 
 _PROBE = """

@@ -13,7 +13,7 @@ from parl_agents import _spaces as spaces
 from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.config.trust import Trust
-from parl_agents.envs.views import Views
+from parl_agents.envs.observations import Views
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import frames
 from parl_agents.settings.base import without_private

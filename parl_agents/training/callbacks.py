@@ -13,7 +13,7 @@ from parl_agents.actors.base import Source
 from parl_agents.config import seals, yaml_text
 from parl_agents.config.trust import Trust, is_plain, texts
 from parl_agents.data.rollout import Episode
-from parl_agents.envs.copies import call_key
+from parl_agents.envs.calls import call_key
 from parl_agents.errors import InputError
 from parl_agents.settings.base import plain_argument
 from parl_agents.storage.checkpoints import Checkpoint

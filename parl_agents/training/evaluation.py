@@ -17,7 +17,7 @@ from parl_agents.actors.runner import EnvRunner
 from parl_agents.actors.self_play import open_runner
 from parl_agents.data.rollout import Episode
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.figures import SUCCESS
+from parl_agents.envs.vector import SUCCESS
 from parl_agents.errors import TrainingError
 
 if TYPE_CHECKING:

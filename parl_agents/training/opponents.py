@@ -13,7 +13,7 @@ from parl_agents._references import NOT_IMPORTABLE
 from parl_agents._runtime import streams_preserved
 from parl_agents.config import policy_mapping
 from parl_agents.envs.environment import Environment
-from parl_agents.envs.views import Views
+from parl_agents.envs.observations import Views
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import TeamSettings
 from parl_agents.storage.stored_run import StoredRun

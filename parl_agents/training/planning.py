@@ -18,10 +18,10 @@ from parl_agents.config.config import NAMES, Config, check_names, overridden_arg
 from parl_agents.config.recipes import Recipe
 from parl_agents.config.trust import named
 from parl_agents.envs import lookup
+from parl_agents.envs.calls import WarnOnce
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.instances import lent
+from parl_agents.envs.lookup import lent
 from parl_agents.envs.spec import NO_ENV, EnvironmentSpec
-from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.base import RunContext
 from parl_agents.settings.groups import (

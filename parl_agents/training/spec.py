@@ -16,7 +16,7 @@ from parl_agents.config.config import Config, overridden_arguments
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
 from parl_agents.data.dataset import Dataset
 from parl_agents.envs.environment import Stream, env_seeds
-from parl_agents.envs.instances import lent
+from parl_agents.envs.lookup import lent
 from parl_agents.envs.spec import NO_ENV, EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.storage import dataset_files

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parl_agents.data.rollout import Episode, Experience
-from parl_agents.envs.figures import SUCCESS
+from parl_agents.envs.vector import SUCCESS
 from parl_agents.storage.checkpoints import Checkpoint
 
 WINDOW = 20

@@ -18,7 +18,7 @@ from parl_agents.config.config import Config
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.config.trust import Trust
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.instances import lent
+from parl_agents.envs.lookup import lent
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from games import NeverLeaves, Nim, Scheduled, perfect_nim
 from PIL import Image, ImageSequence
-from toys import totals, same_weights
+from toys import same_weights, totals
 
 import parl_agents as pa
 from parl_agents.actors import start_actors
@@ -15,7 +15,7 @@ from parl_agents.agents.self_play import OpponentPool
 from parl_agents.cli import main
 from parl_agents.data.rollout import Episode
 from parl_agents.envs import Environment
-from parl_agents.envs.turn_based import TurnBasedVector
+from parl_agents.envs.adapters.turn_based import TurnBasedVector
 
 SMALL = {"num_envs": 16, "rollout_steps": 8, "hidden_sizes": [32]}
 
