@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := cluster,datasets,dev,export,plot,tune,video
 
-.PHONY: setup pong cluster test resolve lowest lint docs
+.PHONY: setup pong cluster test test-quick resolve lowest lint docs
 
 setup: .venv/.ready
 
@@ -24,6 +24,9 @@ cluster: setup
 # Two files at a time, in their order, so that the others run while the cluster tests wait.
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-quick: setup
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 # Whether what `make setup` installs exists for the oldest and the newest Python. It installs nothing.
 resolve: setup

@@ -13,8 +13,9 @@ The defaults below are those of the classes. A [recipe](running.md#recipes) come
 `parl-agents recipes ppo Hopper-v5` prints what a run would use. `make docs` writes this page.""")
 
 
-def table(title: str, group: type[Settings], known: type[Settings] = Settings) -> None:
-    print(f"\n## {title}\n\n| setting | default | meaning |\n|---|---|---|")
+def table(group: type[Settings], known: type[Settings] = Settings) -> None:
+    title = str(group.__doc__).removeprefix("The settings of ").rstrip(".")
+    print(f"\n## {title[0].upper()}{title[1:]}\n\n| setting | default | meaning |\n|---|---|---|")
     schema = group.model_json_schema()["properties"]
     for name, field in group.model_fields.items():
         if name not in known.model_fields or known.model_fields[name].default != field.default:
@@ -31,16 +32,16 @@ for group in (
     groups.AgentSettings,
     models.NetworkSettings,
 ):
-    table(str(group.__doc__), group)
+    table(group)
 every = dict.fromkeys(recipes.of(name).settings_class for name in recipes.algorithms())
 for group in dict.fromkeys(one.model_settings for one in (algorithms.PPOSettings, *every)):
     if group is not models.NetworkSettings:
-        table(str(group.__doc__), group, models.NetworkSettings)
-table("Every algorithm", algorithms.AlgorithmSettings)
+        table(group, models.NetworkSettings)
+table(algorithms.AlgorithmSettings)
 families = (algorithms.OnPolicySettings, off_policy.OffPolicySettings, offline.OfflineSettings)
 for family in (*families, algorithms.AlgorithmSettings):
     if family in families:
-        table(str(family.__doc__), family, algorithms.AlgorithmSettings)
+        table(family, algorithms.AlgorithmSettings)
     for group in [one for one in every if issubclass(one, family)]:
-        table(str(group.__doc__), group, family)
+        table(group, family)
         del every[group]

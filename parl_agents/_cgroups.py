@@ -13,7 +13,7 @@ _MEMBERSHIPS, _MOUNTS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 @functools.cache
 def cpu_quota() -> float:
-    """In cores."""
+    """Return the limit on CPU time, in cores."""
     pairs = (
         _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         for group in _groups("cpu")
@@ -22,13 +22,13 @@ def cpu_quota() -> float:
 
 
 def memory_limit() -> float:
-    """In bytes."""
+    """Return the limit on memory, in bytes."""
     found = (_numbers(group / "memory.max", group / "memory.limit_in_bytes") for group in _groups("memory"))
     return min((limit for limits in found for limit in limits), default=math.inf)
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The process's own group, and those above it, whose limits bind it too."""
+    """Yield the process's own group and those above it, whose limits bind it too."""
     for line in _text(_MEMBERSHIPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -37,7 +37,7 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Without `max` and -1, which mean no limit."""
+    """Read the numbers in these files, without `max` and -1, which mean no limit."""
     return [int(word) for file in files for word in _text(file).split() if word.isdigit()]
 
 

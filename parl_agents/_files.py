@@ -24,11 +24,13 @@ def _synced(path: Path, private: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_synced(path: Path, data: bytes) -> None:
+    """Write a file, and wait until it is on the disk."""
     with _synced(path) as file:
         file.write(data)
 
 
 def rename_synced(source: Path, target: Path) -> None:
+    """Rename a file or a folder, and wait until that is on the disk."""
     source.replace(target)
     if os.name == "posix":
         folder = os.open(target.parent, os.O_RDONLY)
@@ -40,7 +42,7 @@ def rename_synced(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def open_atomic(path: Path, private: bool = False) -> Iterator[BinaryIO]:
-    """What is written takes the place of `path` once it is whole. A `private` one is for its owner alone."""
+    """Open a file that takes the place of `path` once it is whole. A `private` one is for its owner alone."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with _synced(partial, private) as file:
@@ -52,6 +54,7 @@ def open_atomic(path: Path, private: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_atomic(path: Path, text: str, private: bool = False) -> None:
+    """Replace the file at `path` by `text`, whole or not at all."""
     with open_atomic(path, private) as file:
         file.write(text.encode())
 
@@ -73,7 +76,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def in_config_folder(name: str) -> Path:
-    """The path is relative if the user has no home folder. Do not use it then."""
+    """Return a path in the user's config folder.
+
+    It is relative, and must not be used, if the user has no home folder.
+    """
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "parl-agents", name)
 
 

@@ -25,7 +25,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def resolve(reference: str) -> Any:
-    """The object that `reference` names."""
+    """Return the object that `reference` names."""
     module_name, _, name = reference.partition(":")
     if not name:
         raise InputError(f"{reference!r} should have the form module:name.")
@@ -42,7 +42,10 @@ def resolved(target: Any) -> Any:
 
 
 def reference_to(target: object) -> str | None:
-    """How another process can import `target`; `None` for a lambda, a closure or part of a script."""
+    """Return the `module:name` by which another process can import `target`.
+
+    A lambda, a closure and a part of a script have none.
+    """
     module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", "<none>")
     if module == "__main__" or module not in sys.modules or "<" in name:
         return None
@@ -54,5 +57,5 @@ def reference_to(target: object) -> str | None:
 
 
 def name_of(target: Any) -> str | None:
-    """What stands for `target` in a config."""
+    """Return what stands for `target` in a config."""
     return target if target is None or isinstance(target, str) else reference_to(target) or NOT_IMPORTABLE

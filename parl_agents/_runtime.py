@@ -29,7 +29,7 @@ def prepare_imports() -> None:
 
 @contextlib.contextmanager
 def silent_logs() -> Iterator[None]:
-    """PARL logs the command line and its backend as it loads."""
+    """Silence the logs, to which PARL writes the command line and its backend as it loads."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -41,7 +41,10 @@ def silent_logs() -> Iterator[None]:
 
 @contextlib.contextmanager
 def forking() -> Iterator[None]:
-    """PARL starts two processes as it loads. Spawned, each would run the user's script again."""
+    """Fork the two processes that PARL starts as it loads.
+
+    Spawned, each would run the user's script again.
+    """
     earlier = multiprocessing.get_start_method(allow_none=True)
     if "fork" in multiprocessing.get_all_start_methods():  # On Windows, PARL starts none.
         multiprocessing.set_start_method("fork", force=True)
@@ -53,7 +56,7 @@ def forking() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_scipy_signal() -> Iterator[None]:
-    """PARL imports it for one function, in two thirds of its time to load. SciPy loads it on first use."""
+    """Put off the import of `scipy.signal`, which takes two thirds of PARL's time to load."""
     stand_in = types.ModuleType(name := "scipy.signal")
     sys.modules.setdefault(name, stand_in)
     try:
@@ -65,7 +68,7 @@ def without_scipy_signal() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collector() -> Iterator[None]:
-    """Python's garbage collector would take a fifth of the time in which Paddle loads, and find little."""
+    """Pause Python's garbage collector, which would take a fifth of the time in which Paddle loads."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -76,13 +79,13 @@ def without_collector() -> Iterator[None]:
 
 
 def cores() -> int:
-    """How many cores this process may use, by its affinity and by its cgroup's quota."""
+    """Return how many cores this process may use, by its affinity and by its cgroup's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(allowed, _cgroups.cpu_quota(), _most_cores))
 
 
 def limit_cores(count: int) -> None:
-    """For a process that shares its host with others like it."""
+    """Let this process use at most `count` cores, as it shares its host with others like it."""
     global _most_cores
     _most_cores = count
 
@@ -100,7 +103,7 @@ def seed_everything(*keys: int) -> None:
 
 @contextlib.contextmanager
 def streams_preserved() -> Iterator[None]:
-    """Whatever is drawn or seeded meanwhile, the streams go on afterwards from where they were."""
+    """Let the random streams go on after this block as if nothing had been drawn or seeded in it."""
     import numpy as np
 
     with contextlib.ExitStack() as undo:

@@ -15,7 +15,7 @@ _HANGUP = getattr(signal, "SIGHUP", None)
 
 
 class Interrupts:
-    """While in force, Ctrl-C, SIGTERM and SIGHUP raise `KeyboardInterrupt`; the last two with their name.
+    """Turns Ctrl-C, SIGTERM and SIGHUP into `KeyboardInterrupt`, the last two with their name.
 
     A second Ctrl-C or SIGTERM is never held back. SIGHUP counts only as the first signal: a terminal
     that closes sends it twice.
@@ -40,7 +40,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """A signal that comes in this block takes effect at its end."""
+        """Hold back a signal that comes in this block until its end."""
         self._holding = True
         try:
             yield
@@ -61,7 +61,10 @@ class Interrupts:
 
 @contextlib.contextmanager
 def exit_as_error() -> Iterator[None]:
-    """Otherwise a simulator that gives up with `sys.exit()` would end the process as if all were well."""
+    """Turn a simulator's `sys.exit()` into an error.
+
+    It would otherwise end the process as if all were well.
+    """
     try:
         yield
     except SystemExit as error:

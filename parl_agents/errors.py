@@ -15,7 +15,7 @@ class TrainingError(RuntimeError):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest match."""
+    """Return the error for a name that is not among `known`, with the nearest match."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     containing = sorted((key for key in by_lower if name and name.lower() in key), key=len)
     nearest = difflib.get_close_matches(name.lower(), by_lower, n=1) or containing

@@ -11,7 +11,7 @@ from parl_agents.data.rollout import Experience
 from parl_agents.errors import InputError
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 _Self = TypeVar("_Self", bound="Source")
 

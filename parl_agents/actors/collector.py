@@ -20,7 +20,7 @@ from parl_agents.envs.vector import SOLO, EnvStep, Observed
 from parl_agents.preprocessors.rewards import RewardScaler
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 _LEAST_STEPS, _LEAST_ROLLOUTS = 500, 4
 """Shorter episodes are not staggered, as each phase comes round again before it is forgotten."""
@@ -77,13 +77,13 @@ class Collector:
         return {}
 
     def snapshot(self) -> dict[str, Any]:
-        """Between rollouts: all that the next one depends on, but for the weights and the random streams."""
+        """Return all that the next rollout depends on, apart from the weights and the random streams."""
         returns = [scaler.returns for scaler in self._scalers()]
         held = {"returns": returns, "origins": dict(self._origins), "waits": self._waits}
         return {"match": self._runner.snapshot()} | held
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
-        """Whether the open episodes go on. If not, new ones begin."""
+        """Go on from a snapshot, and return whether the open episodes do. If not, new ones begin."""
         if is_exact := self._runner.restore(snapshot["match"]):
             for scaler, returns in zip(self._scalers(), snapshot["returns"], strict=True):
                 scaler.returns = returns
@@ -96,6 +96,7 @@ class Collector:
         return self._runner.call(name, *args, **kwargs)
 
     def close(self) -> None:
+        """Close the environments."""
         self._runner.close()
 
     def _play(self) -> list[Episode]:

@@ -27,7 +27,7 @@ from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host, Link
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 _log = logging.getLogger(__name__)
 _SECONDS_OF_GRACE = 1.5 * SECONDS_TO_WAIT
@@ -70,7 +70,7 @@ class DataParallel(Replicas):
         self._learning_share = 0.0
 
     def next(self) -> Experience:
-        """Collect and learn. What it gives holds the result, which `agent.update` takes over."""
+        """Let the workers collect and learn. The experience holds the result, for `agent.update` to take."""
         for _ in range(self._max_restarts + 1):
             started = time.perf_counter()
             collected, halfway = self._collect(lambda *_: {}), time.perf_counter()
@@ -131,7 +131,7 @@ def _cluster_mesh() -> Mesh:
 
 
 class LearningWorker(Replica):
-    """It has at most `share` of the environments, and takes that share of each minibatch from them."""
+    """A worker with at most `share` of the environments, which fills that share of each minibatch."""
 
     def __init__(self, spec: ActorSpec, share: float) -> None:
         from parl_agents.algorithms.learner import Peers
@@ -159,7 +159,10 @@ class LearningWorker(Replica):
         return self._mesh.address
 
     def learn(self, addresses: list[Any] | None, statistics: dict[str, list[Any]], reports: bool) -> Answer:
-        """`addresses` are those of a new group. `statistics` are all workers', for each policy with steps."""
+        """Learn from the last rollout, with the group.
+
+        `addresses` are those of a new group, and `statistics` are all workers' for each policy with steps.
+        """
         metrics = {}
         try:
             if addresses:

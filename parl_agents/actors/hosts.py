@@ -22,7 +22,7 @@ from parl_agents.workers.links import Host
 from parl_agents.workers.processes import ProcessHost
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 def start_actors(

@@ -22,7 +22,7 @@ class _HeldStep(NamedTuple):
 
 
 class LateRewards:
-    """Serves one agent, from one rollout to the next.
+    """Moves one agent's late rewards to its last step, also from one rollout to the next.
 
     The reward may come after the rollout with the last step has been learned from. So once the environment
     has been seen to pay that late, a last step is held back until its episode is over or the agent returns.
@@ -37,7 +37,10 @@ class LateRewards:
         self._held: dict[int, _HeldStep] = {}
 
     def credit(self, rollout: Rollout, states: Sequence[Nest], over: Sequence[np.ndarray]) -> Rollout:
-        """`states` has the recurrent state before each step, and `over` the episodes that it ended."""
+        """Return the rollout with its late rewards moved.
+
+        `states` has the recurrent state before each step, and `over` marks the episodes that each step ended.
+        """
         if not (self._holds_back or rollout.reward[~rollout.valid].any()):
             return rollout
         self._holds_back = self._may_wait

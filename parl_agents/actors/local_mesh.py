@@ -15,7 +15,7 @@ _RANK, _SPAN, _CREDENTIALS = struct.Struct("i"), struct.Struct("qq"), struct.Str
 
 
 class LocalMesh(Mesh):
-    """Each worker writes to its two outboxes in turn.
+    """A mesh in which each worker writes to two outboxes of shared memory in turn.
 
     It returns to one only after hearing from all the others in between, so they have finished reading it.
     """

@@ -15,20 +15,24 @@ from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 class LearnerCopy(NamedTuple):
+    """The weights and the algorithms' states that make a copy equal to the learner."""
+
     weights: dict[str, np.ndarray]
     states: dict[str, dict[str, np.ndarray]]
     """By policy, that of its algorithm."""
 
     @staticmethod
     def of(agent: LearningAgent) -> LearnerCopy:
+        """Take them from an agent."""
         states = {name: policy.alg.get_state() for name, policy in agent.policies.items()}
         return LearnerCopy(agent.actor_weights(), states)
 
     def checksum(self) -> int:
+        """Return a number that differs between copies that differ."""
         found = 0
         for arrays in (self.weights, *self.states.values()):
             for name in sorted(arrays):
@@ -37,8 +41,10 @@ class LearnerCopy(NamedTuple):
 
 
 class Replica(Actor):
+    """An actor that holds a copy of the learner."""
+
     def follow(self, learner: LearnerCopy | None, progress: float) -> None:
-        """`learner` is None if this copy is still equal to it."""
+        """Become equal to `learner`, which is None if this copy still is."""
         if learner:
             self.agent.set_weights(learner.weights)
             for name, policy in self.agent.policies.items():
@@ -49,7 +55,10 @@ class Replica(Actor):
 
 
 class Replicas(RemoteActors):
-    """An actor's `version` is the checksum of its copy. It gets the learner's anew whenever they differ."""
+    """Actors that hold copies of the learner.
+
+    An actor's `version` is the checksum of its copy, and it gets the learner's anew whenever they differ.
+    """
 
     def __init__(
         self,
@@ -66,7 +75,7 @@ class Replicas(RemoteActors):
         """Do nothing, as `_collect` finds the copies that differ."""
 
     def _collect(self, arguments: Callable[[int, int], dict[str, Any]]) -> dict[ActorSlot, Experience]:
-        """From the actors that are there, in their order. The i-th of n is given `arguments(i, n)`."""
+        """Collect from the actors that are there, in their order. The i-th of n gets `arguments(i, n)`."""
         learner = LearnerCopy.of(self._agent)
         version, supervisor = learner.checksum(), self._supervisor
         while not self._unused:
@@ -84,7 +93,7 @@ class Replicas(RemoteActors):
         return {slot: answers[slot][1] for slot in supervisor.slots if slot in answers}
 
     def _ask_each(self, method: str, arguments: Mapping[ActorSlot, dict[str, Any]]) -> dict[ActorSlot, Any]:
-        """The answers of those that are not lost meanwhile."""
+        """Call a method of these actors, and return the answers of those that are not lost meanwhile."""
         for slot, own in arguments.items():
             self._ask(slot, method, **own)
         answers = {}

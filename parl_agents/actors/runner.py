@@ -13,7 +13,7 @@ from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
 from parl_agents.envs.vector import SOLO, EnvStep, MultiAgentVectorEnv, Observed
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 class EnvRunner:

@@ -17,8 +17,8 @@ from parl_agents.envs.environment import Environment
 from parl_agents.envs.vector import Observed
 
 if TYPE_CHECKING:
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.agents.fixed import Fixed
-    from parl_agents.agents.interface import LearningAgent
 
 
 def open_runner(

@@ -15,7 +15,7 @@ from gymnasium.spaces import Dict
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.agents.interface import LearningAgent
+from parl_agents.agents.base import LearningAgent
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.learner import Learner
 from parl_agents.backend.tensors import to_array, to_tensor
@@ -44,7 +44,10 @@ _RECORDED = ("log_prob", "dist_params", "value")
 
 
 class ActingAgent(LearningAgent):
-    """Converts between an environment's spaces and an algorithm. Keywords are preprocessing settings."""
+    """The agent of one policy, which converts between an environment's spaces and an algorithm.
+
+    Its keywords are the preprocessing settings, such as `normalize_observations`.
+    """
 
     alg: Any
     members = 1
@@ -88,6 +91,7 @@ class ActingAgent(LearningAgent):
 
     @property
     def has_memory(self) -> bool:
+        """Whether the model has a recurrent state."""
         return bool(nests.leaves(self.state_form))
 
     def act(
@@ -100,7 +104,7 @@ class ActingAgent(LearningAgent):
         *,
         value: bool = True,
     ) -> Step:
-        """Actions for a batch of raw observations.
+        """Choose actions for a batch of raw observations.
 
         `state` is that of the last step, or None at the start; `first` marks the observations that
         open an episode. `action_mask` is for a mask from `info`: one in `obs` is found there.
@@ -140,7 +144,7 @@ class ActingAgent(LearningAgent):
                 return self.learn_from(experience)
 
     def get_weights(self) -> Weights:
-        """The model's weights, and the normalisers' statistics."""
+        """Return the model's weights, and the normalisers' statistics."""
         return super().get_weights() | self.preprocessing.get_weights()
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -154,7 +158,7 @@ class ActingAgent(LearningAgent):
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """A later error in this block undoes an `update` that had succeeded."""
+        """Undo an `update` that succeeded in this block if the block raises an error later."""
         statistics = self.preprocessing.get_weights()
         with self.alg.updating():
             self.alg.engine.snapshot()
@@ -165,13 +169,17 @@ class ActingAgent(LearningAgent):
                 raise
 
     def initial_state(self, batch: int) -> Nest:
+        """Return the recurrent state of `batch` episodes that have not begun."""
         state = nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.initial_state(batch))
         return self.filter_inputs.initial_state(state, batch) if self.filter_inputs else state
 
     def step_function(
         self, greedy: bool, value: bool, collecting: bool = False
     ) -> Callable[[PolicyInput], ActionOutput]:
-        """One step on checked arrays. A collector's batches keep their shapes, so it can be compiled."""
+        """Return a function that acts on checked arrays.
+
+        While `collecting`, batches keep their shapes, so it can be compiled.
+        """
 
         def act(*inputs: Any) -> tuple[Nest, Nest, dict[str, Nest]]:
             action, state, info = self.alg.act(*inputs, greedy=greedy, value=value)
@@ -201,7 +209,7 @@ class ActingAgent(LearningAgent):
         return step
 
     def _step_inputs(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Any, Nest, Any]:
-        """The observation, `first`, the state and the mask, as arrays of one time step."""
+        """Return the observation, `first`, the state and the mask, as arrays of one time step."""
         obs, state = self.preprocessing.observations(given.obs), given.state
         if self.filter_inputs:
             obs, state = self.filter_inputs.for_step(obs, state, greedy)
@@ -210,7 +218,7 @@ class ActingAgent(LearningAgent):
         return obs, first, nests.map_leaves(np.array, state), mask
 
     def to_experience(self, rollout: Rollout, episodes: list[Episode]) -> Experience:
-        """What an actor sends for a rollout."""
+        """Return what an actor sends for a rollout."""
         self._noise.restart()
         statistics = [self.preprocessing.measure(rollout)]
         return Experience(int(rollout.valid.sum()), episodes, rollouts=[rollout], statistics=statistics)
@@ -231,7 +239,7 @@ class ActingAgent(LearningAgent):
         return action_forms.allowed(self.action_space, obs, mask, batch_axes) if self.mask_in_obs else mask
 
     def _check_model(self) -> None:
-        """So that a wrong shape is named now."""
+        """Try the model on one step, so that a wrong shape is reported before training."""
         batch = 3
         self.state_form = self.initial_state(batch)
         outputs.check_state(self.state_form, self.state_form, batch, "The model's initial state")
@@ -255,22 +263,24 @@ class FilterInputs:
         self._action_space, self._noise_size = action_space, noise_size
 
     def initial_state(self, memory: Nest, batch: int) -> Nest:
+        """Return the agent's first recurrent state, given the model's."""
         return self.state(
             memory, actions.from_env(self._action_space, spaces.blank(self._action_space, batch))
         )
 
     @staticmethod
     def state(memory: Nest, last_action: Nest) -> Nest:
+        """Return the agent's recurrent state."""
         return {"memory": memory, "last_action": last_action}
 
     def for_step(self, obs: Nest, state: Nest, greedy: bool) -> tuple[Nest, Nest]:
-        """The model's observation and state. Greedy acting takes the mean belief."""
+        """Return the model's observation and state. Greedy acting takes the mean belief."""
         shape = [len(nests.leaves(obs)[0]), self._noise_size]
         noise = np.zeros(shape, np.float32) if greedy or not self._noise_size else paddle.randn(shape).numpy()
         return self.joined(obs, nests.map_leaves(np.array, state["last_action"]), noise), state["memory"]
 
     def for_rollout(self, rollout: Rollout) -> Rollout:
-        """Rows that only bootstrap have no noise."""
+        """Return the rollout with the model's inputs. Rows that only bootstrap have no noise."""
         steps, columns = rollout.first.shape
         noise = np.zeros((steps, columns, self._noise_size), np.float32)
         noise[:-1] = rollout.extras.get("noise", 0)
@@ -283,4 +293,5 @@ class FilterInputs:
         return dataclasses.replace(rollout, **changed, **states)
 
     def joined(self, obs: Nest, last_action: Nest, noise: Any) -> Nest:
+        """Return the model's observation."""
         return {"obs": obs, "last_action": last_action} | ({"noise": noise} if self._noise_size else {})

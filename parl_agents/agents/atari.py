@@ -14,16 +14,16 @@ from parl_agents.core.bases import Agent
 
 
 class AtariAgent(Agent):
-    """Flat NumPy batches in and out. Frames are NCHW, and reach the model as float32, unscaled."""
+    """Takes and gives flat NumPy batches. Frames are NCHW, and reach the model as unscaled float32."""
 
     def sample(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sampled actions, int64 [B], and the logits behind them, float32 [B, A]."""
+        """Return sampled actions, int64 [B], and the logits behind them, float32 [B, A]."""
         with paddle.no_grad():
             choice = parl_calls.choice(self.alg, _tensor(obs, np.float32))
             return choice.sample().numpy(), choice.logits.numpy()
 
     def predict(self, obs: np.ndarray) -> np.ndarray:
-        """Greedy actions, int64 [B]."""
+        """Return greedy actions, int64 [B]."""
         with paddle.no_grad():
             return parl_calls.choice(self.alg, _tensor(obs, np.float32)).mode().numpy()
 
@@ -37,7 +37,10 @@ class AtariAgent(Agent):
         lr: float,
         entropy_coeff: float,
     ) -> tuple[np.ndarray, ...]:
-        """`IMPALA.learn` on arrays. Gives the total, pi and vf losses, the entropy and the KL."""
+        """Call `IMPALA.learn` on arrays.
+
+        Return the total, policy and value losses, the entropy and the KL divergence.
+        """
         loss, kl = self.alg.learn(
             _tensor(obs, np.float32),
             _tensor(actions, np.int64),

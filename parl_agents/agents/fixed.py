@@ -23,7 +23,7 @@ from parl_agents.settings.models import ModelSettings
 
 
 class Fixed(abc.ABC):
-    """`own` takes the agent's own observation out of its view."""
+    """An agent that acts and never learns. `own` takes its own observation out of its view."""
 
     def __init__(self, action_space: Any, own: Callable[[Nest], Nest]) -> None:
         self._action_space, self._own = action_space, own
@@ -32,6 +32,8 @@ class Fixed(abc.ABC):
         """One row, whose form the zeros in `info` take."""
 
     def act(self, given: PolicyInput, greedy: bool) -> ActionOutput:
+        """Choose actions, with an `info` of zeros in the form of a learner's."""
+
         def zeros(row: np.ndarray) -> np.ndarray:
             return np.zeros((len(given.first), *row.shape[1:]), np.float32)
 
@@ -41,9 +43,11 @@ class Fixed(abc.ABC):
         return ActionOutput(action, sampled, state, {} if greedy else nests.map_leaves(zeros, info))
 
     def initial_state(self, batch: int) -> Nest:
+        """Return the recurrent state of `batch` episodes that have not begun."""
         return ()
 
     def get_weights(self) -> Weights:
+        """Return the weights, if it has any."""
         return {}
 
     def set_weights(self, weights: Weights) -> None:  # noqa: B027 (most have none)
@@ -51,11 +55,11 @@ class Fixed(abc.ABC):
 
     @abc.abstractmethod
     def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
-        """Actions for the environment, and the next state."""
+        """Return the actions for the environment, and the next recurrent state."""
 
 
 class Inactive(Fixed):
-    """Takes the action nearest to zero; of a choice, the first option that is allowed."""
+    """Takes the continuous action nearest to zero, and the first discrete one that is allowed."""
 
     def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         space = self._action_space
@@ -73,7 +77,7 @@ class Random(Fixed):
 
 
 class Scripted(Fixed):
-    """Asks a function from one observation, and the mask of allowed options, to one action."""
+    """Calls a function that maps one observation and its action mask to one action."""
 
     def __init__(
         self, action_space: Any, own: Callable[[Nest], Nest], script: Callable[[Nest, Any], Nest]

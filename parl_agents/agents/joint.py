@@ -31,7 +31,7 @@ from parl_agents.preprocessors.rewards import Extremes, RewardScaler
 
 
 class JointAgent(TeamAgent):
-    """Its `learner`, of the class `kind`, moves the weights of all policies, from one buffer."""
+    """A team whose `learner`, of the class `kind`, updates all policies from one buffer."""
 
     def __init__(self, roster: Roster, kind: type[Joint[Any]], settings: Mapping[str, Any]) -> None:
         super().__init__(roster)
@@ -51,6 +51,7 @@ class JointAgent(TeamAgent):
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
+        """The replay buffer, whose rows hold the steps of all agents."""
         given = self._view.observation_space, self._view.action_space, self.learner.settings
         if nests.leaves(state := tuple(one.state_form for one in self._each)):
             return SequenceBuffer(*given, state, more=self._view.forms)
@@ -90,7 +91,7 @@ class JointAgent(TeamAgent):
         yield "central/", self.learner.model.central
 
     def _by_agent(self, experience: Experience) -> Iterator[Sequence[Rollout]]:
-        """For each actor, the rollout of each agent."""
+        """Yield, for each actor, the rollout of each agent."""
         policies = list(self._trained.values())
         for joined in zip(*(experience.by_policy[name].rollouts for name in self.policies), strict=True):
             pairs = zip(self.policies, joined, strict=True)
@@ -98,7 +99,7 @@ class JointAgent(TeamAgent):
             yield [next(members[name]) for name in policies]
 
     def _reward_scaler(self) -> RewardScaler | None:
-        """One for all, so that the agents' rewards keep their proportions."""
+        """Return one scaler for all agents, so that their rewards keep their proportions."""
         if not (
             each := [one.preprocessing.rewards for one in self.policies.values() if one.preprocessing.rewards]
         ):

@@ -47,7 +47,7 @@ class OfflineAgent(ActingAgent):
         return TransitionBatch(*nests.map_leaves(to_tensor, batch))
 
     def _taken(self, action: Nest) -> np.ndarray:
-        """[N, options]: the masks that allow these actions alone."""
+        """Return the action masks that allow these actions alone."""
         pairs = zip(nests.leaves(spaces.as_nest(self.action_space)), nests.leaves(action), strict=True)
         each = [
             x.reshape(len(x), -1)[:, k, None] == np.arange(size)

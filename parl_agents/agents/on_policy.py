@@ -32,7 +32,7 @@ class Gradient(NamedTuple):
 
 
 class PolicyAgent(ActingAgent):
-    """Converts between an environment's spaces and an algorithm. Keywords are preprocessing settings."""
+    """The agent of an on-policy algorithm. Its keywords are the preprocessing settings."""
 
     alg: OnPolicy[Any]
 
@@ -49,7 +49,7 @@ class PolicyAgent(ActingAgent):
     def learn(
         self, obs: Nest, actions: Nest, advantages: Any, target_values: Any, action_mask: Any = None
     ) -> dict[str, float]:
-        """Learn from a flat batch that the caller collected. Returns the metrics."""
+        """Learn from a flat batch that the caller collected, and return the metrics."""
         if self.has_memory:
             raise InputError("A model with memory cannot learn from a flat batch. Use update, with actors.")
         obs = checked(self.observation_space, obs)
@@ -105,6 +105,7 @@ class PolicyAgent(ActingAgent):
         )
 
     def as_tensors(self, rollout: Rollout) -> Rollout:
+        """Return a rollout as the algorithm takes it: preprocessed, and as tensors."""
         observations, rewards = self.preprocessing.observations, self.preprocessing.rewards
         rollout = dataclasses.replace(
             rollout,

@@ -9,8 +9,8 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
+from parl_agents.agents.base import LearningAgent
 from parl_agents.agents.fixed import Fixed
-from parl_agents.agents.interface import LearningAgent
 from parl_agents.data.rollout import ActionOutput, Episode, Experience, PolicyInput, Rollout
 from parl_agents.envs.vector import SOLO
 
@@ -18,7 +18,10 @@ Acting = Callable[[Mapping[str, PolicyInput]], dict[str, ActionOutput]]
 
 
 class PolicyMap:
-    """The agents of one policy act as one batch, and learn as more columns of one rollout."""
+    """Says who acts for each agent.
+
+    The agents of one policy act as one batch, and learn as further columns of one rollout.
+    """
 
     def __init__(self, agent: LearningAgent) -> None:
         self.policies: Mapping[str, ActingAgent] = agent.policies
@@ -30,11 +33,15 @@ class PolicyMap:
         }
 
     def initial_states(self, batch: int) -> dict[str, Nest]:
+        """Return each agent's recurrent state for `batch` episodes that have not begun."""
         states = {name: self.policies[policy].initial_state(batch) for name, policy in self.policy_of.items()}
         return states | {name: one.initial_state(batch) for name, one in self.fixed.items()}
 
     def acting(self, *, greedy: bool = False, value: bool = False, collecting: bool = False) -> Acting:
-        """One step for any of the agents. A collector's is faster, and keeps only what learning needs."""
+        """Return a function that acts for any of the agents.
+
+        While `collecting` it is faster, and keeps only what learning needs.
+        """
         acts = {
             name: policy.step_function(greedy, value, collecting) for name, policy in self.policies.items()
         }
@@ -55,7 +62,7 @@ class PolicyMap:
     def to_experience(
         self, rollouts: Mapping[str, Rollout], episodes: list[Episode], steps: int
     ) -> Experience:
-        """What an actor sends for the rollouts of the agents that learn."""
+        """Return what an actor sends for the rollouts of the agents that learn."""
         if SOLO in rollouts:
             return self.policies[SOLO].to_experience(rollouts[SOLO], episodes)
         by_policy = {

@@ -24,9 +24,10 @@ Statistics = Mapping[str, Any]
 
 
 class Preprocessing:
-    """Actors `measure` what they saw, and the learner merges it, so the statistics cover every step.
+    """An agent's normalisers.
 
-    `raw` and `sets` are those of `ObservationPreprocessor`.
+    Actors `measure` what they saw and the learner merges it, so the statistics cover every step. `raw` and
+    `sets` are those of `ObservationPreprocessor`.
     """
 
     def __init__(
@@ -42,20 +43,20 @@ class Preprocessing:
         self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
 
     def measure(self, rollout: Rollout) -> dict[str, Any]:
-        """The statistics of one actor's next rollout."""
+        """Return the statistics of one actor's next rollout."""
         of_rewards = (
             self.rewards.measure(rollout.reward, rollout.first, rollout.valid) if self.rewards else {}
         )
         return self.observations.measure(rollout.obs, rollout.valid) | of_rewards
 
     def measure_transitions(self, obs: Nest, reward: np.ndarray | None = None) -> dict[str, Any]:
-        """The statistics of a flat batch of steps, which may be in any order."""
+        """Return the statistics of a flat batch of steps, which may be in any order."""
         valid = np.ones((1, len(nests.leaves(obs)[0])), bool)
         of_rewards = self.rewards.measure_unordered(reward) if self.rewards and reward is not None else {}
         return self.observations.measure(nests.index(obs, None), valid) | of_rewards
 
     def unfitted(self) -> set[str]:
-        """The paths of the statistics that have seen nothing yet."""
+        """Return the paths of the statistics that have seen nothing yet."""
         paths = {path for path, one in self._statistics().items() if path != REWARD and not one.samples}
         return paths | {REWARD} if RETURN in paths else paths
 
@@ -65,7 +66,7 @@ class Preprocessing:
 
     @contextlib.contextmanager
     def absorbing(self, statistics: Sequence[Statistics]) -> Iterator[None]:
-        """Around the update on the steps that were measured. After an error nothing has been absorbed.
+        """Absorb `statistics` around the update on the steps that they measure, unless that fails.
 
         Learning should see observations as acting did, so they are absorbed afterwards. Rewards are absorbed
         before, and so are the first observations, without which the model would see only zeros.
@@ -81,7 +82,10 @@ class Preprocessing:
         self._merge(statistics, earlier.keys() - first)
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        """A scale is in a name, so that weights which were learned with another are told apart."""
+        """Return the statistics as named arrays.
+
+        `observation_scale` is part of a name, so that weights which were learned with another are told apart.
+        """
         is_scaled = self._scale != 1 and self.observations.is_standardizing
         marks = {f"{PREFIX}observation_scale={self._scale}": np.array(self._scale)} if is_scaled else {}
         if self.observations.needs_float64:
@@ -89,6 +93,7 @@ class Preprocessing:
         return marks | _as_weights(self._statistics())
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Take the statistics from an agent's weights."""
         weights = self._completed(weights)
         statistics = {
             path: one._make(np.array(weights[f"{PREFIX}{path}/{field}"]) for field in one._fields)

@@ -26,9 +26,10 @@ from parl_agents.preprocessors.observations import checked
 
 
 class ReplayAgent(ActingAgent):
-    """Keeps what actors collected, and learns from minibatches of it. Keywords are preprocessing settings.
+    """The agent of an off-policy algorithm, which keeps what actors collected and learns from it.
 
-    If observations are stacks of `frame_stack` frames along their first axis, each frame is kept once.
+    Its keywords are the preprocessing settings. If observations are stacks of `frame_stack` frames along
+    their first axis, each frame is kept once.
     """
 
     alg: OffPolicy[Any]
@@ -55,7 +56,7 @@ class ReplayAgent(ActingAgent):
     def learn(
         self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any, next_action_mask: Any = None
     ) -> dict[str, float]:
-        """One update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
+        """Make one update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
         if next_action_mask is None and self.expects_mask:
             raise InputError("This agent was trained with action masks. Pass next_action_mask= to learn.")
         if self.alg.settings.hindsight or self.has_memory:
@@ -80,6 +81,7 @@ class ReplayAgent(ActingAgent):
 
     @functools.cached_property
     def buffer(self) -> ReplayBuffer:
+        """The replay buffer, which is made on first use."""
         both, settings = (self.observation_space, self.action_space), self.alg.settings
         if self.has_memory:
             return SequenceBuffer(*both, settings, self.state_form, self._frame_stack)
@@ -148,7 +150,7 @@ class ReplayLoop(NamedTuple):
                 buffer.set_errors(rows, self._td_error(outputs[known:]))
 
     def _updates_due(self, steps: int) -> int:
-        """It goes by steps alone, so the actors' speed cannot move it."""
+        """Count the updates by `steps` alone, so that the actors' speed cannot change their number."""
         s = self.alg.settings
         return math.floor(s.updates_per_step * max(0, steps - s.learning_starts) + 1e-6)
 

@@ -20,7 +20,7 @@ _COUNTERS = ("number", "_member", "_games", "_interval", "_wait")
 
 
 class SelfPlayAgent(TeamAgent):
-    """Its agents take turns, and a policy learns from one of them in each game.
+    """A team whose agents take turns. A policy learns from one of them in each game.
 
     With a `pool`, some of its games are against its earlier selves.
     """
@@ -55,12 +55,12 @@ class SelfPlayAgent(TeamAgent):
 
 
 def expected_score(rating: float, other: float) -> float:
-    """Elo's model, in which a win scores 1 and a draw 1/2."""
+    """Return the expected score in Elo's model, in which a win scores 1 and a draw 1/2."""
     return 1 / (1 + 10 ** ((other - rating) / 400))
 
 
 class OpponentPool:
-    """Snapshots of the `learners`, spread evenly over the run. One at a time is loaded into `policies`.
+    """Keeps snapshots of the `learners`, spread evenly over the run. One at a time is loaded into `policies`.
 
     A snapshot keeps the rating that the learners had then. The first, before any learning, has 0.
     """
@@ -84,7 +84,7 @@ class OpponentPool:
         """In draws: between snapshots, and until the next."""
 
     def update(self, episodes: Sequence[Episode]) -> None:
-        """Before the learners learn from these games."""
+        """Rate these games, before the learners learn from them, and draw a new opponent if one is due."""
         for episode in episodes:
             if episode.opponent == self.number and episode.outcome is not None:
                 self._games += 1
@@ -99,16 +99,18 @@ class OpponentPool:
             _load(self.policies, self._snapshots[self._member])
 
     def get_weights(self) -> Weights:
-        """What actors need: the opponent that is loaded."""
+        """Return what actors need: the opponent that is loaded."""
         return _under(_PREFIX, _weights(self.policies) | {"number": np.array(self.number)})
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Take what `get_weights` gave."""
         own = _from(_PREFIX, weights)
         if (number := int(own["number"])) != self.number:
             self.number = number
             _load(self.policies, own)
 
     def get_state(self) -> Weights:
+        """Return all snapshots, ratings and counters, for a checkpoint."""
         state = {
             "counters": np.array([getattr(self, name) for name in _COUNTERS], np.int64),
             "ratings": np.array(self._ratings),
@@ -119,6 +121,7 @@ class OpponentPool:
         return _under(_PREFIX, state)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Take what `get_state` gave."""
         if not (own := _from(_PREFIX, state)):  # The run had no pool so far, so this one begins empty.
             return
         vars(self).update(zip(_COUNTERS, own["counters"].tolist(), strict=True))

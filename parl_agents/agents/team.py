@@ -12,8 +12,8 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import NO_MASK, ActingAgent
+from parl_agents.agents.base import LearningAgent
 from parl_agents.agents.fixed import Fixed
-from parl_agents.agents.interface import LearningAgent
 from parl_agents.agents.policy_map import PolicyMap
 from parl_agents.agents.preprocessing import PREFIX
 from parl_agents.core.weights import ATTRIBUTES, Weights
@@ -78,7 +78,7 @@ class TeamAgent(LearningAgent):
         value: bool = True,
         global_state: Nest = None,
     ) -> Step:
-        """Actions for the agents in `obs`, each with a batch of its own raw observations.
+        """Choose actions for the agents in `obs`, each of which has a batch of its own raw observations.
 
         An agent that `state` lacks begins anew. `first` is one array for all, or a dict by agent.
         A central critic gives a `value` only with the batch of `global_state`.
@@ -117,7 +117,7 @@ class TeamAgent(LearningAgent):
         return Step(*(dict(zip(obs, field, strict=True)) for field in zip(*steps, strict=True)))
 
     def update(self, experience: Experience) -> dict[str, float]:
-        """Each policy learns from its own agents. With several, their names lead the metrics' names."""
+        """Let each policy learn from its own agents. With several, their names lead the metrics' names."""
         parts = {name: part for name, part in experience.by_policy.items() if part.steps}
         with contextlib.ExitStack() as stack:
             for policy in (self.policies[name] for name in parts if len(parts) > 1):
@@ -129,7 +129,7 @@ class TeamAgent(LearningAgent):
             }
 
     def get_weights(self) -> Weights:
-        """Those of each policy under `policy/NAME/`, and of each frozen agent under `fixed/NAME/`."""
+        """Return each policy's weights under `policy/NAME/`, and each frozen agent's under `fixed/NAME/`."""
         return {
             prefix + key: array for prefix, one in self._parts() for key, array in one.get_weights().items()
         }
@@ -168,13 +168,13 @@ class TeamAgent(LearningAgent):
 
 
 class _Algorithms:
-    """The policies' algorithms as one. They have the same settings and schedules."""
+    """Stands for the algorithms of all policies, which have the same settings and schedules."""
 
     def __init__(self, policies: Mapping[str, ActingAgent]) -> None:
         vars(self)["_each"] = [policy.alg for policy in policies.values()]
 
     def include(self, algorithm: Any) -> None:
-        """One that learns for the policies."""
+        """Add an algorithm that learns for the policies."""
         self._each.append(algorithm)
 
     def set_progress(self, progress: float) -> None:

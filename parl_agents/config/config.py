@@ -71,18 +71,24 @@ class Config:
 
     @property
     def algorithm(self) -> str:
+        """The algorithm's name, or its `module:Class`."""
         return self.recipe.name
 
     @property
     def has_own_model(self) -> bool:
+        """Whether the model is the user's, so that the settings of the network do not apply."""
         return self.model is not None or self.recipe.model_settings is None
 
     @property
     def critic_only(self) -> list[str]:
+        """The keys of a Dict observation that the actor does not see."""
         return getattr(self.network, "critic_only", [])
 
     def flat(self) -> dict[str, Any]:
-        """What `parse` takes. A user's model has no model settings."""
+        """Return the settings as `parse` takes them.
+
+        With a user's model, those of the network are left out.
+        """
         flat = {name: getattr(self, name) for name in NAMES}
         for name in self.recipe.groups:
             if getattr(self, name) and not (name == "network" and self.has_own_model):
@@ -91,7 +97,10 @@ class Config:
         return flat
 
     def find_env(self, given: Any = None, env_kwargs: Mapping[str, Any] | None = None) -> Environment:
-        """The run's environment, or `given` in its place, with the run's settings. What is passed wins."""
+        """Make the run's environment, or `given` in its place, with the run's settings.
+
+        The `env_kwargs` that are passed win.
+        """
         kwargs, is_other = self.environment.env_kwargs, given is not None and name_of(given) != self.env
         passed = EnvSettings.parse({"env_kwargs": {} if env_kwargs is None else env_kwargs}).env_kwargs
         if is_other:
@@ -112,7 +121,7 @@ class Config:
         return Environment(self._stored("env", given), critic_only=self.critic_only, **settings)
 
     def find_model(self, given: Any = None) -> Callable[..., Any] | None:
-        """The factory of the user's model, or `given` in its place; None for the built-in one."""
+        """Return the factory of the user's model, or `given` in its place, or None for the built-in one."""
         factory = self._stored("model", given)
         factory = resolve(factory) if isinstance(factory, str) else factory
         if factory is not None and (
@@ -157,7 +166,7 @@ def check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:
 
 
 def _open_arguments(env: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that `env` takes, and has not set itself as a partial or a registered id does."""
+    """Return the arguments that `env` takes, and has not set itself as a partial or an id does."""
     maker = lookup.find(env)
     if not isinstance(maker, EnvSpec):
         return {key: value for key, value in stored.items() if _is_open(maker, key)}
@@ -170,7 +179,7 @@ def _open_arguments(env: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overridden_arguments(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a run's `env_kwargs` that differ from what a partial has set. In training they win."""
+    """Return the run's `env_kwargs` that differ from what a partial has set. In training they win."""
     own = env.keywords if isinstance(env, functools.partial) else {}
     if found := {key: value for key, value in kwargs.items() if key in own and repr(own[key]) != repr(value)}:
         warnings.warn(
@@ -180,7 +189,7 @@ def overridden_arguments(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arguments_for_another(env: Any, stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, Any]:
-    """As `_open_arguments`, for an environment that is not the run's. A lambda's defaults count as set."""
+    """Return the open arguments of an environment that is not the run's. A lambda's defaults count as set."""
     kept, inner = _open_arguments(env, stored), env.func if isinstance(env, functools.partial) else env
     if not inspect.isfunction(inner):
         return kept

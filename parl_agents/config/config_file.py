@@ -19,7 +19,7 @@ _WRITTEN_BESIDE = {"config.yaml": "checkpoints", "best.yaml": "study.db"}
 
 
 def read(path: str | os.PathLike[str], stored: bool = False) -> dict[str, Any]:
-    """The settings in a YAML or JSON file, in UTF-8 or UTF-16. An empty file has none.
+    """Read the settings in a YAML or JSON file, in UTF-8 or UTF-16. An empty file has none.
 
     One that a run or a search `stored` may be of any size.
     """
@@ -48,12 +48,12 @@ def read(path: str | os.PathLike[str], stored: bool = False) -> dict[str, Any]:
 
 
 def dumps(settings: Mapping[str, Any]) -> str:
-    """`settings` as YAML, in their order."""
+    """Format `settings` as YAML, in their order."""
     return yaml_text.dumps(dict(settings))
 
 
 def with_assignments(settings: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
-    """`settings` after each `KEY=VALUE`. A value is YAML, and `env_kwargs.size=5` sets one entry."""
+    """Return `settings` after each `KEY=VALUE`. A value is YAML, and `env_kwargs.size=5` sets one entry."""
     result = dict(settings)
     for assignment in assignments:
         path, equals, text = assignment.partition("=")
@@ -73,7 +73,7 @@ def with_assignments(settings: Mapping[str, Any], assignments: Iterable[str]) ->
 
 
 def normalized(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    """`settings` with keys in lower case and with underscores."""
+    """Return `settings` with keys in lower case and with underscores."""
     return _without_repeats([(_normal_key(key), value) for key, value in settings.items()])
 
 
@@ -108,6 +108,6 @@ def _parse_config(text: str, path: str | os.PathLike[str], stored: bool) -> Any:
 
 
 def _as_written(node: Any, value: Any) -> Any:
-    """Whether `500.000` will do depends on the setting, which therefore gets the text."""
+    """Keep a number such as `500.000` as text, since only its setting can tell whether it is ambiguous."""
     is_ambiguous = node and isinstance(node.value, str) and AMBIGUOUS_WHOLE.fullmatch(node.value)
     return node.value if is_ambiguous else value

@@ -25,7 +25,10 @@ _OF_LEARNING_ALONE = ("precision", "latent_loss_coeff", "latent_kl_coeff")
 
 
 def checksums(config: Config) -> dict[str, int | str]:
-    """For a checkpoint to keep. Settings that may hold a secret get a signature, which reveals nothing."""
+    """Return the checksums that a checkpoint keeps of its settings.
+
+    One that may hold a secret gets a signature, which reveals nothing.
+    """
     watched = (*_of_the_policy(config), *OF_THE_TASK, "entropy_coeff")
     return {
         key: _signature(key, value) if key in PRIVATE and value else _crc(key, value)
@@ -35,7 +38,7 @@ def checksums(config: Config) -> dict[str, int | str]:
 
 
 def of_the_task(config: Config, state: Mapping[str, Any]) -> list[str]:
-    """The settings of the task that have changed since the checkpoint with this `state`."""
+    """Return the settings of the task that have changed since the checkpoint with this `state`."""
     return [key for key in edited(config, state) if key in OF_THE_TASK]
 
 
@@ -73,5 +76,5 @@ def _crc(key: str, value: Any) -> int:
 
 
 def _signature(key: str, value: Any) -> str:
-    """Its first part tells by whose key it is."""
+    """Sign a setting. The first part of the result tells whose key was used."""
     return f"{seals.sign('')[:8]}:{seals.sign(config_file.dumps({key: value}))}"

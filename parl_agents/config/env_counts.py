@@ -54,17 +54,17 @@ def from_environment(
 
 
 def for_whole_episodes(environment: EnvironmentSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Where a rollout is one whole episode, make the recipe's long enough for a declared time limit."""
+    """Return the `rollout_steps` at which a rollout holds a whole episode, by its declared time limit."""
     return {"rollout_steps": max(count(recipe, "rollout_steps"), environment.time_limit or 0)}
 
 
 def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
-    """Refuse settings that the environment's copies cannot serve."""
+    """Refuse a `num_envs` or `actors` that the environment cannot serve."""
     size, num_envs, actors = environment.most_copies, count(flat, "num_envs"), count(flat, "actors")
     if environment.is_vector and environment.settings.stagger_episodes:
-        raise InputError("stagger_episodes pauses single copies, which a vector environment cannot do.")
+        raise InputError("stagger_episodes pauses single environments, which a vector environment cannot do.")
     if environment.is_instance:
-        what = f"a vector environment of {size}" if environment.is_vector else "one copy"
+        what = f"a vector environment of {size}" if environment.is_vector else "one environment"
         remedy = "Pass a callable that makes a new one each time, or leave that setting out."
         if actors > 1:
             raise InputError(f"The instance is {what}, and cannot be split over actors={actors}. {remedy}")
@@ -79,7 +79,7 @@ def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
 
 
 def check_sharing(environment: EnvironmentSpec, actors: int, eval_every: int | None) -> None:
-    """Before the run starts: a worker, and evaluation beside training, need copies of their own."""
+    """Refuse an environment that cannot be duplicated, if workers or evaluations need one of their own."""
     if actors and environment.is_instance:
         environment.check_duplicate(f"actors={actors}")
     elif eval_every and not actors:

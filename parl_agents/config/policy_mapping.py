@@ -20,7 +20,7 @@ Scripts = Mapping[Any, Any] | None
 
 
 def assign(settings: TeamSettings, observation_space: Any, action_space: Any) -> dict[str, str]:
-    """The policy of each agent that learns."""
+    """Return the policy of each agent that learns."""
     agents, mapping = list(action_space.spaces), settings.policies
     for name in [*settings.fixed_agents, *(mapping if isinstance(mapping, dict) else ())]:
         if name not in agents:
@@ -55,6 +55,7 @@ def assign(settings: TeamSettings, observation_space: Any, action_space: Any) ->
 
 
 def check_self_play(settings: TeamSettings, is_turn_based: bool) -> None:
+    """Refuse the settings of self-play unless the game is turn-based."""
     names = ("opponent_pool", "pool_share", "eval_opponent")
     odd = [name for name in names if getattr(settings, name) != getattr(TeamSettings(), name)]
     if odd and not is_turn_based:
@@ -62,7 +63,7 @@ def check_self_play(settings: TeamSettings, is_turn_based: bool) -> None:
 
 
 def named(fixed_agents: Any) -> Any:
-    """`fixed_agents` as a config holds it."""
+    """Return `fixed_agents` as a config holds it."""
     if not isinstance(fixed_agents, Mapping):
         return fixed_agents
 
@@ -75,7 +76,7 @@ def named(fixed_agents: Any) -> Any:
 
 
 def check_unchanged(settings: TeamSettings | None, given: Scripts) -> None:
-    """A run that goes on takes its scripts again, but no other roles."""
+    """Refuse other roles in a resumed run. It may be given its scripts again."""
     stored = settings.fixed_agents if settings else {}
     functions = (
         {str(name) for name, role in given.items() if callable(role)} if isinstance(given, Mapping) else ()
@@ -89,12 +90,12 @@ def check_unchanged(settings: TeamSettings | None, given: Scripts) -> None:
 
 
 def is_script(role: Any) -> bool:
-    """Of a role as a config holds it."""
+    """Return whether a role, as a config holds it, names a function."""
     return isinstance(role, str) and role not in (INACTIVE, RANDOM)
 
 
 def with_mask(script: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """A function of an observation and its mask, which `script` gets if it has a parameter for it."""
+    """Return a function of an observation and its mask, which `script` gets if it has a parameter for it."""
     with contextlib.suppress(ValueError):  # A compiled function may have no signature.
         if MASK_KEY in list(inspect.signature(script).parameters)[1:]:
             return lambda obs, mask: script(obs, **{MASK_KEY: mask})
@@ -102,6 +103,7 @@ def with_mask(script: Callable[..., Any]) -> Callable[[Any, Any], Any]:
 
 
 def find_script(agent: str, reference: str, given: Scripts) -> Callable[[Any], Any]:
+    """Return an agent's function: the one that was `given`, or else the one that `reference` names."""
     for name, role in (given or {}).items():
         if str(name) == agent and callable(role):
             return role

@@ -24,6 +24,8 @@ _SHARED, _ON_POLICY = "_shared", "_on_policy"
 
 @dataclass(frozen=True)
 class Recipe:
+    """An algorithm's tuned settings, and what has to be known of it before its class is imported."""
+
     name: str
     """As in a config: `ppo`, or `module:Class` for a user's algorithm."""
     source: Any
@@ -61,15 +63,16 @@ class Recipe:
 
     @property
     def algorithm(self) -> Any:
+        """The algorithm's class. Importing it loads Paddle."""
         return resolved(self.source)
 
     def settings_for(self, kinds: Sequence[str]) -> dict[str, Any]:
-        """The sections of these kinds, later ones over earlier ones."""
+        """Merge the sections with these names, later ones over earlier ones."""
         return {key: value for kind in kinds for key, value in self.sections.get(kind, {}).items()}
 
 
 def section_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> list[str]:
-    """The sections of a run on an environment of these kinds, in the order in which they apply."""
+    """Return the sections of a run on an environment of these kinds, in the order in which they apply."""
     pairs = [f"{kind}+{name}" for kind in kinds for name in ("memory", memory)]
     with_memory = ["memory", *pairs] if memory else []
     if has_own_model:
@@ -78,12 +81,15 @@ def section_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> 
 
 
 def algorithms() -> list[str]:
-    """A file whose name begins with `_` is only there to be extended."""
+    """Return the built-in algorithms' names.
+
+    A file whose name begins with `_` is only there to be extended.
+    """
     return sorted(path.stem for path in _FOLDER.glob("[!_]*.yaml"))
 
 
 def of(algorithm: Any) -> Recipe:
-    """For a built-in name, a class, or its `module:Class`."""
+    """Return the recipe for a built-in name, a class, or its `module:Class`."""
     if algorithm is None:
         raise InputError(f"No algorithm was given. Choose from: {', '.join(algorithms())}.")
     if not isinstance(algorithm, str):
@@ -113,7 +119,7 @@ def _built_in(name: str) -> Recipe:
 
 
 def _of_class(algorithm: Any) -> Recipe:
-    """The recipe of its nearest built-in ancestor, or else of its settings', or else of its family."""
+    """Return the recipe of its nearest built-in ancestor, or else of its settings', or else of its family."""
     from parl_agents.algorithms.learner import Learner
     from parl_agents.models.built_in import BuiltIn
 
@@ -155,7 +161,7 @@ def _file(name: str) -> dict[str, Any]:
 
 
 def _read(name: str) -> dict[str, Any]:
-    """A file over the one that it `extends`, setting by setting."""
+    """Read a file, merged setting by setting over the one that it `extends`."""
     own = _file(name)
     if name == _SHARED:
         return own

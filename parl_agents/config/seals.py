@@ -18,13 +18,13 @@ _KEY_BYTES = 32
 
 
 def sign(text: str) -> str:
-    """An HMAC of `text`. Nobody else can make it, or use it to guess the text."""
+    """Return an HMAC of `text`. Nobody else can make it, or use it to guess the text."""
     key = _key(_files.in_config_folder("signing.key"))
     return hmac.new(key, text.encode(errors="surrogatepass"), "sha256").hexdigest()
 
 
 def read(folder: Path) -> set[str]:
-    """The signatures in the seal of `folder`, by anyone. Without a readable seal there are none."""
+    """Return the signatures in the seal of `folder`, by anyone. Without a readable seal there are none."""
     try:
         return set((folder / FILE).read_text("ascii").split())
     except (OSError, ValueError):

@@ -39,7 +39,7 @@ class Trust:
 
     @staticmethod
     def of(flat: Mapping[str, Any], folder: Path, is_given: bool) -> Trust:
-        """For the settings `flat`, which were read in `folder`."""
+        """Check the settings `flat`, which were read in `folder`, against its seal."""
         if not isinstance(is_given, bool):
             raise InputError(f"trust must be True or False, not {is_given!r}.")
         signed = seals.read(folder)
@@ -51,7 +51,10 @@ class Trust:
         return Trust(is_given, folder, doubts)
 
     def without(self, *keys: str) -> Trust:
-        """After the user has given these settings anew. `env_kwargs` stands for each `env_kwargs.KEY`."""
+        """Return the trust after the user has given these settings anew.
+
+        `env_kwargs` stands for each `env_kwargs.KEY`.
+        """
         left = {key: one for key, one in self.doubts.items() if not {key, key.partition(".")[0]} & {*keys}}
         return dataclasses.replace(self, doubts=left)
 
@@ -69,6 +72,7 @@ class Trust:
         )
 
     def check_all(self) -> None:
+        """Refuse if any setting is not trusted."""
         self.check(*self.doubts)
 
     def seal(self, flat: Mapping[str, Any], folder: Path) -> None:
@@ -79,7 +83,7 @@ class Trust:
 
 
 def named(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that can run code, read a file or contact a host. `flat` need not be valid."""
+    """Return the settings that can run code, read a file or contact a host. `flat` need not be valid."""
     found = {key: flat[key] for key in _PLACES if flat.get(key) not in (None, [], NOT_IMPORTABLE)}
     if _is_reference(name := flat.get("algorithm")) and not _is_class_of("parl_agents.algorithms", name):
         found["algorithm"] = name
@@ -104,17 +108,17 @@ def named(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def names_code(env: Any) -> bool:
-    """Whether the `env` that was passed is code of the user's choice, which may get the run's arguments."""
+    """Return whether the passed `env` is code of the user's choice, which may get the run's arguments."""
     return env is not None and (not isinstance(env, str) or ":" in env)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether all text in `value` is simple words, and so no path, address, dotted name or expression."""
+    """Return whether all text in `value` is simple words: no path, address, dotted name or expression."""
     return all(re.fullmatch(r"[\w -]*", text) for text in texts(value))
 
 
 def texts(value: Any) -> list[str]:
-    """All text in `value`, at any depth and with the keys of mappings."""
+    """Return all text in `value`, at any depth and with the keys of mappings."""
     if isinstance(value, str):
         return [value]
     parts = (
@@ -132,13 +136,13 @@ def _is_reference(value: Any) -> bool:
 
 
 def _is_known_id(env: str) -> bool:
-    """Whether `env` is `package:Id`, where the id cannot be the name of something in the package."""
+    """Return whether `env` is `package:Id`, where the id cannot be the name of something in the package."""
     package, _, name = env.rpartition(":")
     return package in _REGISTERING_PACKAGES and not name.partition(".")[0].isidentifier()
 
 
 def _is_class_of(package: str, reference: Any) -> bool:
-    """Whether `reference` names a class that is defined in `package`, and not merely imported there."""
+    """Return whether `reference` names a class that is defined in `package`, not merely imported."""
     if not re.fullmatch(rf"{re.escape(package)}(\.[a-z]\w*)*:\w+", str(reference)):
         return False
     try:
@@ -149,7 +153,7 @@ def _is_class_of(package: str, reference: Any) -> bool:
 
 
 def _are_stock_wrappers(wrappers: Any) -> bool:
-    """Whether all are Gymnasium's own, and get no text, such as a folder to write in."""
+    """Return whether all are Gymnasium's own, and get no text, such as a folder to write in."""
     if not isinstance(wrappers, list):
         return False
     pairs = [pair for one in wrappers for pair in (one.items() if isinstance(one, dict) else [(one, None)])]
@@ -160,12 +164,15 @@ def _are_stock_wrappers(wrappers: Any) -> bool:
 
 
 def _statement(key: str, value: Any) -> str:
-    """What is signed. Numbers are left out, so the user may edit those."""
+    """Return the text that is signed. Numbers are left out, so the user may edit those."""
     return json.dumps([key, sorted(texts(value))])
 
 
 def _shown(key: str, value: Any) -> str:
-    """For the refusal. The arguments of an environment or a wrapper may be secret, so they are left out."""
+    """Describe a value for the refusal.
+
+    The arguments of an environment or a wrapper may be secret, so they are left out.
+    """
     if key.partition(".")[0] in ENV_ARGUMENTS:
         return "text for the environment, which you can read in the config"
     if key == "wrappers" and isinstance(value, list):

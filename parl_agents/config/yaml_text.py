@@ -51,7 +51,7 @@ _Representer.add_representer(str, _Representer.represent_text)
 
 
 def dumps(document: Any) -> str:
-    """In block style, with mappings in their order."""
+    """Format a document in block style, with mappings in their order."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.Representer, yaml.default_flow_style = _Representer, False
     yaml.width = 2**31  # The emitter can add a space where it folds a quoted string.
@@ -61,7 +61,7 @@ def dumps(document: Any) -> str:
 
 
 def parse(text: str, most_values: int, most_levels: int) -> tuple[Any, Node | None]:
-    """The document, and its syntax tree, which tells how each value was written."""
+    """Return the document, and its syntax tree, which tells how each value was written."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
@@ -79,7 +79,7 @@ def parse(text: str, most_values: int, most_levels: int) -> tuple[Any, Node | No
 
 
 def ambiguities(node: Node) -> Iterator[str]:
-    """A sentence for each unquoted value under `node` that is text, but looks like something else."""
+    """Yield a sentence for each unquoted value under `node` that is text, but looks like something else."""
     if not isinstance(node, ScalarNode):
         for child in _children(node):
             yield from ambiguities(child)
@@ -98,7 +98,10 @@ def _children(node: Node, keys: bool = False) -> list[Node]:
 
 
 def _check_size(root: Node, most_values: int, most_levels: int) -> None:
-    """On the tree, counting each use of an alias: constructing nested `<<` merges takes exponential time."""
+    """Check the size on the syntax tree, counting each use of an alias.
+
+    Constructing nested `<<` merges would take exponential time.
+    """
     level, count = [root], 0
     for _ in range(most_levels + 1):
         containers = [node for node in level if not isinstance(node, ScalarNode)]

@@ -50,19 +50,19 @@ class Rollout:
     extras: dict[str, Nest]
     """[T, B, ...]: the acting policy's `log_prob`, `dist_params` and, if the algorithm asks, `value`."""
     state: Nest = ()
-    """[B, ...]: the memory before the first step."""
+    """[B, ...]: the recurrent state before the first step."""
     action_mask: Any = None
     """[T+1, B, options], if the environment has masks."""
     final_obs: Nest = None
     """[N, ...]: the true last observations of the N truncated steps, in `nonzero(truncated)` order."""
     final_state: Nest = None
-    """[N, ...]: the memory before each of those."""
+    """[N, ...]: the recurrent state before each of those."""
     version: int = 0
     """How many updates the acting weights had seen."""
     is_current: bool = False
     """The weights that acted are still the learner's."""
     last_state: Nest = ()
-    """[B, ...]: the memory after the last step."""
+    """[B, ...]: the recurrent state after the last step."""
     final_mask: Any = None
     """[N, options]: the action masks that go with `final_obs`."""
     origin: Any = None
@@ -102,6 +102,7 @@ class Rollout:
         )
 
     def padded(self, length: int) -> Rollout:
+        """Return the rollout with steps that are not valid added, up to `length`."""
         if not (missing := length - len(self.reward)):
             return self
 
@@ -116,7 +117,7 @@ class Rollout:
 
 
 def final_rows(truncated: np.ndarray) -> np.ndarray:
-    """[T, B]: each truncated step's row in `final_obs`, and -1 for the others."""
+    """Return each truncated step's row in `final_obs`, and -1 for the others, as [T, B]."""
     return np.where(truncated, np.cumsum(truncated).reshape(truncated.shape) - 1, -1)
 
 
@@ -175,7 +176,7 @@ class Experience:
 
     @staticmethod
     def join(parts: Sequence[Experience]) -> Experience:
-        """The experience of several actors as one."""
+        """Join the experience of several actors."""
         lists = ("episodes", "rollouts", "batches", "statistics")
         joined: dict[str, Any] = {
             name: [item for part in parts for item in getattr(part, name)] for name in lists
@@ -193,7 +194,7 @@ class Step(NamedTuple):
     action: Nest
     """Ready for `env.step`."""
     state: Nest
-    """The memory to pass to the next call."""
+    """The recurrent state to pass to the next call."""
     info: dict[str, Nest]
     """What the model shows. Unless greedy, also `value`, `dist_params`, `sampled_action`, `log_prob`."""
 
@@ -210,6 +211,8 @@ class PolicyInput(NamedTuple):
 
 
 class ActionOutput(NamedTuple):
+    """What one agent chose, for a batch."""
+
     action: Nest
     """Ready for `env.step`."""
     sampled: Nest
@@ -218,6 +221,7 @@ class ActionOutput(NamedTuple):
     info: dict[str, Nest]
 
     def as_step(self, greedy: bool) -> Step:
+        """Convert it to what `act` returns."""
         return Step(
             self.action, self.state, self.info if greedy else self.info | {"sampled_action": self.sampled}
         )

@@ -25,7 +25,7 @@ from parl_agents.workers.links import Host
 
 if TYPE_CHECKING:
     from parl_agents.agents import ActingAgent, TeamAgent
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.agents.team import Roster
 
 

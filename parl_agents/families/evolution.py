@@ -26,7 +26,7 @@ from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 class EvolutionFamily(Family):

@@ -18,7 +18,7 @@ from parl_agents.families.replay import ReplayCollector, ReplayFamily
 
 if TYPE_CHECKING:
     from parl_agents.agents import TeamAgent
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.agents.team import Roster
 
 

@@ -25,7 +25,7 @@ from parl_agents.settings.groups import ActorSettings, RunSettings
 from parl_agents.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 _HELD_OUT_WITHOUT_ENV = 0.1
 _UPDATES_IN_A_ROUND = 50

@@ -32,7 +32,7 @@ from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 class ReplayFamily(Family):

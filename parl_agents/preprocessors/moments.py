@@ -8,18 +8,20 @@ import numpy as np
 
 
 class Moments(NamedTuple):
+    """The number of samples, and their mean and variance."""
+
     samples: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
 
     @staticmethod
     def empty(shape: tuple[int, ...]) -> Moments:
-        """Of no samples: standardising by them changes nothing."""
+        """Return the moments of no samples."""
         return Moments(np.zeros(()), np.zeros(shape), np.ones(shape))
 
     @staticmethod
     def of(samples: np.ndarray) -> Moments:
-        """Over the first axis."""
+        """Compute the moments over the first axis."""
         if not len(samples):
             return Moments.empty(samples.shape[1:])
         return Moments(
@@ -27,7 +29,7 @@ class Moments(NamedTuple):
         )
 
     def merge(self, other: Moments) -> Moments:
-        """Of both sets of samples together (Chan, Golub and LeVeque, 1979)."""
+        """Return the moments of both sets of samples together (Chan, Golub and LeVeque, 1979)."""
         if not other.samples:
             return self
         samples = self.samples + other.samples
@@ -59,7 +61,7 @@ def winsorized(samples: np.ndarray, centre: np.ndarray | None, spread: np.ndarra
 
 
 def _bulk(deviations: np.ndarray) -> float:
-    """The largest deviation that is left without the top quarter, or in a large batch the top 1%.
+    """Return the largest deviation that is left without the top quarter, or in a large batch the top 1%.
 
     Zeros do not count, so that a number which is mostly idle is judged by the steps in which it is not.
     """

@@ -22,18 +22,20 @@ _FRAME_SPREADS = 4.0
 
 
 class Normalizer(NamedTuple):
+    """The map from x to (x - shift) · scale, clipped to ± limit if there is one."""
+
     shift: Any
     scale: Any
     limit: float | None
 
 
 class ObservationPreprocessor:
-    """Casts each part of an observation, choices to int64 and the rest to float32, and normalises it.
+    """Casts each field of an observation, discrete ones to int64 and the rest to float32.
 
-    Statistics change only through `set_moments` and `fit_frames`, so acting and evaluation leave them be.
-    The paths in `raw` are never standardised. `sets` has the path of each set of entities, [entities,
-    features], with that of its mask or None. All its entities share the statistics of those that are present.
-    `upload` brings uint8 images to the device on which they are converted.
+    It also normalises them. Statistics change only through `set_moments` and `fit_frames`, so acting and
+    evaluation leave them be. The paths in `raw` are never standardised. `sets` has the path of each set of
+    entities, [entities, features], with that of its mask or None. All its entities share the statistics of
+    those that are present. `upload` brings uint8 images to the device on which they are converted.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class ObservationPreprocessor:
 
     @property
     def is_standardizing(self) -> bool:
+        """Whether any field is standardised by running statistics."""
         return bool(self._running)
 
     @property
@@ -80,12 +83,12 @@ class ObservationPreprocessor:
         return any((self._spread(path) > self._spread(path, in_float32=True)).any() for path in self._running)
 
     def __call__(self, obs: nests.Nest) -> nests.Nest:
-        """`obs` may have any leading axes."""
+        """Convert observations, which may have any leading axes."""
         paths = iter(self._spaces)
         return nests.map_leaves(lambda space, part: self._convert(next(paths), space, part), self._nest, obs)
 
     def measure(self, obs: nests.Nest, valid: np.ndarray) -> dict[str, Moments]:
-        """The moments of the observations [T or more, B] of the `valid` [T, B] steps, once winsorised."""
+        """Return the moments of the winsorised observations [T or more, B] of the `valid` [T, B] steps."""
         parts, measured = nests.named_leaves(obs, "obs"), {}
         for path in self._running:
             samples = parts[path][: len(valid)][valid]
@@ -108,7 +111,7 @@ class ObservationPreprocessor:
         self.set_moments({path: self.moments[path].merge(Moments.of(parts[path])) for path in self._frames})
 
     def set_moments(self, moments: Mapping[str, Moments], in_float32: bool = False) -> None:
-        """`in_float32` leaves out the numbers whose variation float32 cannot resolve."""
+        """Take new statistics. `in_float32` leaves out the numbers whose variation float32 cannot resolve."""
         self.moments.update(moments)
         self._in_float32 = in_float32
         self.normalizers = dict.fromkeys(self._scaled, Normalizer(np.float32(0), np.float32(1 / 255), None))
@@ -129,7 +132,7 @@ class ObservationPreprocessor:
         return 1 / np.where(spread > 0, spread, np.inf)
 
     def _spread(self, path: str, in_float32: bool = False) -> np.ndarray:
-        """The standard deviation, or 0 where it is no more than rounding."""
+        """Return the standard deviation, or 0 where it is no more than rounding."""
         samples, mean, variance = self.moments[path]
         is_fine = _is_wide(self._spaces[path]) and not (in_float32 or self._in_float32)
         resolution = 1e3 * _FLOAT64.eps if is_fine else _FLOAT32.eps
@@ -153,12 +156,12 @@ class ObservationPreprocessor:
 
 
 def _is_wide(space: Any) -> bool:
-    """Whether its numbers have more digits than float32 has."""
+    """Return whether its numbers have more digits than float32 has."""
     return not np.can_cast(space.dtype, np.float32)
 
 
 def checked(space: Any, obs: nests.Nest) -> nests.Nest:
-    """A user's batch of observations as a nest of arrays, or an error that says what is expected."""
+    """Return a user's batch of observations as a nest of arrays, or say what was expected."""
     nest = spaces.as_nest(space)
     parts = nests.named_leaves(nest, "obs")
     try:

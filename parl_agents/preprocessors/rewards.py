@@ -26,11 +26,15 @@ class Extremes(NamedTuple):
 
     @staticmethod
     def of(rewards: np.ndarray) -> Extremes:
-        """`rewards` is [T, ...]. A fault that hits all environments in the same step counts once."""
+        """Find the extremes of `rewards` [T, ...].
+
+        A fault that hits all environments in the same step counts once.
+        """
         sizes = np.abs(rewards).max(tuple(range(1, rewards.ndim)), initial=0)
         return Extremes(np.sort(np.append(np.zeros(_OCCURRENCES), sizes))[-_OCCURRENCES:])
 
     def merge(self, other: Extremes) -> Extremes:
+        """Return the extremes of both."""
         return Extremes.of(np.append(self.largest, other.largest))
 
     @property
@@ -62,13 +66,13 @@ class RewardScaler:
 
     @property
     def unit(self) -> float:
-        """What rewards are divided by."""
+        """The number that rewards are divided by."""
         return self._size() / _TYPICAL_RETURN
 
     def measure(
         self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray
     ) -> dict[str, Moments | Extremes]:
-        """The statistics of one actor's next rollout, [T, B]."""
+        """Return the statistics of one actor's next rollout, [T, B]."""
         reward, extremes = self._winsorized(reward * valid)
         returns = np.empty(reward.shape)
         for t in range(len(reward)):
@@ -76,7 +80,10 @@ class RewardScaler:
         return {RETURN: Moments.of(np.abs(returns[valid])), REWARD: extremes}
 
     def measure_unordered(self, reward: np.ndarray) -> dict[str, Moments | Extremes]:
-        """Without an order, a return is taken for a discounted sum of independent rewards."""
+        """Return the statistics of rewards without an order.
+
+        A return is then taken for a discounted sum of independent rewards.
+        """
         reward, extremes = self._winsorized(reward)
         horizon = 1 / max(1 - self._gamma**2, 1e-4)
         return {RETURN: Moments.of(np.abs(reward * math.sqrt(horizon))), REWARD: extremes}

@@ -1,4 +1,4 @@
-"""The settings of all algorithms and of the on-policy ones. Checking them needs no Paddle."""
+"""The settings that all algorithms have, and those of the on-policy ones and of evolution strategies."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ Schedule = Annotated[Literal["constant", "linear", "cosine"] | _Pieces | _Functi
 
 
 class AlgorithmSettings(Settings):
-    """Every algorithm"""
+    """The settings of every algorithm."""
 
     model_settings: ClassVar[type[NetworkSettings]] = NetworkSettings
     """Those of its built-in model."""
@@ -71,13 +71,13 @@ class AlgorithmSettings(Settings):
     correlated_noise: Fraction = 0.0
     """Share of the environments whose [noise is correlated in time](algorithms.md#exploration), at first."""
     noise_steps: Count = 16
-    """Its correlation time τ."""
+    """The correlation time τ of that noise, in steps."""
     compile: Literal["auto"] | bool = "auto"
     """`auto`, `true` or `false`, which is [stock eager Paddle](architecture.md#compile) throughout."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
-        """Whether these actions are of `action_kind`."""
+        """Return whether these actions are of `action_kind`."""
         return True
 
     def without_effect(self, run: RunContext) -> Ineffective:
@@ -89,7 +89,7 @@ class AlgorithmSettings(Settings):
             yield "optimizer_epsilon", "on an optimizer factory, which sets its own"
 
     def check_intent(self, given: Collection[str]) -> None:
-        """For a new run: refuse what is valid, but hardly what the user meant by the `given` settings."""
+        """Refuse what is valid, but hardly what the user meant by the `given` settings of a new run."""
         for name, pieces in self:
             if name.endswith("_schedule") and isinstance(pieces, list):
                 pauses = name == "learning_rate_schedule" and any(not value for _, value in pieces[:-1])
@@ -101,7 +101,7 @@ class AlgorithmSettings(Settings):
 
 
 class OnPolicySettings(AlgorithmSettings):
-    """Every on-policy algorithm"""
+    """The settings of every on-policy algorithm."""
 
     model_settings = ModelSettings
     whole_episodes: ClassVar[bool] = False
@@ -110,7 +110,7 @@ class OnPolicySettings(AlgorithmSettings):
     entropy_coeff: NonNegative = 0.01
     """Coefficient of the entropy bonus, before its schedule."""
     entropy_schedule: Schedule = "constant"
-    """As `learning_rate_schedule`."""
+    """The schedule of `entropy_coeff`, in the same forms as `learning_rate_schedule`."""
     vf_loss_coeff: NonNegative = 0.5
     """Coefficient of the value loss, which is half the squared error."""
     normalize_advantages: bool = False
@@ -118,14 +118,14 @@ class OnPolicySettings(AlgorithmSettings):
 
 
 class A2CSettings(OnPolicySettings):
-    """A2C"""
+    """The settings of A2C."""
 
     gae_lambda: Fraction = 1.0
     """λ of generalised advantage estimation. 1 gives n-step returns."""
 
 
 class A3CSettings(A2CSettings):
-    """A3C"""
+    """The settings of A3C."""
 
     optimizer: _Optimizer = "rmsprop"
     """As in the paper, RMSProp."""
@@ -141,7 +141,7 @@ class _MinibatchSettings(OnPolicySettings):
 
 
 class IMPALASettings(_MinibatchSettings):
-    """IMPALA"""
+    """The settings of IMPALA."""
 
     vtrace_lambda: Fraction = 1.0
     """λ of V-trace."""
@@ -152,7 +152,7 @@ class IMPALASettings(_MinibatchSettings):
 
 
 class PPOSettings(_MinibatchSettings):
-    """PPO"""
+    """The settings of PPO."""
 
     epochs: Count = Field(4, le=10_000)
     """Passes over each rollout."""
@@ -171,7 +171,7 @@ class PPOSettings(_MinibatchSettings):
 
 
 class REINFORCESettings(OnPolicySettings):
-    """REINFORCE"""
+    """The settings of REINFORCE."""
 
     whole_episodes = True
 
@@ -187,7 +187,7 @@ class REINFORCESettings(OnPolicySettings):
 
 
 class ESSettings(AlgorithmSettings):
-    """Evolution strategies"""
+    """The settings of evolution strategies."""
 
     model_settings = ModelSettings
 

@@ -55,7 +55,7 @@ def _address(value: str) -> str:
 
 
 def plain_argument(value: Any, depth: int = 0) -> Any:
-    """`value` in the types that a config file gives back as they were."""
+    """Convert `value` to the types that a config file gives back as they were."""
     if depth > _DEEPEST_ARGUMENT:
         raise ValueError(f"An argument may nest {_DEEPEST_ARGUMENT} levels deep at most")
     if isinstance(value, dict):
@@ -76,7 +76,7 @@ def plain_argument(value: Any, depth: int = 0) -> Any:
 
 
 def without_private(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` without those that may hold a secret."""
+    """Return `settings` without those that may hold a secret."""
     return {key: value for key, value in settings.items() if key not in PRIVATE}
 
 

@@ -32,7 +32,7 @@ from parl_agents.settings.base import (
 
 
 class RunSettings(Settings):
-    """The run"""
+    """The settings of the run."""
 
     steps: Count = Field(1_000_000, le=10**18)
     """Environment steps to train for, rounded up to a whole rollout. Schedules span them."""
@@ -53,7 +53,7 @@ class RunSettings(Settings):
     eval_every: Count | None = None
     """Steps between greedy evaluations, on separate environments. They then decide the best checkpoint."""
     eval_episodes: Count = 10
-    """Episodes in each."""
+    """Number of episodes in each of those evaluations."""
     dataset: str | None = None
     """[Stored steps](datasets.md): what BC, IQL and CQL learn from, or the first in a replay buffer."""
     init_from: str | None = None
@@ -65,10 +65,10 @@ CLUSTER_SETTINGS = ("cluster", "cluster_key", "cluster_files")
 
 
 class ActorSettings(Settings):
-    """Actors"""
+    """The settings of actors."""
 
     num_envs: Count = 8
-    """Environments, over all actors."""
+    """Number of parallel environments, over all actors."""
     rollout_steps: Count = 128
     """Steps of each environment in one rollout. In REINFORCE and ES, the step limit of an episode."""
     actors: Natural = 0
@@ -94,13 +94,13 @@ class ActorSettings(Settings):
 
     @property
     def envs_per_process(self) -> int:
-        """The most copies of the environment that one process holds."""
+        """The most environments that one process holds."""
         return math.ceil(self.num_envs / max(1, self.actors))
 
     @field_validator("cluster_key", mode="before")
     @classmethod
     def _is_absolute(cls, path: Any) -> Any:
-        """So that a run resumes from any directory."""
+        """Make the path absolute, so that a run resumes from any directory."""
         is_path = path and isinstance(path, (str, os.PathLike))
         return os.path.abspath(os.path.expanduser(path)) if is_path else path
 
@@ -127,7 +127,7 @@ class ActorSettings(Settings):
 
 
 class EnvSettings(Settings):
-    """The environment"""
+    """The settings of the environment."""
 
     env_kwargs: dict[str, Argument] = Field(default_factory=dict)
     """Keyword arguments for `gymnasium.make`, or for the callable."""
@@ -195,7 +195,7 @@ _ROLE = re.compile(rf"random|inactive|self|{NOT_IMPORTABLE}|[\w.]+:[\w.]+")
 
 
 class TeamSettings(Settings):
-    """Several agents"""
+    """The settings of several agents."""
 
     policies: Literal["auto", "shared", "separate"] | dict[str, str] = "auto"
     """`auto` shares among agents with equal spaces. Or `shared`, `separate`, or `{agent: policy name}`."""
@@ -228,7 +228,7 @@ class TeamSettings(Settings):
 
 
 class AgentSettings(Settings):
-    """Preprocessing, saved with the weights"""
+    """The settings of preprocessing, which is saved with the weights."""
 
     normalize_observations: bool = False
     """Standardise Box observations other than images by their running mean and variance."""

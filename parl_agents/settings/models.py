@@ -1,4 +1,4 @@
-"""The settings of the built-in models."""
+"""The settings of the built-in models, and those that decide what a policy's weights mean."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from parl_agents.settings.groups import AgentSettings
 
 
 class NetworkSettings(Settings):
-    """Every built-in model"""
+    """The settings of every built-in model."""
 
     encoder: Literal["auto", "mlp", "small", "nature", "resnet", "grid", "attention"] = "auto"
     """For images, `auto` is `nature` from 64 pixels, else `small`. `grid` is for boards, `attention` sets."""
@@ -40,7 +40,7 @@ class _TwoPartSettings(NetworkSettings):
 
 
 class ModelSettings(_TwoPartSettings):
-    """The built-in model of the on-policy algorithms"""
+    """The settings of the built-in model of the on-policy algorithms."""
 
     shared_encoder: bool | None = None
     """Actor and critic share their encoder. Unset: they do if there are images."""
@@ -51,11 +51,11 @@ class ModelSettings(_TwoPartSettings):
     initial_log_scale: Annotated[Number, Field(ge=-10, le=2)] = -0.5
     """Log of a Gaussian's first scale, in halves of the action range."""
     memory: Literal["none", "lstm", "gru", "transformer", "latent"] = "none"
-    """The policy's memory, for partially observable tasks."""
+    """The kind of recurrent state, for partially observable tasks."""
     memory_for: Literal["separate", "shared", "actor", "critic"] = "separate"
-    """Who has the memory. `shared` shares the encoder too. A latent one is always shared."""
+    """Which network is recurrent. `shared` shares the encoder too. A latent state is always shared."""
     memory_size: Count = 64
-    """Width of the memory."""
+    """Width of the recurrent state."""
     memory_window: Annotated[Integer, Field(ge=2)] = 16
     """Steps that the transformer sees, the present one included."""
     latent_size: Count = 8
@@ -94,9 +94,9 @@ class ModelSettings(_TwoPartSettings):
 
 class _ReplayModelSettings(NetworkSettings):
     memory: Literal["none", "lstm", "gru", "transformer"] = "none"
-    """The agent's memory, for partially observable tasks. The buffer then replays sequences."""
+    """The kind of recurrent state, for partially observable tasks. The buffer then replays sequences."""
     memory_size: Count = 64
-    """Width of the memory."""
+    """Width of the recurrent state."""
     memory_window: Annotated[Integer, Field(ge=2)] = 16
     """Steps that the transformer sees, the present one included."""
 
@@ -105,18 +105,18 @@ class _ReplayModelSettings(NetworkSettings):
 
 
 class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
-    """The built-in model of SAC, TD3 and DDPG"""
+    """The settings of the built-in model of SAC, TD3 and DDPG."""
 
     critics: Count = Field(2, le=1000)
     """Number of Q-networks. Targets take their minimum."""
 
 
 class MemberModelSettings(_TwoPartSettings, _ReplayModelSettings):
-    """The built-in model of each policy under QMIX and MADDPG"""
+    """The settings of the built-in model of each policy under QMIX and MADDPG."""
 
 
 class QModelSettings(_ReplayModelSettings):
-    """The built-in model of DQN"""
+    """The settings of the built-in model of DQN."""
 
     dueling: bool = False
     """The dueling architecture (Wang et al., 2016)."""
@@ -125,7 +125,7 @@ class QModelSettings(_ReplayModelSettings):
 
 
 SETTINGS = "settings.json"
-"""In a file of `agent.save`, the name of the array that holds them as the bytes of JSON."""
+"""In a file of `agent.save`, the name of the array that holds the policy's settings as the bytes of JSON."""
 OF_THE_INPUTS = [name for name in AgentSettings.model_fields if name != "scale_rewards"]
 OF_THE_FRAMES = ["frame_size", "frame_stack", "grayscale"]
 _OF_TRAINING = {"precision", "initial_log_scale", "latent_loss_coeff", "latent_kl_coeff"}

@@ -1,4 +1,4 @@
-"""The settings of the algorithms that learn from a replay buffer."""
+"""The settings of the algorithms that learn from a replay buffer, alone or as a team."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from parl_agents.settings.models import (
 
 
 class OffPolicySettings(AlgorithmSettings):
-    """Every off-policy algorithm"""
+    """The settings of every off-policy algorithm."""
 
     action_kind = "one Discrete action, or one Box"
 
@@ -49,17 +49,17 @@ class OffPolicySettings(AlgorithmSettings):
     prioritized: bool = False
     """Prioritised experience replay by TD error (Schaul et al., 2016)."""
     priority_exponent: Fraction = 0.6
-    """Its α: a transition is sampled in proportion to this power of its TD error."""
+    """The α of prioritised replay: a transition is sampled in proportion to this power of its TD error."""
     importance_exponent: Fraction = 0.4
-    """Its β, the exponent of the importance-sampling weights. It rises to 1 at `steps`."""
+    """The β of prioritised replay: the exponent of its importance weights, which rises to 1 at `steps`."""
     hindsight: bool = False
     """[Hindsight experience replay](off-policy.md#goals) (Andrychowicz et al., 2017), for goals."""
     hindsight_fraction: Fraction = 0.8
-    """Share of each minibatch that it relabels: k / (k + 1) for the paper's k."""
+    """Share of each minibatch that hindsight relabels: k / (k + 1) for the paper's k."""
     sequence_length: Count = 16
     """With a [memory](memory.md#from-a-replay-buffer): steps of each sequence that are learned from."""
     burn_in: Natural = 4
-    """Steps before those, which only bring the stored memory up to date."""
+    """Steps before each sequence, which only bring the stored recurrent state up to date."""
     tau: Fraction = Field(0.005, gt=0)
     """Polyak coefficient τ of the target networks."""
 
@@ -87,7 +87,7 @@ class OffPolicySettings(AlgorithmSettings):
 
 
 class QLearningSettings(OffPolicySettings):
-    """DQN, QMIX and VDN"""
+    """The settings of DQN, QMIX and VDN."""
 
     model_settings: ClassVar[type[NetworkSettings]] = QModelSettings
     action_kind = "one Discrete action"
@@ -101,7 +101,7 @@ class QLearningSettings(OffPolicySettings):
     exploration_steps: Count = 50_000
     """Steps after `learning_starts` over which the ε of ε-greedy exploration falls linearly from 1."""
     final_epsilon: Fraction = 0.01
-    """ε afterwards."""
+    """The value of ε after `exploration_steps`."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
@@ -109,14 +109,14 @@ class QLearningSettings(OffPolicySettings):
 
 
 class DQNSettings(QLearningSettings):
-    """DQN"""
+    """The settings of DQN."""
 
     huber_loss: bool = True
     """The paper's loss, which suits clipped rewards. False is the squared error, which fits the mean."""
 
 
 class ControlSettings(OffPolicySettings):
-    """SAC, TD3 and DDPG"""
+    """The settings of SAC, TD3 and DDPG."""
 
     model_settings = ControlModelSettings
     action_kind = "one Box of continuous actions with finite bounds"
@@ -130,7 +130,7 @@ class ControlSettings(OffPolicySettings):
 
 
 class SACSettings(ControlSettings):
-    """SAC"""
+    """The settings of SAC."""
 
     entropy_coeff: Positive = 0.2
     """Initial temperature α."""
@@ -148,14 +148,14 @@ class SACSettings(ControlSettings):
 
 
 class TD3Settings(ControlSettings):
-    """TD3 and DDPG"""
+    """The settings of TD3 and DDPG."""
 
     exploration_noise: NonNegative = 0.1
     """Standard deviation of the Gaussian exploration noise, for actions between -1 and 1."""
     target_noise: NonNegative = 0.2
     """Standard deviation of the noise of target policy smoothing."""
     target_noise_clip: NonNegative = 0.5
-    """That noise is clipped to ± this."""
+    """The target noise is clipped to ± this."""
     policy_delay: Count = 2
     """Critic updates for each update of the actor and the target networks."""
 
@@ -166,7 +166,7 @@ class TD3Settings(ControlSettings):
 
 
 class OACSettings(SACSettings):
-    """OAC"""
+    """The settings of OAC."""
 
     beta: NonNegative = 4.66
     """β_UB: the upper bound on Q is the critics' mean plus this many times half their difference."""
@@ -180,13 +180,13 @@ class OACSettings(SACSettings):
 
 
 class JointSettings(OffPolicySettings):
-    """Every algorithm with centralised training"""
+    """The settings of every algorithm with centralised training."""
 
     model_settings = MemberModelSettings
 
 
 class QMIXSettings(QLearningSettings, JointSettings):
-    """QMIX and VDN"""
+    """The settings of QMIX and VDN."""
 
     model_settings = MemberModelSettings
 
@@ -202,7 +202,7 @@ class QMIXSettings(QLearningSettings, JointSettings):
 
 
 class MADDPGSettings(JointSettings):
-    """MADDPG"""
+    """The settings of MADDPG."""
 
     action_kind = "one Discrete action, or one Box with finite bounds"
 

@@ -14,7 +14,7 @@ from parl_agents.settings.off_policy import ControlSettings
 
 
 class OfflineSettings(AlgorithmSettings):
-    """Every offline algorithm"""
+    """The settings of every offline algorithm."""
 
     needs_rewards: ClassVar[bool] = True
     needs_next_masks: ClassVar[bool] = False
@@ -50,13 +50,13 @@ class _LikelihoodSettings(OfflineSettings):
 
 
 class BCSettings(_LikelihoodSettings):
-    """BC"""
+    """The settings of BC."""
 
     needs_rewards = False
 
 
 class IQLSettings(_LikelihoodSettings):
-    """IQL"""
+    """The settings of IQL."""
 
     tau: Fraction = Field(0.005, gt=0)
     """Polyak coefficient of the target network."""
@@ -71,7 +71,7 @@ class IQLSettings(_LikelihoodSettings):
 
 
 class CQLSettings(OfflineSettings):
-    """CQL"""
+    """The settings of CQL."""
 
     needs_next_masks = True
     action_kind = "one Discrete action, or one Box of continuous actions with finite bounds"

@@ -83,6 +83,7 @@ class Checkpoints:
             shutil.rmtree(partial)
 
     def exist(self, kind: Kind = "step") -> bool:
+        """Return whether there is a checkpoint of this kind, whole or not."""
         return bool(self._newest_first(kind))
 
     def set_aside_after(self, steps: int) -> None:
@@ -93,7 +94,7 @@ class Checkpoints:
                 path.rename(aside)
 
     def best(self) -> Checkpoint | None:
-        """The best checkpoint, if there is a whole one."""
+        """Read the best checkpoint, if there is a whole one."""
         for path in self._newest_first("best"):
             try:
                 return _read(path)
@@ -112,7 +113,7 @@ class Checkpoints:
                 raise TrainingError(f"Cannot copy {path}: {error}") from error
 
     def read(self, best: bool = False) -> Checkpoint:
-        """The newest whole checkpoint. A run that was too short to have a best one gives its last."""
+        """Read the newest whole checkpoint, or the `best` one if the run was long enough to have one."""
         if best and self.exist("best"):
             if found := self.best():
                 return found
@@ -142,7 +143,7 @@ class Checkpoints:
 
 
 def read_from(path: Path) -> Checkpoint:
-    """The one in this folder, or the latest of a run's folder: its best, if it has no other."""
+    """Read the checkpoint in this folder. Of a run's folder, read the latest, or else the best."""
     if not (path / _INDEX).exists():
         of_run = Checkpoints(path / "checkpoints")
         return of_run.read(best=not of_run.exist())

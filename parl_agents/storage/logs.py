@@ -28,7 +28,10 @@ _COLUMNS = ("steps", "seconds", "return", "length")
 
 
 class Logs:
-    """They go on from `steps`. What a killed run wrote after its last checkpoint is cut off."""
+    """The open logs of a run, which go on from `steps`.
+
+    What a killed run wrote after its last checkpoint is cut off.
+    """
 
     def __init__(self, folder: RunFolder, agents: Sequence[str], info: Sequence[str], steps: int) -> None:
         """`agents` and the keys of `info` get columns in `episodes.csv`."""
@@ -46,6 +49,7 @@ class Logs:
                 self._add_event(steps + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add_episodes(self, steps: int, seconds: float, episodes: Sequence[Episode]) -> None:
+        """Add a row to `episodes.csv` for each episode."""
         with self._writing():
             for episode in episodes:
                 further = _named(episode.scores, episode.info)
@@ -57,6 +61,7 @@ class Logs:
                 )
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Add a line to `metrics.jsonl`, and the same numbers to TensorBoard's events."""
         line = {name: _plain(name, value) for name, value in metrics.items()}
         with self._writing():
             self._metrics.write(json.dumps(line) + "\n")
@@ -67,18 +72,23 @@ class Logs:
                 file.flush()
 
     def sync(self) -> None:
+        """Wait until the logs are on the disk."""
         with self._writing():
             for file in (self._episodes, self._metrics):
                 file.flush()
                 os.fsync(file.fileno())
 
     def close(self) -> None:
+        """Close the files."""
         for file in (self._episodes, self._metrics, self._events):
             with contextlib.suppress(OSError):  # `sync` has reported it.
                 file.close()
 
     def _open_episodes(self, columns: Sequence[str]) -> None:
-        """For appending. The columns that the file lacks are added, and are empty in its earlier rows."""
+        """Open `episodes.csv` for appending.
+
+        Columns that it lacks are added, and are empty in its earlier rows.
+        """
         path = self._folder.episodes
         path.touch()
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as old:
@@ -109,7 +119,7 @@ class Logs:
 
 
 def _named(scores: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
-    """By their columns."""
+    """Return an episode's further values by the names of their columns."""
     return {f"return/{name}": scores[name] for name in scores} | {f"info/{key}": info[key] for key in info}
 
 

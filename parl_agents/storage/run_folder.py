@@ -18,6 +18,7 @@ from parl_agents.storage.checkpoints import Checkpoints
 
 
 def working_directory() -> Path:
+    """Return the working directory, even if it has been deleted."""
     try:
         return Path.cwd()
     except FileNotFoundError:  # It was deleted, which absolute paths need not mind.
@@ -25,7 +26,10 @@ def working_directory() -> Path:
 
 
 class RunFolder:
-    """A relative path is taken from `cwd`, by default the present one, wherever an environment goes later."""
+    """The paths of a run's files.
+
+    A relative path is taken from `cwd`, by default the present one, wherever an environment goes later.
+    """
 
     def __init__(self, path: str | os.PathLike[str], cwd: Path | None = None) -> None:
         self._cwd = cwd or working_directory()
@@ -43,14 +47,17 @@ class RunFolder:
         self.checkpoints = Checkpoints(checkpoints)
 
     def locate(self, path: str | os.PathLike[str]) -> Path:
-        """The absolute form of a path that was given together with this folder's."""
+        """Return the absolute form of a path that was given together with this folder's."""
         return self._cwd / Path(path).expanduser()
 
     @staticmethod
     def for_new_run(
         out: str | os.PathLike[str] | None, algorithm: str, env: str, cwd: Path | None = None
     ) -> RunFolder:
-        """`out` if it holds no run, or else by default a new name under `runs/`. Nothing is made yet."""
+        """Choose `out`, which must hold no run, or by default a new name under `runs/`.
+
+        Nothing is made yet.
+        """
         stem = re.sub(r"[^\w.]+", "-", f"{algorithm}-{env}-{time.strftime('%Y%m%d-%H%M%S')}")
         folder = RunFolder(Path("runs", stem) if out is None else out, cwd)
         if out is None:
@@ -63,7 +70,10 @@ class RunFolder:
         return folder
 
     def make(self) -> None:
-        """A default name belongs to the run that makes the folder, so runs begun together stay apart."""
+        """Make the folder.
+
+        A default name belongs to the run that makes it, so runs begun together stay apart.
+        """
         while True:
             try:
                 self.root.mkdir(parents=True, exist_ok=self._spare_names is None)
@@ -77,7 +87,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """While this lasts, other processes are refused. A folder for a new run is made here."""
+        """Keep other processes out of the folder during this block. A folder for a new run is made here."""
         if self._is_claimed:
             yield
             return
@@ -113,13 +123,14 @@ class RunFolder:
         self.checkpoints.set_aside_after(steps)
 
     def read_summary(self) -> dict[str, Any]:
-        """Empty for a run that is under way, or was killed."""
+        """Read `summary.json`. The result is empty for a run that is under way, or was killed."""
         try:
             return json.loads(self._summary.read_bytes())
         except (OSError, ValueError):
             return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
+        """Write `summary.json`, which marks the run as ended."""
         self._write(self._summary, json.dumps(summary, indent=2) + "\n")
 
     def _check_vacant(self) -> None:

@@ -75,7 +75,7 @@ def resume(
 def make_env(
     run: Folder, *, algorithm: type | None = None, env: Any = None, trust: bool = False, **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
-    """One environment with a run's wrappers and frames. `kwargs` may hold `render_mode`.
+    """Make one environment with a run's wrappers and frames. `kwargs` may hold `render_mode`.
 
     `trust` is as in `load`.
     """

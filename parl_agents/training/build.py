@@ -22,8 +22,8 @@ from parl_agents.storage.stored_run import stored_config
 if TYPE_CHECKING:
     from parl_agents.agents import TeamAgent
     from parl_agents.agents.acting import ActingAgent
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.agents.fixed import Fixed
-    from parl_agents.agents.interface import LearningAgent
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class AgentFactory:
         return agent
 
     def models(self) -> list[Any]:
-        """The networks of a new agent."""
+        """Return the networks of a new agent."""
         return [policy.alg.model for policy in self().policies.values()]
 
     def describe(self) -> dict[str, Any]:
-        """What a checkpoint needs beside the config to make the agent again, as JSON values."""
+        """Return what a checkpoint needs beside the config to make the agent again, as JSON values."""
         described = {
             name: spaces.to_json(getattr(self, name)) for name in ("observation_space", "action_space")
         }
@@ -77,6 +77,7 @@ class AgentFactory:
         model: Any = None,
         scripts: policy_mapping.Scripts = None,
     ) -> AgentFactory:
+        """Make the factory again from what `describe` gave, and from the run's config."""
         trust = config.trust
         trust.check(*type(config.learner).model_fields)  # A schedule or an optimiser may be code.
         frozen = {
@@ -93,7 +94,7 @@ class AgentFactory:
         return dataclasses.replace(factory, takes_turns="takes_turns" in described)
 
     def of_member(self, agent: str) -> AgentFactory:
-        """What makes the policy of one agent of several."""
+        """Return the factory of the policy of one agent of several."""
         config, views = self.config, Views(self.observation_space, self.config.environment)
         network = config.network
         if views.is_wrapped and (config.critic_only or config.environment.central_critic):
@@ -136,7 +137,7 @@ class AgentFactory:
         return SelfPlayAgent(roster, pool)
 
     def fixed(self, agent: str, role: Any) -> Fixed:
-        """A frozen one still lacks its weights."""
+        """Make an agent that plays this `role` and does not learn. A frozen one still lacks its weights."""
         from parl_agents.agents import fixed
 
         views = Views(self.observation_space, self.config.environment)
@@ -172,7 +173,7 @@ class AgentFactory:
 
 @dataclass
 class _Script:
-    """Found only when it first acts, so that loading a run imports no script."""
+    """A script that is imported only when it first acts, so that loading a run imports none."""
 
     agent: str
     reference: str

@@ -19,16 +19,18 @@ from parl_agents.settings.base import plain_argument
 from parl_agents.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 @dataclass(frozen=True)
 class Update:
+    """What a callback is given after each update."""
+
     steps: int
     metrics: dict[str, Any]
     """The counters and this update's metrics. Numbers that a callback adds are logged with them."""
     episodes: list[Episode]
-    """Those that ended in this update's rollouts, each with `score`, `length` and the figures in `info`."""
+    """Those that ended in this update's rollouts, each with `score`, `length` and the metrics in `info`."""
     agent: LearningAgent
     call: Callable[..., list[Any]]
     """`call(name, *args, **kwargs)` calls a method of every training environment, and gives the results."""
@@ -76,7 +78,7 @@ class EnvCalls:
 
 
 def stored_calls(checkpoint: Checkpoint, trust: Trust, has_callback: bool) -> list[list[Any]]:
-    """The name, the arguments and the keywords of each call that a resumed run has to repeat."""
+    """Return the name, the arguments and the keywords of each call that a resumed run has to repeat."""
     if not (text := checkpoint.state.get("env_calls")):
         return []
     written = yaml_text.parse(text, len(text), len(text))[0]["calls"]
@@ -95,7 +97,7 @@ def stored_calls(checkpoint: Checkpoint, trust: Trust, has_callback: bool) -> li
 
 
 def _is_harmless(call: list[Any]) -> bool:
-    """Whether it reaches only public names, and passes no path or other name of code."""
+    """Return whether it reaches only public names, and passes no path or other name of code."""
     return is_plain(call) and not any(text.startswith("_") for text in texts(call))
 
 
@@ -106,7 +108,7 @@ def _copied(array: np.ndarray) -> np.ndarray:
 
 
 def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
-    """A copy of nested lists, tuples and dicts, in which each array, or name of one, is converted."""
+    """Copy nested lists, tuples and dicts, and convert each array or name of one in them."""
     if isinstance(value, np.ndarray) or (isinstance(value, dict) and _ARRAY in value):
         return convert(value)
     if isinstance(value, dict):

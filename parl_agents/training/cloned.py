@@ -57,7 +57,7 @@ def _pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _options(space: Any) -> list[range]:
-    """The values of each categorical choice."""
+    """Return the values of each discrete action."""
     starts = np.ravel(getattr(space, "start", ()))
     return [range(start, start + n) for start, n in zip(starts, spaces.choices(space), strict=True)]
 

@@ -21,8 +21,8 @@ from parl_agents.envs.vector import SUCCESS
 from parl_agents.errors import TrainingError
 
 if TYPE_CHECKING:
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.agents.fixed import Fixed
-    from parl_agents.agents.interface import LearningAgent
 
 _MOST_ENVS = 10
 MOST_STEPS = 100_000

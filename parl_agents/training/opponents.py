@@ -21,8 +21,8 @@ from parl_agents.training import space_check
 from parl_agents.training.build import AgentFactory
 
 if TYPE_CHECKING:
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.agents.fixed import Fixed
-    from parl_agents.agents.interface import LearningAgent
 
 
 _Weights = dict[str, np.ndarray]
@@ -35,7 +35,10 @@ def of(
     kept: Collection[Any] = (),
     trust: bool = False,
 ) -> dict[str, Fixed]:
-    """By player. `given` is an agent, or as for `eval_opponent`. It replaces fixed agents not `kept`."""
+    """Return the opponent for each player.
+
+    `given` is an agent, or a value of `eval_opponent`. It replaces the fixed agents that are not `kept`.
+    """
     if not agent.policy_of:
         raise InputError("fixed_agents leaves no side for the agent.")
     fixed = agent.fixed if given is None else set(map(str, kept))
@@ -84,7 +87,7 @@ def _from_role(agent: LearningAgent, environment: Environment, player: str, give
 def substituted(
     factory: AgentFactory, weights: _Weights, fixed_agents: policy_mapping.Scripts
 ) -> tuple[AgentFactory, _Weights]:
-    """A run's factory and weights, with these roles in place of those that the agents had."""
+    """Return a run's factory and weights, with these roles in place of those that the agents had."""
     roles = TeamSettings.parse({"fixed_agents": policy_mapping.named(fixed_agents)}).fixed_agents
     if not factory.config.team:
         raise InputError(f"fixed_agents names {', '.join(roles)}, but this run has only one agent.")
@@ -107,7 +110,7 @@ def substituted(
 def read_frozen(
     agent: str, role: Mapping[Any, str], environment: Environment, trust: bool = False
 ) -> tuple[AgentFactory, _Weights]:
-    """What makes the policy, and its weights under the names that they have in the new run."""
+    """Return the factory of a frozen policy, and its weights under their names in the new run."""
     return _read_frozen(agent, role, environment.source_space[agent], environment.action_space[agent], trust)
 
 

@@ -32,6 +32,8 @@ _SHOWN = {
 
 
 class Display:
+    """Prints a run's progress, unless it is `quiet`."""
+
     def __init__(
         self, config: Config, folder: Path, stats: RunStats, quiet: bool, masks: bool = False
     ) -> None:
@@ -55,6 +57,7 @@ class Display:
             self._bar.start()
 
     def show(self, stats: RunStats) -> None:
+        """Update the bar, or print a line if one is due."""
         if self._bar:
             self._bar.update(
                 self._task,
@@ -66,6 +69,7 @@ class Display:
             self._say(f"{_status(stats)}  {self._time_left(stats)} left")
 
     def close(self, stats: RunStats, status: str) -> None:
+        """Print how the run ended, and how to resume it if it has steps left."""
         if self._bar:
             with _muted_on_failure():
                 self._bar.stop()
@@ -119,6 +123,7 @@ def _how_to_resume(config: Config, folder: Path) -> str:
 
 
 def resume_command(folder: Path) -> str:
+    """Return the shell command that resumes the run in `folder`."""
     return f"parl-agents resume {shlex.quote(f'./{folder}' if str(folder).startswith('-') else str(folder))}"
 
 

@@ -20,7 +20,7 @@ from parl_agents.training.callbacks import EnvCalls
 from parl_agents.training.stats import RunStats
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 
 class RunState(NamedTuple):
@@ -48,7 +48,7 @@ class Saver:
         self.mark_position()
 
     def keep_if_best(self, score: float | None) -> None:
-        """`score` says how good the weights are now, if that is known."""
+        """Keep the present weights if their `score` is known, and is the best so far."""
         stats = self.stats
         if score is not None and (stats.best_return is None or score > stats.best_return):
             stats.best_return = score
@@ -56,10 +56,12 @@ class Saver:
             self._best.state.update(_criterion(self.config, stats))
 
     def save_if_due(self) -> None:
+        """Save if `checkpoint_seconds` have passed."""
         if self.stats.seconds - self._saved_seconds >= self.config.run.checkpoint_seconds:
             self.save()
 
     def save(self) -> None:
+        """Write a checkpoint, unless this step has one already."""
         if self._saved_steps == self.stats.steps:
             return
         started, checkpoint = time.perf_counter(), self._snapshot()
@@ -79,7 +81,10 @@ class Saver:
         self.stats.saving_seconds += time.perf_counter() - started
 
     def mark_position(self) -> None:
-        """An interrupt comes in the middle of a rollout, which a resumed run has to begin again."""
+        """Note where a resumed run would begin.
+
+        An interrupt comes in the middle of a rollout, which then has to be collected again.
+        """
         self._position = {"streams": _random_streams(), "actors": self.source.snapshot()}
 
     def _snapshot(self) -> Checkpoint:
@@ -90,7 +95,7 @@ class Saver:
 def return_to_beat(
     run: StoredRun, config: Config, stats: RunStats, score: Callable[[Checkpoint], float]
 ) -> float | None:
-    """The return of the best checkpoint, by the measure that the resumed run will use.
+    """Return the return of the best checkpoint, by the measure that the resumed run will use.
 
     If it was chosen by another metric, on other episodes or on another task, `score` plays it again, and
     a copy of it is kept for good.
@@ -107,7 +112,7 @@ def return_to_beat(
 
 
 def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
-    """By what the best checkpoint is chosen."""
+    """Describe how the best checkpoint is chosen."""
     if not config.run.eval_every:
         return {"best_by": "mean_return" if stats.rating is None else "rating"}
     flat = config.flat()
@@ -120,7 +125,7 @@ def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
 
 
 def restore_position(source: Source, checkpoint: Checkpoint) -> bool:
-    """Whether the episodes that were open go on."""
+    """Bring back the source and the random streams, and return whether the open episodes go on."""
     if "position" not in checkpoint.state:  # Format 1.
         return False
     position = join_arrays(checkpoint.state["position"], checkpoint.arrays["position"])

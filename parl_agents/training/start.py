@@ -35,7 +35,7 @@ from parl_agents.training.spec import Given, RunSpec, source_seed
 from parl_agents.training.stats import WINDOW, RunStats
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
     from parl_agents.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)

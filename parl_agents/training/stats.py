@@ -43,6 +43,7 @@ class RunStats:
         return RunStats(**checkpoint.state["tally"]) if checkpoint else RunStats()
 
     def add(self, experience: Experience, seconds: float) -> None:
+        """Count an update that took this many `seconds`."""
         self.steps += experience.steps
         self.updates += 1
         self.seconds += seconds
@@ -52,27 +53,28 @@ class RunStats:
         ]
         for episode in experience.episodes:
             _append(self.agent_returns, episode.scores)
-            _append(self.recent_figures, self._figures(episode))
+            _append(self.recent_figures, self._metrics(episode))
             self.episodes += 1
 
-    def _figures(self, episode: Episode) -> dict[str, float]:
-        figures = {f"info/{key}": value for key, value in episode.info.items() if key != SUCCESS}
-        figures["mean_length"] = episode.length
+    def _metrics(self, episode: Episode) -> dict[str, float]:
+        metrics = {f"info/{key}": value for key, value in episode.info.items() if key != SUCCESS}
+        metrics["mean_length"] = episode.length
         if SUCCESS in episode.info or "success_rate" in self.recent_figures:
             # An environment may give the key only on success, so the episodes without it have failed.
             self.recent_figures.setdefault("success_rate", [0.0] * min(self.episodes, WINDOW))
-            figures["success_rate"] = float(episode.info.get(SUCCESS, 0) > 0)
+            metrics["success_rate"] = float(episode.info.get(SUCCESS, 0) > 0)
         if episode.outcome or "win_rate" in self.recent_figures:  # A cooperative game has no winner.
-            figures["win_rate"] = float(episode.outcome == 1)
-        return figures
+            metrics["win_rate"] = float(episode.outcome == 1)
+        return metrics
 
     @property
     def mean_return(self) -> float | None:
+        """The mean return of the recent episodes, or None before the first."""
         return sum(self.recent_returns) / len(self.recent_returns) if self.recent_returns else None
 
     @property
     def full_mean_return(self) -> float | None:
-        """Only once the window is full."""
+        """The mean return, or None until the window of episodes is full."""
         return self.mean_return if len(self.recent_returns) >= WINDOW else None
 
     @property
@@ -87,10 +89,11 @@ class RunStats:
         self.rating = rating
 
     def reaches(self, target: float) -> bool:
-        """Whether a full window of episodes has at least this mean."""
+        """Return whether a full window of episodes has at least this mean."""
         return self.full_mean_return is not None and self.full_mean_return >= target
 
     def summary(self) -> dict[str, Any]:
+        """Return the counters and the means under the names that the logs give them."""
         windows = {f"mean_return/{agent}": scores for agent, scores in self.agent_returns.items()}
         means = {name: statistics.fmean(values) for name, values in (windows | self.recent_figures).items()}
         return {

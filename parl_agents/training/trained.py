@@ -32,7 +32,7 @@ from parl_agents.training.spec import Given
 from parl_agents.training.start import TRAINED_WITH
 
 if TYPE_CHECKING:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
 _OF_LOADING = ("best", "device", "algorithm", "model", "fixed_agents")
 
@@ -179,7 +179,7 @@ def matched(
 
 
 def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | None:
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
     if not isinstance(agent, LearningAgent):
         raise InputError(

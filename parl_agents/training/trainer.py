@@ -45,7 +45,7 @@ class Trainer:
         self._logged_seconds = -math.inf
 
     def run(self) -> dict[str, Any]:
-        """Train until a limit is reached, and save however it ends. Returns the summary."""
+        """Train until a limit is reached, save however it ends, and return the summary."""
         with self._interrupts as interrupts, contextlib.closing(self._logs):
             try:
                 while not (status := self._limit_reached()):
@@ -111,7 +111,7 @@ class Trainer:
         self._saver.mark_position()
 
     def _call_back(self, callback: Callback, experience: Experience) -> bool:
-        """Returns whether it added to the metrics."""
+        """Call the user's callback, and return whether it added to the metrics."""
         shown = self._stats.summary() | self._metrics
         self._metrics = dict(shown)
         update = Update(self._stats.steps, self._metrics, experience.episodes, self.agent, self._calls)
@@ -122,7 +122,7 @@ class Trainer:
         return any(name not in shown or value is not shown[name] for name, value in self._metrics.items())
 
     def _evaluate(self, new_steps: int) -> float | None:
-        """If it is due, or the run is at its end. Always on the same episodes."""
+        """Evaluate if that is due or the run is at its end, always on the same episodes."""
         s, steps = self._settings, self._stats.steps
         assert s.eval_every
         if steps % s.eval_every >= new_steps and steps < s.steps:

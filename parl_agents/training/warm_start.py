@@ -133,7 +133,10 @@ def merged(new: _Weights, given: _Weights, source: Path) -> _Weights:
 
 
 def _acts(name: str) -> bool:
-    """Whether the policy depends on this array. The scale of rewards is measured anew where it is missing."""
+    """Return whether the policy depends on this array.
+
+    The scale of rewards is measured anew where it is missing.
+    """
     return name != SETTINGS and not re.search(f"preprocessing/({RETURN}|{REWARD})/", name)
 
 
@@ -142,6 +145,6 @@ def _is_normalizer(name: str) -> bool:
 
 
 def _game(env: Any) -> str | None:
-    """The same for all of an Atari game's ids."""
+    """Return the name of an Atari game, which is the same for all of its ids."""
     spec = gymnasium.registry.get(str(env))
     return spec.kwargs.get("game") if spec and "ale_py" in str(spec.entry_point) else None

@@ -13,14 +13,14 @@ import paddle
 from parl_agents._nests import Nest
 from parl_agents._references import resolved
 from parl_agents.core.bases import Agent
-from parl_agents.core.weights import read_weights
+from parl_agents.core.weights import Weights
 from parl_agents.data.rollout import Experience, Step
 from parl_agents.errors import InputError
 from parl_agents.settings.models import SETTINGS, check_alike, policy_settings
 
 
 class LearningAgent(Agent):
-    """One policy or several. A lone agent, and its policy, have the name `""`."""
+    """An agent with one policy or several. A lone agent and its policy both have the name `""`."""
 
     observation_space: Any
     action_space: Any
@@ -38,17 +38,17 @@ class LearningAgent(Agent):
 
     @property
     def policies(self) -> Mapping[str, Any]:
-        """By name, each `ActingAgent` that learns."""
+        """The `ActingAgent` of each policy that learns, by the policy's name."""
         raise NotImplementedError
 
     @property
     def policy_of(self) -> Mapping[str, str]:
-        """By agent, the name of the policy that it follows."""
+        """The name of the policy that each agent follows."""
         raise NotImplementedError
 
     @property
     def fixed(self) -> Mapping[str, Any]:
-        """By agent, the `Fixed` policy of each that does not learn."""
+        """The agents that do not learn, by name."""
         return {}
 
     @property
@@ -66,10 +66,11 @@ class LearningAgent(Agent):
         *,
         value: bool = True,
     ) -> Step:
+        """Choose actions for a batch of raw observations."""
         raise NotImplementedError
 
     def predict(self, obs: Nest, action_mask: Any = None) -> Nest:
-        """Greedy actions for a batch of raw observations. A model with memory needs `act`."""
+        """Return greedy actions for a batch of raw observations. A recurrent model needs `act`."""
         if any(policy.has_memory for policy in self.policies.values()):
             raise InputError(
                 "This policy has a memory, and predict would treat every step as an episode's first. Use "
@@ -84,22 +85,21 @@ class LearningAgent(Agent):
         settings = np.frombuffer(json.dumps(policy_settings(self.config.flat())).encode(), np.uint8)
         paddle.save(self.get_weights() | {SETTINGS: settings}, os.fspath(save_path))
 
-    def restore(self, save_path: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
-        """Read what `save` wrote, unless it was learned with settings that make it another policy here."""
-        if model is None and self.config and SETTINGS in (weights := read_weights(save_path)):
-            check_alike(json.loads(weights[SETTINGS].tobytes()), self.config.flat(), os.fspath(save_path))
-        super().restore(save_path, model)
+    def _check_saved(self, weights: Weights, path: str) -> None:
+        """Refuse weights that were learned with settings that make them another policy here."""
+        if self.config and SETTINGS in weights:
+            check_alike(json.loads(weights[SETTINGS].tobytes()), self.config.flat(), path)
 
     def update(self, experience: Experience) -> dict[str, float]:
-        """Learn from what actors collected. Returns the metrics."""
+        """Learn from what actors collected, and return the metrics."""
         raise NotImplementedError
 
     def actor_weights(self) -> dict[str, np.ndarray]:
-        """What an actor's `set_weights` needs to collect for this agent."""
+        """Return what an actor's `set_weights` needs to collect for this agent."""
         return self.get_weights()
 
     def get_state(self) -> dict[str, np.ndarray]:
-        """What learning needs beside the weights to go on as if it had never stopped."""
+        """Return what learning needs beside the weights to go on as if it had never stopped."""
         return {
             _prefix(name) + key: array
             for name, policy in self.policies.items()
