@@ -22,6 +22,7 @@ OF_THE_TASK = (
 )
 _OF_THE_INPUTS = ("observation_scale", "frame_normalization")
 _OF_LEARNING_ALONE = ("precision", "latent_loss_coeff", "latent_kl_coeff")
+_CRCS: dict[tuple[str, str], int] = {}
 
 
 def checksums(config: Config) -> dict[str, int | str]:
@@ -72,7 +73,9 @@ def edited(config: Config, state: Mapping[str, Any]) -> list[str]:
 
 
 def _crc(key: str, value: Any) -> int:
-    return zlib.crc32(config_file.dumps({key: value}).encode())
+    if (known := (key, repr(value))) not in _CRCS:  # Writing YAML takes a millisecond for each setting.
+        _CRCS[known] = zlib.crc32(config_file.dumps({key: value}).encode())
+    return _CRCS[known]
 
 
 def _signature(key: str, value: Any) -> str:
