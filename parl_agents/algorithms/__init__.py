@@ -1,4 +1,4 @@
-"""The algorithms, and the bases of your own. Keywords of their constructors are settings, as in a config."""
+"""The algorithms, and the bases for your own. The keywords of their constructors are settings."""
 
 from parl_agents.algorithms import losses, returns
 from parl_agents.algorithms.a2c import A2C

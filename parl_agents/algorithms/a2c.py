@@ -15,7 +15,7 @@ from parl_agents.settings.algorithms import A2CSettings
 
 @built_in
 class A2C(OnPolicy[A2CSettings]):
-    """One gradient step for each rollout."""
+    """A2C takes one gradient step on each rollout. `vf_loss_coeff` may be positional, as in PARL."""
 
     settings_class = A2CSettings
     compilable = True

@@ -13,7 +13,7 @@ from parl_agents.settings.algorithms import A3CSettings
 
 @built_in
 class A3C(A2C):
-    """A2C's loss. Each actor computes its gradient on a copy of the weights, and the learner applies it."""
+    """A3C has A2C's loss. Each actor computes a gradient on its own weights, and the learner applies it."""
 
     settings_class: type[Any] = A3CSettings
     settings: A3CSettings

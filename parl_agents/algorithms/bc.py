@@ -10,12 +10,13 @@ from parl_agents.settings.offline import BCSettings
 
 @built_in
 class BC(Imitation):
-    """The model needs only `policy(obs)`. Its weights fit PPO's."""
+    """Behaviour cloning needs only the model's `policy(obs)`. Its weights fit PPO's."""
 
     settings_class = BCSettings
     compilable = True
 
     def loss(self, batch: TransitionBatch) -> LossOutput:
+        """Return the negative log likelihood of the data's actions."""
         loss = -self.log_prob(batch).mean()
         return LossOutput(loss, {"pi_loss": loss})
 

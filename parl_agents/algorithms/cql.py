@@ -31,14 +31,14 @@ from parl_agents.settings.offline import CQLSettings
 
 @built_in
 class CQL(Offline):
-    """It takes a model of DQN's form for a Discrete action, and of SAC's for a Box."""
+    """CQL takes a model of DQN's form for a Discrete action, and of SAC's form for a Box."""
 
     settings_class = CQLSettings
     model_class = CQLModel
     compilable = True
 
     def discrete_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Equation 4."""
+        """Return the loss of equation 4, for a Discrete action."""
         with self.inference():
             best = losses.greedy_value(
                 self.target(batch.next_obs), self.model(batch.next_obs), batch.next_mask
@@ -48,7 +48,10 @@ class CQL(Offline):
         return self._penalized([losses.action_value(every, batch.action)], [allowed], batch, best)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Equation 4, with the soft maximum by importance sampling (appendix F), and no entropy in y."""
+        """Return the loss of equation 4, for a Box.
+
+        The soft maximum is estimated by importance sampling (appendix F), and y has no entropy term.
+        """
         n, size = self.settings.action_samples, spaces.size(self.action_space)
         with self.inference():
             next_value = min_q(
@@ -68,7 +71,7 @@ class CQL(Offline):
     def _penalized(
         self, taken: list[Tensor], others: list[Tensor], batch: TransitionBatch, next_value: Tensor
     ) -> LossOutput:
-        """The lists have an item for each Q-network."""
+        """Add the conservative penalty to the TD loss. The lists have an item for each Q-network."""
         y = batch.reward + batch.discount * next_value
         q_loss = paddle.add_n([losses.value_error(q, y).mean() for q in taken])
         gap = paddle.add_n([one.mean() for one in map(losses.conservative_gap, others, taken)])
@@ -76,7 +79,7 @@ class CQL(Offline):
         return LossOutput(loss, {"q_loss": q_loss, "conservative_gap": gap, "mean_value": y})
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
-        """SAC's, with that of its temperature."""
+        """Return SAC's losses of the actor and of the temperature."""
         action, log_prob = squashed_sample(*self.model.policy(batch.obs))
         alpha, entropy = self.log_temperature.detach().exp(), -log_prob.mean()
         pi_loss = -losses.soft_value(min_q(self.model, batch.obs, action), log_prob, alpha).mean()

@@ -18,7 +18,7 @@ from parl_agents.settings.off_policy import DQNSettings
 
 @built_in
 class DQN(OffPolicy[DQNSettings]):
-    """`model(obs)` gives each action's value, or its quantiles. Masks hold in acting and in targets."""
+    """DQN's `model(obs)` gives each action's value, or its quantiles. Masks hold in acting and in targets."""
 
     settings_class = DQNSettings
     model_class = QModel
@@ -27,7 +27,10 @@ class DQN(OffPolicy[DQNSettings]):
     compilable = True
 
     def loss(self, batch: TransitionBatch) -> LossOutput:
-        """In double Q-learning (van Hasselt et al., 2016), the online network picks the next action."""
+        """Return the TD loss.
+
+        In double Q-learning (van Hasselt et al., 2016), the online network picks the next action.
+        """
         with self.inference():
             next_q = self.target(batch.next_obs)
             picking = self.action_values(batch.next_obs) if self.settings.double else _mean(next_q)
@@ -49,7 +52,7 @@ class DQN(OffPolicy[DQNSettings]):
             self.target.soft_update(self.settings.tau)
 
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
-        """ε-greedy."""
+        """Choose ε-greedily among the allowed actions."""
         q = self.action_values(obs)
         best = _among(q, action_mask).mode()
         if greedy:
@@ -58,11 +61,12 @@ class DQN(OffPolicy[DQNSettings]):
         return paddle.where(paddle.rand(best.shape) < self.epsilon, random, best)
 
     def action_values(self, obs: Nest) -> Tensor:
-        """[N, actions], also of a model that gives quantiles."""
+        """Return Q as [N, actions], also for a model that gives quantiles."""
         return _mean(self.model(obs))
 
     @property
     def epsilon(self) -> float:
+        """The probability of a random action now. It falls linearly once learning has started."""
         s = self.settings
         fallen = min(1.0, max(0, self.steps - s.learning_starts) / s.exploration_steps)
         return 1 - fallen * (1 - s.final_epsilon)
@@ -81,7 +85,7 @@ class DQN(OffPolicy[DQNSettings]):
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """QR-DQN's loss (Dabney et al., 2018, equation 10), with κ = 1. Both are [K, N]."""
+    """Return QR-DQN's loss (Dabney et al., 2018, equation 10), with κ = 1. Both arguments are [K, N]."""
     count = quantiles.shape[0]
     tau = ((paddle.arange(count, dtype="float32") + 0.5) / count).reshape([count, 1, 1])
     u = targets.unsqueeze(0) - quantiles.unsqueeze(1)

@@ -17,7 +17,7 @@ from parl_agents.settings.algorithms import ESSettings
 
 
 def centered_ranks(returns: np.ndarray) -> np.ndarray:
-    """From -1/2 for the lowest to 1/2 for the highest. Equal returns share their mean rank."""
+    """Rank returns from -1/2 for the lowest to 1/2 for the highest. Equal ones share their mean rank."""
     _, level, counts = np.unique(returns, return_inverse=True, return_counts=True)
     ranks = np.cumsum(counts) - (counts + 1) / 2
     return ranks[level].reshape(returns.shape) / (returns.size - 1) - 0.5
@@ -25,24 +25,23 @@ def centered_ranks(returns: np.ndarray) -> np.ndarray:
 
 @built_in
 class ES(PolicyLearner[ESSettings]):
-    """Algorithm 2, with mirrored sampling and ranks. It acts greedily: all noise is in the weights."""
+    """ES follows algorithm 2, with mirrored sampling and ranks. It acts greedily, on noisy weights."""
 
     settings_class = ESSettings
     family = "parl_agents.families:EvolutionFamily"
     compilable = True
     can_sample = False
-    perturbs_weights = True
     acts_compiled = True
     optimizer_names = ("model",)
 
     def noise(self, seed: int) -> np.ndarray:
-        """ε ~ N(0, I), which every process can draw again from its seed."""
+        """Draw ε ~ N(0, I), which every process can draw again from its seed."""
         size = sum(int(one.size) for one in self._parameters())
         return np.random.default_rng(seed).standard_normal(size, np.float32)
 
     @contextlib.contextmanager
     def perturbed(self, seed: int, sign: int) -> Iterator[None]:
-        """With the weights θ ± σε."""
+        """Set the weights to θ ± σε within this context."""
         theta = np.concatenate([one.numpy() for one in self._parameters()], axis=None)
         try:
             self._set_parameters(theta + sign * self.settings.noise_scale * self.noise(seed))
@@ -51,7 +50,7 @@ class ES(PolicyLearner[ESSettings]):
             self._set_parameters(theta)
 
     def fitness(self, *rollouts: Rollout) -> float:
-        """The mean return of the whole episodes in rollouts of arrays. NaN if no agent took part."""
+        """Return the mean return of the episodes in rollouts of arrays, or NaN if no agent took part."""
         returns: list[float] = []
         for one in rollouts:
             discounts = self.settings.gamma ** np.arange(len(one.reward))

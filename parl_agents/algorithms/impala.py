@@ -16,7 +16,11 @@ from parl_agents.settings.algorithms import IMPALASettings
 
 @built_in
 class IMPALA(OnPolicy[IMPALASettings]):
-    """V-trace is computed anew for each gradient, so a rollout can be learned from more than once."""
+    """IMPALA computes V-trace anew for each gradient, so it can learn from a rollout more than once.
+
+    The positional arguments are PARL's. `sample_batch_steps` is the length of the sequences that `learn`
+    takes.
+    """
 
     settings_class = IMPALASettings
     compilable = True
@@ -51,6 +55,7 @@ class IMPALA(OnPolicy[IMPALASettings]):
         return self.policy_gradient_loss(new, estimate, batch.valid, log_rho)
 
     def vtrace(self, steps: returns.Transitions, log_rho: Tensor) -> returns.Estimate:
+        """Return V-trace's advantages and targets. `log_rho` is log(π / μ)."""
         s = self.settings
         return returns.vtrace(
             steps, log_rho, s.gamma, s.vtrace_lambda, s.clip_rho_threshold, s.clip_pg_rho_threshold

@@ -19,7 +19,7 @@ from parl_agents.settings.offline import IQLSettings
 
 @built_in
 class IQL(Imitation):
-    """The model's `value(obs)` is V, and `q(obs, action)` gives each Q-network's value."""
+    """IQL's `model.value(obs)` is V, and `model.q(obs, action)` gives each Q-network's value."""
 
     settings_class = IQLSettings
     model_class = IQLModel
@@ -27,14 +27,14 @@ class IQL(Imitation):
     compilable = True
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """L_Q, equation 6."""
+        """Return L_Q, equation 6."""
         with self.inference():
             y = batch.reward + batch.discount * self.model.value(batch.next_obs).flatten()
         loss = paddle.add_n([losses.value_error(q, y).mean() for q in _q_values(self.model, batch)])
         return LossOutput(loss, {"q_loss": loss, "mean_value": y})
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
-        """L_V, equation 5, and advantage-weighted regression, equation 7. They share the target's Q."""
+        """Return L_V, equation 5, plus advantage-weighted regression, equation 7. Both use the target's Q."""
         s, v = self.settings, self.model.value(batch.obs).flatten()
         with self.inference():
             q = functools.reduce(paddle.minimum, _q_values(self.target, batch))

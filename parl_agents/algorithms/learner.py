@@ -1,4 +1,4 @@
-"""What all algorithms share: settings, schedules, and the way from a loss to a step of the weights."""
+"""The base of all algorithms: settings, schedules, and the way from a loss to a step of the weights."""
 
 from __future__ import annotations
 
@@ -30,9 +30,8 @@ from parl_agents.models.built_in import declares_compilable, is_compilable
 from parl_agents.settings.algorithms import OPTIMIZERS, AlgorithmSettings
 
 _Settings = TypeVar("_Settings", bound=AlgorithmSettings)
-Loss = Callable[[Any], Any]
-
 _Class = TypeVar("_Class", bound=type)
+Loss = Callable[[Any], Any]
 _ADAMW_DECAY = 0.01
 _COUNTERS = ("steps", "seconds", "episodes", "updates", "mean_return")
 _BUILT_IN: set[type] = set()
@@ -49,7 +48,7 @@ def built_in(kind: _Class) -> _Class:
 
 
 class scheduled:
-    """A property that can be set. It then holds that value, until it is deleted."""
+    """A property that follows a schedule. Setting it overrides the schedule, until it is deleted."""
 
     def __init__(self, compute: Callable[[Any], float]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
@@ -60,28 +59,33 @@ class scheduled:
 
 @built_in
 class Learner(Algorithm, Generic[_Settings]):
-    """Keywords are settings, of the `settings_class` that a subclass names."""
+    """The base of all algorithms. A new family's algorithms derive from it, and define `setup` and `act`.
+
+    Args:
+        model: The networks that it trains.
+        settings: Values for the fields of the `settings_class` that a subclass names.
+    """
 
     settings_class: type[_Settings]
     family: ClassVar[type | str] = "parl_agents.families:Family"
     """The `Family` that wires it into a run, or that class's `module:name`."""
     model_class: ClassVar[Any] = None
-    """What makes the model unless a run is given one: a built-in model, or any factory of two spaces."""
+    """Builds the model unless a run is given one. It is a built-in model, or any factory of two spaces."""
     agent_class: ClassVar[Any] = None
-    """A subclass of `PolicyAgent` or `ReplayAgent`, where that one will not do."""
+    """A subclass of the family's agent, if the algorithm needs one of its own."""
     compilable: ClassVar[bool] = False
-    """Its losses are pure Paddle, so they may run as static graphs. A subclass has to say so anew."""
+    """Whether its losses are pure Paddle, and may run as static graphs. A subclass has to say so anew."""
     acting_methods: ClassVar[tuple[str, ...]] = ("act",)
     acts_compiled: ClassVar[bool] = False
-    """If it is compiled, so is `act`."""
+    """Whether `act` is compiled along with the losses."""
     optimizer_names: Collection[str] = ()
     """The optimisers that its steps name. Any other group of `parameter_groups` joins `model`."""
     can_sample: ClassVar[bool] = True
-    """Whether `act` gives other actions than the greedy ones unless it is asked for those."""
+    """Whether `act` can give other actions than the greedy ones."""
     records_values: ClassVar[bool] = False
     """Whether actors put the critic's values into the rollout."""
     peers: Peers | None = None
-    """In data-parallel learning, those with which it averages its gradients."""
+    """The other workers, in data-parallel learning."""
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model)
@@ -90,16 +94,9 @@ class Learner(Algorithm, Generic[_Settings]):
         """The fraction of the run that is done."""
         self.engine = Engine(self, self.settings.compile, self._is_compilable, self._optimizers)
 
-    # The actors still read these three of every algorithm.
-    asynchronous: ClassVar[bool] = False
-    perturbs_weights: ClassVar[bool] = False
-
-    @property
-    def whole_episodes(self) -> bool:
-        return getattr(self.settings, "whole_episodes", False)
-
     @scheduled
     def learning_rate(self) -> float:
+        """The learning rate now, after its warm-up and its schedule."""
         s = self.settings
         warmup = min(1.0, self.progress / s.learning_rate_warmup) if s.learning_rate_warmup else 1.0
         return s.learning_rate * warmup * schedules.factor(s.learning_rate_schedule, self.progress)
@@ -110,17 +107,17 @@ class Learner(Algorithm, Generic[_Settings]):
         self.refresh()
 
     def scheduled(self) -> dict[str, float]:
-        """Where the schedules stand, for the metrics."""
+        """Return the present value of each schedule, for the metrics."""
         return {"learning_rate": self.learning_rate}
 
     # Acting.
 
     def initial_state(self, batch: int) -> Nest:
-        """The model's memory of episodes that have not begun."""
+        """Return the recurrent state at the start of `batch` episodes."""
         return ()
 
     def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
-        """Take note of the action space, and try the model on one step, so that a misfit is named now."""
+        """Take note of the action space, and try the model on one step, so that a misfit raises now."""
         raise NotImplementedError
 
     def act(
@@ -133,24 +130,39 @@ class Learner(Algorithm, Generic[_Settings]):
         greedy: bool = False,
         value: bool = False,
     ) -> tuple[Nest, Nest, dict[str, Nest]]:
-        """Actions for `obs` [1, B, ...], the next state, and the model's info.
+        """Return the actions for one step, the next recurrent state, and the model's info.
 
-        Unless greedy, that has what learning needs, and with `value` the critic's prediction.
+        Args:
+            obs: Preprocessed observations, as [1, B, ...].
+            first: Marks the observations that open an episode, as [1, B].
+            state: The recurrent state after the previous step.
+            action_mask: The allowed values of the discrete actions, if the environment has masks.
+            greedy: Take the best action. Otherwise it explores, and the info has what learning needs.
+            value: Add the critic's prediction to the info, if the algorithm trains one.
         """
         raise NotImplementedError
 
     def inference(self) -> contextlib.AbstractContextManager[None]:
-        """No gradient, and the model in eval mode: for acting and for targets."""
+        """Return a context without gradients and with the model in eval mode, for acting and for targets."""
         return modes.inference(self.model)
 
     # Learning.
 
     def parameter_groups(self) -> dict[str, list[Any]]:
-        """By optimiser, its parameters; or, as in Paddle, dicts of `params` and a `learning_rate` factor."""
+        """Return the parameters of each optimiser, by its name.
+
+        As in Paddle, an item of a list may be a dict of `params`, a `learning_rate` factor and a
+        `weight_decay`.
+        """
         return {"model": list(self._named_parameters().values())}
 
     def gradients(self, batch: Any, **losses: Loss) -> list[tuple[LossOutput, Tensor]]:
-        """Each loss, with its flat gradient for the optimiser that its keyword names. No weight moves."""
+        """Return the output and the flat gradient of each loss. No weight moves.
+
+        Args:
+            batch: What each loss is called with.
+            losses: Functions of the batch, each under the name of the optimiser that is to follow it.
+        """
         if odd := losses.keys() - self.engine.optimizers.keys():
             error = unknown("optimiser in parameter_groups:", odd.pop(), self.engine.optimizers)
             raise InputError(f"{error} A group whose name a step computes must be listed in optimizer_names.")
@@ -167,18 +179,18 @@ class Learner(Algorithm, Generic[_Settings]):
         return [self.peers.average(*pair, batch) for pair in own] if self.peers else own
 
     def suits_a_graph(self, batch: Any) -> bool:
-        """Whether batches like this one repay the recording."""
+        """Return whether recording a graph pays off for batches like this one."""
         return True
 
     def apply(self, gradient: Tensor, optimizer: str = "model") -> float:
-        """Take one step. Returns the gradient's norm before clipping."""
+        """Take one step of the named optimiser, and return the gradient's norm before clipping."""
         if not 0 <= (rate := self.learning_rate) < math.inf:
             raise InputError(f"learning_rate was set to {rate}; expected 0 or more.")
         return self.engine.optimizers[optimizer].step(gradient, float(rate))
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        """An update, which an error undoes."""
+        """Wrap an update, so that an error undoes it."""
         self.refresh()
         with self.engine.transaction():
             yield
@@ -200,7 +212,7 @@ class Learner(Algorithm, Generic[_Settings]):
     # Weights and checkpoints.
 
     def get_weights(self) -> Weights:
-        """With the algorithm's own attributes, where a subclass's acting or an actor's loss may read them."""
+        """Return the model's weights, and the algorithm's attributes if an actor may need them."""
         acts_itself = self._acts_itself()
         is_read = acts_itself or self._actors_compute_losses()
         own = self._attributes.changes(is_read, self._mentioned("get_state") if is_read else ())
@@ -216,13 +228,13 @@ class Learner(Algorithm, Generic[_Settings]):
         self._attributes.take(own, resuming=False)
 
     def get_state(self) -> dict[str, np.ndarray]:
-        """What learning needs beside the weights to go on as if it had never stopped."""
+        """Return what learning needs, beside the weights, to go on as if it had never stopped."""
         self.refresh()
         own = self._attributes.arrays() | self._attributes.others(self._mentioned("get_state"))
         return optimizer_arrays(self, self._attributes.frozen_at_first) | own | self._attributes.changes()
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        """Take what `get_state` gave."""
+        """Restore what `get_state` returned."""
         self._attributes.take(state, resuming=True)
         restore_optimizers(self, state)
         self.refresh()
@@ -364,20 +376,20 @@ def _rule_of_group(group: Mapping[str, Any], usual: Rule) -> Rule:
 
 @machinery
 class LossOutput(NamedTuple):
-    """Tensors as a loss gives them, and arrays once its gradient has been taken."""
+    """The result of a loss. It holds tensors at first, and arrays once the gradient has been taken."""
 
     loss: Any
     """The scalar to minimise."""
     metrics: dict[str, Any] = {}  # noqa: RUF012 (never changed)
-    """Each a scalar, or one number for each step. An update reports their means."""
+    """Each metric is a scalar, or one number for each step. An update reports their means."""
     td_error: Any = None
-    """For each step, its value less its target. Prioritised replay goes by it."""
+    """Each step's value minus its target. Prioritised replay takes its priorities from this."""
     targets: Any = None
     """The value targets. With `td_error`, they give the explained variance."""
 
     @staticmethod
     def of(given: Any) -> LossOutput:
-        """A loss may also give its scalar alone, or with its metrics."""
+        """Check what a loss returned, which may also be a bare scalar, or a scalar and its metrics."""
         output = LossOutput(*given) if isinstance(given, tuple) else LossOutput(given)
         if not paddle.is_tensor(output.loss) or math.prod(output.loss.shape) != 1:
             found = list(output.loss.shape) if paddle.is_tensor(output.loss) else repr(output.loss)
@@ -391,6 +403,7 @@ class LossOutput(NamedTuple):
         return output
 
     def checked(self) -> LossOutput:
+        """Return this output, or raise an error if the loss is not finite."""
         if math.isfinite(self.loss.item()):
             return self
         terms = [name for name, value in self.metrics.items() if not np.isfinite(value).all()]
@@ -400,7 +413,7 @@ class LossOutput(NamedTuple):
 
 
 def means(outputs: Sequence[LossOutput], valid: Sequence[np.ndarray] = ()) -> dict[str, float]:
-    """Over all gradients of an update. `valid` has, for each, the steps that count."""
+    """Average the metrics over an update's gradient steps. `valid` masks the steps of each that count."""
     mask = np.concatenate(valid, axis=None) if valid else None
 
     def joined(parts: list[Any]) -> np.ndarray:
@@ -425,15 +438,19 @@ def means(outputs: Sequence[LossOutput], valid: Sequence[np.ndarray] = ()) -> di
 
 @machinery
 class Peers:
-    """All workers have to make the same calls, in the same order."""
+    """The other workers of a data-parallel run, with which a learner averages its gradients.
+
+    Each worker then computes what one learner would on the steps of all. All workers have to make the same
+    calls, in the same order.
+    """
 
     mesh: Mesh
     """The connections of the group that this worker is in now."""
 
     def average(self, output: LossOutput, gradient: Tensor, batch: Any) -> tuple[LossOutput, Tensor]:
-        """g = Σ nᵢ gᵢ / Σ nᵢ, where worker i has nᵢ valid steps.
+        """Return the output and the gradient g = Σ nᵢ gᵢ / Σ nᵢ, where worker i has nᵢ valid steps.
 
-        The metrics are averaged with it, so all workers agree on when to stop early.
+        The metrics are averaged too, so all workers agree on when to stop early.
         """
         valid = [batch.valid.numpy()] if hasattr(batch, "valid") else []
         own, names = means([LossOutput(output.loss, output.metrics)], valid), sorted(output.metrics)
@@ -445,7 +462,7 @@ class Peers:
         return output._replace(metrics=dict(zip(names, metrics, strict=True))), gradient
 
     def standardize(self, x: Tensor, valid: Tensor, spread: float) -> Tensor:
-        """As `losses.standardize`, by the mean and the standard deviation over all workers' valid steps."""
+        """Do what `losses.standardize` does, with the moments of all workers' valid steps."""
         own = x.numpy()[valid.numpy()].astype(np.float64)
         sums = np.array([own.size, own.sum(), np.square(own).sum()])
         count, total, squares = self.mesh.all_gather(sums).sum(0)

@@ -25,7 +25,7 @@ from parl_agents.settings.off_policy import MADDPGSettings
 
 @built_in
 class _Actor(OffPolicy[MADDPGSettings]):
-    """`model(obs)` gives logits, or a continuous action before its tanh."""
+    """Acts for one policy, whose `model(obs)` gives logits, or a continuous action before its tanh."""
 
     settings_class = MADDPGSettings
     model_methods = ("forward(obs)",)
@@ -47,7 +47,7 @@ class _Actor(OffPolicy[MADDPGSettings]):
 
 @built_in
 class MADDPG(Joint[MADDPGSettings]):
-    """Each agent has a critic of its own reward, which sees the state and everyone's actions."""
+    """In MADDPG, each agent has a critic of its own reward, which sees the state and everyone's actions."""
 
     settings_class = MADDPGSettings
     member_class = _Actor
@@ -58,7 +58,7 @@ class MADDPG(Joint[MADDPGSettings]):
         return CentralCritics(space, self.action_space, self.settings.critic_hidden_sizes)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Equation 6. An absent agent's critic goes on, since it may come back or be paid later."""
+        """Return equation 6. An absent agent's critic goes on, since it may come back or be paid later."""
         now, later, agents = batch.obs["central"], batch.next_obs["central"], len(batch.action)
         with self.inference():
             next_actions = self._actions(self.target(batch.next_obs), batch.next_obs["masks"])
@@ -70,7 +70,7 @@ class MADDPG(Joint[MADDPGSettings]):
         return LossOutput(loss, {"vf_loss": loss, "mean_value": mean_value}, (q - y).abs().sum(1))
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Equation 5: each agent's own action is its policy's, and the others' are those of the buffer."""
+        """Return equation 5. Each agent's own action is its policy's, and the others' are from the buffer."""
         outputs, taken, central = self.model(batch.obs), self._taken(batch), batch.obs["central"]
         own = self._actions(outputs, batch.obs["masks"])
         q = self.model.central(central, [[*taken[:i], a, *taken[i + 1 :]] for i, a in enumerate(own)])
@@ -89,7 +89,7 @@ class MADDPG(Joint[MADDPGSettings]):
         return {"actor": self.model.members.parameters(), "critic": [critic]}
 
     def _actions(self, outputs: list[Tensor], masks: list[Tensor]) -> list[Tensor]:
-        """Differentiable. A choice is a one-hot sample, with the gradient of its Gumbel-softmax."""
+        """Return differentiable actions. A discrete one is one-hot, with its Gumbel-softmax's gradient."""
         actions = []
         for space, output, mask in zip(self.action_space, outputs, masks, strict=True):
             if options := spaces.options(space):

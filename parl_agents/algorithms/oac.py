@@ -19,7 +19,7 @@ from parl_agents.settings.off_policy import OACSettings
 
 @built_in
 class OAC(SAC):
-    """It learns as SAC does. Only the exploring policy differs."""
+    """OAC learns as SAC does. Only the exploring policy differs."""
 
     settings_class: type[Any] = OACSettings
     settings: OACSettings
@@ -32,7 +32,7 @@ class OAC(SAC):
 
 
 def upper_bound_gradient(model: nn.Layer, obs: Nest, loc: Tensor, beta: float) -> Tensor:
-    """Of Q_UB = μ_Q + β σ_Q at the action tanh(`loc`), by `loc`."""
+    """Differentiate Q_UB = μ_Q + β σ_Q at the action tanh(`loc`) by `loc`."""
     loc = loc.detach()
     loc.stop_gradient = False
 
@@ -46,6 +46,9 @@ def upper_bound_gradient(model: nn.Layer, obs: Nest, loc: Tensor, beta: float) -
 
 
 def optimistic_shift(gradient: Tensor, scale: Tensor, delta: float) -> Tensor:
-    """Proposition 1: the move of a Gaussian's mean, by a KL of `delta`, that most follows `gradient`."""
+    """Return the move of a Gaussian's mean, by a KL of `delta`, that most follows `gradient`.
+
+    This is proposition 1 of the paper.
+    """
     natural = scale.square() * gradient
     return math.sqrt(2 * delta) * natural / ((natural * gradient).sum(-1, keepdim=True).sqrt() + 1e-5)

@@ -1,4 +1,4 @@
-"""What all off-policy algorithms share: exploration by steps, a target network, and gradient steps."""
+"""The bases of the algorithms that learn from minibatches of stored transitions."""
 
 from __future__ import annotations
 
@@ -57,17 +57,17 @@ class TransitionLearner(Learner[_AnySettings]):
                 f"{type(self).__name__} needs a model with {method}, which {type(model).__name__} lacks."
             )
         self.updates = 0
-        """Calls of `train_step` so far, the present one included."""
+        """The number of calls of `train_step` so far, the present one included."""
         self._outputs: tuple[LossOutput, ...] = ()
 
     # What a subclass defines.
 
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
-        """The actions for a flat batch."""
+        """Return the actions for a flat batch: [N] discrete ones counted from 0, or [N, size] in a Box."""
         raise InputError(f"{type(self).__name__} needs a method select_action(obs, action_mask, greedy).")
 
     def train_step(self, batch: TransitionBatch) -> None:
-        """Learn from one minibatch, by `minimize`."""
+        """Learn from one minibatch, by calling `minimize`."""
         raise InputError(f"{type(self).__name__} needs a method train_step(batch).")
 
     def check_model(self, obs: Nest, batch: int) -> None:
@@ -77,11 +77,11 @@ class TransitionLearner(Learner[_AnySettings]):
 
     @functools.cached_property
     def target(self) -> TargetNetwork:
-        """It begins as the model is at the first update."""
+        """The target network. It begins as a copy of the model at the first update."""
         return TargetNetwork(self.model)
 
     def minimize(self, batch: Any, **losses: Loss) -> None:
-        """A step of each optimiser on its loss. All gradients are taken before any weight moves."""
+        """Step each named optimiser on its loss. All gradients are taken before any weight moves."""
         optimizers = self.engine.optimizers
         losses = {
             name: loss
@@ -128,7 +128,7 @@ class TransitionLearner(Learner[_AnySettings]):
             return self.select_action(obs, merge_time(action_mask), greedy).unsqueeze(0), state, {}
 
     def update(self, batch: Any) -> tuple[LossOutput, ...]:
-        """One `train_step`. Returns what its losses gave."""
+        """Run one `train_step`, and return the outputs of its losses."""
         self.updates, self._outputs = self.updates + 1, ()
         self.train_step(batch)
         return self._outputs
@@ -150,7 +150,7 @@ class TransitionLearner(Learner[_AnySettings]):
         super().set_weights({name: array for name, array in params.items() if name != _STEPS})
 
     def _recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
-        """A flat batch for the model's other methods, and the next state."""
+        """Return a flat batch for the model's other methods, and the next recurrent state."""
         if nests.leaves(state):
             obs, state = self.model.recall(obs, first, state)
         return merge_time(obs), state
@@ -178,7 +178,10 @@ class OffPolicy(TransitionLearner[_Settings]):
         return self.settings.compile is True or not is_long
 
     def recalled(self, batch: SequenceBatch) -> TransitionBatch:
-        """Its transitions, with `obs` as the model's memory gives it and `next_obs` as the target's does."""
+        """Return the transitions of these sequences.
+
+        Their `obs` are the features that the model's memory gives, and `next_obs` are those of the target's.
+        """
         burn_in = self.settings.burn_in
 
         def recall(model: Any, places: Tensor) -> Nest:
@@ -203,7 +206,7 @@ class OffPolicy(TransitionLearner[_Settings]):
         return self.recalled if isinstance(batch, SequenceBatch) else None
 
     def _burned_in(self, model: Any, batch: SequenceBatch) -> Nest:
-        """The stored state, brought up to date without a gradient (Kapturowski et al., 2019)."""
+        """Bring the stored recurrent state up to date, without a gradient (Kapturowski et al., 2019)."""
 
         def chosen(new: Tensor, stored: Tensor) -> Tensor:
             burns_in = batch.burns_in.reshape([-1] + [1] * (new.ndim - 1)).expand(new.shape)
@@ -229,16 +232,22 @@ class OffPolicy(TransitionLearner[_Settings]):
 
 @built_in
 class Joint(OffPolicy[_JointSettings]):
-    """Learns from transitions of the whole team, and never acts. A subclass defines `central_network`.
+    """The base of centralised training with decentralised execution: one learner for a team's policies.
 
-    In a batch, `obs` is as `JointModel` describes it, `reward` is [B, N], and `action` has an entry for each
-    agent. Continuous actions lie between -1 and 1.
+    It learns from transitions of the whole team, and never acts. A subclass names its `member_class`, and
+    defines `central_network` and `train_step`. In a batch, `obs` is as `JointModel` describes it, `reward` is
+    [B, N], and `action` has an entry for each agent. Continuous actions lie between -1 and 1.
+
+    Args:
+        model: The policies' models.
+        central_space: The space of what the central network sees.
+        action_space: The action space of each agent.
     """
 
     family = "parl_agents.families:JointFamily"
     model_class = MemberModel
     member_class: ClassVar[type[OffPolicy[Any]]]
-    """What each policy acts by, on its own observation."""
+    """The algorithm that each policy acts by, on its own observation."""
 
     def __init__(self, model: JointModel, central_space: Any, action_space: Tuple, **settings: Any) -> None:
         super().__init__(model, **settings)
@@ -247,11 +256,12 @@ class Joint(OffPolicy[_JointSettings]):
 
     @classmethod
     def member(cls, model: nn.Layer, **settings: Any) -> OffPolicy[Any]:
+        """Build the algorithm that one policy acts by, from those of the settings that it has."""
         known = cls.member_class.settings_class.model_fields
         return cls.member_class(model, **{name: settings[name] for name in settings.keys() & known})
 
     def central_network(self, space: Any) -> nn.Layer:
-        """What only training needs. It takes elements of `space`."""
+        """Build the network that only training needs. It takes elements of `space`."""
         raise NotImplementedError
 
     def _is_compilable(self) -> bool:
@@ -260,16 +270,20 @@ class Joint(OffPolicy[_JointSettings]):
 
 @built_in
 class ContinuousActorCritic(OffPolicy[_ControlSettings]):
-    """For the model, actions lie between -1 and 1, as in PARL. Here they meet the space's own bounds."""
+    """The base of SAC and TD3, which have an actor and Q-networks.
+
+    For the model, actions lie between -1 and 1, as in PARL. This class maps them to the space's bounds.
+    """
 
     model_methods = ("policy(obs)", "value(obs, action)", "get_actor_params()", "get_critic_params()")
     optimizer_names = ("actor", "critic")
 
     def predict(self, obs: Nest) -> Tensor:
-        """The greedy actions."""
+        """Return the greedy actions."""
         raise NotImplementedError
 
     def explore(self, obs: Nest) -> Tensor:
+        """Return the actions of the exploring policy."""
         raise NotImplementedError
 
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
@@ -285,14 +299,14 @@ class ContinuousActorCritic(OffPolicy[_ControlSettings]):
         return middle + radius * action
 
     def unit_action(self, action: Tensor) -> Tensor:
-        """From the space's bounds, which a batch has, to the model's -1 and 1."""
+        """Map actions from the space's bounds, which a batch has, to the model's -1 and 1."""
         if self._bounds is None:
             return action
         middle, radius = map(constant, self._bounds)
         return (action - middle) / radius
 
     def bellman_error(self, batch: TransitionBatch, y: Tensor) -> LossOutput:
-        """The sum over the critics of half their mean squared errors against the targets `y`."""
+        """Return the sum over the critics of half their mean squared errors against the targets `y`."""
         if list(y.shape) != list(batch.reward.shape):
             raise InputError(
                 f"The targets y have shape {list(y.shape)}; expected {list(batch.reward.shape)}."
@@ -316,16 +330,17 @@ class ContinuousActorCritic(OffPolicy[_ControlSettings]):
             check_shape("values", value, [batch, 1], [batch])
 
     def check_policy(self, output: Any, shape: list[int]) -> None:
+        """Refuse an output of the model's `policy` that does not fit actions of this shape."""
         check_shape("actions", output, shape)
 
 
 def q_values(model: Any, obs: Nest, action: Tensor) -> list[Tensor]:
-    """Each critic's, as [N]."""
+    """Return each critic's values, as [N]."""
     return [value.flatten() for value in nests.leaves(model.value(obs, action))]
 
 
 def min_q(model: Any, obs: Nest, action: Tensor) -> Tensor:
-    """Clipped double Q-learning: the minimum counters overestimation."""
+    """Return the lowest of the critics' values, which counters overestimation (clipped double Q-learning)."""
     return functools.reduce(paddle.minimum, q_values(model, obs, action))
 
 

@@ -1,4 +1,4 @@
-"""What the algorithms that learn from a dataset share."""
+"""The bases of the algorithms that learn from a dataset."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from parl_agents.settings.offline import OfflineSettings
 
 @built_in
 class Offline(TransitionLearner[Any]):
-    """A subclass defines `select_action` and `objectives`."""
+    """The base of offline algorithms. A subclass defines `select_action` and `objectives`."""
 
     settings_class: type[Any] = OfflineSettings
     family = "parl_agents.families:OfflineFamily"
 
     def objectives(self) -> dict[str, Loss]:
-        """By optimiser, its loss."""
+        """Return the loss of each optimiser, by its name."""
         raise InputError(f"{type(self).__name__} needs a method objectives().")
 
     @property
@@ -42,7 +42,7 @@ class Offline(TransitionLearner[Any]):
         self.after_step()
 
     def validate(self, batch: TransitionBatch) -> dict[str, float]:
-        """The sum of the losses, and their metrics, on transitions that are not learned from."""
+        """Return the sum of the losses, and their metrics, on held-out transitions."""
         with self.inference():
             given = [loss(batch) for loss in self.objectives().values()]
         found = [LossOutput(*one) if isinstance(one, tuple) else LossOutput(one) for one in given]
@@ -56,10 +56,10 @@ class Offline(TransitionLearner[Any]):
 
 @built_in
 class Imitation(PolicyLearner[Any], Offline):
-    """Its policy, which is of PPO's form, raises the likelihood of the data's actions."""
+    """The base of BC and IQL, whose policy has PPO's form and raises the likelihood of the data's actions."""
 
     def log_prob(self, batch: TransitionBatch) -> Tensor:
-        """log π(a | s) among the allowed actions, as [N]."""
+        """Return log π(a | s) among the allowed actions, as [N]."""
         obs, action, mask = nests.map_leaves(
             lambda leaf: leaf.unsqueeze(0), (batch.obs, batch.action, batch.mask)
         )

@@ -1,4 +1,4 @@
-"""What all on-policy algorithms share: acting, evaluating a rollout, and the loop over its minibatches."""
+"""The base of on-policy algorithms: acting, evaluating a rollout, and the loop over its minibatches."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ machinery(Distribution)
 
 @dataclass
 class Batch:
-    """Steps [T, B] whose advantages and value targets are known."""
+    """Holds steps [T, B] whose advantages and value targets are known."""
 
     obs: Nest
     first: Tensor
@@ -71,7 +71,7 @@ class Batch:
 
 
 class ActionEvaluation(NamedTuple):
-    """What the current weights say of steps [T, B] that were taken."""
+    """Holds what the current weights say of steps [T, B] that were taken."""
 
     policy: Distribution
     log_prob: Tensor
@@ -82,13 +82,13 @@ class ActionEvaluation(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What a model's `auxiliary_losses` is given: [T, B, ...], and the state before them."""
+    """What a model's `auxiliary_losses` gets: steps [T, B, ...], and the recurrent state before them."""
 
     obs: Nest
     first: Tensor
     action: Nest
     reward: Tensor | None
-    """None in a batch that the user collected."""
+    """This is None in a batch that the user collected."""
     state: Nest
 
 
@@ -175,10 +175,12 @@ class OnPolicy(PolicyLearner[_Settings]):
 
     @property
     def needs_critic(self) -> bool:
+        """Whether a model without `value` is refused."""
         return True
 
     @scheduled
     def entropy_coeff(self) -> float:
+        """The weight of the entropy bonus now, after its schedule."""
         return self.settings.entropy_coeff * schedules.factor(self.settings.entropy_schedule, self.progress)
 
     def scheduled(self) -> dict[str, float]:
@@ -187,14 +189,15 @@ class OnPolicy(PolicyLearner[_Settings]):
     # What a subclass defines.
 
     def loss(self, batch: Any) -> LossOutput:
+        """Return the loss on one of the `batches`. `mean_loss` builds that from a loss for each step."""
         raise InputError(f"{type(self).__name__} needs a method loss(batch).")
 
     def batches(self, rollout: Any) -> Iterable[Any]:
-        """What `loss` is computed on, one gradient step each."""
+        """Return the batches that `loss` is computed on, with one gradient step for each."""
         return [rollout]
 
     def stops_early(self, output: LossOutput, batch: Any) -> bool:
-        """Whether the update ends after the step on this loss."""
+        """Return whether the update ends after the step on this batch."""
         return False
 
     # The parts of a loss.
@@ -225,10 +228,11 @@ class OnPolicy(PolicyLearner[_Settings]):
         return Transitions(v_tm1, v_t, rollout.reward, rollout.terminated, rollout.truncated)
 
     def normalized(self, advantages: Tensor, valid: Tensor) -> Tensor:
-        """If the settings say so: less their mean over the valid steps, and over their running spread.
+        """Standardise the advantages over the valid steps, if `normalize_advantages` is set.
 
-        A batch's own spread would shrink just those batches that hold a rare large reward, and the policy
-        would no longer go by expected return. It serves only until there is a running one.
+        The divisor is their running spread. A batch's own spread would shrink just those batches that hold a
+        rare large reward, and the policy would no longer go by expected return. It serves only until there is
+        a running one.
         """
         if not self.settings.normalize_advantages:
             return advantages
@@ -237,7 +241,7 @@ class OnPolicy(PolicyLearner[_Settings]):
         return losses.standardize(advantages, losses.mean_weights(valid), self.advantage_spread)
 
     def advantage_terms(self, advantages: Tensor) -> dict[str, Tensor]:
-        """The metrics from which `normalized` learns the running spread."""
+        """Return the metrics from which `normalized` learns the running spread."""
         if not self.settings.normalize_advantages:
             return {}
         return {"advantage": advantages, "squared_advantage": advantages.square()}
@@ -252,6 +256,7 @@ class OnPolicy(PolicyLearner[_Settings]):
             self.advantage_spread = min(spread, _MOST_GROWTH * earlier) if earlier > 0 else spread
 
     def entropy_bonus(self, entropy: Tensor) -> Tensor | float:
+        """Return the entropy times `entropy_coeff`."""
         coeff = self.entropy_coeff
         return 0.0 if isinstance(coeff, (int, float)) and not coeff else coeff * entropy
 
@@ -263,7 +268,15 @@ class OnPolicy(PolicyLearner[_Settings]):
         targets: Tensor | None = None,
         **terms: Tensor,
     ) -> LossOutput:
-        """The mean of `total` [T, B] and of the model's own losses over the valid steps, with metrics."""
+        """Average a loss for each step over the valid steps, together with the model's auxiliary losses.
+
+        Args:
+            total: The loss of each step, as [T, B].
+            new: What `evaluate_actions` returned.
+            valid: Marks the steps that count.
+            targets: The value targets, from which the explained variance is reported.
+            terms: Further metrics.
+        """
         if list(total.shape) != list(valid.shape):
             raise InputError(
                 f"mean_loss takes a loss for each step, {list(valid.shape)}, not {list(total.shape)}."
@@ -275,7 +288,7 @@ class OnPolicy(PolicyLearner[_Settings]):
     def policy_gradient_loss(
         self, new: ActionEvaluation, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
     ) -> LossOutput:
-        """The actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` gives the metric `kl`."""
+        """Return the actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` adds the metric `kl`."""
         pi_loss = losses.policy_gradient(new.log_prob, self.normalized(estimate.advantages, valid))
         vf_loss = losses.value_error(new.values, estimate.targets)
         entropy = new.policy.entropy()
@@ -288,7 +301,7 @@ class OnPolicy(PolicyLearner[_Settings]):
     # The update.
 
     def update(self, rollout: Any) -> dict[str, float]:
-        """Learn from a rollout. Returns the means of the metrics over its gradient steps."""
+        """Learn from a rollout, and return the means of the metrics over its gradient steps."""
         with self._learning_from(rollout):
             return self._descend(self.loss, self.batches(rollout))
 
@@ -298,7 +311,7 @@ class OnPolicy(PolicyLearner[_Settings]):
             return self._descend(self._loss_on_batch, [batch])
 
     def rollout_gradient(self, rollout: Rollout) -> tuple[np.ndarray, dict[str, float]]:
-        """For an actor that sends the gradient of `loss`, and its metrics, in place of a rollout."""
+        """Return the gradient of `loss` and its metrics, which an asynchronous actor sends."""
         with self.updating(), self._in_its_mode():
             [(output, gradient)] = self.gradients(self._of_fixed_form(rollout), model=self.loss)
         return gradient.numpy(), means([output], [rollout.valid.numpy()])
@@ -352,7 +365,7 @@ class OnPolicy(PolicyLearner[_Settings]):
         return self.learns_in_eval_mode and is_idle
 
     def _final_values(self, rollout: Rollout) -> Tensor | None:
-        """[T, B]: at each truncated step, the value of the episode's true last observation."""
+        """Return, as [T, B], the value of the episode's true last observation at each truncated step."""
         if rollout.final_obs is None:
             return rollout.extras.get("final_value")
         where = rollout.truncated.nonzero()
@@ -362,7 +375,7 @@ class OnPolicy(PolicyLearner[_Settings]):
         return paddle.scatter_nd(where, final[0], rollout.truncated.shape)
 
     def _of_fixed_form(self, batch: Any) -> Any:
-        """A graph is for one set of shapes, and the number of truncated steps varies."""
+        """Replace a rollout's final observations, whose number varies, by their values, for a graph."""
         if not (self.engine.compiles and isinstance(batch, Rollout) and self.suits_a_graph(batch)):
             return batch
         final = self._final_values(batch) if self.network.has_critic else None
@@ -372,13 +385,16 @@ class OnPolicy(PolicyLearner[_Settings]):
 
 
 def _acted_on(steps: Rollout | Batch) -> tuple[Nest, Tensor, Tensor | None]:
-    """The observations, `first` and the masks, without a rollout's last row."""
+    """Return the observations, `first` and the masks, without a rollout's last row."""
     parts = steps.obs, steps.first, steps.action_mask
     return nests.index(parts, slice(-1)) if isinstance(steps, Rollout) else parts
 
 
 def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
-    """Minibatches of about `size` steps, which hold each step once. With memory, whole sequences."""
+    """Yield minibatches of about `size` steps, which hold each step once.
+
+    With a recurrent state, each sequence stays whole.
+    """
     steps, columns = batch.valid.shape
     if size is None or size >= steps * columns:
         yield batch
@@ -393,7 +409,7 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
 
 
 def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
-    """Rollouts of about `size` steps, which hold each column once."""
+    """Yield rollouts of about `size` steps, which hold each column once."""
     steps, columns = rollout.reward.shape
     if size is None or size >= steps * columns:
         yield rollout
@@ -406,12 +422,12 @@ def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
 
 
 def _groups(count: int, size: int) -> list[np.ndarray]:
-    """A random order of `count` items, in groups that differ by at most one item."""
+    """Shuffle `count` indices, and cut them into groups whose sizes differ by at most one."""
     return np.array_split(paddle.randperm(count).numpy(), -(-count // max(1, size)))
 
 
 def _pieces(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
-    """Groups of rows as [1, N, ...]: in the fewest operations if `x` is small, else in the fewest copies."""
+    """Return groups of rows as [1, N, ...], with few operations if `x` is small and few copies if not."""
     if x.size > _LARGE:
         return (_picker(group, 0)(x).unsqueeze(0) for group in groups)
     ordered = _picker(np.concatenate(groups), 0)(x).unsqueeze(0)
@@ -430,7 +446,7 @@ def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:
 
 
 def mean_scale(dist_params: Nest, valid: Any) -> dict[str, float]:
-    """The mean standard deviation of a policy's Gaussians, if it has any."""
+    """Return the mean standard deviation of a policy's Gaussians as a metric, if it has any."""
     parameters = nests.named_leaves(dist_params, "")
     scales = [
         np.asarray(one)[np.asarray(valid)] for name, one in parameters.items() if name.endswith("/scale")

@@ -1,6 +1,6 @@
-"""PARL's constructors and flat calls for A2C and IMPALA.
+"""PARL's calls on flat batches, which A2C and IMPALA have as methods.
 
-In those calls losses are sums, not means, and the entropy coefficient is negative.
+In these calls losses are sums, not means, and the entropy coefficient is negative.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from parl_agents.models.distributions import Categorical, Distribution
 
 
 class SummedLoss(NamedTuple):
+    """Holds the terms of a loss, each summed over the batch."""
+
     total_loss: Tensor
     pi_loss: Tensor
     vf_loss: Tensor
@@ -33,7 +35,7 @@ def learn_a2c(
     learning_rate: float,
     entropy_coeff: float,
 ) -> SummedLoss:
-    """One step on summed losses, with a negative `entropy_coeff`."""
+    """Take one step of A2C on summed losses, with a negative `entropy_coeff`."""
 
     def loss(no_batch: None) -> SummedLoss:
         policy, values, *_ = algorithm.network.unroll(*_as_one_step(algorithm, obs))
@@ -44,20 +46,23 @@ def learn_a2c(
 
 
 def prob_and_value(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the probabilities of the actions, and the values."""
     policy, values, *_ = algorithm.network.unroll(*_as_one_step(algorithm, obs))
     return Categorical(policy.parameters()["logits"][0]).probs(), values[0]
 
 
 def predict(algorithm: OnPolicy[Any], obs: Tensor) -> Tensor:
+    """Return the greedy actions."""
     return choice(algorithm, obs).mode()
 
 
 def value(algorithm: OnPolicy[Any], obs: Tensor) -> Tensor:
+    """Return the critic's values."""
     return algorithm.network.values(*_as_one_step(algorithm, obs))[0]
 
 
 def sample(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor]:
-    """The probabilities and the logits."""
+    """Return the probabilities of the actions, and their logits."""
     policy = choice(algorithm, obs)
     return policy.probs(), policy.logits
 
@@ -72,9 +77,9 @@ def learn_impala(
     learning_rate: float,
     entropy_coeff: float,
 ) -> tuple[SummedLoss, Tensor]:
-    """One step on sequences laid end to end, each of whose last steps only bootstraps.
+    """Take one step of IMPALA on sequences laid end to end. The last step of each only bootstraps.
 
-    Losses are sums, and `entropy_coeff` is negative. Gives them, and the mean KL(target ‖ behaviour).
+    Losses are sums, and `entropy_coeff` is negative. It returns them, and the mean KL(target ‖ behaviour).
     """
     length = algorithm.sample_batch_steps
     if length is None or length < 2 or len(obs) % length:
@@ -103,19 +108,19 @@ def learn_impala(
 
 
 def choice(algorithm: OnPolicy[Any], obs: Tensor) -> Categorical:
-    """The policy's one choice for each of a flat batch of observations."""
+    """Return the policy's distribution of one discrete action, for a flat batch of observations."""
     with algorithm.engine.running(training=algorithm.model.training):
         policy = algorithm.network.policy(*_as_one_step(algorithm, obs)).policy
     return Categorical(policy.parameters()["logits"][0])
 
 
 def given(**arguments: Any) -> dict[str, Any]:
-    """Those of PARL's positional arguments that the caller passed."""
+    """Return those of PARL's positional arguments that the caller passed."""
     return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _as_one_step(algorithm: OnPolicy[Any], obs: Tensor) -> tuple[Tensor, Tensor, Any]:
-    """A flat batch of observations as the arguments of an unroll."""
+    """Turn a flat batch of observations into the arguments of an unroll."""
     return obs.unsqueeze(0), paddle.ones([1, len(obs)], "bool"), algorithm.network.initial_state(len(obs))
 
 
@@ -134,7 +139,7 @@ def _summed(
 
 
 def _step(algorithm: OnPolicy[Any], loss: Callable[[None], Any], learning_rate: float) -> list[Tensor]:
-    """Follow the first of the terms that `loss` gives."""
+    """Minimise the first of the terms that `loss` returns by one step, and return all of them."""
     with algorithm.updating():
         terms, gradient = algorithm.engine.value_and_grad(loss, "model", tuple)(None)
         algorithm.engine.optimizers["model"].step(gradient, float(learning_rate))

@@ -21,10 +21,10 @@ _MOST_IMPORTANCE = 2.0
 
 @built_in
 class PPO(OnPolicy[PPOSettings]):
-    """π_old is the policy at the update's start.
+    """PPO takes several epochs of minibatch steps on each rollout. π_old is the policy at the update's start.
 
-    Where the acting policy μ was older than that, importance weights π_old / μ make up the difference,
-    as in the decoupled objective of Hilton et al. (2022). Without lag they are 1.
+    Where the acting policy μ was older than that, importance weights π_old / μ make up the difference, as in
+    the decoupled objective of Hilton et al. (2022). Without lag they are 1.
     """
 
     settings_class = PPOSettings
@@ -32,7 +32,7 @@ class PPO(OnPolicy[PPOSettings]):
     records_values = True
 
     def loss(self, batch: Batch) -> LossOutput:
-        """Equation 9, negated."""
+        """Return the objective of equation 9, negated."""
         s, old, new = self.settings, batch.old, self.evaluate_actions(batch)
 
         log_ratio = new.log_prob - old["log_prob"]
@@ -57,7 +57,7 @@ class PPO(OnPolicy[PPOSettings]):
         return self.mean_loss(total, new, batch.valid, batch.targets, **terms)
 
     def estimate(self, rollout: Rollout, is_current: bool) -> Batch:
-        """Advantages by GAE (equation 11), and what π_old says of each step."""
+        """Return the steps with their advantages by GAE (equation 11), and what π_old says of each."""
         with self.inference():
             if is_current and "value" in rollout.extras:  # A pass through the model would say the same.
                 log_prob, values = rollout.extras["log_prob"], rollout.extras["value"]
@@ -72,7 +72,7 @@ class PPO(OnPolicy[PPOSettings]):
         return Batch(*taken, advantages, targets, mask, old, rollout.state, rollout.reward)
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
-        """Algorithm 1: several epochs of minibatches."""
+        """Yield several epochs of minibatches, as in algorithm 1."""
         s = self.settings
         batch = self.estimate(rollout, rollout.is_current) if isinstance(rollout, Rollout) else rollout
         for epoch in range(s.epochs):

@@ -26,7 +26,10 @@ class _Member(DQN):
 
 @built_in
 class QMIX(Joint[QMIXSettings]):
-    """Q_tot rises with each agent's Q_a, so the team is greedy where each is. Its reward is their mean."""
+    """QMIX's Q_tot rises with each agent's Q_a, so the team is greedy where each agent is.
+
+    The team's reward is the mean of the agents' rewards.
+    """
 
     settings_class = QMIXSettings
     member_class = _Member
@@ -38,7 +41,7 @@ class QMIX(Joint[QMIXSettings]):
         return Mixer(space, len(self.action_space), s.mixer_size) if s.mixer == "qmix" else Sum()
 
     def loss(self, batch: TransitionBatch) -> LossOutput:
-        """Equation 6, with double Q-learning."""
+        """Return the loss of equation 6, with double Q-learning."""
         with self.inference():
             next_q = self.target(batch.next_obs)
             picking = self.model(batch.next_obs) if self.settings.double else next_q
@@ -56,5 +59,5 @@ class QMIX(Joint[QMIXSettings]):
 
 
 def _q_tot(model: Any, q: list[Tensor], obs: Nest) -> Tensor:
-    """An absent agent adds nothing."""
+    """Mix the agents' values. An absent agent adds nothing."""
     return model.central(paddle.stack(q, 1) * obs["central"]["present"], obs["central"])

@@ -13,7 +13,7 @@ from parl_agents.settings.algorithms import REINFORCESettings
 
 @built_in
 class REINFORCE(OnPolicy[REINFORCESettings]):
-    """The discounted return is GAE with λ = 1. Without a baseline every value is zero."""
+    """REINFORCE follows the discounted return, which is GAE with λ = 1. Without a baseline, values are 0."""
 
     settings_class = REINFORCESettings
     compilable = True

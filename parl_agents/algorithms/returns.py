@@ -19,6 +19,8 @@ __all__ = ["Estimate", "Transitions", "gae", "vtrace"]
 
 
 class Transitions(NamedTuple):
+    """Holds the values, rewards and episode ends of steps [T, B], as the module's docstring names them."""
+
     v_tm1: Tensor
     v_t: Tensor
     r_t: Tensor
@@ -27,6 +29,8 @@ class Transitions(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """Holds the advantages and the value targets of steps [T, B]."""
+
     advantages: Tensor
     targets: Tensor
     """What `v_tm1` should be."""
@@ -34,7 +38,7 @@ class Estimate(NamedTuple):
 
 @paddle.no_grad()
 def gae(steps: Transitions, gamma: float, lambda_: float) -> Estimate:
-    """Generalised advantage estimation (Schulman et al., 2016, equation 16)."""
+    """Estimate generalised advantages (Schulman et al., 2016, equation 16)."""
     advantages = in_numpy(_discounted_sums, _td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps))
     return Estimate(advantages, steps.v_tm1 + advantages)
 
@@ -48,7 +52,16 @@ def vtrace(
     clip_rho: float = 1.0,
     clip_pg_rho: float = 1.0,
 ) -> Estimate:
-    """V-trace (Espeholt et al., 2018, equation 1 and remark 2). `log_rho_tm1` is log(π / μ)."""
+    """Estimate by V-trace (Espeholt et al., 2018, equation 1 and remark 2).
+
+    Args:
+        steps: The values and rewards.
+        log_rho_tm1: log(π / μ) of each action, where μ is the policy that acted.
+        gamma: The discount factor.
+        lambda_: The further decay of the trace, as in GAE.
+        clip_rho: The cap on the importance weights of the value targets.
+        clip_pg_rho: The cap on those of the advantages.
+    """
     assert log_rho_tm1.shape == steps.r_t.shape
     rho = log_rho_tm1.exp()
     td_errors, decay = _td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps)
@@ -69,7 +82,7 @@ def _goes_on(steps: Transitions) -> Tensor:
 
 
 def _discounted_sums(terms: np.ndarray, decay: np.ndarray) -> np.ndarray:
-    """y[t] = terms[t] + decay[t] * y[t + 1]."""
+    """Return y, where y[t] = terms[t] + decay[t] * y[t + 1]."""
     sums = terms.copy()
     for t in reversed(range(len(sums) - 1)):
         sums[t] += decay[t] * sums[t + 1]

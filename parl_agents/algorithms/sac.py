@@ -22,7 +22,7 @@ from parl_agents.settings.off_policy import SACSettings
 
 @built_in
 class SAC(ContinuousActorCritic[SACSettings]):
-    """The model's `policy(obs)` gives the mean and the log scale of a Gaussian, whose tanh is the action."""
+    """SAC's `model.policy(obs)` gives the mean and the log scale of a Gaussian, whose tanh is the action."""
 
     settings_class = SACSettings
     model_class = SACModel
@@ -36,11 +36,12 @@ class SAC(ContinuousActorCritic[SACSettings]):
 
     @property
     def alpha(self) -> Tensor:
+        """The temperature α, without a gradient."""
         return self.log_temperature.detach().exp()
 
     @property
     def entropy_coeff(self) -> float:
-        """α, for a callback to read or set."""
+        """The temperature α as a number, which a callback can read or set."""
         return self.alpha.item()
 
     @entropy_coeff.setter
@@ -48,11 +49,11 @@ class SAC(ContinuousActorCritic[SACSettings]):
         self.log_temperature.set_value(paddle.full([1], math.log(alpha)))
 
     def sample_action(self, obs: Nest) -> tuple[Tensor, Tensor]:
-        """By the reparameterisation trick, with its log density."""
+        """Sample an action by the reparameterisation trick, and return it with its log density."""
         return squashed_sample(*self.model.policy(obs))
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """J_Q, equations 3 and 5."""
+        """Return J_Q, equations 3 and 5."""
         with self.inference():
             action, log_prob = self.sample_action(batch.next_obs)
             soft_value = losses.soft_value(min_q(self.target, batch.next_obs, action), log_prob, self.alpha)
@@ -60,7 +61,7 @@ class SAC(ContinuousActorCritic[SACSettings]):
         return self.bellman_error(batch, y)
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
-        """J_π, equation 9. It shares its sample, and its optimiser, with J_α."""
+        """Return J_π, equation 9, plus J_α, with which it shares its sample and its optimiser."""
         action, log_prob = self.sample_action(batch.obs)
         alpha, entropy = self.alpha, -log_prob.mean()
         pi_loss = -losses.soft_value(min_q(self.model, batch.obs, action), log_prob, alpha).mean()
@@ -68,13 +69,13 @@ class SAC(ContinuousActorCritic[SACSettings]):
         return LossOutput(loss, {"pi_loss": pi_loss, "entropy": entropy, "temperature": alpha})
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
-        """J_α, equation 18, in log α: the temperature rises while the entropy is below its target."""
+        """Return J_α, equation 18, in log α. The temperature rises while the entropy is below its target."""
         target = self.settings.target_entropy
         target = -self.action_size if target is None else target
         return losses.temperature_loss(self.log_temperature, entropy, target)
 
     def train_step(self, batch: TransitionBatch) -> None:
-        """Algorithm 1, but with all gradients at the same weights, so that each can have a core."""
+        """Follow algorithm 1, but take all gradients at the same weights, so that each can have a core."""
         if self.updates % self.settings.policy_delay == 0:
             self.minimize(batch, critic=self.critic_loss, actor=self.actor_loss)
         else:

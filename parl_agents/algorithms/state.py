@@ -1,4 +1,8 @@
-"""An algorithm's own attributes, and what has changed in its model beside the weights, as named arrays."""
+"""Saves an algorithm's state beside the weights as named arrays, and restores it.
+
+That state is the optimisers' accumulators, the algorithm's attributes, and whatever has changed in the
+model's Python values and kinds of layer.
+"""
 
 from __future__ import annotations
 
@@ -52,12 +56,15 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
 }
-"""For each kind of generator of random numbers, what gets its state and what sets it."""
+"""The getter and the setter of the state, for each kind of random generator."""
 
 
 @machinery
 class Attributes:
-    """It is made once the algorithm is complete, and compares later values with those of that moment."""
+    """Saves and restores the attributes of an algorithm and of the user's layers in its model.
+
+    It is made once the algorithm is complete, and compares later values with those of that moment.
+    """
 
     def __init__(self, algorithm: Any) -> None:
         self._algorithm = algorithm
@@ -67,7 +74,7 @@ class Attributes:
         self._unchanged = self._encoded(self._python_values() | self._in_model())
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """The algorithm's numbers, arrays, tensors and layers."""
+        """Return the algorithm's numbers, arrays, tensors and layers."""
         found: dict[str, np.ndarray] = {}
         for name, value in self._of_algorithm().items():
             if isinstance(value, nn.Layer):
@@ -81,7 +88,10 @@ class Attributes:
         return found
 
     def others(self, left_out: Collection[str]) -> dict[str, np.ndarray]:
-        """The algorithm's other attributes, for a checkpoint. One that a resume would lose is refused."""
+        """Return the algorithm's other attributes as JSON. Raise an error if a resume would lose one.
+
+        `left_out` names those that the user's `get_state` saves.
+        """
         kind, saved = type(self._algorithm), self._saved_ids()
         try:
             for name, value in self._of_algorithm().items():
@@ -101,7 +111,10 @@ class Attributes:
             ) from None
 
     def changes(self, with_algorithm: bool = False, left_out: Collection[str] = ()) -> dict[str, np.ndarray]:
-        """What a new agent would lack: the Python values that have ever changed, and new kinds of layer."""
+        """Return what a new agent would lack: Python values that have changed, and new kinds of layer.
+
+        The algorithm's own values are included only `with_algorithm`, and never those that are `left_out`.
+        """
         encoded = self._encoded(self._in_model() | (self._python_values(left_out) if with_algorithm else {}))
         self._unchanged = {key: one for key, one in self._unchanged.items() if encoded.get(key, one) == one}
         found = {_JSON + key: _as_array(one) for key, one in encoded.items() if key not in self._unchanged}
@@ -122,7 +135,7 @@ class Attributes:
         self._kinds = None  # The run's first model may still be the one that its config names.
 
     def take(self, arrays: Mapping[str, np.ndarray], resuming: bool) -> None:
-        """Take what the methods above gave. Other keys are passed over.
+        """Restore what the methods above returned, and ignore other keys.
 
         Only a resumed run changes objects in place, as a global may be shared with an agent that is learning.
         """
@@ -172,7 +185,7 @@ class Attributes:
         return dict(modes.named_layers(self._algorithm.model))
 
     def _present_kinds(self) -> dict[str, str]:
-        """Of the model's layers, and of the functions that it holds, such as an activation."""
+        """Name the class of each of the model's layers, and each function in it, such as an activation."""
         return {name: type(layer).__name__ for name, layer in self._layers().items() if name} | {
             key.removeprefix(_IN_MODEL).replace(":", ".").lstrip("."): value.__name__
             for key, value in self._in_model().items()
@@ -188,7 +201,7 @@ class Attributes:
         }
 
     def _encoded(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """As JSON, without caches that cannot be encoded. Each process keeps its own random numbers."""
+        """Encode values as JSON, except caches that cannot be. Each process keeps its own random numbers."""
         found, saved = {}, self._saved_ids() | self._values.generator_ids() if values else set()
         for key, value in values.items():
             with contextlib.suppress(Unsavable):
@@ -202,6 +215,7 @@ class Attributes:
 
 
 def under(state: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """Return the arrays whose keys begin with `prefix`, without that prefix."""
     return {key[len(prefix) :]: array for key, array in state.items() if key.startswith(prefix)}
 
 
@@ -221,26 +235,32 @@ def _is_array(value: Any) -> bool:
 
 
 class Unsavable(InputError):
-    """A value that a checkpoint cannot hold."""
+    """A checkpoint cannot hold this value."""
 
 
 class ValueEncoder:
-    """Encodes values by their paths. It is made from those that the constructor has set."""
+    """Turns lists, dicts and helper objects into JSON's types and back. Each value goes by its path.
+
+    No class is ever looked up by a stored name. So plain data are rebuilt, while any other object has to be
+    among `first`, the values that the constructor has set, and only its contents are stored.
+    """
 
     def __init__(self, first: Mapping[str, Any]) -> None:
         self._made: dict[str, Any] = {}
-        """By path, the objects that cannot be rebuilt from data."""
+        """The objects that the constructor made, by their paths."""
         for path, value in first.items():
             self._remember(value, path, set())
 
     def was_made(self, path: str) -> bool:
+        """Return whether the constructor made the object at this path."""
         return path in self._made
 
     def generator_ids(self) -> set[int]:
+        """Return the ids of the random generators that the constructor made."""
         return {id(one) for one in self._made.values() if type(one) in _GENERATORS}
 
     def encode(self, value: Any, path: str, saved: Collection[int] = (), depth: int = 0) -> Any:
-        """`value` in JSON's types. `saved` has the ids of the objects whose contents are left out."""
+        """Return `value` in JSON's types. `saved` has the ids of the objects that are saved elsewhere."""
         made = self._made.get(path, MISSING)
         # Text that the constructor sets may be a secret, and it will set it again.
         is_same_text = isinstance(value, str) and isinstance(made, str) and value == made
@@ -289,9 +309,10 @@ class ValueEncoder:
         raise Unsavable(f"{path.replace('/', '.')} is a {kind.__name__}, which a checkpoint cannot hold")
 
     def decode(self, encoded: Any, path: str, in_place: bool) -> Any:
-        """What `encode` was given. With `in_place`, the constructor's own objects get their contents back.
+        """Return the value that `encode` was given.
 
-        Whatever else refers to them then stays in step. That may be a global, which other agents read too.
+        With `in_place`, the constructor's own objects get their contents back, so whatever else refers to
+        them stays in step. That may be a global, which other agents read too.
         """
         if not isinstance(encoded, list):
             return encoded
@@ -344,7 +365,7 @@ class ValueEncoder:
 
 
 def _refilled(made: Any, value: Any) -> Any:
-    """`made` with the contents of `value`, if they fit into it."""
+    """Return `made` with the contents of `value` if they fit into it, and otherwise `value`."""
     if type(made) is not type(value) or getattr(made, "shape", None) != getattr(value, "shape", None):
         return value
     refill(made, parts(value) if is_helper(value) else value)
@@ -356,6 +377,7 @@ def _is_record(value: Any) -> bool:
 
 
 def optimizer_arrays(algorithm: Any, frozen_at_first: Collection[str]) -> dict[str, np.ndarray]:
+    """Return the optimisers' accumulators, and the `stop_gradient` flags that have changed."""
     accumulators = {
         f"{_OPTIMIZER}{optimizer}:{name}:{kind}": array
         for optimizer, by_parameter in algorithm.engine.get_state().items()
@@ -370,6 +392,7 @@ def optimizer_arrays(algorithm: Any, frozen_at_first: Collection[str]) -> dict[s
 
 
 def restore_optimizers(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
+    """Restore what `optimizer_arrays` returned. If it is another optimiser's state, warn and start anew."""
     for name, parameter in algorithm.model.named_parameters():
         parameter.stop_gradient = bool(state.get(_FROZEN + name, parameter.stop_gradient))
     states: dict[str, Any] = states_of_formats_1_and_2(state, algorithm.parameters_by_optimizer())

@@ -17,7 +17,7 @@ from parl_agents.settings.off_policy import TD3Settings
 
 @built_in
 class TD3(ContinuousActorCritic[TD3Settings]):
-    """The model's `policy(obs)` gives the action.
+    """TD3's `model.policy(obs)` gives the action.
 
     With one critic, no target noise and no delay, this is DDPG (Lillicrap et al., 2016).
     """
@@ -27,7 +27,7 @@ class TD3(ContinuousActorCritic[TD3Settings]):
     compilable = True
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Clipped double Q-learning (equation 10) with target policy smoothing (equation 14)."""
+        """Return the loss of clipped double Q-learning (equation 10) with a smoothed target (equation 14)."""
         s = self.settings
         with self.inference():
             action = losses.noisy(self.target.policy(batch.next_obs), s.target_noise, s.target_noise_clip)
@@ -35,13 +35,13 @@ class TD3(ContinuousActorCritic[TD3Settings]):
         return self.bellman_error(batch, y)
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
-        """The deterministic policy gradient, through the first critic."""
+        """Return the loss of the deterministic policy gradient, through the first critic."""
         action, q1 = self.model.policy(batch.obs), Hooks(self.model).Q1
         loss = -(q1(batch.obs, action) if q1 else q_values(self.model, batch.obs, action)[0]).mean()
         return LossOutput(loss, {"pi_loss": loss})
 
     def train_step(self, batch: TransitionBatch) -> None:
-        """Algorithm 1, with its delayed policy updates."""
+        """Follow algorithm 1, with its delayed policy updates."""
         self.minimize(batch, critic=self.critic_loss)
         if self.updates % self.settings.policy_delay == 0:
             self.minimize(batch, actor=self.actor_loss)

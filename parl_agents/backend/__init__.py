@@ -1,1 +1,1 @@
-"""All speed code, and the only user of Paddle's private API. Importing the package loads no Paddle."""
+"""Holds all speed code, and is the only user of Paddle's private API. Importing it loads no Paddle."""

@@ -1,4 +1,4 @@
-"""An algorithm's optimisers and compiled functions, which are made anew whenever its layers change."""
+"""Takes an algorithm's gradients, and keeps its optimisers and graphs in step with its layers."""
 
 from __future__ import annotations
 
@@ -121,11 +121,12 @@ class Engine(GraphCache):
         self._optimizers = None
 
     def running(self, training: bool) -> contextlib.AbstractContextManager[None]:
+        """Return a context with this algorithm's fast paths. Only `training` allows mixed precision."""
         return modes.running(modes.Mode(stock=self._compile is False, mixed=training))
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
-        """Made when they are first needed, which in most actors is never."""
+        """The optimisers by name. They are made when first needed, which in most actors is never."""
         if self._optimizers is None:
             with self.running(True):
                 self._optimizers = self._make_optimizers(self._states)
@@ -165,7 +166,7 @@ class Engine(GraphCache):
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """After an error, the owner's attributes are as before, and so is all that `snapshot` has seen."""
+        """After an error in this context, restore the owner's attributes and all that `snapshot` copied."""
         if self._undo is not None:  # Within another.
             yield
             return
@@ -189,17 +190,22 @@ class Engine(GraphCache):
             self._undo = [(one, one.detach().clone()) for one in memory_of(self.tensors()) + accumulators]
 
     def tensors(self) -> list[Tensor]:
+        """Return all the owner's parameters, buffers and loose tensors."""
         loose = [one for one in vars(self._owner).values() if isinstance(one, Tensor)]
         return modes.tensors_in(modes.layers_of(self._owner).values()) + loose
 
     def get_state(self, make: bool = True) -> dict[str, State]:
-        """By optimiser. That of a frozen parameter waits until it learns again."""
+        """Return each optimiser's state. That of a frozen parameter waits until it learns again.
+
+        Unless `make` is true, optimisers that have not been built yet stay so.
+        """
         live = self.optimizers if make else self._optimizers or {}
         return self._states | {
             key: {**self._states.get(key, {}), **one.get_state()} for key, one in live.items()
         }
 
     def set_state(self, states: Mapping[str, State]) -> None:
+        """Start the optimisers anew from these states."""
         self._states, self._optimizers, self._undo = dict(states), None, None
         self._clear()
 
@@ -213,7 +219,10 @@ class Engine(GraphCache):
 
 
 def _make_room(weights: int) -> None:
-    """Dropped engines lie in reference cycles, with megabytes that Python's collector does not count."""
+    """Collect garbage now and then.
+
+    Dropped engines lie in reference cycles, with megabytes that Python's collector does not count.
+    """
     global _new_weights
     if (_new_weights := _new_weights + weights) > _WEIGHTS_BETWEEN_COLLECTIONS + weights:
         _new_weights = weights
@@ -298,7 +307,7 @@ def _unchanged(value: Any) -> Any:
 
 
 def _dense(parameter: Tensor) -> Tensor | None:
-    """Its gradient. That of a sparse embedding has only the rows that were looked up."""
+    """Return a parameter's gradient. That of a sparse embedding has only the rows that were looked up."""
     if (gradient := parameter._grad_ivar()) is None or not gradient.is_selected_rows():
         return gradient
     whole = np.zeros(parameter.shape, np.float32)
@@ -308,7 +317,7 @@ def _dense(parameter: Tensor) -> Tensor | None:
 
 @contextlib.contextmanager
 def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """A gradient passes through their layers, and is not computed for them."""
+    """Let a gradient pass through these parameters' layers without computing it for them."""
     for parameter in parameters:
         parameter.stop_gradient = True
     try:

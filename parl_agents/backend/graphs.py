@@ -29,7 +29,7 @@ from parl_agents.backend.tensors import to_array, to_tensor, wrapped
 
 ARRAYS = (Tensor, np.ndarray)
 _MOST_GRAPHS = 6
-"""Of one function. Further shapes run eagerly, as recording takes as long as a hundred calls."""
+"""A function runs eagerly on further shapes, as recording takes as long as a hundred calls."""
 _MOST_OUTDATED = 4
 """A function runs eagerly once the Python values that it reads have outdated this many graphs."""
 _CPU = paddle.CPUPlace()
@@ -44,10 +44,15 @@ _FLAGS = {
 
 
 class Compiled:
-    """The graphs of `function`, one for each form of its arguments. It may read the attributes of `owner`.
+    """Keeps the graphs of a function, one for each form of its arguments.
 
-    Its results come as new arrays, but for the first `kept`, which are tensors that the next run writes over.
-    A new graph of a user's code has to give what the function gives eagerly, or what `eagerly` gives.
+    Args:
+        function: Takes and returns nests of tensors.
+        owner: The object whose layers and attributes the function may read.
+        name: What a warning calls the function.
+        kept: So many of the first results stay tensors, which the next run overwrites. The others are new
+            arrays.
+        eagerly: What a new graph of a user's code is checked against, if that is not `function` itself.
     """
 
     def __init__(
@@ -64,7 +69,7 @@ class Compiled:
         self._room = _MOST_GRAPHS
 
     def fed(self, *arguments: Any) -> Graph | None:
-        """A graph that is ready to run on these. None if the function has to run eagerly."""
+        """Return a graph that is ready to run on these arguments, or None if they need an eager call."""
         leaves: list[Any] = []
         form: list[Any] = [modes.current()]
         flatten(arguments, leaves, form)
@@ -93,7 +98,7 @@ class Compiled:
         return graph
 
     def _agrees(self, graph: Graph, arguments: Any, leaves: list[Any]) -> bool:
-        """Static mode differs in places, as in the class of a tensor and the order of random draws."""
+        """Compare the graph with eager Paddle, which differs in places such as the order of random draws."""
         with streams_preserved():
             graph.feed(leaves)
             graph.run()
@@ -106,6 +111,11 @@ class Compiled:
 
 
 class Graph:
+    """One recorded function, with its own executor. `feed` it, `run` it, and then take its `results`.
+
+    `leaves` and `form` are what `flatten` made of the arguments. The others are as for `Compiled`.
+    """
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -145,11 +155,12 @@ class Graph:
         self._sources = list(itertools.compress(self._sources, map(is_read.__getitem__, recording.sources)))
 
     def __del__(self) -> None:
-        """Paddle keeps every scope for good, with all results in it."""
+        """Free the scope, which Paddle would keep for good with all results in it."""
         self._executor = None
         self._scope._remove_from_pool()
 
     def feed(self, leaves: list[Any]) -> None:
+        """Hand the graph its arguments, and the present weights and attributes."""
         for entry in self._sources:
             slot, source, address = entry
             # A weight is lent again only if its memory has moved.
@@ -159,16 +170,17 @@ class Graph:
             _put(slot, leaves[i])
 
     def run(self) -> None:
-        """On any thread."""
+        """Run the graph, which any thread may do."""
         self._fetched = with_own_errors(self._executor.run, self._names, False)
 
     def results(self) -> Any:
+        """Return the results of the last run, in the form that the function gives them."""
         fetched = self._fetched._move_to_list()
         found = [*map(wrapped, fetched[: self._kept]), *[one.__array__() for one in fetched[self._kept :]]]
         return self._build([found[i] if row is None else found[i][row] for i, row in self._places])
 
     def _packed(self, outputs: list[Any], kept: int) -> list[Any]:
-        """Outputs of one shape and dtype as one stack, since each fetch costs as much as three operations."""
+        """Stack the outputs of one shape, since each fetch costs as much as three operations."""
         groups: dict[Any, dict[int, Any]] = {}
         keys = [
             i if i < kept or one.dtype != paddle.float32 else str(one.shape) for i, one in enumerate(outputs)
@@ -186,7 +198,7 @@ class Graph:
         ]
 
     def _compile(self, program: Any) -> Any:
-        """`Executor.run` would spend longer on its checks than on the graph."""
+        """Build a bare executor. `Executor.run` would spend longer on its checks than on the graph."""
         passes = paddle.pir.PassManager(3)
         for name in ("common_subexpression_elimination_pass", "dead_code_elimination_pass"):
             passes.add_pass(name, {})
@@ -206,7 +218,7 @@ def _is_near(found: Any, expected: Any, tolerance: float) -> bool:
 
 
 def _put(slot: Any, given: Any) -> int | None:
-    """Copy an array, or lend a tensor's memory. Gives the address of that, which the slot now holds."""
+    """Copy an array into an input, or lend it a tensor's memory and return that memory's address."""
     if isinstance(given, np.ndarray):
         slot.set(given, _CPU)
         return None
@@ -217,7 +229,7 @@ def _put(slot: Any, given: Any) -> int | None:
 
 @contextlib.contextmanager
 def _tuned() -> Iterator[None]:
-    """Sets the flags for this graph alone."""
+    """Set Paddle's flags for this graph alone."""
     flags = paddle.get_flags(list(_FLAGS))
     paddle.set_flags(_FLAGS)
     try:
@@ -228,7 +240,7 @@ def _tuned() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hides what Paddle says about static graphs, most of it from C++. One thread at a time."""
+    """Hide what Paddle says about static graphs, most of it from C++. One thread at a time gets in."""
     with _quiet, warnings.catch_warnings(), silent_logs(), open(os.devnull, "w") as nowhere:
         warnings.filterwarnings("ignore", "Tensor do not have 'place'")
         sys.stderr.flush()
@@ -242,7 +254,7 @@ def quiet() -> Iterator[None]:
 
 
 def flatten(branch: Any, leaves: list[Any], form: list[Any]) -> None:
-    """Collect the arrays, in the order of `builder`, and all else that a graph depends on."""
+    """Append a nest's arrays to `leaves`, in the order of `builder`, and all else in it to `form`."""
     if isinstance(branch, (tuple, list)):
         form.append(len(branch))
     else:
@@ -261,7 +273,7 @@ def flatten(branch: Any, leaves: list[Any], form: list[Any]) -> None:
 
 
 def builder(tree: Any, kind: Any, leaves: list[Any]) -> Callable[[Sequence[Any]], Any]:
-    """Collect the leaves of one kind. Gives what makes this tree with others in their places."""
+    """Append the leaves of one kind to `leaves`, and return what rebuilds the tree with other leaves."""
     if isinstance(tree, kind):
         leaves.append(tree)
         return operator.itemgetter(len(leaves) - 1)

@@ -1,4 +1,8 @@
-"""Drop-ins for `Linear` and `Conv2D` that are fast on a CPU."""
+"""Runs convolutions, linear layers and ReLUs on the CPU as one step of oneDNN, eagerly or in a graph.
+
+This module joins autograd or a graph, and shares a batch among the cores. `plans` chooses oneDNN's
+operations, and `dnnl` calls them.
+"""
 
 from __future__ import annotations
 
@@ -27,30 +31,32 @@ _CPU = paddle.CPUPlace()
 _LEAST_FOR_A_THREAD = 15e6
 """Fewer multiplications than these are over before a thread has woken."""
 _MOST_ROWS = 512
-"""Of a piece, so that large batches of any size share most of their plans."""
+"""A piece has at most this many rows, so that large batches of any size share most of their plans."""
 _MOST_IDLE_BYTES = 300e6
 
 
 class Fusable(nn.Layer):
-    """A layer with a `weight` and a `bias` that oneDNN can run."""
+    """The base of layers with a `weight` and a `bias` that oneDNN can run."""
 
     gains_alone = True
     bfloat16 = False
-    """Multiply in bfloat16 in training, if the CPU can."""
+    """Whether it multiplies in bfloat16 during training, if the CPU can."""
 
     def forward(self, x: Tensor) -> Tensor:
         fused = self.gains_alone and _fused([[self]], [x], called=self)
         return fused[0] if fused else self.stock(x)
 
     def stock(self, x: Tensor) -> Tensor:
+        """Compute the layer with Paddle's own operations."""
         raise NotImplementedError
 
     def spec(self) -> LayerSpec:
+        """Describe the layer to oneDNN."""
         raise NotImplementedError
 
 
 def affine(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`bias + x @ weight`. The gradient of Paddle's `addmm` crashes on a bias that needs none."""
+    """Return `bias + x @ weight`. The gradient of Paddle's `addmm` crashes on a bias that needs none."""
     if bias.stop_gradient and paddle.is_grad_enabled():
         return bias + paddle.matmul(x, weight)
     return paddle.addmm(bias, x, weight)
@@ -117,7 +123,7 @@ class FusedSequential:
 
     @staticmethod
     def each(networks: Sequence[FusedSequential], xs: Sequence[Tensor]) -> list[Tensor]:
-        """Each on its input, side by side on the cores."""
+        """Run each network on its input, side by side on the cores."""
         if fused := _fused([network._steps for network in networks], xs):
             return fused
         ys = list(xs)
@@ -128,7 +134,7 @@ class FusedSequential:
 
 
 def _fused(chains: Sequence[Sequence[Any]], xs: Sequence[Tensor], called: Any = None) -> list[Tensor] | None:
-    """None unless oneDNN can run them all. The hooks of the layer that was `called` fire anyway."""
+    """Run the chains, or return None unless oneDNN can run them all. `called` has had its hooks fire."""
     active, networks, parameters = recording.current(), [], []
     if modes.current().stock or not (active or paddle.in_dynamic_mode()) or dnnl.library() is None:
         return None
@@ -165,7 +171,7 @@ def _fused(chains: Sequence[Sequence[Any]], xs: Sequence[Tensor], called: Any = 
 
 
 def _read(steps: Sequence[Any], called: Any) -> tuple[list[Fusable], tuple[LayerSpec, ...]]:
-    """The layers with their specs, or none if a step is unknown."""
+    """Return the layers with their specs, or none if a step is unknown."""
     layers: list[Fusable] = []
     specs: list[LayerSpec] = []
     waiting = list(steps)
@@ -188,7 +194,7 @@ def _is_as_built(step: Any, kind: type[nn.Layer]) -> bool:
 
 
 def _is_intact(parameters: Sequence[Tensor], specs: Sequence[LayerSpec]) -> bool:
-    """oneDNN reads the weights' memory as the specs lay it out, whatever a user has put there, and where."""
+    """Return whether the weights lie in memory as the specs say. oneDNN would read them so in any case."""
     shapes = [shape for spec in specs for shape in (spec.weight, (spec.outputs,))]
     return all(
         one is not None
@@ -200,17 +206,20 @@ def _is_intact(parameters: Sequence[Tensor], specs: Sequence[LayerSpec]) -> bool
 
 
 def flatten_maps(x: Tensor) -> Tensor:
-    """Feature maps as vectors, with their channels last as in memory. Vectors stay as they are."""
+    """Flatten feature maps, with their channels last as in memory. Vectors stay as they are."""
     return x if x.ndim == 2 else x.transpose([0, 2, 3, 1]).reshape([-1, math.prod(x.shape[1:])])
 
 
 def allow_bfloat16(model: nn.Layer) -> None:
+    """Let the model's fused layers multiply in bfloat16 during training."""
     for layer in model.sublayers():
         if isinstance(layer, Fusable):
             layer.bfloat16 = True
 
 
 class _Step(paddle.autograd.PyLayer):
+    """Joins a fused pass to eager autograd."""
+
     @staticmethod
     def forward(ctx: Any, one: FusedPass, *sources: Tensor) -> list[Tensor]:
         xs, ys = sources[: len(one.shapes)], one.new_outputs()
@@ -227,6 +236,8 @@ class _Step(paddle.autograd.PyLayer):
 
 
 class _FusedOp:
+    """Joins a fused pass to a graph, as a step that Python computes."""
+
     def __init__(self, networks: Sequence[NetworkSpec], active: recording.Recording) -> None:
         self._pass, self._eagerly = FusedPass(networks, keep=True), active.eagerly
         self.shapes: Sequence[Sequence[int]] = self._pass.shapes
@@ -244,7 +255,7 @@ class _FusedOp:
 
 
 def _backward(one: FusedPass, needed: Sequence[bool]) -> Callable[..., list[Tensor]]:
-    """From the gradients of the outputs to those that are `needed`, of the inputs and then the weights."""
+    """Return a function from the outputs' gradients to the `needed` ones of inputs, then weights."""
     count = len(one.shapes)
     dxs, shares = one.new_gradients(any(needed[:count]), any(needed[count:]))
 
@@ -256,7 +267,7 @@ def _backward(one: FusedPass, needed: Sequence[bool]) -> Callable[..., list[Tens
 
 
 class NetworkSpec(NamedTuple):
-    """A network, and the form of its input."""
+    """Describes a chain of layers, and the form of its input."""
 
     specs: tuple[LayerSpec, ...]
     parameters: Sequence[Tensor]
@@ -266,6 +277,8 @@ class NetworkSpec(NamedTuple):
 
 
 class _Piece(NamedTuple):
+    """Holds the plan for one network's rows from `start` on."""
+
     network: int
     start: int
     plan: Plan
@@ -273,13 +286,14 @@ class _Piece(NamedTuple):
 
 
 class _Shelf:
-    """Plans that no pass holds. They take tens of milliseconds to make, so the last used are kept."""
+    """Caches the plans that no pass holds, since each takes tens of milliseconds to make."""
 
     def __init__(self) -> None:
         self._plans: list[tuple[Any, Plan]] = []
         self._size, self._lock = 0, threading.RLock()
 
     def take(self, key: Any) -> Plan:
+        """Remove and return the latest plan for these arguments of `Plan`, or make one."""
         with self._lock:
             # A copy, as the garbage collector can drop a pass, and so call `put`, at any moment.
             plan = next((plan for its_key, plan in self._plans[::-1] if its_key == key), None)
@@ -291,6 +305,7 @@ class _Shelf:
         return plan or Plan(*key)
 
     def put(self, *pieces: _Piece) -> None:
+        """Take these pieces' plans back, and drop the oldest ones if the cache is full."""
         with self._lock:
             self._plans += [(piece.key, piece.plan) for piece in pieces]
             self._size += sum(piece.plan.size for piece in pieces)
@@ -299,9 +314,9 @@ class _Shelf:
 
 
 class FusedPass:
-    """Networks that run side by side, on all cores. If those are more, the batches are cut into pieces.
+    """Runs networks side by side on the cores. If there are more cores, it cuts the batches into pieces.
 
-    If it may `keep` them, it holds the plans, and with them the activations, until it is dropped.
+    With `keep`, it holds the plans, and with them the activations for `backward`, until it is dropped.
     """
 
     _shelf = _Shelf()
@@ -322,10 +337,11 @@ class FusedPass:
             weakref.finalize(self, self._shelf.put, *self._pieces).atexit = False
 
     def new_outputs(self) -> list[Tensor]:
+        """Allocate each network's output."""
         return list(map(_empty, self.shapes))
 
     def new_gradients(self, for_x: bool, for_parameters: bool) -> tuple[list[Tensor], list[list[Tensor]]]:
-        """For each network's input, and for the parameters in each piece."""
+        """Allocate the gradients of each network's input, and of the parameters in each piece."""
         shares = [self._networks[piece.network].parameters for piece in self._pieces if for_parameters]
         return (
             [_empty(network.shape) for network in self._networks if for_x],
@@ -333,6 +349,7 @@ class FusedPass:
         )
 
     def forward(self, xs: Sequence[Tensor], ys: Sequence[Tensor]) -> None:
+        """Run each network on its input in `xs`, and write to `ys`."""
         addresses = [
             [tensor.data_ptr() for tensor in (x, y, *network.parameters)]
             for x, y, network in zip(xs, ys, self._networks, strict=True)
@@ -354,7 +371,7 @@ class FusedPass:
             self._each(run_once, self._cuts)
 
     def backward(self, dys: Sequence[Tensor], dxs: list[Tensor], shares: list[list[Tensor]]) -> list[Tensor]:
-        """`dys` have their channels last. Returns the gradients of all networks' parameters, in order."""
+        """Fill `dxs`, and return all networks' parameter gradients. `dys` have their channels last."""
         programs = []
         for k, piece in enumerate(self._pieces):
             i = piece.network

@@ -1,4 +1,4 @@
-"""How layers run: in stock Paddle or on the fast paths, in which precision, and in train or eval mode."""
+"""Walks a model's layers, and sets how they run: stock or fast, in which precision, in train or eval mode."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ _BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn
 
 
 class Mode(NamedTuple):
+    """Says which fast paths the layers may take."""
+
     stock: bool = False
-    """Only Paddle's own eager operations run."""
+    """Whether only Paddle's own eager operations run."""
     mixed: bool = False
-    """The layers of a model with `precision=mixed` multiply in bfloat16."""
+    """Whether the layers of a model with `precision=mixed` multiply in bfloat16."""
 
 
 _mode = contextvars.ContextVar("mode", default=Mode())  # noqa: B039 (a tuple)
@@ -45,11 +47,12 @@ class running:
 
 
 def layers_of(owner: Any) -> dict[str, nn.Layer]:
+    """Return the layers among an object's attributes, by name."""
     return {name: value for name, value in vars(owner).items() if isinstance(value, nn.Layer)}
 
 
 def layers_in(roots: Iterable[nn.Layer]) -> list[nn.Layer]:
-    """With the roots themselves. Paddle's `sublayers` takes longer than a small network's pass."""
+    """Return the roots and all their sublayers. Paddle's `sublayers` takes longer than a small network."""
     found = list(roots)
     for layer in found:
         found += [part for part in layer._sub_layers.values() if part is not None]
@@ -57,7 +60,7 @@ def layers_in(roots: Iterable[nn.Layer]) -> list[nn.Layer]:
 
 
 def named_layers(root: nn.Layer) -> list[tuple[str, nn.Layer]]:
-    """With their paths, such as `trunk.0`. That of the root is empty."""
+    """Return all layers with their paths, such as `trunk.0`. The root's path is empty."""
     found = [("", root)]
     for path, layer in found:
         parts = layer._sub_layers.items()
@@ -66,17 +69,18 @@ def named_layers(root: nn.Layer) -> list[tuple[str, nn.Layer]]:
 
 
 def tensors_in(roots: Iterable[nn.Layer]) -> list[Tensor]:
-    """Parameters and buffers, each once."""
+    """Return the parameters and buffers, each once."""
     tables = [table for layer in layers_in(roots) for table in (layer._parameters, layer._buffers)]
     return list({id(one): one for table in tables for one in table.values() if one is not None}.values())
 
 
 def in_train_mode(root: nn.Layer) -> list[nn.Layer]:
+    """Return the layers that are in train mode."""
     return [layer for layer in layers_in([root]) if layer.training]
 
 
 def set_training(layers: Iterable[nn.Layer], training: bool) -> None:
-    """These layers alone, where `Layer.train` would also change all that they hold."""
+    """Set the mode of these layers alone. `Layer.train` would also change their sublayers."""
     for layer in layers:
         vars(layer)["training"] = training
 
@@ -103,22 +107,24 @@ def inference(root: nn.Layer) -> Iterator[None]:
 
 
 def has_hooks(layer: nn.Layer) -> bool:
+    """Return whether a hook runs before or after this layer."""
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 
 
 def keeps_statistics(layer: nn.Layer) -> bool:
-    """Whether a pass in train mode may change what it saves, as with batch normalisation."""
+    """Return whether a pass in train mode may change what the layer saves, as in batch normalisation."""
     return isinstance(layer, _BATCH_NORMS) or bool(
         layer._buffers.keys() - layer._non_persistable_buffer_names_set
     )
 
 
 def depends_on_mode(layer: nn.Layer) -> bool:
+    """Return whether this is a dropout or a batch normalisation in train mode."""
     return isinstance(layer, DROPOUTS + _BATCH_NORMS) and layer.training
 
 
 def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:
-    """All that graphs and optimisers take for granted about these layers. Equal lists mean no change."""
+    """List all that graphs and optimisers assume about these layers. Equal lists mean no change."""
     found: list[Any] = []
     for layer in layers_in(roots):
         found += layer, layer.training, has_hooks(layer)
@@ -129,7 +135,7 @@ def fingerprint(roots: Iterable[nn.Layer]) -> list[Any]:
 
 
 def obstacle(roots: Iterable[nn.Layer]) -> str | None:
-    """Why a graph would not do what these layers do eagerly."""
+    """Return why a graph would not do what these layers do eagerly, or None if it would."""
     for layer in layers_in(roots):
         if has_hooks(layer):
             return f"a {type(layer).__name__} has a hook"
@@ -141,7 +147,7 @@ def obstacle(roots: Iterable[nn.Layer]) -> str | None:
 
 
 def is_small(model: nn.Layer) -> bool:
-    """Whether its time goes to starting operations. Convolutions or many weights make it arithmetic."""
+    """Return whether the model's time goes to starting operations, rather than to their arithmetic."""
     has_convolutions = any(isinstance(layer, (nn.Conv2D, nn.Conv3D)) for layer in layers_in([model]))
     return (
         not has_convolutions

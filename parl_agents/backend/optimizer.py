@@ -1,4 +1,7 @@
-"""One clip and one optimiser step on a flat gradient, with the state kept by each parameter's name."""
+"""Moves weights: optimisers that follow one flat gradient, and target networks that follow a model.
+
+Parameters can be views of one flat tensor, so that one operation changes them all.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from parl_agents.backend.tensors import Parameter, number, split, to_tensor
 from parl_agents.errors import InputError, TrainingError
 
 State = Mapping[str, Mapping[str, np.ndarray]]
-"""By parameter, then by Paddle's name for the accumulator."""
+"""An optimiser's state, by parameter and then by Paddle's name for the accumulator."""
 _BETAS = 0.9, 0.999
 _RMSPROP_DECAY = 0.99
 _ADAM_STATE = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
@@ -29,18 +32,25 @@ _homes: weakref.WeakValueDictionary[int, FlatParameters] = weakref.WeakValueDict
 
 
 class Rule(NamedTuple):
-    """How one parameter moves."""
+    """Says how one parameter moves."""
 
     kind: str | Callable[..., Any]
-    """`adam`, `adamw`, `rmsprop`, or what makes a Paddle optimiser."""
+    """This is `adam`, `adamw`, `rmsprop`, or a factory of a Paddle optimiser."""
     epsilon: float = 1e-8
     weight_decay: float | None = None
     factor: float = 1.0
-    """Of the learning rate."""
+    """The learning rate is multiplied by this."""
 
 
 class Optimizer:
-    """`parameters` are in the order of the flat gradient. Those that `state` lacks begin anew."""
+    """Clips a flat gradient and takes one step on it. It keeps its state by each parameter's name.
+
+    Args:
+        parameters: By name, in the order of the flat gradient.
+        rules: How each parameter moves, by its name.
+        max_grad_norm: The norm that the gradient is clipped to, if any.
+        state: What `get_state` returned. A parameter that it lacks begins anew.
+    """
 
     def __init__(
         self,
@@ -59,7 +69,7 @@ class Optimizer:
         )
 
         def step_key(name: str) -> Any:
-            """Neighbours that are alike in this take their step together."""
+            """Neighbouring parameters with equal keys take their step together."""
             age = float(np.sum(state.get(name, {}).get("beta1_pow_acc", _BETAS[0]), dtype=np.float32))
             return rules[name], is_flat and (parameters[name].optimize_attr["learning_rate"], age)
 
@@ -73,7 +83,7 @@ class Optimizer:
             self._clipped = paddle.concat([paddle.full([one.size], one.need_clip) for one in self.parameters])
 
     def step(self, gradient: Tensor, learning_rate: float) -> float:
-        """Clip `gradient` and follow it. Returns its norm before clipping."""
+        """Clip `gradient` and follow it. Return its norm before clipping."""
         if gradient.shape != [sum(self._sizes)]:
             raise TrainingError(
                 "The gradient is of other parameters than the learner's. "
@@ -92,14 +102,16 @@ class Optimizer:
         return norm
 
     def get_state(self) -> State:
+        """Return the accumulators of each parameter, as arrays."""
         return {name: one for run in self._runs for name, one in run.get_state().items()}
 
     def accumulators(self) -> list[Tensor]:
+        """Return the tensors that hold the state."""
         return [tensor for run in self._runs for tensor in run.accumulators()]
 
 
 class _Stock:
-    """Paddle's own optimiser."""
+    """Steps parameters of one rule with Paddle's own optimiser."""
 
     def __init__(self, parameters: Mapping[str, Tensor], rule: Rule, state: State) -> None:
         self._parameters, self._factor = parameters, rule.factor
@@ -157,7 +169,10 @@ def _stock(rule: Rule, parameters: list[Tensor]) -> Any:
 
 
 class _Flat:
-    """Paddle's kernels on one buffer. Its optimisers take 0.1 ms for each parameter, mostly in Python."""
+    """Steps parameters of one rule with Paddle's kernels, on one buffer.
+
+    Paddle's optimisers take 0.1 ms for each parameter, mostly in Python.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], rule: Rule, state: State) -> None:
         self._parameters, self._rule = parameters, rule
@@ -279,13 +294,13 @@ def _create_accumulators(optimizer: Any, parameters: list[Tensor]) -> None:
 
 
 def ids_of_parameters(values: Iterable[Any]) -> set[int]:
-    """Of the parameters that are moved by those of `values` which are Paddle's optimisers."""
+    """Return the ids of the parameters that the Paddle optimisers among `values` move."""
     lists = [one._param_groups for one in values if isinstance(one, paddle.optimizer.Optimizer)]
     return set(map(id, nests.leaves(lists)))
 
 
 def unflattened(flat: Mapping[str, np.ndarray], parameters: Mapping[str, Tensor]) -> State:
-    """The accumulators of parameters that lay end to end, for each of them."""
+    """Cut the accumulators of parameters that lay end to end into those of each parameter."""
     shapes: Sequence[Sequence[int]] = [one.shape for one in parameters.values()]
     ends = itertools.accumulate(map(math.prod, shapes))
     return {
@@ -298,6 +313,8 @@ def unflattened(flat: Mapping[str, np.ndarray], parameters: Mapping[str, Tensor]
 
 
 class FlatParameters:
+    """Makes parameters views of one flat tensor."""
+
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = parameters
         self.sizes = [math.prod(parameter.shape) for parameter in parameters]
@@ -305,7 +322,10 @@ class FlatParameters:
         _homes.update(dict.fromkeys(map(id, parameters), self))
 
     def tensor(self) -> Tensor:
-        """To be asked anew for each use: moving the model, or a second optimiser, takes its memory away."""
+        """Return the flat tensor.
+
+        Ask for it at each use, since moving the model, or a second optimiser, takes its memory away.
+        """
         if all(map(self._flat._is_shared_buffer_with, self.parameters)):
             return self._flat
         ends = itertools.accumulate(self.sizes)
@@ -319,7 +339,10 @@ class FlatParameters:
 
 
 class MovingAverage:
-    """Of pairs (target, source). One operation moves all targets whose sources lie in one flat tensor."""
+    """Moves targets toward their sources, with one operation for all sources in one flat tensor.
+
+    `pairs` has each target with its source.
+    """
 
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         twins = {id(source): target for target, source in pairs}
@@ -332,13 +355,14 @@ class MovingAverage:
 
     @paddle.no_grad()
     def update(self, tau: float) -> None:
+        """Move each target by the share `tau` of the way to its source."""
         pairs: list[Any] = [(target.tensor(), source.tensor()) for target, source in self._flat]
         for target, source in pairs + self._single:
             target.scale_(1 - tau).add_(source.scale(tau))
 
 
 def memory_of(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Few tensors that hold all of these."""
+    """Return a few tensors that hold the memory of all of these."""
     homes = dict.fromkeys(_homes[id(one)] for one in tensors if id(one) in _homes)
     return [home.tensor() for home in homes] + [one for one in tensors if id(one) not in _homes]
 
@@ -358,7 +382,7 @@ class TargetNetwork(nn.Layer):
 
     @paddle.no_grad()
     def soft_update(self, tau: float) -> None:
-        """Polyak averaging: θ' ← τθ + (1 - τ)θ'. Running statistics and frozen weights are copied."""
+        """Take a Polyak average, θ' ← τθ + (1 - τ)θ'. Running statistics and frozen weights are copied."""
         if self._average is None:
             self._average = MovingAverage([pair for pair in self._pairs if not pair[1].stop_gradient])
         self._average.update(tau)
@@ -366,7 +390,7 @@ class TargetNetwork(nn.Layer):
             paddle.assign(source, own)
 
     def rebuild(self) -> None:
-        """After the source's layers have changed. Weights that it still has keep their averages."""
+        """Copy the source anew after its layers have changed. Unchanged layers keep their averages."""
         earlier, model = {id(source): own for own, source in self._pairs}, copy.deepcopy(self._source)
         modes.set_training(modes.layers_in([model]), False)
         pairs = list(zip(modes.tensors_in([model]), modes.tensors_in([self._source]), strict=True))

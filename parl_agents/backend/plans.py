@@ -1,4 +1,4 @@
-"""Fused layers, as shapes."""
+"""Plans oneDNN's programs, forward and backward, for a chain of convolutions and linear layers."""
 
 from __future__ import annotations
 
@@ -17,19 +17,21 @@ Shape = tuple[int, ...]
 
 
 class LayerSpec(NamedTuple):
-    """One layer. A linear one has no `stride`, and reads images with their channels last."""
+    """Describes one layer. A linear one has no `stride`, and reads images with their channels last."""
 
     weight: Shape
-    """As Paddle has it: [filters, channels, rows, columns], or [inputs, outputs]."""
+    """The weight's shape in Paddle: [filters, channels, rows, columns], or [inputs, outputs]."""
     relu: bool
     stride: Shape = ()
     padding: int = 0
 
     @property
     def outputs(self) -> int:
+        """The number of filters or output units."""
         return self.weight[0 if self.stride else 1]
 
     def check(self, shape: Shape) -> None:
+        """Refuse an input of a shape that the layer cannot take."""
         if not self.stride:
             if shape[1:] != self.weight[:1]:
                 raise InputError(f"This Linear takes [batch, {self.weight[0]}], not {list(shape)}.")
@@ -40,6 +42,7 @@ class LayerSpec(NamedTuple):
             )
 
     def output(self, shape: Shape) -> Shape:
+        """Return the shape of the output for an input of this shape."""
         if not self.stride:
             return shape[0], self.outputs
         sides = zip(shape[2:], self.weight[2:], self.stride, strict=True)
@@ -48,7 +51,7 @@ class LayerSpec(NamedTuple):
 
 @functools.lru_cache(256)
 def measure(specs: tuple[LayerSpec, ...], shape: Shape) -> tuple[Shape, int]:
-    """The shape of the output, and the number of multiplications. oneDNN would trust a wrong shape."""
+    """Return the output's shape and the number of multiplications. oneDNN would trust a wrong shape."""
     cost = 0
     for i, spec in enumerate(specs):
         spec.check(shape if spec.stride or not i else (shape[0], math.prod(shape[1:])))
@@ -58,7 +61,7 @@ def measure(specs: tuple[LayerSpec, ...], shape: Shape) -> tuple[Shape, int]:
 
 
 def nhwc_strides(shape: Shape) -> Shape:
-    """The strides of NCHW images in NHWC memory, or of a matrix."""
+    """Return the strides of NCHW images in NHWC memory, or of a matrix."""
     if len(shape) == 2:
         return shape[1], 1
     _, channels, rows, columns = shape
@@ -66,9 +69,9 @@ def nhwc_strides(shape: Shape) -> Shape:
 
 
 class Plan:
-    """For one shape of input. It holds the activations, so it serves one pass at a time.
+    """Holds the programs and the activations for one shape of input, so it serves one pass at a time.
 
-    It is pointed at float32 tensors, of which all but `x` and the weights have their channels last.
+    It is pointed at float32 tensors, of which all but the input and the weights have their channels last.
     """
 
     def __init__(self, specs: Sequence[LayerSpec], shape: Shape, strides: Shape, bfloat16: bool) -> None:
@@ -97,15 +100,15 @@ class Plan:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The memory that it holds, in bytes."""
         return self._build.size
 
     def point_forward(self, *addresses: int) -> None:
-        """At the input, the output, and each weight and bias."""
+        """Point it at the input, the output, and each weight and bias."""
         self._point("forward", (self._x, self._y, *self._parameters), addresses)
 
     def point_backward(self, *addresses: int) -> None:
-        """At the gradients of the output, the input and, if they are wanted, each weight and bias."""
+        """Point it at the gradients of the output, the input and, if wanted, each weight and bias."""
         self._point("backward", (self._dy, self._dx, *self._gradients), addresses)
 
     def _point(self, way: str, memories: Sequence[Memory], addresses: tuple[int, ...]) -> None:
@@ -115,6 +118,7 @@ class Plan:
                 memory.point_at(address)
 
     def backward(self, for_x: bool, for_parameters: bool) -> dnnl.Program:
+        """Return the program for the gradients of the input, of the parameters, or of both."""
         if (for_x, for_parameters) not in self._backward:
             self._backward[for_x, for_parameters] = self._plan_backward(for_x, for_parameters)
         return self._backward[for_x, for_parameters]
@@ -151,11 +155,12 @@ def _kind(spec: LayerSpec, shape: Shape, dtype: int) -> type[Stage]:
 
 
 def plain(build: Builder, shape: Shape, dtype: int) -> c_void_p:
+    """Return the layout of a dense tensor with its channels last."""
     return build.layout(shape, dtype, nhwc_strides(shape))
 
 
 class Stage(abc.ABC):
-    """One layer for inputs of one `shape`, multiplied in `dtype`. Its methods add steps to a program."""
+    """Adds one layer's operations to a program, for inputs of one `shape` that are multiplied in `dtype`."""
 
     x: Memory
     y: Memory
@@ -171,6 +176,7 @@ class Stage(abc.ABC):
         self.gradients = list(map(build.outside, layouts))
 
     def forward(self, program: Program, x: Memory, y: Memory) -> None:
+        """Add the operations from the input `x` to the output `y`."""
         self.x, self.y = program.converted(x, plain(self._build, self.shape, self._dtype)), y
         self._forward(program, *self.parameters)
 
@@ -179,13 +185,16 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def to_parameters(self, program: Program, dy: Memory) -> None:
-        """From the gradient of the output, before its ReLU, to `gradients`."""
+        """Add the operations from the gradient of the output, before its ReLU, to `gradients`."""
 
     @abc.abstractmethod
-    def to_input(self, program: Program, dy: Memory, dx: Memory) -> None: ...
+    def to_input(self, program: Program, dy: Memory, dx: Memory) -> None:
+        """Add the operations from that gradient to the input's, `dx`."""
 
 
 class Convolution(Stage):
+    """The stage of a convolution."""
+
     def _forward(self, program: Program, weight: Memory, bias: Memory) -> None:
         layouts = self.x.layout, self._any_weight(self._dtype), bias.layout, self.y.layout
         self._hint = self._build.operation(
@@ -227,7 +236,10 @@ class Convolution(Stage):
 
 
 class Product(Stage):
-    """A linear layer. oneDNN's own would first rearrange the weight, which takes longer than acting."""
+    """The stage of a linear layer, as a matrix product.
+
+    oneDNN's own linear layer would first rearrange the weight, which takes longer than acting.
+    """
 
     def _forward(self, program: Program, weight: Memory, bias: Memory) -> None:
         self._weight = program.converted(weight, plain(self._build, self.spec.weight, self._dtype))
@@ -263,14 +275,14 @@ class Product(Stage):
 
 
 def folds(spec: LayerSpec, shape: Shape, dtype: int) -> bool:
-    """The gain was measured in float32 with AVX-512. With AVX2 some layers lose."""
+    """Return whether to fold this convolution. That gains in float32 with AVX-512, and can lose with AVX2."""
     step = spec.stride[1]
     fits = step > 1 and not (spec.padding or shape[3] % step or spec.weight[3] % step)
     return fits and dtype == dnnl.FLOAT32 and dnnl.has_avx512()
 
 
 class FoldedConvolution(Stage):
-    """With the channels last, the pixels of one stride lie together, and can be read as one wider pixel."""
+    """A convolution that reads the pixels of one stride, which lie together, as one wider pixel."""
 
     def __init__(self, build: Builder, spec: LayerSpec, shape: Shape, dtype: int) -> None:
         super().__init__(build, spec, shape, dtype)

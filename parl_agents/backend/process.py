@@ -1,4 +1,4 @@
-"""Process-wide settings that make Paddle fast on a CPU. Loads no Paddle."""
+"""Tunes the process for Paddle on a CPU, and shares work among its cores. It loads no Paddle."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_kernels() -> None:
-    """Before Paddle loads."""
+    """Tell MKL which kernels to use. Call this before Paddle loads."""
     cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists() and (kernels := mkl_kernels(cpuinfo.read_text())):
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", kernels)
 
 
 def mkl_kernels(cpuinfo: str) -> str | None:
-    """The best kernels that an AMD CPU can run: Paddle's MKL would pick its slowest there."""
+    """Return the best kernels that an AMD CPU can run. Paddle's MKL would pick its slowest there."""
     words = set(cpuinfo.partition("\n\n")[0].split())
     if "AuthenticAMD" not in words:
         return None
@@ -35,13 +35,16 @@ def mkl_kernels(cpuinfo: str) -> str | None:
 
 
 def tune_process() -> None:
-    """Once Paddle has loaded: keep freed memory for the next batch, and each BLAS on the calling thread."""
+    """Keep freed memory for the next batch, and each BLAS on the calling thread.
+
+    Call this once Paddle has loaded.
+    """
     _tune_once()
     limit_openmp()
 
 
 def limit_openmp() -> None:
-    """MKL and oneDNN start no team of threads from this one, whatever `OMP_NUM_THREADS` says.
+    """Keep MKL and oneDNN from starting a team of threads from this one, whatever `OMP_NUM_THREADS` says.
 
     Our own threads and processes already use the cores. OpenMP keeps this limit for each thread.
     """
@@ -50,7 +53,7 @@ def limit_openmp() -> None:
 
 @functools.cache
 def _openmp() -> Any:
-    """The runtime that Paddle ships. A simulator's own is left alone."""
+    """Return the OpenMP runtime that Paddle ships. A simulator's own is left alone."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(prefix="libiomp")
@@ -71,7 +74,7 @@ def _tune_once() -> None:
 
 
 def raise_threshold(mallopt: Callable[[int, int], int], option: int) -> None:
-    """To 1 GiB, or the largest power of two that is taken: many versions of glibc refuse more than 32 MiB."""
+    """Raise a malloc threshold to 1 GiB, or as far as it goes: many versions of glibc stop at 32 MiB."""
     for power in range(30, 16, -1):
         if mallopt(option, 1 << power):
             return
@@ -81,9 +84,10 @@ _Outcomes = queue.SimpleQueue[BaseException | None]
 
 
 def share(work: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """`work` on each item. This thread works too, so it never waits for one that has not got a core.
+    """Call `work`, which should release the GIL, on each item, on as many threads as there are cores.
 
-    An executor's futures would cost a tenth of a millisecond, which is a third of some items.
+    This thread works too, so it never waits for one that has not got a core. An executor's futures would cost
+    a tenth of a millisecond, which is a third of some items.
     """
     waiting, outcomes = iter(items), _Outcomes()
 
@@ -106,7 +110,7 @@ def share(work: Callable[[Any], None], items: Sequence[Any]) -> None:
 
 @functools.cache
 def _jobs(process: int) -> queue.SimpleQueue[Callable[[], None]]:
-    """One queue for each process: threads do not survive a fork."""
+    """Return this process's queue of jobs. Threads do not survive a fork, so each process has its own."""
     jobs = queue.SimpleQueue[Callable[[], None]]()
 
     def serve() -> None:

@@ -1,4 +1,8 @@
-"""Watches the Python values that a function can read, since its graph has them as constants."""
+"""Walks the Python values that a user's algorithm and model hold.
+
+Graphs and checkpoints agree here on which values have state, what their `parts` are, and how to `refill` them
+in place. A `Watcher` compares them before each run of a graph, and a checkpoint encodes them.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ _LIBRARIES = {
     *("contextlib", "copy", "dataclasses", "enum", "functools", "_functools", "itertools", "math"),
     *("operator", "_operator", "types", "typing", "warnings", "_warnings"),
 }
-"""Their functions depend on nothing but their arguments. NumPy's random numbers are the exception."""
+"""These packages' functions depend on nothing but their arguments, except for NumPy's random numbers."""
 _IMMUTABLE = (
     *(type(None), str, bytes, numbers.Number, range, slice, enum.Enum, os.PathLike),
     *(np.generic, np.dtype, np.ufunc, paddle.dtype, gymnasium.Space),
@@ -61,7 +65,7 @@ def machinery(kind: _Class) -> _Class:
 
 
 def is_constant(value: Any) -> bool:
-    """Return whether `value` holds no state, as a number, text, a space or marked `machinery` does not."""
+    """Return whether `value` holds no state: it is a number, text, a space or marked `machinery`."""
     return isinstance(value, _IMMUTABLE) or (
         isinstance(value, tuple(_MACHINERY)) and _is_library(type(value))
     )
@@ -129,19 +133,19 @@ def is_ours(kind: type) -> bool:
 
 
 def names_in(code: types.CodeType) -> set[str]:
-    """The attributes, globals, keywords and strings that this code mentions."""
+    """Return the attributes, globals, keywords and strings that this code mentions."""
     return texts_in(code).union(*(one.co_names for one in _with_nested(code)))
 
 
 def texts_in(code: types.CodeType) -> set[str]:
-    """The keywords and strings that this code mentions."""
+    """Return the keywords and strings that this code mentions."""
     constants = [value for one in _with_nested(code) for value in one.co_consts]
     flat = [part for value in constants for part in (value if isinstance(value, tuple) else [value])]
     return {part for part in flat if isinstance(part, str)}
 
 
 class _Place(NamedTuple):
-    """Something that can change, and the value that it had."""
+    """Holds something that can change, with the value that it had."""
 
     name: str
     read: Callable[[], Any]
@@ -156,10 +160,11 @@ class _Place(NamedTuple):
 
 
 class Watcher:
-    """All that the user's code can reach from `owner`: attributes, globals and the variables of closures.
+    """Watches the Python values that a graph has as constants.
 
-    It follows the names that the code mentions. What it cannot watch, such as a clock or a generator of
-    random numbers, raises TypeError. The owner's own attributes are followed as they are read.
+    Those are all that the user's code can reach from `owner`: attributes, globals and the variables of
+    closures. It follows the names that the code mentions. What it cannot watch, such as a clock or a random
+    generator, raises TypeError. The owner's own attributes are followed as they are read.
     """
 
     def __init__(self, owner: Any, layers: Iterable[nn.Layer]) -> None:
@@ -177,7 +182,7 @@ class Watcher:
         self.follow(None, "")
 
     def changed(self) -> str | None:
-        """The name of something that is no longer as it was."""
+        """Return the name of a value that has changed, or None."""
         return next((place.name for place in self._places if not place.is_unchanged()), None)
 
     def undo(self) -> None:
@@ -324,7 +329,7 @@ class Watcher:
 
 
 def _is_stateless(value: Any) -> bool:
-    """Whether it is a library's function, an annotation, or what reads a field of a named tuple."""
+    """Return whether this is a library's function, an annotation, or the getter of a named tuple's field."""
     is_function = inspect.isroutine(value) and _is_library(value)
     return is_function or inspect.isdatadescriptor(value) or type(value).__module__ == "typing"
 
@@ -342,7 +347,7 @@ def _parts_of_callable(value: Any) -> tuple[Any, ...] | None:
 
 
 def _buffer_shapes(layer: nn.Layer) -> list[list[int] | None]:
-    """A graph follows their values by itself."""
+    """Return the shapes of a layer's buffers. A graph follows their values by itself."""
     return [None if one is None else list(one.shape) for one in layer._buffers.values()]
 
 
@@ -354,7 +359,7 @@ def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _is_library(value: Any) -> bool:
-    """`value` is a module, a class or a function."""
+    """Return whether a module, a class or a function belongs to one of the `_LIBRARIES`."""
     if isinstance(value, types.BuiltinMethodType) and isinstance(value.__self__, type):
         value = value.__self__
     return _is_library_name(value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None))

@@ -1,4 +1,8 @@
-"""While a function is recorded as a static graph, inputs of the graph stand in for all that may change."""
+"""Records a function as a static graph, whose inputs stand in for all that may change.
+
+A graph can also have steps that Python computes. Paddle cannot differentiate those, so a placeholder stands
+for each of their results while recording, and `PythonOps.gradients` carries the chain rule across the gaps.
+"""
 
 from __future__ import annotations
 
@@ -31,28 +35,33 @@ _VIEWS = {"share_data_", "slice", "strided_slice", "reshape", "flatten", "squeez
 
 
 class Recording:
-    """Of a function that reads the attributes of `owner`. One that changes anything raises an error."""
+    """One recording of a function that reads the attributes of `owner`.
+
+    If the function changes anything, the recording raises an error.
+    """
 
     def __init__(self, owner: Any) -> None:
         self._owner, self._tracer = owner, paddle.base.framework._dygraph_tracer()
         self.python_ops = PythonOps()
         self.inputs: list[Value] = []
         self.sources: dict[int, Callable[[], Any]] = {}
-        """By an input's number, what gives its present value. The function's arguments have none."""
+        """The function that gives each input's value, by its number. The arguments have none."""
         self._layers = modes.layers_in(modes.layers_of(owner).values())
         self.watcher = Watcher(owner, self._layers)
-        """The Python values that the graph has as constants."""
+        """Watches the Python values that the graph has as constants."""
         self.is_repeatable = True
         """Whether feeding it once more leaves no trace but in the global random streams."""
         self._stand_ins: dict[Any, tuple[Value, Any]] = {}
 
     def input(self, shape: Sequence[int], dtype: Any, source: Callable[[], Any] | None = None) -> Value:
+        """Add an input to the graph. `source` gives its value before each run, unless it is an argument."""
         if source:
             self.sources[len(self.inputs)] = source
         self.inputs.append(paddle.static.data(f"input_{len(self.inputs)}", shape, dtype))
         return self.inputs[-1]
 
     def stand_in(self, tensor: Tensor, source: Callable[[], Tensor] | None = None) -> Value:
+        """Return the input that stands for a tensor. `source` gives that tensor, if it may be replaced."""
         if id(tensor) not in self._stand_ins:
             value = self.input(tensor.shape, tensor.dtype, source or (lambda: tensor))
             value.stop_gradient = tensor.stop_gradient
@@ -60,14 +69,16 @@ class Recording:
         return self._stand_ins[id(tensor)][0]
 
     def original(self, stand_in: Value) -> Tensor:
+        """Return the tensor that an input stands for."""
         return next(tensor for value, tensor in self._stand_ins.values() if value is stand_in)
 
     def eagerly(self) -> contextlib.AbstractContextManager[None]:
-        """Tensors made in this context are real ones."""
+        """Return a context in which real tensors are made."""
         return paddle.base.framework._dygraph_guard(self._tracer)
 
     @contextlib.contextmanager
     def active(self, program: Any) -> Iterator[None]:
+        """Record into `program` within this context, with stand-ins for the owner's tensors."""
         owner, kind = self._owner, type(self._owner)
         tables = [table for layer in self._layers for table in (layer._parameters, layer._buffers)]
         originals, token = [dict(table) for table in tables], _current.set(self)
@@ -98,7 +109,7 @@ class Recording:
             raise TypeError("it changes a buffer or an input in place")
 
     def _watching(self, kind: type) -> type:
-        """A subclass that tells this recording of each attribute that is read."""
+        """Return a subclass that tells this recording of each attribute that is read."""
         depth = 0
 
         def read(owner: Any, name: str) -> Any:
@@ -135,7 +146,7 @@ class Recording:
 
 
 def _writes_in_place(operation: Any) -> bool:
-    """Whether it writes to an input of the graph, or to what eager Paddle would have as a view."""
+    """Return whether an operation writes to an input of the graph, or to what would be a view eagerly."""
     name = operation.name().removeprefix("pd_op.")
     if name == "batch_norm_":
         return not operation.attrs()["is_test"]
@@ -146,14 +157,14 @@ def _writes_in_place(operation: Any) -> bool:
 
 
 def randn(shape: Sequence[int]) -> Tensor:
-    """`paddle.randn`. A graph's are drawn before it runs, so that graphs can run side by side."""
+    """Do what `paddle.randn` does. A graph's noise is drawn first, so graphs can run side by side."""
     if recording := current():
         return recording.input(shape, paddle.float32, lambda: paddle.randn(shape))
     return paddle.randn(shape)
 
 
 def fed(source: Callable[[], np.ndarray], shape: Sequence[int]) -> Tensor:
-    """The float32 array that `source` gives. A graph asks it anew before each run."""
+    """Return the float32 array that `source` gives, as a tensor. A graph asks for it anew before each run."""
     if recording := current():
         recording.is_repeatable = False
         return recording.input(shape, paddle.float32, source)
@@ -161,7 +172,7 @@ def fed(source: Callable[[], np.ndarray], shape: Sequence[int]) -> Tensor:
 
 
 def in_numpy(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
-    """A function of arrays, whose result is shaped like the first, as an operation without a gradient."""
+    """Apply a function of arrays as an operation without a gradient. Its result has the first's shape."""
 
     def call(*tensors: Tensor) -> list[Tensor]:
         return [to_tensor(function(*(one.numpy() for one in tensors)))]
@@ -176,15 +187,19 @@ def in_numpy(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
 
 
 class PythonOp(Protocol):
-    """Both methods give float32 tensors of fixed shapes, which they may use again in the next run."""
+    """A step of a graph that Python computes.
+
+    Both methods give float32 tensors of fixed shapes, which they may use again in the next run.
+    """
 
     shapes: Sequence[Sequence[int]]
-    """Of what `forward` gives."""
+    """The shapes of the outputs."""
 
-    def forward(self, *inputs: Tensor) -> Sequence[Tensor]: ...
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Compute the outputs."""
 
     def backward(self, needed: Sequence[bool]) -> Callable[..., Sequence[Tensor]]:
-        """From the gradients of the outputs, to those of the inputs and weights that are `needed`."""
+        """Return a function from the outputs' gradients to those of the `needed` inputs and weights."""
 
 
 class _Call(NamedTuple):
@@ -195,14 +210,14 @@ class _Call(NamedTuple):
 
 
 class PythonOps:
-    """Those of one graph, which needs this object for as long as it runs."""
+    """The Python steps of one graph, which needs this object for as long as it runs."""
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._functions: list[Any] = []
 
     def add(self, op: PythonOp, inputs: list[Value], weights: list[Value]) -> list[Value]:
-        """The op reads its weights itself. They are given here for their gradients."""
+        """Add a step, and return the placeholders of its results. `weights` are given for their gradients."""
         results = self.operation(op.forward, inputs, op.shapes)
         # Paddle adds up the gradients from several uses of a value only if its operation has no operands.
         placeholders = [
@@ -215,7 +230,7 @@ class PythonOps:
         return placeholders
 
     def gradients(self, loss: Value, weights: Sequence[Value]) -> list[Value | None]:
-        """None for a weight that `loss` does not depend on."""
+        """Return the gradient of `loss` for each weight, or None for one that it does not depend on."""
         calls = self._leading_to(weights)
         leaves = [*weights, *(one for call in calls for one in call.placeholders)]
         totals: list[Value | None] = [None] * len(leaves)
@@ -261,7 +276,7 @@ class PythonOps:
                 operation.get_parent_block().remove_op(operation)
 
     def _leading_to(self, weights: Sequence[Value]) -> list[_Call]:
-        """The calls through which a gradient can reach these weights."""
+        """Return the calls through which a gradient can reach these weights."""
         calls, leaves = [], list(weights)
         for call in self._calls:
             if not call.placeholders[0].stop_gradient and any(_depends(x, leaves) for x in call.sources):
@@ -272,6 +287,8 @@ class PythonOps:
     def operation(
         self, function: Callable[..., Sequence[Tensor]], inputs: list[Value], shapes: Sequence[Sequence[int]]
     ) -> list[Value]:
+        """Add a call of `function` without a gradient. Its results are float32, with these shapes."""
+
         def packed(parts: Sequence[Any]) -> Any:
             return parts[0] if len(parts) == 1 else tuple(parts)
 
@@ -295,7 +312,7 @@ class PythonOps:
 
 
 def with_own_errors(run: Callable[..., Any], *arguments: Any) -> Any:
-    """Paddle prints what an op raises, Ctrl-C included, and raises an error of its own in its place."""
+    """Call `run`, and raise again what a Python step raised, Ctrl-C included. Paddle would replace that."""
     earlier = getattr(sys, "last_value", None)
     try:
         return run(*arguments)
@@ -306,7 +323,7 @@ def with_own_errors(run: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _depends(value: Value, leaves: Sequence[Value]) -> bool:
-    """Whether a gradient of `value` can reach one of the leaves."""
+    """Return whether a gradient of `value` can reach one of the leaves."""
     waiting, seen = [value], set()
     while waiting:
         value = waiting.pop()

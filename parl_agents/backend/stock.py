@@ -1,4 +1,4 @@
-"""Steps of Paddle's own optimisers, on gradients from graphs where the model allows."""
+"""Speeds up programs that use Paddle's stock layers and optimisers, as PARL's classes do."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class StockSteps(GraphCache):
         return super().__getstate__() | {"_averages": {}, "_changes": 0}
 
     def take(self, optimizer: Any, loss: Callable[..., Any], batch: Sequence[Any]) -> Any:
-        """What `loss(*batch)` gives, of which the first is minimised."""
+        """Take one step on `loss(*batch)` and return its result, whose first tensor is minimised."""
         is_detached = all(getattr(one, "stop_gradient", True) for one in nests.leaves(batch))
         if is_detached and self._may_compile():
             outputs = self._compiled(optimizer, loss, batch)
@@ -54,7 +54,7 @@ class StockSteps(GraphCache):
         return outputs
 
     def follow(self, target: nn.Layer, model: nn.Layer, tau: float) -> None:
-        """Polyak averaging of the parameters."""
+        """Move the target's parameters toward the model's by Polyak averaging."""
         ours, theirs = (
             [one for one in modes.tensors_in([m]) if isinstance(one, Parameter)] for m in (target, model)
         )
@@ -96,10 +96,11 @@ def _fused(loss: Callable[..., Any], owner: Any) -> Callable[[Sequence[Any]], An
 
 @contextlib.contextmanager
 def _fusing(roots: Iterable[nn.Layer]) -> Iterator[None]:
-    """A layer that more than halves its input is taken for a head.
+    """Record Paddle's own linear layers and ReLUs as ours within this context.
 
-    The chain of layers and ReLUs that leads to it is recorded anew as one fused step. The graph drops the
-    operations that this replaces, unless something else reads them.
+    A layer that more than halves its input is taken for a head. The chain of layers and ReLUs that leads to
+    it is recorded anew as one fused step. The graph drops the operations that this replaces, unless something
+    else reads them.
     """
     chains: dict[Any, tuple[Value, list[Any]]] = {}  # By a layer's result: its chain's input and steps.
     trunks: dict[Any, Value] = {}
@@ -141,5 +142,5 @@ def _fusing(roots: Iterable[nn.Layer]) -> Iterator[None]:
 
 
 def restore() -> None:
-    """Give `paddle.io.DataLoader` its `from_generator` back, on which PARL's IMPALA example learns."""
+    """Give `paddle.io.DataLoader` back Paddle 2's `from_generator`, on which PARL's IMPALA example learns."""
     paddle.io.DataLoader.from_generator = staticmethod(reader.DataLoader.from_generator)

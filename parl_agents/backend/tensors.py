@@ -1,4 +1,4 @@
-"""NumPy arrays as tensors and back."""
+"""Turns NumPy arrays into tensors and back, and chooses the device that they live on."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ _CPU, _SMALL = paddle.CPUPlace(), 200_000
 
 
 def uses_gpu() -> bool:
-    """Whether Paddle's current device is a GPU."""
+    """Return whether Paddle's current device is a GPU."""
     return _MAY_USE_GPU and paddle.get_device() != "cpu"
 
 
 def uploaded(array: np.ndarray) -> np.ndarray | Tensor:
-    """A tensor of the same dtype if the current device is a GPU, and otherwise the array itself."""
+    """Return a tensor of the same dtype if the current device is a GPU, and otherwise the array itself."""
     return paddle.to_tensor(array) if uses_gpu() else array
 
 
 def to_tensor(array: np.ndarray | Tensor) -> Tensor:
-    """`array` on Paddle's current device. On the CPU, a large one is not copied."""
+    """Return `array` as a tensor on Paddle's current device. On the CPU, a large one is not copied."""
     if uses_gpu() or not array.flags.writeable or modes.current().stock:
         return paddle.to_tensor(array)
     if array.nbytes > _SMALL or not array.size or not paddle.in_dynamic_mode():
@@ -44,33 +44,34 @@ def to_tensor(array: np.ndarray | Tensor) -> Tensor:
 
 
 def writable(tensor: Tensor) -> np.ndarray:
-    """A float32 vector on the CPU, as an array of the same memory."""
+    """Return a float32 vector on the CPU as an array that shares its memory."""
     return np.ctypeslib.as_array((ctypes.c_float * tensor.shape[0]).from_address(tensor.data_ptr()))
 
 
 def wrapped(dense: Any) -> Tensor:
-    """What a static graph gave, as a tensor of the same memory."""
+    """Return a static graph's result as a tensor that shares its memory."""
     tensor = paddle._C_ops.empty([0], paddle.float32, _CPU)
     tensor.get_tensor()._share_data_with(dense)
     return tensor
 
 
 def constant(array: np.ndarray) -> Tensor:
-    """`to_tensor` for code that may be recorded as a graph."""
+    """Do what `to_tensor` does, in code that may be recorded as a graph."""
     return to_tensor(array) if paddle.in_dynamic_mode() else paddle.assign(array)
 
 
 def number(tensor: Tensor) -> float:
-    """The value of a scalar tensor, many times faster than `float` gives it."""
+    """Return the value of a scalar tensor, many times faster than `float` does."""
     return float(tensor.numpy())
 
 
 def to_array(value: Tensor | float) -> np.ndarray:
+    """Return a tensor or a number as an array."""
     return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
 
 
 def split(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
-    """`paddle.split`, whose checks take longer than a small split."""
+    """Do what `paddle.split` does, without the checks that take longer than a small split."""
     return paddle.split(x, sizes, axis) if modes.current().stock else paddle._C_ops.split(x, sizes, axis)
 
 
@@ -104,13 +105,13 @@ def choose_device(device: str, make_models: Callable[[], Iterable[nn.Layer]]) ->
 
 
 def gpu_count() -> int:
-    """How many GPUs Paddle can use."""
+    """Return how many GPUs Paddle can use."""
     return paddle.device.cuda.device_count() if paddle.device.is_compiled_with_cuda() else 0
 
 
 @contextlib.contextmanager
 def device_kept() -> Iterator[None]:
-    """Afterwards, Paddle's current device is what it was."""
+    """Restore Paddle's current device when this context ends."""
     earlier = paddle.get_device()
     try:
         yield
