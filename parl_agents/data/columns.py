@@ -1,9 +1,9 @@
-"""A dataset's arrays as they were stored, the spaces that they suggest, and their checks."""
+"""A dataset's arrays as they were stored, their checks, and the spaces that they suggest."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,47 +20,53 @@ MASKS = ("action_masks", "next_action_masks")
 _BYTES_IN_A_CHUNK = 500_000
 _OVERSHOOT = 0.1
 """A continuous action may pass a bound by this share of its range. It is then clipped."""
-_WILD = 20
+_OUTLIER_RATIO = 20
 """Bounds are not taken from actions whose range is this many times that of their middle 98%."""
 _DARKEST = 16
+"""Images of fractions that all lie below this could be in any unit."""
 _FEW_ACTIONS, _FEW_STATES = 64, 1000
 
 
 def chunks(nest: Nest) -> Iterator[slice]:
-    """Of the rows: so few at a time that no temporary array counts."""
+    """Yield slices of the rows of `nest`, each so small that temporary copies take little memory."""
     leaves = nests.leaves(nest)
     rows = max(1, _BYTES_IN_A_CHUNK // sum(max(1, leaf[:1].nbytes) for leaf in leaves))
     return (slice(start, min(start + rows, len(leaves[0]))) for start in range(0, len(leaves[0]), rows))
 
 
 class Columns(NamedTuple):
+    """The arrays of a dataset, with one row for each step, before they are fitted to any space."""
+
     name: str
-    """For errors."""
+    """The name by which errors call the dataset."""
     arrays: dict[str, Nest]
-    """By those of `KEYS` and `MASKS` that it has."""
+    """The arrays, under those of `KEYS` and `MASKS` that it has."""
     keys: tuple[str, ...]
-    """All that it has."""
+    """All keys as they were stored, including the ignored ones."""
     spaces: tuple[Any, Any] | None = None
-    """Of the observations and the actions, if it says."""
+    """The observation and action spaces, if the dataset names them."""
     filler: np.ndarray | None = None
-    """The rows that hold only an episode's last observation."""
+    """True for each row that holds only an episode's last observation, in a Minari dataset."""
     renamed: tuple[str, ...] = ()
     """The `arrays` that were stored under another usual name, such as `obs`."""
 
     @property
     def size(self) -> int:
+        """The number of rows."""
         return len(nests.leaves(self.arrays["actions"])[0])
 
     def without(self, keys: tuple[str, ...]) -> Columns:
+        """Return the columns without the arrays of these keys."""
         return self._replace(arrays={key: part for key, part in self.arrays.items() if key not in keys})
 
     def check_form(self, needed: tuple[str, ...]) -> None:
-        """That the `needed` keys are there, and that all arrays hold numbers in equally many rows."""
+        """Raise unless the `needed` keys are there, and all arrays hold numbers in equally many rows."""
         there = {"terminals": self.arrays.get("dones")} | self.arrays
         if missing := [key for key in needed if not nests.leaves(there.get(key))]:
             raise self.error(f"{missing[0]} is missing. It has: {', '.join(self.keys) or 'nothing'}")
-        parts = {path[1:]: one for path, one in nests.named_leaves(self.without(MASKS).arrays, "").items()}
-        parts = dict(sorted(parts.items(), key=lambda pair: KEYS.index(pair[0].partition("/")[0])))
+        parts: dict[str, np.ndarray] = {}
+        for key in KEYS:
+            parts |= nests.named_leaves(self.arrays.get(key), key)
         first = next(iter(parts))
         for path, part in parts.items():
             if part.dtype.kind not in "biuf" or not part.ndim:
@@ -75,20 +81,20 @@ class Columns(NamedTuple):
             raise self.error("it has no rows")
 
     def column(self, key: str) -> np.ndarray:
-        """As [N], from [N] or [N, 1]."""
+        """Return an array of shape [N] or [N, 1] as [N]."""
         if not isinstance(part := self.arrays[key], np.ndarray) or part.size != len(part):
             raise self.error(f"{key} must have one number in each row, as [N] or [N, 1]")
         return part.reshape(len(part))
 
     def flags(self, key: str) -> np.ndarray:
-        """False throughout if there are none."""
+        """Return a column as booleans, which are all false if the dataset lacks it."""
         if key not in self.arrays:
             return np.zeros(self.size, bool)
         self.check(key, part := self.column(key), _is_flag, "0 or 1")
         return part.astype(bool, copy=False)
 
     def endings(self, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Which steps terminated, and which were cut off. `dones` stands for either."""
+        """Return which steps terminated, and which were truncated. `dones` may stand for either."""
         terminal, timeout = self.flags("terminals"), self.flags("timeouts")
         if "dones" not in self.arrays:
             return terminal, timeout
@@ -100,7 +106,7 @@ class Columns(NamedTuple):
         return done & ~timeout, timeout
 
     def check_ends(self, time_limit: int | None) -> None:
-        """Refuse data in which a step may seem to lead to the first row of the next episode."""
+        """Raise if a step may seem to lead to the first row of the next episode."""
         if self.arrays.keys() & {"timeouts", "next_observations", "dones"}:
             return
         terminal = self.flags("terminals")
@@ -111,7 +117,7 @@ class Columns(NamedTuple):
             )
 
     def masks(self, key: str, action_space: Any) -> np.ndarray | None:
-        """As booleans [N, options], if there are any."""
+        """Return action masks as booleans [N, action values], or None if the dataset lacks them."""
         if key not in self.arrays:
             return None
         for path, part in nests.named_leaves(self.arrays[key], key).items():
@@ -121,7 +127,10 @@ class Columns(NamedTuple):
         return flat_mask(action_space, self.arrays[key], (self.size,))
 
     def fitted(self, key: str, space: Any) -> Nest:
-        """As a nest of the form of `space`. Observations may have further parts, and pass their bounds."""
+        """Return the checked arrays of `key`, nested and shaped like `space`.
+
+        Observations may have further keys, which are dropped, and may pass the bounds of a Box.
+        """
         nest, stored = spaces.as_nest(space), nests.named_leaves(self.arrays[key], key)
         found = []
         for path, part in nests.named_leaves(nest, key).items():
@@ -136,11 +145,12 @@ class Columns(NamedTuple):
                 cure = "Store actions in the environment's units, and clip them if it does"
                 self.check(path, array, is_inside(part), f"in {part} or near it. {cure}")
             elif part.dtype.kind != "f" and array.dtype != part.dtype and not spaces.image_shape(part):
-                self.check(path, array, _is_of(part.dtype), f"a value of {part.dtype}, which {part} needs")
+                is_exact = functools.partial(_survives_cast, part.dtype)
+                self.check(path, array, is_exact, f"a value of {part.dtype}, which {part} needs")
         return nests.refill(nest, found)
 
-    def frame_scale(self, path: str, space: Any, arrays: Sequence[np.ndarray]) -> float:
-        """The factor that brings stored images into the units of their space, where one of them is uint8."""
+    def frame_scale(self, path: str, space: Any, *arrays: np.ndarray) -> float:
+        """Return the factor that brings stored images into their space's units, if just one is uint8."""
         if not spaces.image_shape(space) or (space.dtype == np.uint8) == (arrays[0].dtype == np.uint8):
             return 1.0
         low, high = min(one.min() for one in arrays), max(one.max() for one in arrays)
@@ -160,16 +170,19 @@ class Columns(NamedTuple):
         )
 
     def own_spaces(self) -> tuple[Any, Any]:
-        """Those that it names, or else the ones that its arrays suggest."""
+        """Return the observation and action spaces that the dataset names, or else its arrays suggest."""
         if self.spaces:
             return self.spaces
         following = nests.named_leaves(self.arrays.get("next_observations", {}), "observations")
         return (
-            _space(self.arrays["observations"], "observations", functools.partial(_observed, following)),
-            _space(self.arrays["actions"], "actions", _acted),
+            _space(
+                self.arrays["observations"], "observations", functools.partial(_observation_space, following)
+            ),
+            _space(self.arrays["actions"], "actions", _action_space),
         )
 
     def check(self, path: str, array: np.ndarray, is_good: Callable[[Any], Any], expected: str) -> None:
+        """Raise at the first number that `is_good` rejects, with its row and what was `expected`."""
         for rows in chunks(array):
             if not (good := is_good(array[rows])).all():
                 place = tuple(np.argwhere(~good)[0])
@@ -178,6 +191,7 @@ class Columns(NamedTuple):
                 raise self.error(f"{path} has {value} in {self._place(row)}, which is not {expected}")
 
     def error(self, cause: str) -> InputError:
+        """Return an error that names the dataset."""
         return InputError(f"{self.name}: {cause}.")
 
     def _place(self, row: int) -> str:
@@ -191,17 +205,18 @@ def _is_flag(x: np.ndarray) -> np.ndarray:
     return (x == 0) | (x == 1)
 
 
-def _is_of(dtype: Any) -> Callable[[np.ndarray], np.ndarray]:
-    return np.errstate(invalid="ignore")(lambda x: x.astype(dtype) == x)
+def _survives_cast(dtype: Any, x: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return x.astype(dtype) == x
 
 
 def _lengths(ends: np.ndarray) -> np.ndarray:
-    """Of the episodes, and last of what follows the last end."""
+    """Return the length of each episode, and then that of the rows after the last end."""
     return np.diff(np.flatnonzero(ends), prepend=-1, append=len(ends) - 1)
 
 
 def is_inside(space: Any) -> Callable[[np.ndarray], np.ndarray]:
-    """Tells which numbers belong to elements of a simple space. Of a Box, they need only be near it."""
+    """Return a test of which numbers fit a space that is not nested. Near a Box's bounds is enough."""
     if isinstance(space, Box):
         low, high = space.low.astype(float), space.high.astype(float)
         size = np.where(spaces.bounded(space).reshape(space.shape), high - low, 1)
@@ -212,15 +227,16 @@ def is_inside(space: Any) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: (start <= x) & (x < end) & (x % 1 == 0)
 
 
-def _space(nest: Nest, path: str, of_part: Callable[[str, np.ndarray], Any]) -> Any:
+def _space(nest: Nest, path: str, of_leaf: Callable[[str, np.ndarray], Any]) -> Any:
+    """Return a space that is nested like `nest`, in which `of_leaf` gives the space of each array."""
     if isinstance(nest, dict):  # As pairs, since Gymnasium would sort a dict.
-        return Dict([(key, _space(part, f"{path}/{key}", of_part)) for key, part in nest.items()])
+        return Dict([(key, _space(part, f"{path}/{key}", of_leaf)) for key, part in nest.items()])
     if isinstance(nest, tuple):
-        return Tuple([_space(part, f"{path}/{i}", of_part) for i, part in enumerate(nest)])
-    return of_part(path, nest)
+        return Tuple([_space(part, f"{path}/{i}", of_leaf) for i, part in enumerate(nest)])
+    return of_leaf(path, nest)
 
 
-def _choice(path: str, array: np.ndarray, few: int = _FEW_ACTIONS) -> Discrete:
+def _discrete_space(path: str, array: np.ndarray, few: int = _FEW_ACTIONS) -> Discrete:
     start = min(0, int(array.min()))
     if _is_sparse(array, few):
         raise InputError(
@@ -232,36 +248,35 @@ def _choice(path: str, array: np.ndarray, few: int = _FEW_ACTIONS) -> Discrete:
 
 
 def _is_sparse(array: np.ndarray, few: int) -> bool:
-    """Whether whole numbers span more than a `few` values, of which under a tenth occur."""
+    """Return whether integers span more than a `few` values, of which under a tenth occur."""
     span = int(array.max()) + 1 - min(0, int(array.min()))
     return span > few and span > 10 * len(np.unique(array))
 
 
-def _observed(following: dict[str, np.ndarray], path: str, array: np.ndarray) -> Any:
+def _observation_space(following: dict[str, np.ndarray], path: str, array: np.ndarray) -> Any:
     if array.ndim == 1 and array.dtype.kind != "f":
-        return _choice(path, np.append(array, following.get(path, array[:0])), _FEW_STATES)
+        return _discrete_space(path, np.append(array, following.get(path, array[:0])), _FEW_STATES)
     if array.dtype == np.uint8:
         return Box(0, 255, array.shape[1:], np.uint8)
     return Box(-np.inf, np.inf, array.shape[1:] or (1,), np.float32)
 
 
-def _acted(path: str, array: np.ndarray) -> Any:
-    """Integers are choices. Floats get the narrowest Box, which lies within the true one."""
+def _action_space(path: str, array: np.ndarray) -> Any:
+    """Integers suggest a discrete space. Floats get the narrowest Box, which lies within the true one."""
     is_single, low, high = array.size == len(array), array.min(0), array.max(0)
     if array.dtype.kind != "f" and is_single:
-        return _choice(path, array)
+        return _discrete_space(path, array)
     if array.dtype.kind == "b":
         return MultiBinary(array.shape[1:] if array.ndim > 2 else array.shape[1])
     if array.dtype.kind != "f":
-        each = [_choice(path, column) for column in array.reshape(len(array), -1).T]
-        sizes, starts = np.reshape([[one.n for one in each], [one.start for one in each]], (2, *low.shape))
-        return MultiDiscrete(sizes, start=starts)
+        sizes = [_discrete_space(path, column).n for column in array.reshape(len(array), -1).T]
+        return MultiDiscrete(np.reshape(sizes, low.shape), start=np.minimum(low.astype(np.int64), 0))
     is_natural = is_single and low >= 0 and all((array[rows] % 1 == 0).all() for rows in chunks(array))
     if is_natural and not _is_sparse(array, _FEW_ACTIONS):
-        return _choice(path, array)
+        return _discrete_space(path, array)
     sample = array[:: 1 + len(array) // 100_000]
     bottom, top = np.quantile(sample, [0.01, 0.99], 0, method="nearest")
-    if ((top > bottom) & (high - low > _WILD * (top - bottom))).any():
+    if ((top > bottom) & (high - low > _OUTLIER_RATIO * (top - bottom))).any():
         raise InputError(
             f"The dataset's {path} has values from {low.min():g} to {high.max():g}, though nearly all lie "
             f"between {bottom.min():g} and {top.max():g}, so its bounds cannot be told. Remove the bad rows, "

@@ -1,10 +1,9 @@
-"""Stored steps in checked form: transitions to draw, or rollouts for a replay buffer."""
+"""A checked dataset, which gives transitions to offline algorithms, or rollouts to a replay buffer."""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,23 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.columns import MASKS, Columns, chunks
-from parl_agents.data.rollout import Experience, Rollout
+from parl_agents.data.rollout import Rollout
 from parl_agents.data.samplers import draw_until
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.preprocessors import actions as action_forms
 
 _MOST_HELD_OUT = 1024
 _COLUMN = -2
-"""A name that no actor's column has."""
+"""The name of the dataset's column in a replay buffer. No actor's column has it."""
 _GOLDEN_RATIO = 1.618033988749895
 
 
 class Dataset:
-    """The arrays are not copied, and are converted as they are drawn. A share of the episodes is `held_out`.
+    """The steps of `columns`, fitted to two spaces. Arrays are not copied, but converted as they are drawn.
 
-    Where it `needs_next` observations and has none stored, each is the next row's. A step that ends at a
-    time limit then has none, and is left out. The same holds where it `needs_next_masks`.
+    If the learner `needs_next` observations and none are stored, each is the next row's. A step that ends
+    at a time limit then has none, and is left out. The same holds for `needs_next_masks`. `held_out` is the
+    share of episodes that are kept for validation. `time_limit` tells which `dones` are truncations.
     """
 
     def __init__(
@@ -48,12 +48,10 @@ class Dataset:
         self._next = columns.fitted("next_observations", observation_space) if has_next else None
         self._action = columns.fitted("actions", action_space)
         self._mask, self._next_mask = (columns.masks(key, action_space) for key in MASKS)
-        self._parts = spaces.as_nest(observation_space)
-        stored = zip(*map(nests.leaves, [self._obs, self._next][: 1 + has_next]), strict=True)
-        named = zip(nests.named_leaves(self._parts, "observations").items(), stored, strict=True)
-        self._scales = nests.refill(
-            self._parts, (columns.frame_scale(*part, arrays) for part, arrays in named)
-        )
+        self._obs_spaces = spaces.as_nest(observation_space)
+        paths = nests.refill(self._obs_spaces, nests.named_leaves(self._obs_spaces, "observations"))
+        stored = (self._obs, self._next) if has_next else (self._obs,)
+        self._scales = nests.map_leaves(columns.frame_scale, paths, self._obs_spaces, *stored)
         self._terminal, timeout = columns.endings(time_limit)
         self._size, self._limit = len(timeout), np.float32(1.0 if clip_rewards else np.inf)
         self._reward = (
@@ -69,9 +67,9 @@ class Dataset:
             self._usable &= self._terminal | ~self._ends
         self.episodes = int(self._ends.sum())
         self.held_out_rows = self._hold_out(held_out)
-        """At most 1024 of them, which are never drawn."""
+        """A sample of the held-out rows, none of which is ever drawn."""
         self.steps = int(self._usable.sum())
-        """Those that are learned from."""
+        """The number of steps that are learned from."""
         if not self.steps:
             raise columns.error(
                 "no step is left to learn from. It needs longer episodes, or next_observations"
@@ -88,14 +86,13 @@ class Dataset:
         return draw_until(count, draw_usable)
 
     def pieces(self) -> Iterator[np.ndarray]:
-        """All rows that are learned from, in order."""
-        found = (
-            rows.start + np.flatnonzero(self._usable[rows]) for rows in chunks((self._obs, self._action))
-        )
-        return filter(len, found)
+        """Yield all rows that are learned from, in order and a few at a time."""
+        for rows in chunks((self._obs, self._action)):
+            if self._usable[rows].any():
+                yield rows.start + np.flatnonzero(self._usable[rows])
 
     def transitions(self, rows: np.ndarray, gamma: float) -> TransitionBatch:
-        """With raw observations, and actions in a policy's form."""
+        """Return the one-step transitions of these rows, with raw observations and a policy's actions."""
         terminal = self._terminal[rows]
         following = rows + ~(terminal | self._ends[rows])
 
@@ -103,7 +100,7 @@ class Dataset:
             return nests.index(own, following) if stored is None else nests.index(stored, rows)
 
         obs, next_obs = (
-            nests.map_leaves(_in_units, self._parts, self._scales, seen)
+            nests.map_leaves(_in_units, self._obs_spaces, self._scales, seen)
             for seen in (nests.index(self._obs, rows), after(self._next, self._obs))
         )
         action = nests.map_leaves(
@@ -120,26 +117,27 @@ class Dataset:
         )
 
     def rollouts(self) -> Iterator[Rollout]:
-        """Of one column, each going on from the last. Where a step leads to no other, it is truncated."""
+        """Yield all steps as consecutive rollouts of one column. Where rows break off, it is truncated."""
         done = 0
         for rows in self.pieces():
             batch, terminated = self.transitions(rows, 1.0), self._terminal[rows]
             truncated = ~terminated & (self._ends[rows] | ~self._usable[(rows + 1) % self._size])
-            now, later = (batch.obs, batch.mask), (batch.next_obs, batch.next_mask)
-            obs, mask = nests.concatenate([now, nests.index(later, slice(-1, None))])
-            first, valid = np.append(not done, terminated | truncated), np.ones(len(rows), bool)
-            steps = obs, first, batch.action, batch.reward, terminated, truncated, valid
-            rest = {
-                "final_obs": nests.index(batch.next_obs, truncated),
-                "final_mask": nests.index(batch.next_mask, truncated),
-                "action_mask": nests.index(mask, np.s_[:, None]),
-                "origin": np.array([[_COLUMN, done]]),
-            }
-            yield Rollout(*nests.index(steps, np.s_[:, None]), **rest, extras={})  # type: ignore[misc]
+            last = nests.index((batch.next_obs, batch.next_mask), np.s_[-1:])
+            obs, mask = nests.concatenate([(batch.obs, batch.mask), last])
+            steps = {"obs": obs, "action_mask": mask, "action": batch.action, "reward": batch.reward}
+            steps |= {"terminated": terminated, "truncated": truncated, "valid": np.ones(len(rows), bool)}
+            yield Rollout(
+                **nests.index(steps, np.s_[:, None]),
+                first=np.append(not done, terminated | truncated)[:, None],
+                extras={},
+                final_obs=nests.index(batch.next_obs, truncated),
+                final_mask=nests.index(batch.next_mask, truncated),
+                origin=np.array([[_COLUMN, done]]),
+            )
             done += len(rows)
 
     def _episode_ends(self, flagged: np.ndarray) -> np.ndarray:
-        """Also the last row, and each whose stored next observation is not the next row's."""
+        """Add the last row to `flagged`, and each whose stored next observation is not the next row's."""
         ends = flagged.copy()
         ends[-1] = True
         for stored, obs in zip(nests.leaves(self._next), nests.leaves(self._obs), strict=False):
@@ -149,7 +147,7 @@ class Dataset:
         return ends
 
     def _hold_out(self, share: float) -> np.ndarray:
-        """Episodes from all over the dataset. If they are too few or too uneven for that, its last rows."""
+        """Hold out episodes from all over the dataset, or its last rows if they are too few or uneven."""
         if not share:
             return np.zeros(0, np.int64)
         wanted = share * self._usable.sum()
@@ -163,15 +161,17 @@ class Dataset:
         return rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_HELD_OUT]]
 
     def _held(self, share: float, by_episode: bool) -> Iterator[np.ndarray]:
+        """Yield the rows to hold out. Multiples of the golden ratio spread the episodes evenly."""
         later = self.episodes - 1
         for rows in chunks((self._obs, self._action)):
             ends, numbers = self._ends[rows], np.arange(rows.start, rows.stop)
-            before_the_last, later = later - (ends.cumsum() - ends), later - int(ends.sum())
-            place = before_the_last * _GOLDEN_RATIO % 1 if by_episode else 1 - (numbers + 1) / self._size
+            episodes_after = later - (ends.cumsum() - ends)
+            later -= int(ends.sum())
+            place = episodes_after * _GOLDEN_RATIO % 1 if by_episode else 1 - (numbers + 1) / self._size
             yield numbers[(place < share) & self._usable[rows]]
 
     def _checksum(self) -> int:
-        """Of the values, whichever dtype and file they came in."""
+        """Return a checksum of the values, whichever dtype and file they came in."""
         total = 0
         parts: Nest = self._obs, self._next, self._action, self._reward, self._terminal, self._ends
         for leaf in nests.leaves(parts):
@@ -182,19 +182,11 @@ class Dataset:
 
 
 def _in_units(space: Any, scale: float, x: np.ndarray) -> np.ndarray:
-    """Stored observations as the environment would give them."""
+    """Return stored observations as the environment would give them."""
     x = x if scale == 1 else x * np.float32(scale)
-    return np.rint(x).astype(space.dtype) if x.dtype.kind == "f" != space.dtype.kind else x
+    needs_rounding = x.dtype.kind == "f" and space.dtype.kind != "f"
+    return np.rint(x).astype(space.dtype) if needs_rounding else x
 
 
 def _clipped(space: Any, action: np.ndarray) -> np.ndarray:
     return action.clip(space.low, space.high) if isinstance(space, Box) else action
-
-
-@dataclass(frozen=True, kw_only=True)
-class Minibatches(Experience):
-    """What a dataset gives in place of rollouts."""
-
-    dataset: Dataset
-    rows: np.ndarray
-    """[updates, minibatch size]."""

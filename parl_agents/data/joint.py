@@ -1,4 +1,4 @@
-"""Several agents' rollouts as one, in which a step is the whole team's."""
+"""Joins the rollouts of several agents into one, in which each step is the whole team's."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from parl_agents.preprocessors import actions
 
 
 class JointView:
-    """A team of the N agents in `names`. Rewards are [T, B, N], and the actions stand side by side.
+    """Presents the N agents in `names` as one, with rewards [T, B, N] and their actions side by side.
 
-    An observation has, by agent, its `views` and `masks`, and the flags `present` and `first`. The spaces
-    that are passed are the environment's, and `make_views` makes its observations.
+    A joint observation has each agent's entry in `views` and `masks`, and the flags `present` and `first`.
+    The spaces that are passed are the environment's, and `make_views` makes its observations.
     """
 
     def __init__(self, observation_space: Any, action_space: Any, names: Sequence[str], make_views: Views):
@@ -39,21 +39,19 @@ class JointView:
 
     @property
     def forms(self) -> Fields:
-        """The buffer's fields that differ from the spaces. What all agents see is stored once at most."""
+        """The replay buffer's fields that differ from the spaces. What all agents see is stored once."""
         forms: Fields = {"reward": ((len(self._names),), np.float32)}
         for k, view in enumerate(self.view_spaces):
             forms[f"obs/masks/{k}"] = MASK
             if self._shared and (k or self._is_derived):
-                paths = nests.named_leaves(
-                    spaces.as_nest(view[self._shared]), f"obs/views/{k}/{self._shared}"
-                )
-                forms |= dict.fromkeys(paths, OMITTED)
+                shared = spaces.as_nest(view[self._shared])
+                forms |= dict.fromkeys(nests.named_leaves(shared, f"obs/views/{k}/{self._shared}"), OMITTED)
         return forms
 
     def restored(self, obs: Nest) -> Nest:
-        """A batch from the buffer with its masks, and with what all agents see in the first view.
+        """Complete a batch from the buffer with its masks, and with what all agents see.
 
-        In the other views that part has no rows.
+        That shared key is filled in the first view alone. In the other views it has no rows.
         """
         batch, views = obs["present"].shape[:-1], list(obs["views"])
         if self._is_derived:
@@ -68,30 +66,29 @@ class JointView:
         return obs | {"views": tuple(views), "masks": tuple(masks)}
 
     def private(self, views: Any) -> tuple[Any, ...]:
-        """The views without the part that all agents see, which is for the central network."""
+        """Return the views without the key that all agents see, which is for the central network."""
         if self._shared is None:
             return views
         return tuple({key: part for key, part in view.items() if key != self._shared} for view in views)
 
     def state(self, views: Any) -> Any:
-        """What centralised training sees of the agents' views, or of their spaces: the state, or all."""
+        """Return what centralised training sees of the views or their spaces: the shared key, or all."""
         return views if self._shared is None else views[0][self._shared]
 
     def split(self, action: np.ndarray) -> list[np.ndarray]:
-        """A batch of joint actions by agent."""
+        """Split a batch of joint actions into each agent's."""
         parts = np.split(action, np.cumsum([spaces.size(space) for space in self.action_spaces[:-1]]), 1)
         pairs = zip(self.action_spaces, parts, strict=True)
         return [part[:, 0].astype(np.int64) if spaces.options(space) else part for space, part in pairs]
 
     def join(self, rollouts: Sequence[Rollout]) -> Rollout:
-        """The team's episode ends with the environment's, or when none of it is left."""
+        """Join one rollout for each agent. An episode ends with the environment's, or with no agent left."""
 
         def stacked(name: str) -> np.ndarray:
-            return np.stack(
-                [one.extras[name] if name in one.extras else getattr(one, name) for one in rollouts], -1
-            )
+            return np.stack([getattr(one, name) for one in rollouts], -1)
 
-        acted, remains, is_cut, first = map(stacked, ("valid", "present", "truncated", "first"))
+        acted, is_cut, first = stacked("valid"), stacked("truncated"), stacked("first")
+        remains = np.stack([one.extras["present"] for one in rollouts], -1)
         ends = acted.any(-1) & (rollouts[0].extras["over"] | ~remains.any(-1))
         truncated, present = ends & is_cut.any(-1), np.concatenate([acted, remains[-1:]])
         obs = self._observed([(one.obs, one.action_mask) for one in rollouts], present, first)
@@ -112,17 +109,17 @@ class JointView:
         )
 
     def _all_observations(self, obs: Nest) -> np.ndarray:
-        """As the environment showed them, for a batch with its leading axes merged."""
+        """Rebuild all agents' observations as the environment showed them, with the batch axes merged."""
         axes, make = obs["present"].ndim - 1, self._make_views
         own, present = nests.map_leaves(
             lambda leaf: leaf.reshape(-1, *leaf.shape[axes:]),
             (list(map(make.own, obs["views"])), obs["present"]),
         )
-        by_name = (dict(zip(self._names, each, strict=True)) for each in (own, present.T))
-        return make(next(by_name), next(by_name), None)[self._names[0]][ALL_OBSERVATIONS]
+        own, present = (dict(zip(self._names, each, strict=True)) for each in (own, present.T))
+        return make(own, present, None)[self._names[0]][ALL_OBSERVATIONS]
 
     def _final(self, rollouts: Sequence[Rollout], truncated: np.ndarray, present: np.ndarray) -> Nest:
-        """At a time limit, those are present whom it cut off."""
+        """Return the joint observations at time limits, where the agents that were truncated are present."""
         seen = []
         for one, space, is_there in zip(rollouts, self.view_spaces, present.T, strict=True):
             mask = None if one.action_mask is None else np.ones_like(one.action_mask[:-1][truncated])
@@ -130,14 +127,14 @@ class JointView:
             finals = nests.leaves((one.final_obs, one.final_mask))
             for leaf, final in zip(nests.leaves(seen[-1]), finals, strict=False):
                 leaf[is_there] = final[truncated[one.truncated]]
-            if self._shared:
-                for leaf, own in zip(
-                    *(nests.leaves(obs[self._shared]) for obs, _ in (seen[0], seen[-1])), strict=True
-                ):
+            if self._shared:  # Only the first view's is stored, and that agent may be absent.
+                first_view, view = seen[0][0][self._shared], seen[-1][0][self._shared]
+                for leaf, own in zip(nests.leaves(first_view), nests.leaves(view), strict=True):
                     leaf[is_there] = own[is_there]
         return self._observed(seen, present, np.zeros_like(present))
 
     def _observed(self, seen: Sequence[tuple[Nest, Any]], present: np.ndarray, first: np.ndarray) -> Nest:
+        """Join each agent's observation and mask. The mask of an absent agent allows every action."""
         masks = []
         for k, (space, (obs, mask)) in enumerate(zip(self.action_spaces, seen, strict=True)):
             is_absent = ~present[..., k, None]
@@ -152,7 +149,7 @@ class JointView:
 
 
 def by_member(rollout: Rollout, members: int) -> list[Rollout]:
-    """Takes apart what `Rollout.join` made of the rollouts of so many agents."""
+    """Split what `Rollout.join` made of the rollouts of `members` agents into those again."""
     width, columns = rollout.valid.shape[1] // members, rollout.truncated.nonzero()[1]
     return [
         rollout.select(

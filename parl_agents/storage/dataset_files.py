@@ -1,4 +1,4 @@
-"""Reads datasets as people keep them: Minari's, and D4RL's arrays in .npz, in HDF5 or in a mapping."""
+"""Reads datasets (Minari's, and D4RL's arrays in .npz, HDF5 or a mapping), and writes Minari datasets."""
 
 from __future__ import annotations
 
@@ -9,23 +9,25 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Text, Tuple
 
 from parl_agents import _install
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.data.columns import KEYS, MASKS, Columns
-from parl_agents.errors import InputError
+from parl_agents.errors import InputError, TrainingError
 
-MINARI_FILE, MINARI_METADATA = "main_data.hdf5", "metadata.json"
-EXACT_SPACES = "parl_agents_spaces"
-"""In a recording's metadata: its spaces with their true keys, as Minari's are all text."""
+_MINARI_FILE, _METADATA_FILE = "main_data.hdf5", "metadata.json"
+_EXACT_SPACES = "parl_agents_spaces"
+"""Under this key a recording's metadata have its spaces with their true keys. Minari's are all text."""
 _SPELLINGS = (
     {key: key for key in (*KEYS[:-1], *MASKS)} | {"terminations": "terminals", "truncations": "timeouts"},
     {
@@ -41,16 +43,18 @@ _SPELLINGS = (
     },
     {"states?": "observations", "(next|new)_?states?": "next_observations"},
 )
-"""Patterns of the keys that stand for each array. Those of an earlier table win over those of a later."""
-_DEEPEST = 32
+"""These patterns match the keys that stand for each array. An earlier table wins over a later one."""
+_MAX_DEPTH = 32
 _UNREADABLE = (
     *(OSError, ValueError, KeyError, IndexError, TypeError, EOFError, ImportError, MemoryError),
     *(AssertionError, AttributeError, RuntimeError, zipfile.BadZipFile, zlib.error),
 )
+_BYTES_FOR_AN_ARRAY, _BYTES_FOR_A_LINK, _MOST_BYTES_FOR_LINKS = 4096, 128, 256_000
+"""These bound what HDF5 adds to a file for an episode, beside its values."""
 
 
 def name_of(source: Any) -> str:
-    """What stands for a dataset in a config: an absolute path, or the id of a local Minari dataset."""
+    """Return what stands for a dataset in a config: an absolute path, or a local Minari dataset's id."""
     if not isinstance(source, (str, os.PathLike)):
         return NOT_IMPORTABLE
     path = Path(source).expanduser()
@@ -58,7 +62,7 @@ def name_of(source: Any) -> str:
 
 
 def read(source: Any) -> Columns:
-    """`source` is a path, an id, a mapping of arrays, or a `MinariDataset`.
+    """Read the arrays of a path, a local Minari id, a mapping of arrays, or a `MinariDataset`.
 
     Nothing is unpickled, and nothing that a file names is imported or called.
     """
@@ -74,32 +78,27 @@ def read(source: Any) -> Columns:
     if source == NOT_IMPORTABLE:
         raise InputError("This run's dataset was in memory. In Python, pass it again as dataset=.")
     path = Path(source).expanduser()
-    with _failures_named(path):
-        if path.is_file() and path.name != MINARI_FILE:
+    try:
+        if path.is_file() and path.name != _MINARI_FILE:
             with _opened(path) as arrays:
                 return _from_mapping(arrays, str(path))
         return _from_minari_folder(_minari_folder(path), str(path))
-
-
-def imported(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"{error.name} is missing. Run: {_install.command('datasets')}") from error
-
-
-@contextlib.contextmanager
-def _failures_named(path: Path) -> Iterator[None]:
-    try:
-        yield
     except InputError:
         raise
     except _UNREADABLE as error:
         raise InputError(f"Cannot read the dataset {path}: {str(error) or type(error).__name__}") from error
 
 
+def imported(module: str) -> Any:
+    """Import a module of the extra `datasets`, or raise with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{error.name} is missing. Run: {_install.command('datasets')}") from error
+
+
 def _opened(path: Path) -> Any:
-    """By its content, whatever its name."""
+    """Open an .npz or HDF5 file by its content, whatever its name."""
     with path.open("rb") as file:
         if file.read(2) == b"PK":
             return np.load(path)
@@ -131,7 +130,7 @@ def _check_hdf5(part: Any, file: Any, name: str) -> None:
 
 
 def _meanings(keys: list[str], name: str) -> dict[str, tuple[str, int]]:
-    """By stored key, the array that it stands for, and the number of its table in `_SPELLINGS`."""
+    """Map each stored key to the array that it stands for, and to its table's number in `_SPELLINGS`."""
     found: dict[str, tuple[str, int]] = {}
     for rank, table in enumerate(_SPELLINGS):
         earlier = {meant for meant, _ in found.values()}
@@ -142,17 +141,18 @@ def _meanings(keys: list[str], name: str) -> dict[str, tuple[str, int]]:
                 if twice := [other for other, (same, _) in found.items() if same == meant]:
                     raise InputError(f"{name}: {key} stands for {meant}, and so does {twice[0]}. Keep one.")
                 found[key] = meant, rank
-    if any(re.fullmatch("states?", key) and key not in found for key in keys):  # They are a simulator's.
+    if any(re.fullmatch("states?", key) and key not in found for key in keys):
+        # Beside observations, states are the simulator's, and so are the next states.
         return {key: pair for key, pair in found.items() if pair[1] < len(_SPELLINGS) - 1}
     return found
 
 
 def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Columns:
-    """A key such as `observations/camera` is a part of a Dict."""
+    """Read D4RL's arrays. A key such as `observations/camera` is one key of a Dict."""
 
     def arrays(holder: Any, key: Any, path: str) -> nests.Nest:
-        if path.count("/") > _DEEPEST:
-            raise InputError(f"{name}: {path[:99]} is nested more than {_DEEPEST} deep, or holds itself.")
+        if path.count("/") > _MAX_DEPTH:
+            raise InputError(f"{name}: {path[:99]} is nested more than {_MAX_DEPTH} deep, or holds itself.")
         try:
             part = holder[key]
             if isinstance(part, Mapping):
@@ -187,7 +187,7 @@ def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Columns:
 
 
 def _array(part: Any) -> np.ndarray:
-    """Cells that hold arrays are stacked. What is masked or None becomes NaN, whose row is named later."""
+    """Stack cells that hold arrays. What is masked or None becomes NaN, whose row a check names later."""
     if np.ma.is_masked(part):
         return part.astype(float).filled(np.nan)
     if (array := np.asarray(part)).dtype == object:
@@ -198,7 +198,7 @@ def _array(part: Any) -> np.ndarray:
 
 
 def _minari_folder(path: Path) -> Path:
-    """The one that holds the metadata."""
+    """Return the folder that holds the metadata of the Minari dataset with this path or id."""
     if not (path.exists() or path.suffix or path.is_absolute()):
         with contextlib.suppress(ImportError):
             stored = importlib.import_module("minari.storage").get_dataset_path(path.as_posix())
@@ -209,40 +209,40 @@ def _minari_folder(path: Path) -> Path:
             "If it has moved, give its place as --dataset."
         )
     for folder in (path.parent,) if path.is_file() else (path / "data", path):
-        if (folder / MINARI_METADATA).is_file():
+        if (folder / _METADATA_FILE).is_file():
             return folder
-    raise InputError(f"{path} is no Minari dataset: it has no data/{MINARI_METADATA}.")
+    raise InputError(f"{path} is no Minari dataset: it has no data/{_METADATA_FILE}.")
 
 
 def _from_minari_folder(folder: Path, name: str) -> Columns:
-    """Minari itself would get a missing space by making the environment that the metadata name."""
-    minari, metadata = imported("minari"), json.loads((folder / MINARI_METADATA).read_text())
+    """Read a folder without letting Minari make the environment, as it would for a missing space."""
+    minari, metadata = imported("minari"), json.loads((folder / _METADATA_FILE).read_text())
     both, storage = None, folder
     if all(described := [metadata.get(key) for key in ("observation_space", "action_space")]):
-        both = tuple(map(spaces.from_json, metadata.get(EXACT_SPACES, ())))
+        both = tuple(map(spaces.from_json, metadata.get(_EXACT_SPACES, ())))
         both = both or tuple(map(imported("minari.serialization").deserialize_space, described))
     if metadata["data_format"] == "hdf5":
-        with imported("h5py").File(folder / MINARI_FILE, "r") as file:
+        with imported("h5py").File(folder / _MINARI_FILE, "r") as file:
             _check_hdf5(file, file, name)
             if not (both and metadata.get("jpeg_encoding", True)):  # Minari 0.5 takes all images for JPEGs.
-                forms = (_form(file["episode_0"][key]) for key in ("observations", "actions"))
+                forms = (_space_like(file["episode_0"][key]) for key in ("observations", "actions"))
                 storage = imported("minari.dataset._storages.hdf5_storage").HDF5Storage(folder, *forms)
     elif not both:
         raise InputError(f"{name}: its metadata lack a space. Add observation_space and action_space there.")
     return _from_minari(minari.MinariDataset(storage), name, both)
 
 
-def _form(part: Any) -> Any:
-    """A space that is nested like an HDF5 group, by which Minari reads its arrays as they are."""
+def _space_like(part: Any) -> Any:
+    """Return a space that is nested like an HDF5 group, by which Minari reads its arrays unchanged."""
     if not isinstance(part, Mapping):
         return Text(1) if imported("h5py").check_string_dtype(part.dtype) else Discrete(1)
     if "_index_0" in part:
-        return Tuple([_form(part[f"_index_{i}"]) for i in range(len(part))])
-    return Dict({key: _form(one) for key, one in part.items()})
+        return Tuple([_space_like(part[f"_index_{i}"]) for i in range(len(part))])
+    return Dict({key: _space_like(one) for key, one in part.items()})
 
 
 def _from_minari(dataset: Any, name: str, both: Any) -> Columns:
-    """End to end. Each episode's last observation has a row of its own, which holds no step."""
+    """Put the episodes end to end. Each one's last observation gets a row that holds no step."""
     spaces.check_supported(dataset.action_space, "action")
     size = dataset.total_steps + dataset.total_episodes
     filler, start, has_masks = np.zeros(size, bool), 0, True
@@ -279,3 +279,143 @@ def _without_text(nest: nests.Nest) -> nests.Nest:
     if not isinstance(nest, dict):
         return nest
     return {key: _without_text(part) for key, part in nest.items() if not isinstance(part, list)}
+
+
+class RecordedEpisode(NamedTuple):
+    """An episode of T steps. Its observations and masks have T + 1 rows."""
+
+    observations: Nest
+    actions: Nest
+    rewards: np.ndarray
+    masks: np.ndarray | None
+    terminated: bool
+    seed: int | None
+
+
+class Recording:
+    """Writes a Minari dataset of `env` in `folder`, whose whole episodes survive a kill or a full disk.
+
+    An HDF5 file is unreadable while it grows, so there are two. Each episode is added to a hidden one,
+    which then changes places with the dataset's. That one gets the episode along with the next.
+    """
+
+    def __init__(self, folder: Path, env: Any) -> None:
+        self._folder, self._metadata = folder / "data", _metadata(folder, env)
+        self._hidden, self._spare = (self._folder / f".{name}.partial" for name in (_MINARI_FILE, "spare"))
+        self._last: list[tuple[int, RecordedEpisode]] = []
+        try:
+            self._folder.mkdir(parents=True)
+        except OSError as error:
+            raise InputError(f"Cannot write {folder}: {error.strerror}.") from error
+
+    def add(self, episode: RecordedEpisode) -> None:
+        """Append an episode, and update the totals in the metadata."""
+        count, steps = self._metadata["total_episodes"], self._metadata["total_steps"]
+        self._last = [*self._last[-1:], (count, episode)]
+        try:
+            for number, one in self._last:
+                _append(self._hidden, number, one)
+            self._swap()
+            totals = {"total_episodes": count + 1, "total_steps": steps + len(episode.rewards)}
+            size = round((self._folder / _MINARI_FILE).stat().st_size / 1e6, 1)
+            self._spare.write_text(json.dumps(self._metadata | totals | {"dataset_size": size}))
+            self._spare.replace(self._folder / _METADATA_FILE)
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot write in {self._folder}: {error.strerror}. It keeps {count:,} whole episodes."
+            ) from error
+        self._metadata |= totals
+
+    def close(self) -> None:
+        """Remove the hidden files. Without an episode, leave nothing that would block another try."""
+        self._hidden.unlink(missing_ok=True)
+        self._spare.unlink(missing_ok=True)
+        if not (self._folder / _METADATA_FILE).exists():
+            (self._folder / _MINARI_FILE).unlink(missing_ok=True)
+            self._folder.rmdir()
+
+    def _swap(self) -> None:
+        """Swap the two files. Without hard links, the dataset's file is missing for a moment."""
+        if has_older := (main := self._folder / _MINARI_FILE).exists():
+            try:
+                os.link(main, self._spare)
+            except OSError:
+                main.replace(self._spare)
+        self._hidden.replace(main)
+        if has_older:
+            self._spare.replace(self._hidden)
+
+
+def _append(path: Path, number: int, episode: RecordedEpisode) -> None:
+    """Add an episode to an HDF5 file, in Minari's layout."""
+    is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
+    arrays = {
+        "observations": _as_groups(episode.observations),
+        "actions": _as_groups(episode.actions),
+        "rewards": episode.rewards,
+        "terminations": is_last & episode.terminated,
+        "truncations": is_last & (not episode.terminated),
+        "infos": {} if episode.masks is None else {spaces.MASK_KEY: episode.masks.astype(np.int8)},
+    }
+    named = nests.named_leaves(arrays, f"episode_{number}")
+    room = sum(array.nbytes + _BYTES_FOR_AN_ARRAY for array in named.values())
+    # HDF5 can crash the process when a write fails, so the room is taken first. It gives back the rest.
+    with path.open("ab") as file:
+        is_new = not file.tell()
+        file.write(bytes(room + min(number * _BYTES_FOR_A_LINK, _MOST_BYTES_FOR_LINKS)))
+    with imported("h5py").File(path, "w" if is_new else "r+", track_order=True) as file:
+        group = file.create_group(f"episode_{number}")
+        group.create_group("infos")
+        group.attrs.update({"id": number, "total_steps": len(is_last)})
+        group.attrs.update({} if episode.seed is None else {"seed": episode.seed})
+        file.update(named)
+
+
+def _as_groups(nest: Nest) -> Nest:
+    """Turn tuples into dicts, with Minari's names for their items."""
+    if isinstance(nest, tuple):
+        nest = {f"_index_{i}": part for i, part in enumerate(nest)}
+    return {key: _as_groups(part) for key, part in nest.items()} if isinstance(nest, dict) else nest
+
+
+def _metadata(folder: Path, env: Any) -> dict[str, Any]:
+    """Return the metadata of an empty dataset. Frames are not compressed, so they stay as they were seen."""
+    name, both = re.sub(r"[^\w-]", "_", folder.name), (env.observation_space, env.action_space)
+    observed, acted = (imported("minari.serialization").serialize_space(_with_text_keys(one)) for one in both)
+    metadata = {
+        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+        "minari_version": imported("minari").__version__,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": 0,
+        "total_steps": 0,
+        "observation_space": observed,
+        "action_space": acted,
+        _EXACT_SPACES: list(map(spaces.to_json, both)),
+    }
+    if _is_public(env.spec):
+        with contextlib.suppress(TypeError, ValueError):  # It holds a class, or arguments that JSON lacks.
+            metadata["env_spec"] = env.spec.to_json()
+    return metadata
+
+
+def _is_public(spec: Any) -> bool:
+    """Return whether the environment's spec may be stored. A user's arguments to it may be secrets."""
+    if spec is None or spec.additional_wrappers:
+        return False
+    registered = gymnasium.registry.get(spec.id)
+    return repr(spec.kwargs) == repr(registered.kwargs if registered else {})
+
+
+def _with_text_keys(space: Any) -> Any:
+    if isinstance(space, Tuple):
+        return Tuple(list(map(_with_text_keys, space)))
+    if not isinstance(space, Dict):
+        return space
+    parts = {str(key): _with_text_keys(part) for key, part in space.items()}
+    if len(parts) < len(space) or any("/" in key or key in ("", ".") for key in parts):
+        raise InputError(
+            f"A dataset cannot hold the keys {list(space)}: as text they must differ, and have no slash. "
+            "Rename them in a wrapper."
+        )
+    return Dict(list(parts.items()))

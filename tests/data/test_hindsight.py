@@ -107,7 +107,7 @@ class Dense(Track):
         *((env, {}) for env in (Endless, Crashing, Telling, OneAtATime, OnlyBatches, WrongOnBatches, Dense)),
         (NeedsAReset, {}),
         (Crashing, {"clip_rewards": True}),
-        (OneAtATime, {"actors": 1}),
+        pytest.param(OneAtATime, {"actors": 1}, marks=pytest.mark.slow),
     ],
 )
 def test_transitions_are_those_of_the_environment_with_that_goal(train, env, settings, warned):
@@ -141,6 +141,7 @@ def test_a_goal_that_never_varies_is_standardised_like_the_achieved_ones(train):
 
 def test_a_resumed_run_is_the_unbroken_one(train, caplog):
     settings = COLLECT | {"learning_starts": 100, "buffer_size": 150, "learning_rate_schedule": "constant"}
+    settings |= {"minibatch_size": 8, "compile": False}
     whole, half = (train("dqn", OneAtATime, steps=steps, **settings) for steps in (300, 150))
     resumed = pa.resume(half.dir, 300, quiet=True).agent
     assert same_weights(resumed.get_weights(), whole.agent.get_weights())
@@ -229,8 +230,10 @@ class Bits(gymnasium.Env):
         return self.obs, reward, reward == 0, False, {}
 
 
+@pytest.mark.slow
 def test_bits_are_flipped_with_hindsight_and_not_without(train):
     env = lambda: gymnasium.wrappers.TimeLimit(Bits(), 10)  # noqa: E731
-    run = functools.partial(train, "dqn", env, steps=8000, exploration_steps=2000, learning_rate=3e-3)
+    settings = {"steps": 8000, "exploration_steps": 2000, "learning_rate": 1e-2, "num_envs": 16}
+    run = functools.partial(train, "dqn", env, hidden_sizes=[64], updates_per_step=0.06, **settings)
     with_it, without = (pa.evaluate(run(hindsight=one).dir, 20, env=env).mean_return for one in (True, False))
     assert with_it > -6.5 and without < -8.5

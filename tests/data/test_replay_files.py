@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from teams import Shifts
-from test_replay import filled
+from test_replay import Images, filled
 from toys import Counter, same_weights, start_cli, wait_for
 
 import parl_agents as pa
@@ -19,6 +19,7 @@ from parl_agents.envs import Environment
 from parl_agents.storage import checkpoints, replay_files
 
 SMALL = {"learning_starts": 100, "hidden_sizes": [8], "minibatch_size": 8, "num_envs": 2, "rollout_steps": 16}
+SMALL |= {"compile": False}
 OFTEN = SMALL | {"checkpoint_seconds": 0, "buffer_size": 150, "prioritized": True, "n_step": 1}
 STORED = Path(__file__).parents[1] / "stored" / "format-2" / "full-buffer"
 
@@ -39,6 +40,21 @@ def reopened(folder, **given):
     return pa.resume(folder, quiet=True, **given).agent
 
 
+@pytest.fixture(scope="module")
+def full_run(tmp_path_factory):
+    """A run whose buffer has wrapped around. Tests change copies of it."""
+    out = tmp_path_factory.mktemp("full")
+    return pa.train("dqn", "CartPole-v1", steps=256, out=out, quiet=True, actors=0, **OFTEN).dir
+
+
+@pytest.fixture(scope="module")
+def run_with_two_files(tmp_path_factory):
+    """A run whose buffer has a file from step 256 and one from step 384. Tests change copies of it."""
+    out, settings = tmp_path_factory.mktemp("two"), SMALL | {"n_step": 1, "prioritized": True}
+    pa.train("dqn", "CartPole-v1", steps=256, out=out, quiet=True, actors=0, **settings)
+    return pa.resume(out, 384, quiet=True).dir
+
+
 def set_buffer_size(folder, size):
     config = folder / "config.yaml"
     config.write_text(re.sub(r"buffer_size: \d+", f"buffer_size: {size}", config.read_text()))
@@ -51,6 +67,7 @@ def happened(buffer):
     return np.allclose(batch.next_obs[open_, 0], expected[open_], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_killed_run_has_the_buffer_of_its_last_checkpoint(train, tmp_path, caplog):
     settings = OFTEN | {
         "learning_rate_schedule": "constant",
@@ -100,10 +117,10 @@ def test_a_checkpoint_writes_only_new_rows_and_overwritten_ones_are_removed(trai
 
 @pytest.mark.parametrize(
     ("env", "settings"),
-    [("PongNoFrameskip-v4", {"actors": 0, "overlap": False}), (Shifts, {"policies": "separate"})],
+    [(Images, {"frame_stack": 3}), (Shifts, {"policies": "separate"})],
 )
 def test_stacked_frames_and_several_policies_come_back(train, monkeypatch, env, settings):
-    monkeypatch.setattr(replay_files, "_BYTES_IN_A_PIECE", 20_000)
+    monkeypatch.setattr(replay_files, "_BYTES_IN_A_PIECE", 5_000)
     run = train(
         "dqn", env, steps=192, **OFTEN | settings | {"learning_starts": 150, "updates_per_step": 0.05}
     )
@@ -113,13 +130,13 @@ def test_stacked_frames_and_several_policies_come_back(train, monkeypatch, env, 
 
 @pytest.mark.parametrize("size", [100, 149, 400])
 @pytest.mark.parametrize("stored", [False, True])
-def test_another_buffer_size_keeps_the_newest_transitions(train, tmp_path, caplog, size, stored):
+def test_another_buffer_size_keeps_the_newest_transitions(full_run, tmp_path, caplog, size, stored):
     if stored:
         folder = shutil.copytree(STORED, tmp_path / "run")
         config = folder / "config.yaml"
         config.write_text(re.sub(r"n_step: \d+", "n_step: 1", config.read_text()))
     else:
-        folder = train("dqn", "CartPole-v1", steps=256, **OFTEN).dir
+        folder = shutil.copytree(full_run, tmp_path / "run")
     before = contents(reopened(folder).buffer)
     set_buffer_size(folder, size)
     buffer = reopened(folder).buffer
@@ -157,9 +174,10 @@ def flip(path):
         (lambda files: files[0].write_bytes(files[0].read_bytes()[:-9]), "(?s)damaged.*newest 128 of", 128),
     ],
 )
-def test_a_lost_file_costs_only_what_depends_on_it_and_the_run_says_so(train, caplog, harm, message, steps):
-    folder = train("dqn", "CartPole-v1", steps=256, **SMALL | {"n_step": 1, "prioritized": True}).dir
-    pa.resume(folder, 384, quiet=True)
+def test_a_lost_file_costs_only_what_depends_on_it_and_the_run_says_so(
+    run_with_two_files, tmp_path, caplog, harm, message, steps
+):
+    folder = shutil.copytree(run_with_two_files, tmp_path / "run")
     harm(sorted(folder.glob("replay/0/*")))
     buffer = pa.resume(folder, 512, quiet=True).agent.buffer
     assert buffer.steps == steps + 128 and happened(buffer) and re.search(message, caplog.text)
@@ -191,12 +209,12 @@ def test_a_later_format_is_refused(train):
         pa.resume(folder, 64, quiet=True)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "PongNoFrameskip-v4"])
-def test_a_transaction_that_fails_leaves_a_full_buffer_as_it_was(env):
+@pytest.mark.parametrize(("env", "frames"), [("CartPole-v1", {}), (Images, {"frame_stack": 4})])
+def test_a_transaction_that_fails_leaves_a_full_buffer_as_it_was(env, frames):
     buffer, rollouts = filled(
-        env, 10, {"rollout_steps": 6}, buffer_size=100, prioritized=True, minibatch_size=9
+        env, 10, {"rollout_steps": 6}, frames, buffer_size=100, prioritized=True, minibatch_size=9
     )
-    environment = Environment(env)
+    environment = Environment(env, **frames)
     stack = environment.settings.frame_stack or 1
     buffer = ReplayBuffer(environment.observation_space, environment.action_space, buffer.settings, stack)
     for rollout in rollouts[:-1]:

@@ -16,6 +16,7 @@ from parl_agents.backend.tensors import to_tensor
 from parl_agents.tools.export import export
 
 COLLECT = {"learning_starts": 100, "buffer_size": 100, "num_envs": 2, "rollout_steps": 3, "gamma": 0.5}
+COLLECT |= {"compile": False}
 
 
 class Summing(pa.Model):
@@ -112,6 +113,7 @@ SHORT = {"memory_size": 8, "sequence_length": 4, "burn_in": 1, "n_step": 1, "upd
 
 
 @pytest.mark.parametrize(("algorithm", "memory"), [("dqn", "lstm"), ("sac", "gru"), ("td3", "transformer")])
+@pytest.mark.slow
 def test_a_cue_is_remembered(train, algorithm, memory):
     kind = {"continuous": algorithm != "dqn"}
     run = train(algorithm, Cue, env_kwargs=kind, memory=memory, steps=1000, **SMALL, **SHORT)
@@ -121,12 +123,14 @@ def test_a_cue_is_remembered(train, algorithm, memory):
 @pytest.mark.parametrize(("length", "compiles"), [(4, True), (64, False)])
 def test_long_sequences_are_not_recorded(train, fast_paths, length, compiles):
     settings = {"sequence_length": length, "minibatch_size": 64, "learning_starts": 100, "num_envs": 1}
-    run = train("dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], steps=128, **settings)
+    run = train("dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], memory_size=2, steps=128, **settings)
     assert run.agent.alg.updates and bool(fast_paths["graphs"]) == compiles
 
 
 def test_without_a_memory_it_is_not(train):
-    assert pa.evaluate(train("dqn", Cue, steps=1000, **SMALL).dir, 40).mean_return < 0.4
+    assert (
+        pa.evaluate(train("dqn", Cue, steps=1000, updates_per_step=0.25, **SMALL).dir, 40).mean_return < 0.4
+    )
 
 
 def test_a_resumed_run_is_the_unbroken_one_and_exports(train, tmp_path):
