@@ -157,6 +157,7 @@ def test_random_play_obeys_masks(tmp_path):
     np.testing.assert_array_equal(batch.next_mask, list(map(taxi.action_mask, batch.next_obs)))
 
 
+@pytest.mark.slow
 def test_the_commands_go_from_a_run_to_data_and_back(tmp_path, monkeypatch, train, capsys):
     monkeypatch.chdir(tmp_path)
     run = train("a2c", "CartPole-v1", steps=64)

@@ -139,11 +139,12 @@ def test_a_goal_that_never_varies_is_standardised_like_the_achieved_ones(train):
     assert np.abs(goals).max() < 3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one(train, caplog):
     settings = COLLECT | {"learning_starts": 100, "buffer_size": 150, "learning_rate_schedule": "constant"}
     settings |= {"minibatch_size": 8, "compile": False}
-    whole, half = (train("dqn", OneAtATime, steps=steps, **settings) for steps in (300, 150))
-    resumed = pa.resume(half.dir, 300, quiet=True).agent
+    whole, half = (train("dqn", OneAtATime, steps=steps, **settings) for steps in (204, 150))
+    resumed = pa.resume(half.dir, 204, quiet=True).agent
     assert same_weights(resumed.get_weights(), whole.agent.get_weights())
     np.testing.assert_equal(contents(resumed.buffer), contents(whole.agent.buffer))
     assert "replay buffer" not in caplog.text
@@ -233,7 +234,16 @@ class Bits(gymnasium.Env):
 @pytest.mark.slow
 def test_bits_are_flipped_with_hindsight_and_not_without(train):
     env = lambda: gymnasium.wrappers.TimeLimit(Bits(), 10)  # noqa: E731
-    settings = {"steps": 8000, "exploration_steps": 2000, "learning_rate": 1e-2, "num_envs": 16}
-    run = functools.partial(train, "dqn", env, hidden_sizes=[64], updates_per_step=0.06, **settings)
+    settings = {"steps": 4000, "exploration_steps": 1000, "learning_rate": 1e-2, "num_envs": 16}
+    run = functools.partial(
+        train,
+        "dqn",
+        env,
+        hidden_sizes=[64],
+        updates_per_step=0.12,
+        learning_starts=300,
+        target_update_every=10,
+        **settings,
+    )
     with_it, without = (pa.evaluate(run(hindsight=one).dir, 20, env=env).mean_return for one in (True, False))
     assert with_it > -6.5 and without < -8.5

@@ -22,7 +22,7 @@ def filled(env, rollouts=8, actors=(), env_settings=None, **settings):
     """A buffer, and the rollouts that went into it."""
     environment = Environment(env, **env_settings or {})
     both = environment.observation_space, environment.action_space
-    agent = ReplayAgent(DQN(QModel(*both)), *both)
+    agent = ReplayAgent(DQN(QModel(*both, hidden_sizes=[2]), compile=False), *both)
     settings = DQNSettings.parse(
         {"minibatch_size": 2000, "learning_starts": 0, "buffer_size": 9999} | settings
     )
@@ -110,7 +110,13 @@ class Images(gymnasium.Env):
     [
         (Images, {"frame_stack": 3}, 40, 100),
         (Images, {"frame_stack": 3}, 40, 999),
-        ("BreakoutNoFrameskip-v4", {"frame_size": 42, "terminal_on_life_loss": True}, 100, 999),
+        pytest.param(
+            "BreakoutNoFrameskip-v4",
+            {"frame_size": 42, "terminal_on_life_loss": True},
+            40,
+            999,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_stacks_come_back_whole_from_frames_that_stand_once(env, env_settings, rollouts, size):

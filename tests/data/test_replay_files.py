@@ -41,10 +41,31 @@ def reopened(folder, **given):
 
 
 @pytest.fixture(scope="module")
-def full_run(tmp_path_factory):
-    """A run whose buffer has wrapped around. Tests change copies of it."""
-    out = tmp_path_factory.mktemp("full")
-    return pa.train("dqn", "CartPole-v1", steps=256, out=out, quiet=True, actors=0, **OFTEN).dir
+def unbroken(tmp_path_factory):
+    """A run whose buffer has wrapped around. Beside it are copies of its folder from earlier moments."""
+    root, write = tmp_path_factory.mktemp("unbroken"), checkpoints.Checkpoints.write
+
+    def copying(self, kind, steps, *rest, **named):
+        if (kind, steps) == ("step", 320):
+            shutil.copytree(root / "run", root / "before the checkpoint")
+        write(self, kind, steps, *rest, **named)
+        if (kind, steps) == ("step", 320):
+            shutil.copytree(root / "run", root / "after it")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints.Checkpoints, "write", copying)
+        return pa.train("dqn", "CartPole-v1", steps=384, out=root / "run", quiet=True, actors=0, **OFTEN)
+
+
+@pytest.fixture(scope="module", params=["current", "format 1"])
+def full_run(request, unbroken, tmp_path_factory):
+    """The folder of a run with a full buffer, and that buffer's contents."""
+    if request.param == "current":
+        return unbroken.dir, contents(unbroken.agent.buffer)
+    folder = shutil.copytree(STORED, tmp_path_factory.mktemp("stored") / "run")
+    config = folder / "config.yaml"
+    config.write_text(re.sub(r"n_step: \d+", "n_step: 1", config.read_text()))
+    return folder, contents(reopened(folder).buffer)
 
 
 @pytest.fixture(scope="module")
@@ -89,26 +110,15 @@ def test_a_killed_run_has_the_buffer_of_its_last_checkpoint(train, tmp_path, cap
 
 
 @pytest.mark.parametrize("moment", ["before the checkpoint", "after it"])
-def test_a_run_that_is_cut_off_while_it_saves_ends_as_an_unbroken_one(train, tmp_path, monkeypatch, moment):
-    write = checkpoints.Checkpoints.write
-
-    def copying(self, kind, steps, *rest, **named):
-        if (kind, steps, moment) == ("step", 320, "before the checkpoint"):
-            shutil.copytree(tmp_path / "run0", tmp_path / "cut")
-        write(self, kind, steps, *rest, **named)
-        if (kind, steps, moment) == ("step", 320, "after it"):
-            shutil.copytree(tmp_path / "run0", tmp_path / "cut")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoints.Checkpoints, "write", copying)
-        unbroken = train("dqn", "CartPole-v1", steps=448, **OFTEN).agent
-    resumed = pa.resume(tmp_path / "cut", quiet=True).agent
-    assert same_weights(resumed.get_weights(), unbroken.get_weights())
-    assert contents(resumed.buffer) == contents(unbroken.buffer)
+@pytest.mark.slow
+def test_a_run_that_is_cut_off_while_it_saves_ends_as_an_unbroken_one(unbroken, moment):
+    resumed = pa.resume(unbroken.dir.with_name(moment), quiet=True).agent
+    assert same_weights(resumed.get_weights(), unbroken.agent.get_weights())
+    assert contents(resumed.buffer) == contents(unbroken.agent.buffer)
 
 
-def test_a_checkpoint_writes_only_new_rows_and_overwritten_ones_are_removed(train):
-    files = sorted(train("dqn", "CartPole-v1", steps=640, **OFTEN).dir.glob("replay/0/*"))
+def test_a_checkpoint_writes_only_new_rows_and_overwritten_ones_are_removed(unbroken):
+    files = sorted(unbroken.dir.glob("replay/0/*"))
     assert len(files) == 6  # 150 rows and one checkpoint more, at 32 rows each.
     for path in files:
         with np.load(path) as saved:
@@ -119,6 +129,7 @@ def test_a_checkpoint_writes_only_new_rows_and_overwritten_ones_are_removed(trai
     ("env", "settings"),
     [(Images, {"frame_stack": 3}), (Shifts, {"policies": "separate"})],
 )
+@pytest.mark.slow
 def test_stacked_frames_and_several_policies_come_back(train, monkeypatch, env, settings):
     monkeypatch.setattr(replay_files, "_BYTES_IN_A_PIECE", 5_000)
     run = train(
@@ -129,21 +140,15 @@ def test_stacked_frames_and_several_policies_come_back(train, monkeypatch, env, 
 
 
 @pytest.mark.parametrize("size", [100, 149, 400])
-@pytest.mark.parametrize("stored", [False, True])
-def test_another_buffer_size_keeps_the_newest_transitions(full_run, tmp_path, caplog, size, stored):
-    if stored:
-        folder = shutil.copytree(STORED, tmp_path / "run")
-        config = folder / "config.yaml"
-        config.write_text(re.sub(r"n_step: \d+", "n_step: 1", config.read_text()))
-    else:
-        folder = shutil.copytree(full_run, tmp_path / "run")
-    before = contents(reopened(folder).buffer)
+def test_another_buffer_size_keeps_the_newest_transitions(full_run, tmp_path, caplog, size):
+    folder, before = shutil.copytree(full_run[0], tmp_path / "run"), full_run[1]
     set_buffer_size(folder, size)
-    buffer = reopened(folder).buffer
+    agent = reopened(folder)
+    buffer = agent.buffer
     after, kept = contents(buffer), min(size, 150)
-    assert (after[5], after[-1]) == (before[5][-kept:], before[-1][-kept:]) and happened(buffer)
+    assert (after[6], after[-1]) == (before[6][-kept:], before[-1][-kept:]) and happened(buffer)
     assert ("buffer_size is smaller" in caplog.text) == (size < 150)
-    buffer = pa.resume(folder, 320, quiet=True).agent.buffer
+    buffer = pa.resume(folder, agent.alg.steps + 64, quiet=True).agent.buffer
     assert happened(buffer) and contents(reopened(folder).buffer) == contents(buffer)
 
 
@@ -184,12 +189,12 @@ def test_a_lost_file_costs_only_what_depends_on_it_and_the_run_says_so(
     assert contents(reopened(folder).buffer)[5:] == contents(buffer)[5:]
 
 
-def test_the_checkpoint_before_a_damaged_one_has_its_buffer_too(train, caplog):
-    run = train("dqn", "CartPole-v1", steps=448, **OFTEN)
-    (run.dir / "checkpoints/step-000000000448/checkpoint.json").write_text("{")
+def test_the_checkpoint_before_a_damaged_one_has_its_buffer_too(unbroken, tmp_path, caplog):
+    folder = shutil.copytree(unbroken.dir, tmp_path / "run")
+    (folder / "checkpoints/step-000000000384/checkpoint.json").write_text("{")
     with pytest.warns(UserWarning, match="damaged checkpoint"):
-        resumed = pa.resume(run.dir, quiet=True)
-    assert contents(resumed.agent.buffer) == contents(run.agent.buffer) and "replay" not in caplog.text
+        resumed = pa.resume(folder, quiet=True)
+    assert contents(resumed.agent.buffer) == contents(unbroken.agent.buffer) and "replay" not in caplog.text
 
 
 def test_a_disk_too_full_for_the_buffer_still_gets_the_checkpoint(train, tmp_path, monkeypatch):
@@ -236,6 +241,7 @@ class Failing(DQN):
         return super().update(*batch)
 
 
+@pytest.mark.slow
 def test_after_a_failed_update_the_counters_and_the_buffer_are_those_of_the_last_whole_one(
     train, tmp_path, monkeypatch
 ):

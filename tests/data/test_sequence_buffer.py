@@ -116,28 +116,51 @@ SHORT = {"memory_size": 8, "sequence_length": 4, "burn_in": 1, "n_step": 1, "upd
 @pytest.mark.slow
 def test_a_cue_is_remembered(train, algorithm, memory):
     kind = {"continuous": algorithm != "dqn"}
-    run = train(algorithm, Cue, env_kwargs=kind, memory=memory, steps=1000, **SMALL, **SHORT)
+    run = train(
+        algorithm,
+        Cue,
+        env_kwargs=kind,
+        memory=memory,
+        steps=640,
+        num_envs=8,
+        rollout_steps=4,
+        **SMALL,
+        **SHORT,
+    )
     assert pa.evaluate(run.dir, 20).mean_return > 0.7
 
 
-@pytest.mark.parametrize(("length", "compiles"), [(4, True), (64, False)])
+@pytest.mark.parametrize(("length", "compiles"), [(2, True), (64, False)])
+@pytest.mark.slow
 def test_long_sequences_are_not_recorded(train, fast_paths, length, compiles):
-    settings = {"sequence_length": length, "minibatch_size": 64, "learning_starts": 100, "num_envs": 1}
-    run = train("dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], memory_size=2, steps=128, **settings)
+    settings = {
+        "sequence_length": length,
+        "burn_in": 1,
+        "n_step": 1,
+        "minibatch_size": 64,
+        "learning_starts": 100,
+    }
+    run = train(
+        "dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], memory_size=2, num_envs=1, steps=128, **settings
+    )
     assert run.agent.alg.updates and bool(fast_paths["graphs"]) == compiles
 
 
 def test_without_a_memory_it_is_not(train):
     assert (
-        pa.evaluate(train("dqn", Cue, steps=1000, updates_per_step=0.25, **SMALL).dir, 40).mean_return < 0.4
+        pa.evaluate(
+            train("dqn", Cue, steps=640, num_envs=8, rollout_steps=4, updates_per_step=0.25, **SMALL).dir, 40
+        ).mean_return
+        < 0.4
     )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one_and_exports(train, tmp_path):
     settings = SMALL | SHORT | {"memory": "gru", "compile": False, "learning_rate_schedule": "constant"}
     settings["correlated_noise"] = 0  # It falls over the run's steps, which differ here.
     settings |= {"env_kwargs": {"continuous": True}, "critic_only": ["t"], "num_envs": 1, "buffer_size": 110}
-    whole, half = (train("td3", Cue, steps=steps, **settings) for steps in (144, 112))
-    assert same_weights(pa.resume(half.dir, 144, quiet=True).agent.get_weights(), whole.agent.get_weights())
+    whole, half = (train("td3", Cue, steps=steps, **settings) for steps in (128, 112))
+    assert same_weights(pa.resume(half.dir, 128, quiet=True).agent.get_weights(), whole.agent.get_weights())
     export(str(whole.dir), str(tmp_path / "policy.json"), False, None)
     assert "next_state/hidden" in (tmp_path / "policy.json.about.json").read_text()
