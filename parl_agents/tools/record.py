@@ -25,8 +25,7 @@ from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.settings.base import Count, Natural, Settings
-from parl_agents.storage.dataset_files import imported
-from parl_agents.storage.recordings import RecordedEpisode, Recording
+from parl_agents.storage.dataset_files import RecordedEpisode, Recording, imported
 from parl_agents.training.trained import matched
 
 _Policy = Callable[[Nest, Any, bool], Nest]
