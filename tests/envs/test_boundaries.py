@@ -125,7 +125,7 @@ def test_a_batch_of_one_sample_gives_finite_weights(train, algorithm):
 
 @pytest.mark.parametrize("large", [0, 1000])
 def test_minibatches_hold_each_step_once_with_its_own_target(large, monkeypatch):
-    monkeypatch.setattr(minibatches, "_LARGE", large)
+    monkeypatch.setattr(on_policy, "_LARGE", large)
     algorithm = functools.partial(PPO, minibatch_size=4, epochs=1, gamma=0.0)
     agent, rollout = first_rollout(
         algorithm, ValueIsObservation, lambda: Counter(99), num_envs=1, rollout_steps=10

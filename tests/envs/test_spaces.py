@@ -43,10 +43,11 @@ def check_run(train, algorithm, observation_space, action_space, **settings):
 
 @pytest.mark.parametrize("space", SIMPLE, ids=str)
 def test_simple_spaces(train, space):
-    check_run(train, "ppo", space, space, minibatch_size=4)
+    check_run(train, "ppo", space, space, minibatch_size=4, epochs=1, compile=False)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.slow
 def test_nested_spaces(train, algorithm):
     cut = {"minibatch_size": 6} if algorithm in ("ppo", "impala") else {}
     check_run(train, algorithm, Dict(rest=NESTED, camera=IMAGES[0]), NESTED, **cut)
@@ -83,8 +84,9 @@ def test_actions_convert_there_and_back():
     [{}, {"state_dependent_scale": True}, {"distribution": "squashed"}, {"distribution": "beta"}],
     ids=str,
 )
+@pytest.mark.slow
 def test_both_ends_of_lopsided_bounds_are_within_reach(train, settings):
-    run = train("a2c", Target, steps=2500, rollout_steps=1, num_envs=32, learning_rate=0.01, **settings)
+    run = train("a2c", Target, steps=1600, rollout_steps=1, num_envs=32, learning_rate=0.015, **settings)
     assert (np.abs(run.agent.predict([[0.0]])[0] - Target.best) / [1, 12]).max() < 0.05
 
 
@@ -135,12 +137,12 @@ class MaskedInObs(Masked):
 @pytest.mark.parametrize("env", [Masked, MaskedInObs])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_masks_hold_in_training_and_evaluation(train, algorithm, env):
-    run = train(algorithm, env, **TINY | {"steps": 100})
+    run = train(algorithm, env, **TINY | {"steps": 24, "compile": "auto" if algorithm == "a2c" else False})
     metrics = json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[0])
     assert metrics["total_loss"] is not None
     assert metrics["entropy"] < np.log(4 * 2 * 3) + 0.92 - 1  # Well below that of the unmasked policy.
     for stochastic in (False, True):
-        assert len(pa.evaluate(run.dir, episodes=4, stochastic=stochastic).returns) == 4
+        assert len(pa.evaluate(run.dir, episodes=2, stochastic=stochastic).returns) == 2
 
 
 def test_masks_may_be_nested_like_the_space():

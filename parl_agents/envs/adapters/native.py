@@ -246,9 +246,8 @@ class NativeVector(VectorEnv):
                 'With the autoreset mode SAME_STEP, the vector environment must give info["final_obs"]: '
                 "the last observation of each episode that ends. Learning bootstraps from it."
             )
-        info = {
-            key: info[key] for key in info if key not in vector.MASK_KEYS
-        }  # A mask is the next episode's.
+        # A mask in this info is the next episode's.
+        info = {key: info[key] for key in info if key not in vector.MASK_KEYS}
         return obs if final is None else self._observations.copy(final), info.get("final_info", info)
 
     def _read_masks(self, needed: np.ndarray | None = None) -> np.ndarray | None:
@@ -281,8 +280,8 @@ class NativeVector(VectorEnv):
         self._observations.check(self._obs)
         present = ~self._resetting if self._mode == AutoresetMode.NEXT_STEP else None
         self._reader.info_masks.check(self._obs, self._mask, present)
-        whole = self._obs, self._mask, present
-        return Observed(*whole if len(self._rows) == self._count else nests.index(whole, self._rows))
+        whole = Observed(self._obs, self._mask, present)
+        return whole if len(self._rows) == self._count else Observed(*nests.index(whole, self._rows))
 
 
 class _FirstEnv(gymnasium.Env[Any, Any]):

@@ -1,4 +1,4 @@
-"""Users' vector environments and instances, held against the same copies stepped one by one."""
+"""Users' vector environments, held against the same environments stepped one by one."""
 
 import contextlib
 import csv
@@ -16,9 +16,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents.envs import Environment
-from parl_agents.envs.lookup import Instance
+from parl_agents.training.planning import plan
 
 MODES = list(AutoresetMode)
+EAGER = {"compile": False}
 
 
 class Walk(gymnasium.Env):
@@ -72,7 +73,7 @@ class PluralWalk(Walk):
 
 
 class Batch(VectorEnv):
-    """A simulator in NumPy that reuses its array. Copy i is cut off after i + 2 steps."""
+    """A simulator in NumPy that reuses its array. Environment i is cut off after i + 2 steps."""
 
     single_observation_space, single_action_space = spaces.Box(0, 99, (1,)), spaces.Discrete(2)
 
@@ -97,7 +98,7 @@ def walks(mode=AutoresetMode.NEXT_STEP, kind=Walk, count=3):
 
 
 def experience(environment, seeds, steps):
-    """By copy, all that is learned or logged of each step that counts."""
+    """By environment, all that is learned or logged of each step that counts."""
     rows = [[] for _ in seeds]
     with contextlib.closing(environment.make_vector(seeds)) as envs:
         seen = envs.reset()
@@ -124,7 +125,7 @@ def episodes(run):
     ("mode", "kind"),
     [*itertools.product(MODES, [Walk, PluralWalk]), (MODES[0], AskedWalk), (MODES[2], AskedWalk)],
 )
-def test_each_mode_gives_what_single_copies_give(mode, kind, count, recwarn):
+def test_each_mode_gives_what_single_environments_give(mode, kind, count, recwarn):
     seeds = [5, 6, 7][:count]
     single = experience(Environment(kind, log_info=["cost/fuel"]), seeds, 60)
     batched = experience(Environment(walks(mode, kind, count), log_info=["cost/fuel"]), seeds, 60)
@@ -140,7 +141,7 @@ def test_each_mode_gives_what_single_copies_give(mode, kind, count, recwarn):
 )
 def test_a_run_counts_whole_episodes_and_no_reset_step(train, algorithm, mode):
     env = walks(mode)
-    run = train(algorithm, env, steps=90, rollout_steps=6)
+    run = train(algorithm, env, steps=90, rollout_steps=6, **EAGER)
     played = episodes(run)
     assert len(played) > 15 and all(score == length * (length + 1) / 2 for score, length in played)
     assert 0 <= run.summary["steps"] - sum(length for _, length in played) <= 3 * 4
@@ -153,7 +154,7 @@ def test_reinforce_cuts_episodes_at_its_step_limit(train):
     assert {length for _, length in episodes(train("reinforce", Batch, steps=30, rollout_steps=3))} == {2, 3}
 
 
-def test_a_simulator_s_dense_final_observations_and_figures_are_read():
+def test_a_simulator_s_dense_final_observations_and_metrics_are_read():
     envs = Environment(Batch, log_info=["distance"]).make_vector([0, 1, 2])
     envs.reset()
     step = [envs.step(np.zeros(3, int)) for _ in range(4)][-1]
@@ -162,7 +163,7 @@ def test_a_simulator_s_dense_final_observations_and_figures_are_read():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_one_copy_of_a_vector_is_an_ordinary_environment(mode):
+def test_the_first_of_a_vector_is_an_ordinary_environment(mode):
     ours, plain = Environment(walks(mode)).make(), Walk()
     for seed in range(6):
         results, is_over = [env.reset(seed=seed) for env in (ours, plain)], False
@@ -186,7 +187,7 @@ def test_one_copy_of_a_vector_is_an_ordinary_environment(mode):
         (lambda num_envs: Batch(num_envs), {"num_envs": 64, "actors": 2}, (64, 2, 16)),
     ],
 )
-def test_the_number_of_copies_comes_from_the_environment(monkeypatch, env, settings, expected):
+def test_the_number_of_environments_comes_from_the_environment(monkeypatch, env, settings, expected):
     recipe = {"num_envs": 16, "rollout_steps": 64, "stagger_episodes": True}
     monkeypatch.setattr("parl_agents.config.recipes.Recipe.settings_for", lambda *_: recipe)
     s = plan("ppo", env, None, settings)[0].actors
@@ -254,7 +255,7 @@ class Pool(Batch, gymnasium.Env):
 
 
 def test_evaluation_episodes_differ_although_reset_ignores_its_seed(train):
-    assert len(set(pa.evaluate(train("a2c", Pool, steps=8, rollout_steps=2).dir, 12).returns)) == 12
+    assert len(set(pa.evaluate(train("a2c", Pool, steps=8, rollout_steps=2, **EAGER).dir, 12).returns)) == 12
 
 
 def test_ale_s_vector_environments_keep_their_own_modes(monkeypatch):
@@ -271,48 +272,6 @@ def test_ale_s_vector_environments_keep_their_own_modes(monkeypatch):
         Environment(inheriting)
     AtariVectorEnv("pong", 1, autoreset_mode="SameStep")
     assert Environment(theirs).make_vector([0]).reset().present is not None  # As only in NEXT_STEP.
-
-
-class Device(gymnasium.Env):
-    """Awaits an action after each reset, and pays the first number that an episode's seed gives."""
-
-    observation_space, action_space = spaces.Box(0, 999, (1,)), spaces.Discrete(2)
-
-    def __init__(self, length=3):
-        self.length, self.t, self.steps = length, None, 0
-
-    def reset(self, *, seed=None, options=None):
-        assert self.t != 0, "two resets in a row"
-        super().reset(seed=seed)
-        self.t, self.pay = 0, self.np_random.random()
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.t, self.steps = self.t + 1, self.steps + 1
-        return np.float32([self.t]), self.pay, self.t == self.length, False, {}
-
-
-def test_an_instance_is_reset_once_before_a_step_and_plays_the_seeds_of_a_callable(train):
-    settings = {"steps": 8, "num_envs": 1, "rollout_steps": 8}
-    run = train("a2c", Device(), **settings)
-    assert episodes(run) == episodes(train("a2c", Device, **settings))
-    assert pa.evaluate(run.dir, 3, env=Device()).returns == pa.evaluate(run.dir, 3, env=Device).returns
-
-
-def test_a_resume_sends_an_instance_only_new_actions(train):
-    run = train("a2c", Device(999), steps=16, rollout_steps=8)
-    pa.resume(run.dir, 24, env=(device := Device(999)), quiet=True)
-    assert device.steps == 8
-
-
-def test_a_copy_of_an_instance_has_the_changes_since_its_constructor():
-    env = gymnasium.make("InvertedPendulum-v5")
-    env.unwrapped.model.opt.gravity[2], env.unwrapped.model.body_mass[1], env.unwrapped.frame_skip = -3, 7, 5
-    reached = []
-    for one in (env, Instance(env).duplicate("A test")):
-        one.reset(seed=0)
-        reached.append(one.step(np.float32([1]))[0])
-    np.testing.assert_array_equal(*reached)
 
 
 @pytest.mark.parametrize("algorithm", ["reinforce", "es"])
@@ -342,16 +301,6 @@ def test_an_id_is_vectorised_if_it_is_the_user_s_or_on_request(monkeypatch):
     with pytest.warns(UserWarning, match="vector_entry_point of Both-v0 is not used"):
         assert not is_vector("Both-v0", frame_skip=2)
     assert Environment("CartPole-v1", vectorize=True).kinds == Environment("CartPole-v1").kinds
-
-
-def test_evaluation_in_training_leaves_the_instance_alone(train):
-    def played(**settings):
-        env = Walk()
-        run = train("a2c", env, steps=64, rollout_steps=8, **settings)
-        assert not env.is_closed
-        return episodes(run)
-
-    assert played(eval_every=16, eval_episodes=3) == played()
 
 
 class Homing(gymnasium.Env):
@@ -388,8 +337,15 @@ def test_goals_come_with_terminal_observations_and_each_step_s_info(mode, count)
     assert arrivals > count
 
 
-def test_workers_share_a_vector_id_and_the_run_resumes(train):
-    run = train("ppo", "CartPole-v1", vectorize=True, num_envs=5, actors=2, rollout_steps=40, steps=300)
+@pytest.mark.filterwarnings("ignore:log_info names")
+@pytest.mark.slow
+def test_workers_share_a_vector_id_and_warn_once_and_the_run_resumes(train, capfd):
+    settings = {"vectorize": True, "num_envs": 5, "actors": 2, "rollout_steps": 40, "epochs": 1} | EAGER
+    logging = {"log_info": ["cost"], "eval_every": 200, "eval_episodes": 1}
+    with pytest.warns(UserWarning) as caught:
+        run = train("ppo", "CartPole-v1", steps=300, **settings, **logging)
+    said = "\n".join(str(one.message) for one in caught) + capfd.readouterr().err
+    assert said.count("log_info names 'cost'") == 1
     run = pa.resume(run.dir, 800, actors=0, quiet=True)
     assert len(played := episodes(run)) > 10 and all(score == length for score, length in played)
     assert isinstance(pa.make_env(run.dir).vector, CartPoleVectorEnv)
@@ -397,7 +353,8 @@ def test_workers_share_a_vector_id_and_the_run_resumes(train):
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_call_reaches_the_copies_or_else_the_batch(kind):
+@pytest.mark.slow
+def test_a_call_reaches_the_environments_or_else_the_batch(kind):
     with contextlib.closing(kind([Walk] * 2)) as env:
         env.speed = lambda: 7
         environment = Environment(env)

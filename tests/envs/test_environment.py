@@ -1,3 +1,5 @@
+"""An environment with its settings, from a run's point of view."""
+
 import csv
 
 import gymnasium
@@ -78,7 +80,7 @@ def test_one_environment_cannot_stand_for_many(train):
     env = Counter()
     with pytest.raises(pa.InputError, match="same environment"):
         train("a2c", lambda: env)
-    with pytest.raises(pa.InputError, match=r"one copy, not num_envs=2.*callable that makes"):
+    with pytest.raises(pa.InputError, match=r"one environment, not num_envs=2.*callable that makes"):
         train("a2c", env, num_envs=2)
 
 
@@ -92,7 +94,7 @@ def test_one_environment_cannot_stand_for_many(train):
 )
 def test_a_bad_step_stops_the_run_with_good_weights_saved(train, tmp_path, fault, message):
     with pytest.raises(pa.TrainingError, match=message):
-        train("a2c", lambda: Faulty(fault), num_envs=2, rollout_steps=8, out=tmp_path / "run")
+        train("a2c", lambda: Faulty(fault), num_envs=2, rollout_steps=8, out=tmp_path / "run", compile=False)
     assert np.isfinite(pa.load(tmp_path / "run").act([[1.0]]).info["value"]).all()
 
 

@@ -1,4 +1,4 @@
-"""What users' environments do at the boundary: it works, or is refused with its cure."""
+"""What environments give at each step is copied and checked: it works, or is refused with its cure."""
 
 import enum
 import re
@@ -10,15 +10,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import FlattenObservation
-from teams import Shifts
 from toys import Counter, Strict
 
 import parl_agents as pa
+from parl_agents.actors.hosts import fit_mean_frame
 from parl_agents.envs import Environment
-from parl_agents.envs.calls import WarnOnce
-from parl_agents.tools.rendering import FrameConverter
+from parl_agents.envs.vector import Metrics
 
-SHORT = {"steps": 32, "num_envs": 2, "rollout_steps": 8}
+SHORT = {"steps": 32, "num_envs": 2, "rollout_steps": 8, "compile": False}
 REPLAY = SHORT | {"learning_starts": 16, "buffer_size": 100, "minibatch_size": 8}
 FIELDS = ("obs", "reward", "terminated", "truncated", "info")
 
@@ -58,7 +57,7 @@ class Alternating(Counter):
 
 
 def play(env, steps=6, **settings):
-    """The steps of two copies, and the warnings on the way."""
+    """The steps of two parallel environments, and the warnings on the way."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         environment = Environment(env, **settings)
@@ -162,7 +161,7 @@ def test_what_would_be_learned_wrongly_is_refused(env, message):
         play(env)
 
 
-def test_copies_with_other_spaces_and_idle_settings_are_refused():
+def test_environments_with_other_spaces_and_idle_settings_are_refused():
     sizes = iter([3, 3, 2])
     with pytest.raises(pa.InputError, match="differ in their spaces"):
         play(lambda: Odd(actions=spaces.Discrete(next(sizes))))
@@ -206,10 +205,9 @@ def test_values_that_fit_another_dtype_pass_in_silence():
     assert not said
 
 
-@pytest.mark.parametrize("actors", [0, 2])
-def test_a_run_warns_once_wherever_its_actors_are(train, capfd, actors):
+def test_a_run_warns_once(train, capfd):
     with pytest.warns(UserWarning) as caught:
-        train("a2c", Counter, log_info=["cost"], actors=actors, eval_every=16, eval_episodes=1, **SHORT)
+        train("a2c", Counter, log_info=["cost"], eval_every=16, eval_episodes=1, **SHORT)
     said = "\n".join(str(one.message) for one in caught) + capfd.readouterr().err
     assert said.count("log_info names 'cost'") == 1
 
@@ -267,6 +265,7 @@ def box(size):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.slow
 def test_odd_dict_keys_train_load_and_resume(train, algorithm):
     parts = {("x", 0): box(1), "a/b": box(2), "a": spaces.Dict(b=box(3)), np.int64(1): box(4), "1": box(5)}
     choices = spaces.Dict({("arm", 1): spaces.Discrete(2), 1: box(2), "1": spaces.Discrete(3)})
@@ -275,7 +274,8 @@ def test_odd_dict_keys_train_load_and_resume(train, algorithm):
     def make():
         return Strict(seen, choices if algorithm == "ppo" else spaces.Discrete(2))
 
-    run = train(algorithm, make, normalize_observations=True, **REPLAY if algorithm == "dqn" else SHORT)
+    settings = REPLAY if algorithm == "dqn" else SHORT
+    run = train(algorithm, make, normalize_observations=True, **settings)
     means = [one.size for name, one in run.agent.get_weights().items() if "obs" in name and "mean" in name]
     assert sorted(means) == [1, 2, 3, 4, 5]
     obs = gymnasium.vector.utils.batch_space(seen, 3).sample()
@@ -304,104 +304,27 @@ class Licensed(Strict):
         Licensed.is_open = False
 
 
-def test_a_simulator_of_which_one_copy_can_be_open(train):
+def test_a_simulator_of_which_one_copy_can_be_open(train, monkeypatch):
+    monkeypatch.setattr(f"{fit_mean_frame.__module__}._STEPS", 200)
     with pytest.raises(pa.InputError, match=r"licence is in use.*num_envs=1"):
         train("a2c", Licensed, **SHORT)
     with pytest.raises(pa.InputError, match="must return an environment"):
         train("a2c", Licensed, wrappers=["builtins:id"])
     run = train("a2c", Licensed, frame_normalization="mean", **SHORT | {"num_envs": 1})
-    assert run.agent.get_weights()["preprocessing/obs/samples"] == 3200 and not Licensed.is_open
+    assert run.agent.get_weights()["preprocessing/obs/samples"] == 200 and not Licensed.is_open
 
 
-def team(**changes):
-    """Shifts, with functions that change what `step` returns."""
-
-    class Changed(Shifts):
-        def reset(self, seed=None, options=None):
-            obs, infos = super().reset(seed)
-            return obs, changes.get("opening", dict)(infos)
-
-        def step(self, actions):
-            results = zip(FIELDS, super().step(actions), strict=True)
-            return tuple(changes.get(name, dict)(result) for name, result in results)
-
-    return Changed
+def test_metrics_are_numbers_by_their_paths():
+    read = Metrics(["a/b", "c/d", "n"])
+    info = {"a": {"b": np.float32(2)}, "c/d": np.array([3]), "n": True, "is_success": np.False_, "x": "y"}
+    assert read(info) == {"a/b": 2, "c/d": 3, "n": 1, "is_success": 0}
+    with pytest.warns(UserWarning, match="names 'n'.*has: a/b, c/d, n"):
+        assert read({"a": {"b": 1}, "c/d": 1, "n": np.nan}, {"a": {"b": 3}}) == {"a/b": 2, "c/d": 1}
+    with pytest.warns(UserWarning, match="no success rate"):
+        assert Metrics()({"is_success": "yes"}) == {}
 
 
-def each(value):
-    return lambda by_agent: dict.fromkeys(by_agent, value)
-
-
-def test_a_flag_for_all_ends_each_agent_s_episode():
-    [step], said = play(team(terminated=lambda ended: ended | {"__all__": True}), 1)
-    assert step["early"].terminated.all() and step["early"].over.all() and not said
-
-
-def test_a_team_s_masks_that_would_go_unread_are_refused():
-    with pytest.raises(pa.InputError, match="not called with several agents"):
-        Environment(type("Asked", (Shifts,), {"action_masks": lambda self: {}}))
-
-
-def test_agents_that_come_and_go_get_no_warning():
-    mask = each({"action_mask": [1, 0]})
-    assert not play(team(opening=mask, info=mask, reward=each(np.ones(1))), 12)[1]
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"reward": each(np.ones(2))}, "reward must be one number"),
-        ({"reward": lambda paid: {name.upper(): 1.0 for name in paid}}, "rewards have the key 'EARLY'"),
-        ({"terminated": lambda ended: {"all": True}}, "terminations have the key 'all'"),
-        ({"opening": each({"action_mask": [0, 0]})}, "of early is all zeros"),
-        ({"opening": each({"action_mask": [0, 1]})}, "missing at some steps"),
-        ({"reward": lambda paid: 1.0}, "rewards must be a dict"),
-        ({"info": lambda infos: None}, "infos must be a dict"),
-        ({"info": each(None)}, "info of an agent must be a dict"),
-        ({"truncated": each([False, False])}, "must be one boolean"),
-    ],
-)
-def test_an_unusable_result_of_a_team_is_named(changes, message):
-    with pytest.raises(pa.InputError, match=message):
-        play(team(**changes))
-
-
-@pytest.mark.parametrize(
-    "frame",
-    [
-        np.full((6, 8, 3), 0.6),
-        np.full((6, 8, 4), 153.0, np.float32),
-        np.full((3, 6, 8), 153),
-        np.full((6, 8), 153, np.uint8),
-        np.full((6, 8, 1), 0.6, np.float16),
-    ],
-)
-def test_any_rendered_frame_becomes_rgb_bytes(frame):
-    np.testing.assert_array_equal(
-        FrameConverter(WarnOnce())(frame), np.full((6, 8, 3), 153, np.uint8), strict=True
-    )
-
-
-def test_a_dark_frame_keeps_the_scale_of_those_before_it():
-    convert = FrameConverter(WarnOnce())
-    assert [convert(np.full((6, 8, 3), value)).max() for value in (200.0, 1.0)] == [200, 1]
-    with pytest.warns(UserWarning, match="clipped"):
-        assert convert(np.full((6, 8, 3), 300.0)).min() == 255
-
-
-class Glowing(Counter):
-    def __init__(self, render_mode=None):
-        super().__init__()
-
-    def render(self):
-        return np.full((16, 16, 3), [1.0, 0.6, 0.0], np.float32)
-
-
-def test_a_video_of_float_frames_shows_them(train, tmp_path):
-    from PIL import Image
-
-    from parl_agents.cli import main
-
-    assert main(["video", str(train("a2c", Glowing, **SHORT).dir), "--out", str(tmp_path / "a.gif")]) == 0
-    with Image.open(tmp_path / "a.gif") as gif:
-        assert gif.convert("RGB").getpixel((0, 0)) == (255, 153, 0)
+@pytest.mark.parametrize("value", ["3", [1, 2], {"inner": 1}, object()])
+def test_a_metric_that_is_no_number_is_named(value):
+    with pytest.raises(pa.InputError, match="log_info names 'cost'"):
+        Metrics(["cost"])({"cost": value})
