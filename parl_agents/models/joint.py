@@ -33,6 +33,7 @@ class MemberModel(ReplayModel):
         self._finish(s)
 
     def recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:
+        """Apply the memory to the observation without its `critic_only` keys."""
         return super().recall(without_keys(obs, self.critic_only), first, state)
 
     @paddle.jit.not_to_static

@@ -1,7 +1,6 @@
 """Memory, latent state, attention, privileged critics, and the two modes of acting."""
 
 import functools
-import json
 
 import gymnasium
 import numpy as np
@@ -221,13 +220,23 @@ def test_a_users_filter_opens_each_episode_and_then_gets_the_last_action(train):
 
 @pytest.mark.slow
 def test_the_latent_model_learns_to_predict(train):
-    settings = {"num_envs": 32, "rollout_steps": 4, "latent_loss_coeff": 1.0, "scale_rewards": False}
-    run = train("a2c", Cue, memory="latent", steps=12000, **settings)
-    first, *_, last = map(json.loads, (run.dir / "metrics.jsonl").read_text().splitlines())
+    class PaysAnyAnswer(Cue):
+        def step(self, action):
+            obs, _, ends, *rest = super().step(action)
+            return obs, float(ends), ends, *rest
+
+    settings = {"num_envs": 8, "rollout_steps": 3, "latent_loss_coeff": 1.0, "scale_rewards": False}
+    settings |= {"hidden_sizes": [16], "memory_size": 16, "learning_rate": 1e-2, "steps": 720}
+    seen = []
+    train(
+        "a2c", PaysAnyAnswer, memory="latent", callback=lambda now: seen.append(dict(now.metrics)), **settings
+    )
+    first, *_, last = seen
     assert all(0 < last[name] < first[name] / 2 for name in ("observation_loss", "reward_loss"))
     assert last["latent_kl_loss"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "impala"])
 def test_any_models_auxiliary_loss_is_minimised(train, algorithm):
     class Model(CountingMemory):

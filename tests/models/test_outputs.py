@@ -135,11 +135,9 @@ def test_a_distribution_of_the_wrong_size_is_named():
 
 @pytest.mark.parametrize("algorithm", [A2C, IMPALA, PPO, REINFORCE])
 def test_an_agent_learns_from_a_batch_that_the_user_collected(algorithm):
-    space = Discrete(3, start=5)
-    agent, obs = (
-        PolicyAgent(algorithm(DefaultModel(OBS, space), learning_rate=0.01), OBS, space),
-        np.ones((32, 4)),
-    )
+    space, obs = Discrete(3, start=5), np.ones((32, 4))
+    settings = {"learning_rate": 0.01} | ({"epochs": 2} if algorithm is PPO else {})
+    agent = PolicyAgent(algorithm(DefaultModel(OBS, space), **settings), OBS, space)
     for _ in range(30):
         actions = agent.act(obs).action
         agent.learn(obs, actions, advantages=(actions == 7) - 0.3, target_values=np.full(32, 2.0))
