@@ -156,13 +156,14 @@ def test_collecting_gives_parameters_and_values_and_greedy_acting_skips_the_crit
 
 @pytest.mark.slow
 def test_values_left_to_the_learner_give_the_same_weights(train):
+    class WithoutRecordedValues(PPO):
+        records_values = False
+
     settings = {"memory": "gru", "memory_size": 8, "hidden_sizes": [8], "compile": False}
     settings |= {"steps": 48, "num_envs": 2, "rollout_steps": 4, "epochs": 1}
-    settings["unit_invariant"] = False  # With it, the first rollout is acted on zeros.
+    settings["normalize_observations"] = False  # With it, the first rollout is acted on zeros.
     env = functools.partial(Counter, terminated=False, truncated=True)
-    one, other = (
-        train("ppo", env, actor_values=flag, **settings).agent.get_weights() for flag in (True, False)
-    )
+    one, other = (train(kind, env, **settings).agent.get_weights() for kind in (PPO, WithoutRecordedValues))
     for name in one:
         np.testing.assert_allclose(one[name], other[name], atol=1e-4)
 
