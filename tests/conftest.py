@@ -64,3 +64,11 @@ def fast_paths(monkeypatch):
     count("oneDNN", dnnl.Program, "run")
     count("flat optimizer", optimizer._Flat, "step")
     return counts
+
+
+@pytest.fixture
+def inline_workers(monkeypatch):
+    """Run the actors in this process, for tests that are not about processes. Each saves an interpreter."""
+    from inline import InlineHost
+
+    monkeypatch.setattr("parl_agents.actors.hosts.ProcessHost", InlineHost)

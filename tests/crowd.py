@@ -1,4 +1,4 @@
-"""The environment of the stored run `data/own-env/attention`."""
+"""The environment of the stored run `stored/own-env/attention`."""
 
 import gymnasium
 import numpy as np

@@ -14,15 +14,23 @@ from toys import ROOT
 @pytest.mark.parametrize(
     "script", ["atari/impala.py", "atari/a2c.py", "mujoco/ppo.py", "mujoco/a3c.py", "mujoco/sac.py"]
 )
-def test_a_script_trains(script, tmp_path):
-    command = [sys.executable, ROOT / script, "--steps", "1000", "--save", tmp_path / "weights"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert int(result.stdout.split()[0]) >= 1000
+@pytest.mark.usefixtures("inline_workers")
+def test_a_script_trains(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [script, "--steps", "1000", "--save", "weights"])
+    runpy.run_path(str(ROOT / script), run_name="__main__")
+    assert int(capsys.readouterr().out.split()[0]) >= 1000
     weights = paddle.load(str(tmp_path / "weights"), return_numpy=True)
     assert all(
         np.abs(array).max() > 0 for name, array in weights.items() if name.endswith("bias")
     )  # They start at 0.
+
+
+def test_a_script_runs_as_a_program_whose_actor_is_another_process(tmp_path):
+    command = [sys.executable, ROOT / "mujoco/a3c.py", "--steps", "500", "--actors", "1"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout.split()[0]) >= 500
 
 
 PAGES = [

@@ -1,6 +1,7 @@
 """Tiny environments and models whose right answers are known."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -109,6 +110,65 @@ class Faulty(Counter):
         return obs, reward, *rest
 
 
+class Interrupting(gymnasium.Wrapper):
+    """Presses Ctrl-C in the middle of a rollout, once `countdown` steps have been taken."""
+
+    countdown = None
+
+    def step(self, action):
+        if Interrupting.countdown is not None:
+            Interrupting.countdown -= 1
+            if Interrupting.countdown < 0:
+                Interrupting.countdown = None
+                signal.raise_signal(signal.SIGINT)
+        return super().step(action)
+
+
+class Shop(gymnasium.Env):
+    """Episodes of two steps that pay `price` at each. Episode n costs n, and every fourth is a success."""
+
+    observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(2)
+
+    def __init__(self, price=1.0):
+        self.price, self.number = price, 0
+
+    def set_price(self, price):
+        self.price = price
+        return price
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.day += 1
+        self.number += self.day == 2
+        info = {"cost": self.number, "price": self.price} | ({} if self.number % 4 else {"is_success": True})
+        return np.full(1, self.day, np.float32), self.price, self.day == 2, False, info
+
+
+class Cue(gymnasium.Env):
+    """One step, which pays more if the action matches the first number. The second never changes."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, continuous=False, factor=1.0, shift=0.0, pay=1.0, base_pay=0.0):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+        self.factor, self.shift, self.pay, self.base_pay = factor, shift, pay, base_pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = self.np_random.integers(2)
+        return self.showing(self.cue), {}
+
+    def step(self, action):
+        return self.showing(0), self.base_pay - self.pay * abs(np.sum(action) - self.cue), True, False, {}
+
+    def showing(self, cue):
+        return np.float32([cue, 0.3]) * self.factor + self.shift
+
+
 class ValueIsObservation(pa.Model):
     def __init__(self, observation_space=None, action_space=None):
         super().__init__()
@@ -181,4 +241,5 @@ def gone(processes):
 
 
 def totals(episodes):
+    """Return each episode's score and length."""
     return [(one.score, one.length) for one in episodes]

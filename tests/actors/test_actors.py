@@ -1,18 +1,30 @@
+"""Actors in this process and in workers: lag, calls, failures and restarts."""
+
 import functools
 import json
 import os
 import signal
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import psutil
 import pytest
-from toys import Counter, Faulty, ValueIsObservation, gone, same_weights, start_cli, wait_for, wire
+from toys import (
+    Counter,
+    Faulty,
+    ValueIsObservation,
+    gone,
+    same_weights,
+    start_cli,
+    wire,
+)
 
 import parl_agents as pa
 from parl_agents.algorithms import A2C, A3C
 from parl_agents.models import DefaultModel
-from parl_agents.workers.processes import Channel, new_memory
+
+TINY = {"num_envs": 2, "rollout_steps": 6}
 
 
 @pytest.fixture(autouse=True)
@@ -20,24 +32,6 @@ def nothing_is_left():
     before = psutil.Process().children()
     yield
     assert set(psutil.Process().children()) <= set(before)
-
-
-@pytest.mark.parametrize("shared", [True, False])
-def test_a_channel_carries_growing_messages_that_stay_the_receivers(shared):
-    (read, write), memory = os.pipe(), new_memory() if shared else None
-    sender, receiver = (
-        Channel(os.fdopen(write, "wb"), memory),
-        Channel(os.fdopen(read, "rb"), memory and os.dup(memory)),
-    )
-    sent, received = [np.random.randn(size) for size in (3, 0, 1_000_000 if shared else 99, 5)], []
-    for array in sent:
-        sender.send({"array": array})
-        received.append(receiver.receive()["array"])
-    sender.close()
-    np.testing.assert_equal(received, sent)
-    with pytest.raises(EOFError):
-        receiver.receive()
-    receiver.close()
 
 
 def test_a_seed_repeats_a_run_in_process(train):
@@ -55,6 +49,7 @@ def test_overlap_costs_one_update_of_lag_and_serves_an_id_registered_here(train)
     assert (run.summary["steps"], run.summary["episodes"], run.summary["mean_return"]) == (64, 16, 4)
 
 
+@pytest.mark.usefixtures("inline_workers")
 def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
     algorithm = functools.partial(A3C, learning_rate=1e-4, critic_learning_rate=1e-2)
     agent, actors = wire(algorithm, DefaultModel, "CartPole-v1", num_envs=2, rollout_steps=5, actors=2)
@@ -109,33 +104,6 @@ def test_a_call_reaches_every_environment_and_those_of_a_successor(count):
             assert [rewards(), rewards()] == [{5}, {5}] and actors.metrics()["actor_restarts"] == 1
 
 
-def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):
-    learner = start_cli(
-        "train",
-        "a2c",
-        "toys:Faulty",
-        "--set",
-        "env_kwargs.fault=hang with a helper",
-        "--set",
-        "num_envs=1",
-        "--actors",
-        1,
-        "--out",
-        tmp_path,
-    )
-    try:
-        for _ in range(40):
-            assert learner.stderr.readline() == "an environment may print\n"
-        assert learner.stderr.readline() == "a helper runs\n"
-        workers = learner.children(recursive=True)
-        assert sorted(one.name() for one in workers)[-2:] == ["sh", "sleep"] and len(workers) == 3
-        assert not learner.net_connections() and not workers[0].net_connections()
-    finally:
-        learner.kill()
-    learner.communicate()
-    wait_for(lambda: gone(workers), seconds=10)
-
-
 def test_ctrl_c_saves_a_checkpoint_and_ends_the_workers(tmp_path):
     arguments = ["train", "impala", "CartPole-v1", "--steps", "100M", "--actors", 1, "--out", tmp_path]
     learner = start_cli(*arguments, start_new_session=True)
@@ -151,3 +119,25 @@ def test_ctrl_c_saves_a_checkpoint_and_ends_the_workers(tmp_path):
     steps = json.loads((tmp_path / "summary.json").read_text())["steps"]
     assert (tmp_path / "checkpoints" / f"step-{steps:012d}").is_dir()
     assert pa.load(tmp_path).predict(np.zeros((1, 4))).shape == (1,)
+
+
+class OnceFaulty(Faulty):
+    """Only the first process that makes this file goes wrong."""
+
+    def __init__(self, fault, marker):
+        super().__init__(fault)
+        self.marker = Path(marker)
+
+    def step(self, action):
+        if self.steps == 39:
+            self.fault = None if self.marker.exists() else self.fault
+            self.marker.touch()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("fault", ["exit", "hang"])
+def test_a_worker_that_dies_or_hangs_is_replaced(train, tmp_path, caplog, fault):
+    kwargs = {"fault": fault, "marker": os.fspath(tmp_path / "marker")}
+    run = train("a2c", OnceFaulty, env_kwargs=kwargs, steps=120, actors=1, actor_timeout=3, **TINY)
+    last = json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["steps"], last["actor_restarts"]) == (120, 1) and "Actor 0 is gone" in caplog.text

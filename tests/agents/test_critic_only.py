@@ -9,7 +9,7 @@ import parl_agents as pa
 from parl_agents.config import config_file
 from parl_agents.storage.run_folder import RunFolder
 
-TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
+ONE_UPDATE = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
 BOX = spaces.Box(-1, 1, (2,))
 
 
@@ -55,25 +55,25 @@ def acted(agent, seen, secret):
     ],
 )
 def test_no_actor_sees_a_secret_of_its_own_or_of_another(train, algorithm, settings):
-    run = train(algorithm, Secrets, critic_only=["secret"], **settings | TINY)
+    run = train(algorithm, Secrets, critic_only=["secret"], **settings | ONE_UPDATE)
     agent = pa.load(run.dir)
     assert acted(agent, 0.5, 0.1) == acted(agent, 0.5, 0.9) != acted(agent, 0.1, 0.9)
     assert len(pa.evaluate(run.dir, 2).returns) == 2
     with pytest.raises(pa.InputError, match="Did you mean 'secret'"):
-        train(algorithm, Secrets, critic_only=["secert"], **settings | TINY)
+        train(algorithm, Secrets, critic_only=["secert"], **settings | ONE_UPDATE)
 
 
 def test_the_critic_sees_the_secret_and_the_policy_can_be_frozen(train):
-    run = train("ppo", Secrets, critic_only=["secret"], central_critic=True, **TINY)
+    run = train("ppo", Secrets, critic_only=["secret"], central_critic=True, **ONE_UPDATE)
     obs = [{"seen": np.zeros((1, 2)), "secret": np.full((1, 2), secret)} for secret in (0.1, 0.9)]
     values = [run.agent.act({"a": one}).info["a"]["value"] for one in obs]
     assert values[0] != values[1]
-    later = train("ppo", Secrets, fixed_agents={"a": {"run": run.dir}}, **TINY)
+    later = train("ppo", Secrets, fixed_agents={"a": {"run": run.dir}}, **ONE_UPDATE)
     assert np.allclose(acted(pa.load(later.dir), 0.5, 0.1), acted(run.agent, 0.5, 0.9), atol=1e-6)
 
 
 def test_a_run_whose_actor_saw_the_secret_opens_as_it_was_trained(train, warned):
-    run = train("ppo", Secrets, central_critic=True, **TINY)
+    run = train("ppo", Secrets, central_critic=True, **ONE_UPDATE)
     folder = RunFolder(run.dir)
     checkpoint = folder.checkpoints.read()
     del checkpoint.state["critic_only"]

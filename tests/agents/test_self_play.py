@@ -91,6 +91,7 @@ def test_self_play_finds_the_winning_moves(train, algorithm, settings):
     ("algorithm", "settings"),
     [("impala", {}), ("reinforce", {"rollout_steps": 2}), ("a2c", {"memory": "gru"}), ("a3c", {"actors": 1})],
 )
+@pytest.mark.usefixtures("inline_workers")
 def test_every_kind_of_learner_is_rated_against_its_pool(train, algorithm, settings):
     run = train(algorithm, Nim, steps=1_000, **SMALL | settings)
     assert run.agent.pool.number > 1 and run.summary["rating"] != 0

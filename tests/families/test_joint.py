@@ -34,6 +34,7 @@ def drawn(agent):
 
 
 @pytest.mark.parametrize("settings", [{}, {"central_critic": False, "policies": "separate"}, {"actors": 1}])
+@pytest.mark.usefixtures("inline_workers")
 def test_a_step_is_the_teams_whoever_comes_and_goes(train, settings):
     settings = SMALL | RAW | {"steps": 48, "rollout_steps": 3, "minibatch_size": 200} | settings
     batch = drawn(train("qmix", Shifts, **settings).agent)

@@ -18,6 +18,8 @@ from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.off_policy import CQLModel, IQLModel
 
 SMALL = {"hidden_sizes": [32], "minibatch_size": 64}
+
+
 SEEN = Box(-9, 9, (2,))
 
 
@@ -268,3 +270,9 @@ def test_ppo_keeps_a_cloned_policy(train, tmp_path):
     cloned = train("bc", "CartPole-v1", dataset=data, steps=300, learning_rate=0.01, **SMALL, **short)
     run = train("ppo", "CartPole-v1", init_from=cloned.dir, steps=8000, **short)
     assert run.summary["mean_return"] > 95 and pa.evaluate(run.dir, 3).mean_return == 100
+
+
+def test_a_wild_action_gives_no_bounds(train):
+    obs = np.random.uniform(-1, 1, (500, 1))
+    with pytest.raises(pa.InputError, match=r"actions has values from -9999 to .*nearly all"):
+        train("bc", None, dataset={"observations": obs, "actions": np.r_[obs[1:], [[-9999]]]})

@@ -1,7 +1,6 @@
 """Settings are kept as they were given, and a mistake in them is named with its cure."""
 
 import math
-import re
 import shutil
 from pathlib import Path
 
@@ -9,16 +8,20 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import ROOT, Counter, Strict, same_weights
+from toys import (
+    ROOT,
+    Counter,
+    Strict,
+    same_weights,
+)
 
 import parl_agents as pa
 from parl_agents.cli import main
-from parl_agents.config import config_file, recipes
+from parl_agents.config import config_file
 from parl_agents.config.config import Config
-from parl_agents.settings.other_names import NAMES
 from parl_agents.training.planning import plan
 
-TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
+ONE_UPDATE = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
 
 
 class Keeper(Counter):
@@ -32,7 +35,7 @@ class Keeper(Counter):
 def test_arguments_reach_the_environment_as_given_even_from_the_stored_config(train, tmp_path):
     kwargs = {"shape": (3, (4, [5])), "limit": math.inf, "pay": {1: -math.inf, (0, 1): None}, "mode": "off"}
     kwargs["prices"] = np.random.default_rng(0).normal(size=4500).tolist()
-    run = train("a2c", Keeper, env_kwargs=kwargs, **TINY).dir
+    run = train("a2c", Keeper, env_kwargs=kwargs, **ONE_UPDATE).dir
     assert (run / "config.yaml").stat().st_size > 100_000 and Keeper.last == kwargs
     Keeper.last = None
     assert pa.resume(run, 24, quiet=True).summary["steps"] == 24 and Keeper.last == kwargs
@@ -50,14 +53,18 @@ def screen():
 def test_a_wrapper_gets_its_tuple(train):
     from gymnasium.wrappers import ResizeObservation
 
-    run = train("a2c", screen, wrappers=[{ResizeObservation: {"shape": (20, 24)}}], **TINY).dir
+    run = train("a2c", screen, wrappers=[{ResizeObservation: {"shape": (20, 24)}}], **ONE_UPDATE).dir
     assert pa.make_env(run).observation_space.shape == (20, 24, 3)
     typed = config_file.with_assignments({}, ["wrappers=[{a:B: {shape: !tuple [20, 24], top: .inf}}]"])
     assert typed == {"wrappers": [{"a:B": {"shape": (20, 24), "top": math.inf}}]}
 
 
 WORDS = st.sampled_from(["no", "On", "None", "inf", "(1, 2)", "010", "1e3", "<<", "=", "~", "2020-01-01"])
+
+
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | WORDS
+
+
 VALUES = st.recursive(
     SCALARS,
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | WORDS, inner),
@@ -111,7 +118,7 @@ def test_nested_merges_are_refused_before_they_unfold(tmp_path, stored):
 
 
 def test_the_algorithm_in_any_case_gives_the_same_run_and_none_is_named(train, capsys):
-    plain, odd = (train(name, Counter, **TINY) for name in ("ppo", " PPO "))
+    plain, odd = (train(name, Counter, **ONE_UPDATE) for name in ("ppo", " PPO "))
     assert same_weights(plain.agent.get_weights(), odd.agent.get_weights())
     assert (plain.dir / "config.yaml").read_text() == (odd.dir / "config.yaml").read_text()
     with pytest.raises(pa.InputError, match="No algorithm was given"):
@@ -121,27 +128,28 @@ def test_the_algorithm_in_any_case_gives_the_same_run_and_none_is_named(train, c
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "theirs", "ours"),
+    ("text", "message"),
     [
-        ("ppo", "n_steps", "`rollout_steps`"),
-        ("dqn", "n_steps", "`n_step`"),
-        ("ppo", "clip_range_vf", "`value_clip_range`"),
-        ("ppo", "normalize", "`normalize_observations` and `scale_rewards`"),
-        ("dqn", "exploration_final_eps", "`final_epsilon`"),
-        ("sac", "gradient_steps", "`updates_per_step`"),
-        ("sac", "her", "`hindsight`"),
+        *(
+            (f"steps: {number}", "for steps: that number is ambiguous")
+            for number in ("500.000", "1,500", "010", "5m")
+        ),
+        ("num_envs: 2\nactors: 3", "for actors: each actor needs an environment"),
+        ("cluster: a:1\nactors: 0", "for cluster: a cluster hosts actors"),
+        ("num_envs: 1M\nrollout_steps: 1M", "at least 72,002.1 GB, most of it for rollouts"),
+        ("hidden_sizes: [1M, 1M]", "GB, most of it for the network"),
     ],
 )
-def test_a_name_of_stable_baselines3_leads_to_ours(algorithm, theirs, ours):
-    with pytest.raises(pa.InputError, match=ours) as refusal:
-        plan(algorithm, "CartPole-v1", None, {theirs: 1})
-    assert "Did you mean" not in str(refusal.value)
+def test_a_bad_config_is_named_with_its_file_key_and_cause(tmp_path, capsys, text, message):
+    (path := tmp_path / "my settings.yaml").write_text(text)
+    assert main(["train", "ppo", "CartPole-v1", "--config", str(path), "--out", str(tmp_path / "run")]) == 2
+    error = capsys.readouterr().err
+    assert error.startswith(f"error: {path}: ") and message in error and not (tmp_path / "run").exists()
 
 
-def test_those_names_are_the_manuals_and_lead_to_settings_that_exist():
-    page, known = (ROOT / "docs" / "sb3.md").read_text(encoding="utf-8"), set()
-    for name in recipes.algorithms():
-        known |= Config.parse({"algorithm": name, "env": "any"}).flat().keys()
-    for theirs, ours in NAMES.items():
-        assert f"| `{'`, `'.join(theirs.split())}` | {ours} |" in page
-        assert set(re.findall(r"`(\w+)`", ours)) <= known and not known & set(theirs.split())
+def test_three_decimals_are_ambiguous_only_in_a_count(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("max_grad_norm: 1.500\nsteps: 1\nenv_kwargs: {g: 9.810}")
+    flags = ["--config", str(path), "--set", "env_kwargs.max_episode_steps=010", "--out", str(tmp_path)]
+    assert main(["train", "a2c", "Pendulum-v1", *flags]) == 0
+    text = (tmp_path / "config.yaml").read_text()
+    assert "max_grad_norm: 1.5\n" in text and "g: 9.81\n" in text and "max_episode_steps: 10\n" in text

@@ -1,4 +1,4 @@
-"""Each algorithm learns, with its own recipe."""
+"""Each on-policy algorithm learns with its own recipe, and follows its schedules."""
 
 import functools
 import json
@@ -11,18 +11,20 @@ import parl_agents as pa
 from parl_agents.algorithms import PPO
 from parl_agents.models import DefaultModel
 
+ONE_UPDATE = {"steps": 16, "num_envs": 2, "rollout_steps": 8}
+
 
 @pytest.mark.parametrize(
     ("algorithm", "steps"),
     [("ppo", 15_000), ("impala", 40_000), ("a2c", 40_000), ("a3c", 40_000), ("reinforce", 40_000)],
 )
 def test_cartpole(train, algorithm, steps):
-    run = train(algorithm, "CartPole-v1", steps=steps)
+    run = train(algorithm, "CartPole-v1", steps=steps, until_return=250)
     assert pa.evaluate(run.dir).mean_return > 195  # Random play gives about 22.
 
 
 def test_ppo_balances_a_mujoco_pendulum(train):
-    run = train("ppo", "InvertedPendulum-v5", steps=30_000)
+    run = train("ppo", "InvertedPendulum-v5", steps=30_000, until_return=200)
     assert pa.evaluate(run.dir, episodes=3).mean_return > 200  # Random play gives about 5.
     assert 0 < json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["mean_scale"] < 3
 
@@ -79,3 +81,10 @@ def test_schedules_span_the_run(train):
     assert [lines[i][key] for key in ("learning_rate", "entropy_coeff") for i in (0, -1)] == pytest.approx(
         [0.1, 0.025, 0.2, 0.05]
     )
+
+
+def test_a2c_with_a_memory_records_no_loss_unless_asked(train, fast_paths):
+    train("a2c", "CartPole-v1", memory="gru", **ONE_UPDATE)
+    assert fast_paths.pop("graphs") == 1 + 8  # Acting.
+    train("a2c", "CartPole-v1", memory="gru", compile=True, **ONE_UPDATE)
+    assert fast_paths["graphs"] == 1 + 8 + 2

@@ -19,8 +19,14 @@ from parl_agents.models import DefaultModel, SACModel, TD3Model
 from parl_agents.models.distributions import SquashedGaussian, squashed_sample
 
 SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
+
+
 SMALL = {"learning_starts": 100, "hidden_sizes": [32, 32], "minibatch_size": 32, "learning_rate": 3e-3}
+
+
 RAW = {"scale_rewards": False, "normalize_observations": False}
+
+
 OBS, ACTIONS = spaces.Box(-9, 9, (3,)), spaces.Box(-1, 1, (2,))
 
 
@@ -50,7 +56,7 @@ class Steady(Counter):
 def test_values_bootstrap_at_a_time_limit_and_only_there(
     train, algorithm, actions, settings, terminated, value
 ):
-    settings = SMALL | RAW | settings | {"steps": 500, "gamma": 0.5, "tau": 0.2, "updates_per_step": 0.5}
+    settings = SMALL | RAW | settings | {"steps": 400, "gamma": 0.5, "tau": 0.2, "updates_per_step": 0.5}
     model = train(algorithm, lambda: Steady(actions, terminated), **settings).agent.alg.model
     values = (
         model(paddle.ones([1, 1]))
@@ -62,13 +68,21 @@ def test_values_bootstrap_at_a_time_limit_and_only_there(
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg"])
 def test_lopsided_bounds_are_kept_and_their_corner_is_found(train, algorithm):
-    agent = train(algorithm, Target, steps=800, **SMALL | {"learning_rate": 0.02}).agent
+    agent = train(algorithm, Target, steps=500, **SMALL | {"learning_rate": 0.02}).agent
     np.testing.assert_allclose(agent.predict(np.zeros((1, 1)))[0] / [1, 12], Target.best / [1, 12], atol=0.1)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prioritized": True, "dueling": False, "double": False}])
 def test_dqn_learns_cartpole(train, settings):
-    run = train("dqn", "CartPole-v1", steps=12_000, exploration_steps=4000, updates_per_step=0.25, **settings)
+    run = train(
+        "dqn",
+        "CartPole-v1",
+        steps=12_000,
+        until_return=130,
+        exploration_steps=4000,
+        updates_per_step=0.25,
+        **settings,
+    )
     assert pa.evaluate(run.dir, 5).mean_return > 100
 
 
@@ -187,7 +201,7 @@ class ParlStyle(pa.Model):
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg"])
 def test_a_parl_style_model_learns(train, algorithm):
     model = functools.partial(ParlStyle, kind=algorithm)
-    run = train(algorithm, Target, model=model, steps=800, learning_starts=100, learning_rate=0.02)
+    run = train(algorithm, Target, model=model, steps=500, learning_starts=100, learning_rate=0.02)
     assert pa.evaluate(run.dir, 1, model=model).mean_return > -0.25
 
 
@@ -240,6 +254,7 @@ def last_metrics(run):
     return json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+@pytest.mark.usefixtures("inline_workers")
 def test_updates_go_by_steps_whatever_hosts_the_actors(train):
     settings = SMALL | {
         "steps": 640,

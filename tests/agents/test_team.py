@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from teams import Legacy, Shifts, Signs, right_pick
-from toys import totals, ValueIsObservation, same_weights
+from toys import ValueIsObservation, same_weights, totals
 
 import parl_agents as pa
 from parl_agents import _nests as nests
@@ -16,8 +16,13 @@ from parl_agents.actors import start_actors
 from parl_agents.cli import main
 from parl_agents.envs import Environment
 
-QUICK = {"num_envs": 32, "rollout_steps": 2, "hidden_sizes": [16], "learning_rate": 5e-3}
 TINY = {"num_envs": 2, "rollout_steps": 5, "steps": 10}
+ONE_UPDATE = {"steps": 16, "num_envs": 2, "rollout_steps": 8}
+
+
+QUICK = {"num_envs": 32, "rollout_steps": 2, "hidden_sizes": [16], "learning_rate": 5e-3}
+
+
 OBS = {"picker_0": [3, 4], "picker_1": [4, 3], "mover": [[1.0], [-1.0]]}
 
 
@@ -36,8 +41,9 @@ def collect(agent, env, **settings):
         ("reinforce", {}),
     ],
 )
+@pytest.mark.usefixtures("inline_workers")
 def test_unlike_agents_learn_and_are_reported_each(train, algorithm, settings):
-    run = train(algorithm, Signs, steps=2500, **QUICK | settings)
+    run = train(algorithm, Signs, steps=1600, **QUICK | settings)
     assert len(run.agent.policies) == 2 + (settings.get("policies") == "separate")
     assert pa.evaluate(run.dir, 20).agent_returns == {agent: [1.0] * 20 for agent in Signs.possible_agents}
     each = [run.summary[f"mean_return/{agent}"] for agent in Signs.possible_agents]
@@ -131,7 +137,7 @@ def test_a_central_critic_sees_the_global_state_also_at_a_time_limit(train):
 
 
 def test_fixed_agents_act_and_never_learn(train):
-    earlier = train("a2c", Signs, steps=2500, central_critic=True, memory="gru", **QUICK)
+    earlier = train("a2c", Signs, steps=1600, central_critic=True, memory="gru", **QUICK)
     roles = {"mover": {"run": earlier.dir}, "picker_1": right_pick}
     run = train("ppo", Signs, fixed_agents=roles, actors=1, **TINY)
     shutil.rmtree(earlier.dir)
@@ -204,3 +210,13 @@ def test_a_registered_or_a_turn_by_turn_environment_from_the_command_line(
     assert main(["eval", str(tmp_path), "--json", "--episodes", "2"]) == 0
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["lengths"] == [25, 25] and list(result["agent_returns"]) == ["speaker_0", "listener_0"]
+
+
+def test_a_script_that_chooses_a_fraction_is_refused(train):
+    with pytest.raises(pa.InputError, match=r"chose 1\.7"):
+        train(
+            "a2c",
+            "mpe2.simple_spread_v4:parallel_env",
+            fixed_agents={"agent_0": lambda obs: 1.7},
+            **ONE_UPDATE,
+        )

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from toys import Counter, ValueIsObservation, same_weights, wire
+from toys import Counter, ValueIsObservation, same_weights, totals, wire
 
 import parl_agents as pa
 from parl_agents.algorithms import A2C
@@ -12,7 +12,7 @@ from parl_agents.training.planning import plan
 
 
 @pytest.mark.parametrize(("length", "phases"), [(600, [600, 450, 300, 150]), (400, [400, 400, 400, 400])])
-def test_copies_that_end_together_go_on_at_even_intervals(length, phases):
+def test_environments_that_end_together_go_on_at_even_intervals(length, phases):
     settings = {"env_settings": {"stagger_episodes": True}, "num_envs": 4, "rollout_steps": 50}
     _, actors = wire(A2C, ValueIsObservation, partial(Counter, length), **settings)
     with actors:
@@ -23,7 +23,7 @@ def test_copies_that_end_together_go_on_at_even_intervals(length, phases):
     for i, phase in enumerate(phases):  # Each step is there once, and no pause counts as one.
         assert obs[valid[:, i], i].tolist() == [*range(length), *range(phase)]
     assert sum(one.steps for one in collected) == valid.sum()
-    assert {episode for one in collected for episode in one.episodes} == {(length, length)}
+    assert {total for one in collected for total in totals(one.episodes)} == {(length, length)}
 
 
 def test_a_run_that_is_resumed_within_the_pauses_ends_on_the_same_weights(train):

@@ -1,0 +1,57 @@
+"""Settings that would have no effect are refused, and a stored config plans the same run."""
+
+import functools
+
+import pytest
+from toys import Cue
+
+import parl_agents as pa
+from parl_agents.training.planning import check_effects, plan
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "continuous", "settings", "message"),
+    [
+        ("ppo", True, {"distribution": "beta", "correlated_noise": 1}, "correlated_noise: .* Beta"),
+        ("ppo", True, {"distribution": "beta", "state_dependent_scale": True}, "scale: .* Beta"),
+        ("ppo", False, {"distribution": "beta"}, "distribution: .* on discrete actions"),
+        ("ppo", False, {"initial_log_scale": -1.0}, "initial_log_scale: .* on discrete actions"),
+        ("ppo", False, {"latent_size": 4}, "latent_size: .* without memory=latent"),
+        ("ppo", False, {"memory": "gru", "memory_window": 4}, "memory_window: .* memory=transformer"),
+        ("ppo", False, {"frame_normalization": "mean"}, "without uint8 images"),
+        ("a2c", True, {"noise_steps": 100}, "noise_steps: .* without correlated_noise"),
+        ("a2c", True, {"optimizer": "paddle.optimizer:SGD", "optimizer_epsilon": 0.1}, "optimizer factory"),
+        ("reinforce", False, {"vf_loss_coeff": 1}, "without baseline=true"),
+        ("es", True, {"correlated_noise": 0.5}, "correlated_noise: .* in evolution strategies"),
+        ("sac", True, {"memory_size": 8}, "memory_size: .* without a memory"),
+        ("dqn", False, {"burn_in": 3}, "burn_in: .* without a memory"),
+        ("oac", True, {"critics": 1, "beta": 2}, "beta: .* one critic"),
+        ("sac", True, {"priority_exponent": 0.9}, "priority_exponent: .* without prioritized"),
+    ],
+)
+def test_a_setting_without_effect_is_refused(algorithm, continuous, settings, message, tmp_path):
+    with pytest.raises(pa.InputError, match=message):
+        pa.train(algorithm, functools.partial(Cue, continuous), out=tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_only_fills_its_buffer_says_so():
+    with pytest.warns(UserWarning, match="ends before learning_starts=1,000"):
+        config, environment = plan("dqn", Cue, None, {"steps": 900})
+        config.recipe.family.check(config, environment)
+
+
+@pytest.mark.parametrize("env", ["FrozenLake-v1", "ALE/Pong-v5"])
+def test_a_scale_for_observations_that_are_not_standardised_is_refused(env):
+    settings = {"normalize_observations": True, "observation_scale": 0.5}
+    check_effects(*plan("ppo", "Pendulum-v1", None, settings), settings)
+    with pytest.raises(pa.InputError, match="observation_scale: that has no effect"):
+        check_effects(*plan("ppo", env, None, settings), settings)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "oac", "ddpg", "es", "reinforce"])
+def test_a_whole_config_repeats_its_run(algorithm):
+    flat = plan(algorithm, "Pendulum-v1", None, {})[0].flat()
+    config, environment = plan(algorithm, "Pendulum-v1", None, flat)
+    check_effects(config, environment, flat)
+    assert config.flat() == flat
