@@ -14,6 +14,7 @@ from parl_agents.config.config import Config
 from parl_agents.training.planning import plan
 
 CARTPOLE = ["ppo", "CartPole-v1"]
+CHEAP = ["--set=epochs=1", "--set=compile=false"]
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +61,7 @@ def test_bad_input_is_named_with_status_2_and_leaves_nothing(arguments, message,
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_help_and_bad_input_do_not_load_paddle():
     program = (
         "import sys; from parl_agents.cli import main; assert 'numpy' not in sys.modules; "
@@ -69,24 +71,10 @@ def test_help_and_bad_input_do_not_load_paddle():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_runs_config_alone_repeats_it(capsys):
-    assert (
-        main(
-            [
-                "train",
-                *CARTPOLE,
-                "--steps",
-                "0.6k",
-                "--seed",
-                "3",
-                "--set",
-                "Learning-Rate=3e-3",
-                "--out",
-                "a é",
-            ]
-        )
-        == 0
-    )
+    flags = ["--steps", "0.6k", "--seed", "3", "--set", "Learning-Rate=3e-3", *CHEAP]
+    assert main(["train", *CARTPOLE, *flags, "--out", "a é"]) == 0
     assert main(["train", "--config", "a é/config.yaml", "--out", "b"]) == 0
     assert same_weights(pa.load("a é").get_weights(), pa.load("b").get_weights())
     config = config_file.read("b/config.yaml")
@@ -100,6 +88,7 @@ def test_a_runs_config_alone_repeats_it(capsys):
     assert main(["eval", "."]) == main(["eval", "b", "--episodes", "0"]) == 2
 
 
+@pytest.mark.slow
 def test_output_is_plain_lines_and_libraries_are_quiet():
     process = start_cli("train", "a2c", "HalfCheetah-v5", "--steps", 1, "--actors", 0, "--set", "num_envs=1")
     output, errors = process.communicate()
@@ -113,7 +102,7 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
     reader, terminal = pty.openpty()
     with open(terminal, "w") as screen, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", screen)
-        main(["train", *CARTPOLE, "--steps", "1", "--out", "[bold]x"])
+        main(["train", *CARTPOLE, *CHEAP, "--steps", "1", "--out", "[bold]x"])
         shown = os.read(reader, 100_000).decode()
     os.close(reader)
     assert all(part in shown for part in ("━", "steps/s", "return", "left", "[bold]x"))

@@ -24,6 +24,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from parl_agents._runtime import without_collector
 from parl_agents.cluster import xparl
 from parl_agents.cluster.keys import Key
 from parl_agents.cluster.xparl import HEARTBEAT, Connection, Site, Unreachable, client_socket, server_socket
@@ -120,6 +121,7 @@ def _run_job(site: Site, arguments: Sequence[str]) -> None:
     _site = site
     module = _program("job", site)
     module.tempfile = SimpleNamespace(mkdtemp=_make_job_folder)
+    module.importlib = SimpleNamespace(reload=without_collector()(importlib.reload))  # That loads Paddle.
     module.Job(arguments[arguments.index("--worker_address") + 1], "none")
 
 

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from parl_agents import _install
-from parl_agents._runtime import silent_logs
+from parl_agents._runtime import silent_logs, without_collector, without_scipy_signal
 from parl_agents.cluster import keys
 from parl_agents.cluster.keys import Key, KeyChoice
 from parl_agents.errors import InputError
@@ -44,7 +44,10 @@ def load(with_paddle: bool = True) -> Any:
         os.environ["XPARL_igonre_core"] = "true"  # noqa: SIM112 (PARL's spelling)
         sys.modules["paddle"] = None  # type: ignore[assignment]
     try:
-        with silent_logs():
+        with silent_logs(), contextlib.ExitStack() as faster:
+            if "parl" not in sys.modules:
+                faster.enter_context(without_scipy_signal())
+                faster.enter_context(without_collector())
             import parl.remote
     except Exception as error:
         raise InputError(

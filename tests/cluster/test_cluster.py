@@ -1,4 +1,7 @@
-"""Real xparl clusters, in network namespaces."""
+"""Real xparl clusters, in network namespaces.
+
+Each interpreter that loads Paddle costs seconds, so the tests share two clusters, and one program on each.
+"""
 
 import json
 import os
@@ -16,7 +19,7 @@ from toys import ROOT, same_weights
 
 import parl_agents as pa
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,7 @@ def stock(net):
         if not worker.processes("start.py"):
             worker.crash()
             worker.run("env", "-u", "PARL_BACKEND", *XPARL, "connect", "--address", address, "--cpu_num", 2)
-        return "2 CPUs free" in learner.run(*CLI, "cluster", "status", address, "--no-key")
+        return "1 worker, 2 CPUs free" in learner.run(*CLI, "cluster", "status", address, "--no-key")
 
     wait_for(has_joined)
     yield learner, address, worker
@@ -58,21 +61,42 @@ def last_metrics(run):
     return json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
 
 
-PROGRAM = """
-import sys
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def sections(output):
+    """What a program has printed under each of its lines `== NAME`."""
+    parts = re.split(r"^== (.*)\n", output, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+ON_STOCK = """
+import os, signal, sys
 import parl_agents as pa
 from mine.learning import Mine, Network
 from mine.worlds.corridor import make
+from parl_agents.cli import main
 
-common = dict(steps=256, num_envs=4, rollout_steps=16, actors=2, quiet=True)
+common = dict(steps=256, num_envs=4, rollout_steps=16, actors=2, compile=False, quiet=True)
 pa.train("ppo", make, out="local", **common)
 common |= dict(cluster=sys.argv[1], cluster_key=False, cluster_files=["mine/worlds/limit"])
 pa.train("ppo", make, out="remote", **common)
-pa.train(Mine, make, model=Network, out="own", **common | dict(actors=1))
-try:
-    pa.resume("remote", 512)
-except pa.InputError as error:
-    print("Not resumed:", error)
+common |= dict(actors=1)
+pa.train(Mine, make, model=Network, out="own", **common)
+
+flags = ["--cluster", sys.argv[1], "--no-key", "--actors=1", "--set=compile=false"]
+for name, arguments in {
+    "resume": ["resume", "remote", "--steps=512"],
+    "exception": ["train", "a2c", "toys:Faulty", "--set=env_kwargs.fault=exception", *flags],
+    "module": ["train", "a2c", "rare:Rare", "--steps=8", "--out=rare", *flags],
+}.items():
+    print("==", name, flush=True)
+    print("status", main(arguments), flush=True)
+
+pa.train("a2c", make, callback=lambda update: os.kill(os.getpid(), signal.SIGKILL), **common)
 """
 LEARNING = """
 import paddle
@@ -107,63 +131,132 @@ def make():
 """
 
 
-def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_do(stock, tmp_path):
-    learner, address, worker = stock
-    files = {"__init__.py": "", "worlds/corridor.py": CORRIDOR, "worlds/later.py": "", "worlds/limit": "7"}
-    for name, text in (files | {"learning.py": LEARNING}).items():
-        (tmp_path / "mine" / name).parent.mkdir(exist_ok=True)
-        (tmp_path / "mine" / name).write_text(text)
-    (tmp_path / "program.py").write_text(PROGRAM)
-    output = learner.run(sys.executable, "program.py", address, cwd=tmp_path)
-    assert re.search("Not resumed: .*--no-key", output)
-    wait_for(lambda: not worker.actors())
-    assert same_weights(*(pa.load(tmp_path / name).get_weights() for name in ("local", "remote")))
-    assert (tmp_path / "remote" / "episodes.csv").read_text().splitlines()[-1].endswith(",7.0,7")
+@pytest.fixture(scope="module")
+def on_stock(stock, tmp_path_factory):
+    """The folder and the output of a program that has trained on the stock cluster until it was killed."""
+    (learner, address, _), folder = stock, tmp_path_factory.mktemp("on_stock")
+    write(folder / "mine", {"__init__.py": "", "learning.py": LEARNING})
+    write(folder / "mine" / "worlds", {"corridor.py": CORRIDOR, "later.py": "", "limit": "7"})
+    write(folder, {"program.py": ON_STOCK})
+    installed = Path(site.getusersitepackages().replace(site.getuserbase(), str(folder / "user")))
+    write(installed, {"rare.py": "import toys\nclass Rare(toys.Counter): pass"})
+    path = os.pathsep.join([str(installed), OWN_MODULES["env"]["PYTHONPATH"]])
+    env = {"PYTHONUSERBASE": str(folder / "user"), "PYTHONPATH": path}
+    output = learner.run(sys.executable, "program.py", address, cwd=folder, env=env, status=-signal.SIGKILL)
+    return folder, sections(output)
+
+
+def test_a_users_package_reaches_a_stock_cluster_which_learns_what_local_actors_do(on_stock):
+    folder, printed = on_stock
+    assert re.search("(?s)--no-key.*status 2", printed["resume"])
+    assert same_weights(*(pa.load(folder / name).get_weights() for name in ("local", "remote")))
+    assert (folder / "remote" / "episodes.csv").read_text().splitlines()[-1].endswith(",7.0,7")
     # The user's own algorithm, with a `parl.Model`, which a stock job's PARL lacks as it starts.
-    last = last_metrics(tmp_path / "own")
+    last = last_metrics(folder / "own")
     assert (last["steps"], last["mine"]) == (256, 7) and last["bytes_received"] > 0
 
 
-@pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"])
-def test_a_script_trains_on_a_default_cluster(keyed, script):
-    output = keyed.learner.run(sys.executable, ROOT / script, "--steps", 1000, "--actors", 1, *keyed.flags)
-    assert re.search(r"^1024 steps", output, re.MULTILINE)
+def test_an_environments_exception_arrives_with_its_traceback(stock, on_stock):
+    worker, (_, printed) = stock[2], on_stock
+    expected = rf"(?s)Actor 0 on {worker.address} failed.*toys.py.*the gearbox broke.*status 1"
+    assert re.search(expected, printed["exception"])
 
 
-def test_an_environments_exception_arrives_with_its_traceback(stock):
-    learner, address, worker = stock
-    arguments = [
-        "a2c",
-        "toys:Faulty",
-        "--set",
-        "env_kwargs.fault=exception",
-        "--cluster",
-        address,
-        "--no-key",
-    ]
-    output = learner.run(*CLI, "train", *arguments, status=1, **OWN_MODULES)
-    assert re.search(rf"(?s)Actor 0 on {worker.address} failed.*toys.py.*the gearbox broke", output)
+def test_a_module_that_is_installed_only_here_is_named_with_the_host(stock, on_stock):
+    worker, (folder, printed) = stock[2], on_stock
+    assert re.search(f"On {worker.address}: .*'rare'. Install it on every host", printed["module"])
+    assert "status 2" in printed["module"] and not (folder / "rare").exists()
 
 
-def test_a_module_that_is_installed_only_here_is_named_with_the_host(stock, tmp_path):
-    learner, address, worker = stock
-    installed = Path(site.getusersitepackages().replace(site.getuserbase(), str(tmp_path)))
-    installed.mkdir(parents=True)
-    shutil.copy(ROOT / "benchmarks" / "waiting.py", installed / "rare.py")
-    env = {"PYTHONUSERBASE": str(tmp_path), "PYTHONPATH": str(installed)}
-    arguments = ["a2c", "rare:Waiting", "--cluster", address, "--no-key", "--out", tmp_path / "run"]
-    output = learner.run(*CLI, "train", *arguments, status=2, env=env)
-    assert re.search(f"On {worker.address}: .*'rare'", output) and not (tmp_path / "run").exists()
+def test_a_killed_learner_frees_its_cpus(stock, on_stock):
+    wait_for(lambda: not stock[2].actors())
 
 
-def test_a_killed_learner_frees_its_cpus(stock, tmp_path):
-    learner, address, worker = stock
-    arguments = ["impala", "waiting:Waiting", "--cluster", address, "--no-key"]
-    run = Training(learner, tmp_path, *arguments, **OWN_MODULES)
-    run.wait_until(actors=1)
-    assert len(worker.actors()) == 1
-    run.process.kill()
-    wait_for(lambda: not worker.actors())
+WORKER = """
+import time
+import parl_agents.compat as parl
+
+@parl.remote_class(wait=False, max_memory=100)
+class Worker:
+    def read(self, name):
+        return open(name).read()
+
+    def work(self, seconds):
+        time.sleep(seconds)
+        return seconds
+
+    def grow(self):
+        self.ballast = bytearray(b"x") * 200_000_000
+        time.sleep(60)
+"""
+PARL_PROGRAM = """
+import os, sys, time
+import gymnasium
+import parl_agents.compat as parl
+from parl.remote.exceptions import FutureFunctionError, RemoteError
+from worker import Worker
+
+gymnasium.register("Short-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=3)
+parl.connect(sys.argv[1], distributed_files=["*.txt"], recursive_watch=True, cluster_key=False)
+
+@parl.remote_class
+class Player:
+    def __init__(self):
+        super(Player, self).__init__()
+        self.limit = gymnasium.make("Short-v0").spec.max_episode_steps
+
+    def files(self):
+        return {os.path.join(folder, name) for folder, _, names in os.walk(".") for name in names}
+
+    def read(self, name):
+        return open(name).read()
+
+worker, player = Worker(), Player()
+assert worker.read("map.txt").get() == "walls"
+assert player.files() >= {"./map.txt", "./worker.py", "./later/unused.py"}
+assert "./credentials.json" not in player.files()
+
+print("made", flush=True)
+
+# With PARL's own client, an object falls silent within the first minute.
+began, busy = time.monotonic(), worker.work(35)
+while busy.empty():
+    assert player.limit == 3
+    time.sleep(1)
+assert busy.get() == 35
+time.sleep(max(0, 65 - (time.monotonic() - began)))
+assert worker.work(0).get() == 0 and player.limit == 3
+
+try:
+    worker.grow().get()
+except FutureFunctionError as error:
+    print(error)
+try:
+    player.read("credentials.json")
+except RemoteError as error:
+    print(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def parl_program(stock, tmp_path_factory):
+    """A program of PARL's kind and the file of its output. It mostly waits, while later tests go on.
+
+    It runs without a key, as the heartbeats then pass over gRPC, which is where PARL's client falls silent.
+    """
+    (learner, address, _), folder = stock, tmp_path_factory.mktemp("parl_program")
+    write(folder, {"program.py": PARL_PROGRAM, "worker.py": WORKER, "later/unused.py": ""})
+    write(folder, {"map.txt": "walls", "credentials.json": "{}"})
+    with (output := folder / "output").open("w") as file:
+        return learner.start(
+            sys.executable, "program.py", address, cwd=folder, stdout=file, stderr=file
+        ), output
+
+
+def test_remote_objects_get_the_source_and_the_named_files(parl_program):
+    process, output = parl_program
+    wait_for(lambda: "made" in output.read_text() or process.poll() is not None)
+    assert "made" in output.read_text()
 
 
 def test_bad_addresses_are_named(net):
@@ -185,6 +278,7 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     for host in (first, second, stale):
         host.take_key(learner)
     arguments = ["a2c", "waiting:Waiting", "--cluster", address, "--actors", 2, "--set", "num_envs=2"]
+    arguments += ["--set", "compile=false"]
 
     shutil.copytree(ROOT / "parl_agents", stale.home / "old" / "parl_agents")
     init = stale.home / "old" / "parl_agents" / "__init__.py"
@@ -197,8 +291,8 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     assert [process.pid for process in stale.processes()] == [bystander.pid]
     assert not list(stale.home.glob("parl-agents-job-*"))
 
-    first.run(*CLI, "cluster", "join", address, "--cpus", 1)
-    run = Training(learner, tmp_path, *arguments, "--set", "cluster_timeout=25", **OWN_MODULES)
+    assert "with 1 CPU." in first.run(*CLI, "cluster", "join", address, "--cpus", 1)
+    run = Training(learner, tmp_path, *arguments, "--set", "cluster_timeout=20", **OWN_MODULES)
     run.wait_until(actors=1)
     began = time.monotonic()
     wait_for(lambda: re.search("1 of 2 actors are missing.*0 free CPUs", run.errors))
@@ -237,7 +331,7 @@ def test_in_the_foreground_a_host_waits_for_its_master_and_all_ends_with_the_com
     wait_for(lambda: len(second.ports()) == 9)  # The spare job comes once the master has taken the worker.
     assert first.listening() == [("10.77.0.201", 8010)]
     assert {address for address, _ in second.listening()} == {second.address}
-    assert "1 workers" in first.run(*CLI, "cluster", "status", "localhost:8010", "--no-key")
+    assert "1 worker," in first.run(*CLI, "cluster", "status", "localhost:8010", "--no-key")
     master.send_signal(signal.SIGTERM)
     assert master.wait(60) == 0 and not first.processes()
     worker.kill()
@@ -272,10 +366,11 @@ for port in sys.argv[2:]:
 
 
 def test_each_port_of_a_run_is_on_the_announced_address_and_needs_the_key(keyed):
-    run = keyed.train("impala", "waiting:Waiting", "--actors", 2)
-    run.wait_until(actors=2)
+    run = keyed.train("impala", "waiting:Waiting", "--actors", 1, "--set", "compile=false")
+    run.wait_until(actors=1)
+    [busy] = [worker for worker in keyed.workers if worker.actors()]
     # The master and the learner have one each. A worker has three, its spare job three, and one at work two.
-    for host, count in [(keyed.learner, 2), (keyed.workers[0], 8)]:
+    for host, count in [(keyed.learner, 2), (busy, 8)]:
         wait_for(lambda: len(host.ports()) == count)  # noqa: B023 (it is called at once)
         assert {address for address, _ in host.listening()} == {host.address}
         assert (
@@ -286,12 +381,14 @@ def test_each_port_of_a_run_is_on_the_announced_address_and_needs_the_key(keyed)
     keyed.wait_until_free()
 
 
-EVERYTHING = """
-import sys
+ON_KEYED = """
+import runpy, sys
 import parl_agents as pa
+from parl_agents import compat
+from parl_agents.cli import main
 from parl_agents.algorithms import DQN
 from teams import Shifts, Signs
-from toys import Target
+from toys import ROOT, Target
 
 class Mine(DQN):
     def scheduled(self):
@@ -300,7 +397,8 @@ class Mine(DQN):
 def levels(update):
     update.metrics["copies"] = len(update.call("state"))
 
-common = dict(cluster=sys.argv[1], actors=1, num_envs=2, steps=200, quiet=True)
+master = sys.argv[1]
+common = dict(cluster=master, actors=1, num_envs=2, steps=200, quiet=True)
 off_policy = dict(learning_starts=50, minibatch_size=16, hidden_sizes=[8], compile=False)
 members = dict(data_parallel=True, actors=2, compile=False, rollout_steps=25)
 pa.train("ppo", "CartPole-v1", out="members", **common | members)
@@ -308,20 +406,67 @@ pa.train("ppo", Signs, memory="gru", rollout_steps=4, compile=False, out="ppo", 
 pa.train("es", Target, population=50, out="es", **common)
 pa.train("td3", Target, out="td3", **common, **off_policy)
 pa.train(Mine, Shifts, out="dqn", callback=levels, **common, **off_policy)
+
+print("== tune", flush=True)
+search = "tune ppo toys:Target --steps 64 --trials 2 --set compile=false --out search"
+assert main([*search.split(), "--cluster", master]) == 0
+
+for script in ("atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"):
+    print("==", script, flush=True)
+    sys.argv = [str(ROOT / script), "--steps", "1000", "--actors", "1", "--cluster", master]
+    sys.path[0] = str((ROOT / script).parent)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+print("== remote class", flush=True)
+compat.connect("localhost:8010")
+
+@compat.remote_class
+class Importer:
+    def load(self):
+        import rare_module
+
+try:
+    Importer().load()
+except compat.remote.RemoteError as error:
+    print(error)
 """
 
 
-def test_data_parallel_learning_es_memory_teams_td3_and_a_users_dqn_run_there(keyed, tmp_path):
-    (tmp_path / "program.py").write_text(EVERYTHING)
-    keyed.learner.run(sys.executable, "program.py", keyed.master, cwd=tmp_path, **OWN_MODULES)
-    ppo, td3, dqn = (last_metrics(tmp_path / name) for name in ("ppo", "td3", "dqn"))
+@pytest.fixture(scope="module")
+def on_keyed(keyed, tmp_path_factory):
+    """The folder and the output of a program that has trained on the cluster with a key."""
+    write(folder := tmp_path_factory.mktemp("on_keyed"), {"program.py": ON_KEYED})
+    output = keyed.learner.run(sys.executable, "program.py", keyed.master, cwd=folder, **OWN_MODULES)
+    return folder, sections(output)
+
+
+def test_data_parallel_learning_es_memory_teams_td3_and_a_users_dqn_run_there(keyed, on_keyed):
+    folder, _ = on_keyed
+    ppo, td3, dqn = (last_metrics(folder / name) for name in ("ppo", "td3", "dqn"))
     assert min(one["steps"] for one in (ppo, td3, dqn)) >= 200 and td3["gradient_updates"] > 0
     assert "mean_return/mover" in ppo and (dqn["mine"], dqn["copies"]) == (7, 2)
-    members = last_metrics(tmp_path / "members")
+    members = last_metrics(folder / "members")
     assert (members["actors"], members["updates"], members["dropped_rollouts"]) == (2, 4, 0)
-    assert last_metrics(tmp_path / "es")["updates"] == 2
-    stored = b"".join(path.read_bytes() for path in (tmp_path / "td3").rglob("*") if path.is_file())
+    assert last_metrics(folder / "es")["updates"] == 2
+    stored = b"".join(path.read_bytes() for path in (folder / "td3").rglob("*") if path.is_file())
     assert keyed.key.read_bytes().strip() not in stored
+
+
+def test_trials_run_there_and_their_folders_arrive(on_keyed):
+    search, printed = on_keyed[0] / "search", on_keyed[1]
+    assert re.search(r"Best: trial [01], return -", printed["tune"])
+    assert "cluster" not in (search / "best.yaml").read_text()
+    assert all(pa.load(search / f"trial-{n}" / f"seed-{1000 + n}") for n in range(2))
+
+
+@pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"])
+def test_a_script_trains_on_a_default_cluster(on_keyed, script):
+    assert re.search(r"^1024 steps", on_keyed[1][script], re.MULTILINE)
+
+
+def test_a_remote_method_that_lacks_a_module_names_the_cure_and_its_line(on_keyed):
+    expected = r"(?s)lacks the module 'rare_module'.*distributed_files.*program.py\", line \d+, in load"
+    assert re.search(expected, on_keyed[1]["remote class"])
 
 
 def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed, monkeypatch):
@@ -349,22 +494,9 @@ def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed
     assert pa.resume(folder, steps + 4, quiet=True).summary["updates"] == steps // 4 + 1
 
 
-def test_trials_run_there_and_their_folders_arrive(keyed, tmp_path):
-    arguments = [
-        "ppo",
-        "toys:Target",
-        "--steps",
-        64,
-        "--trials",
-        2,
-        "--set",
-        "compile=false",
-        "--out",
-        tmp_path,
-    ]
-    output = keyed.learner.run(*CLI, "tune", *arguments, *keyed.flags, **OWN_MODULES)
-    assert (
-        re.search(r"Best: trial [01], return -", output)
-        and "cluster" not in (tmp_path / "best.yaml").read_text()
-    )
-    assert all(pa.load(tmp_path / f"trial-{n}" / f"seed-{1000 + n}") for n in range(2))
+def test_remote_objects_outlast_a_minute_and_end_with_their_causes(stock, parl_program):
+    process, output = parl_program
+    assert process.wait(600) == 0, output.read_text()
+    assert "max_memory=100" in output.read_text()
+    assert "distributed_files=['credentials.json']" in output.read_text()
+    wait_for(lambda: not stock[2].actors())

@@ -33,11 +33,13 @@ def test_parls_heartbeats_have_their_bytes_on_a_current_and_compiled_protobuf():
     assert heartbeat_pb2.Reply.FromString(b"\x0a\x01b").tag == b"b"
 
 
+@pytest.mark.slow
 def test_parl_imports_after_both_in_a_process_without_parl_agents(tmp_path):
     """So do xparl's own master, workers and jobs."""
     program = """
 import sys
 sys.modules["paddle"] = None
+sys.modules["scipy.signal"] = sys  # PARL would spend most of this test on importing it.
 import pyarrow, google.protobuf.any_pb2, parl.remote
 assert sys.modules["pyarrow"] is pyarrow and "parl_agents" not in sys.modules
 """

@@ -1,14 +1,11 @@
-"""`compat.connect` and `compat.remote_class`: their rules in this process, and a program on a cluster."""
+"""The rules of `compat.remote_class`, on threads of this process. test_cluster.py runs it in jobs."""
 
-import os
 import pickle
 import queue
 import re
-import sys
 import threading
 
 import pytest
-from namespaces import Cluster, network, why_impossible
 from toys import ROOT
 
 import parl_agents as pa
@@ -185,82 +182,3 @@ def test_window_and_time_stats_give_what_parls_do():
             ours.add(value)
             theirs.add(value)
     assert 0 < timer.min <= timer.mean <= timer.max
-
-
-WORKER = """
-import time
-import parl_agents.compat as parl
-
-@parl.remote_class(wait=False, max_memory=100)
-class Worker:
-    def read(self, name):
-        return open(name).read()
-
-    def work(self, seconds):
-        time.sleep(seconds)
-        return seconds
-
-    def grow(self):
-        self.ballast = bytearray(b"x") * 200_000_000
-        time.sleep(60)
-"""
-PROGRAM = """
-import os, time
-import gymnasium
-import parl_agents.compat as parl
-from parl.remote.exceptions import FutureFunctionError, RemoteError
-from worker import Worker
-
-gymnasium.register("Short-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=3)
-parl.connect("localhost:8010", distributed_files=["*.txt"], recursive_watch=True)
-
-@parl.remote_class
-class Player:
-    def __init__(self):
-        super(Player, self).__init__()
-        self.limit = gymnasium.make("Short-v0").spec.max_episode_steps
-
-    def files(self):
-        return {os.path.join(folder, name) for folder, _, names in os.walk(".") for name in names}
-
-    def read(self, name):
-        return open(name).read()
-
-worker, player = Worker(), Player()
-assert worker.read("map.txt").get() == "walls"
-assert player.files() >= {"./map.txt", "./worker.py", "./later/unused.py"}
-assert "./credentials.json" not in player.files()
-
-# With PARL's own client, an object falls silent within the first minute.
-began, busy = time.monotonic(), worker.work(35)
-while busy.empty():
-    assert player.limit == 3
-    time.sleep(1)
-assert busy.get() == 35
-time.sleep(max(0, 65 - (time.monotonic() - began)))
-assert worker.work(0).get() == 0 and player.limit == 3
-
-try:
-    worker.grow().get()
-except FutureFunctionError as error:
-    print(error)
-try:
-    player.read("credentials.json")
-except RemoteError as error:
-    print(error)
-"""
-
-
-@pytest.mark.timeout(1200)
-def test_a_program_of_parls_kind_outlasts_a_minute_on_a_default_cluster(tmp_path, tmp_path_factory):
-    if reason := why_impossible():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"No network namespaces: {reason}")
-    files = {"program.py": PROGRAM, "worker.py": WORKER, "later/unused.py": "", "map.txt": "walls"}
-    for name, text in (files | {"credentials.json": "{}"}).items():
-        (path := tmp_path / "project" / name).parent.mkdir(exist_ok=True)
-        path.write_text(text)
-    with network(tmp_path_factory.mktemp("net")) as net:
-        cluster = Cluster(net, 2)
-        output = cluster.learner.run(sys.executable, "program.py", cwd=tmp_path / "project")
-        assert "max_memory=100" in output and "distributed_files=['credentials.json']" in output
-        cluster.wait_until_free()
