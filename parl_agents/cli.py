@@ -82,11 +82,18 @@ def _train(arguments: argparse.Namespace) -> None:
 def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yield the settings of a new run. An error about one from the config file then names the file."""
     from parl_agents.config import config_file
+    from parl_agents.storage.stored_run import StoredRun
 
-    from_file = config_file.read(arguments.config) if arguments.config else {}
+    file = Path(arguments.config or "").absolute()
+    folder = (run := StoredRun(file.parent)).folder
+    is_of_run = file == folder.config and (folder.checkpoints.exist() or folder.metrics.exists())
+    if is_of_run:
+        from_file = run.settings
+    else:
+        from_file = config_file.read(arguments.config) if arguments.config else {}
     settings = _settings(arguments, from_file, *_NAMING_FLAGS)
-    if arguments.config:
-        _check_config_of_run(arguments, from_file, settings)
+    if is_of_run:
+        _check_trust(arguments, folder.root, from_file, settings)
     if settings.get("dataset"):
         settings["env"] = settings.get("env") or "none"
     if not (settings.get("algorithm") and settings.get("env")):
@@ -103,32 +110,27 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         raise
 
 
-def _check_config_of_run(
-    arguments: argparse.Namespace, from_file: dict[str, Any], settings: dict[str, Any]
+def _check_trust(
+    arguments: argparse.Namespace, folder: Path, from_file: dict[str, Any], settings: dict[str, Any]
 ) -> None:
-    """A config in a run's folder is as trusted as that run. Any other is the user's own, like a script."""
+    """A config in a run's `folder` is as trusted as that run. Any other is the user's own, like a script."""
     from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
-    from parl_agents.storage.run_folder import RunFolder
 
-    file = Path(arguments.config).absolute()
-    folder = RunFolder(file.parent)
-    if file == folder.config and (folder.checkpoints.exist() or folder.metrics.exists()):
-        given = _settings(arguments, {}, *_NAMING_FLAGS)
-        # `--set env_kwargs.KEY=VALUE` gives one entry anew, and the others still come from the file.
-        anew = [key for key in given if given[key] == settings[key]]
-        anew += [f"{key}.{entry}" for key in given if isinstance(given[key], dict) for entry in given[key]]
-        anew += ENV_ARGUMENTS * names_code(given.get("env"))
-        Trust.of(from_file, folder.root, arguments.trust).without(*anew).check_all()
+    given = _settings(arguments, {}, *_NAMING_FLAGS)
+    # `--set env_kwargs.KEY=VALUE` gives one entry anew, and the others still come from the file.
+    anew = [key for key in given if given[key] == settings[key]]
+    anew += [f"{key}.{entry}" for key in given if isinstance(given[key], dict) for entry in given[key]]
+    anew += ENV_ARGUMENTS * names_code(given.get("env"))
+    Trust.of(from_file, folder, arguments.trust).without(*anew).check_all()
 
 
 def _resume(arguments: argparse.Namespace) -> None:
-    from parl_agents.config import config_file
-    from parl_agents.storage.run_folder import RunFolder
+    from parl_agents.storage.stored_run import StoredRun
     from parl_agents.tools import seed_group
 
-    settings, config = _settings(arguments, {}, "dataset"), RunFolder(arguments.dir).config
+    settings, run = _settings(arguments, {}, "dataset"), StoredRun(arguments.dir)
     for key in sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
-        if not config.is_file() or settings[key] != config_file.read(config, stored=True).get(key, ...):
+        if not run.exists() or settings[key] != run.settings.get(key, ...):
             raise InputError(f"{key} cannot change within a run.")
     if seed_group.is_group(arguments.dir):
         seed_group.resume(arguments.dir, settings, arguments.trust)

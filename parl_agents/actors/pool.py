@@ -13,7 +13,7 @@ import numpy as np
 
 from parl_agents._runtime import seed_everything
 from parl_agents.actors.base import Actors
-from parl_agents.actors.collector import ActorSpec, Collector
+from parl_agents.actors.collector import ActorSpec
 from parl_agents.data.rollout import Experience
 from parl_agents.envs.calls import call_key
 from parl_agents.errors import InputError, TrainingError
@@ -36,7 +36,7 @@ class Actor:
         spec.environment.warn.silent = True  # The learner gives the warnings.
         seed_everything(spec.env_seeds[0])
         self.agent = spec.make_agent()
-        self.collector = getattr(spec, "collector", Collector)(self.agent, spec)
+        self.collector = spec.collector(self.agent, spec)
 
     def collect(self, weights: dict[str, np.ndarray] | None, version: int, progress: float) -> Experience:
         """Collect a rollout with `weights`, which is None if the actor has this version already."""

@@ -19,6 +19,7 @@ from parl_agents.config.trust import Trust
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.tools import GroupSettings
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import progress
 from parl_agents.training.executor import Result, Task, execute, without_cluster
 
@@ -65,7 +66,7 @@ def resume(path: str, changes: Mapping[str, Any], trust: bool = False) -> None:
     group = RunFolder(path)
     runs = _runs(group)
     if not changes.keys() & _LIMITS:
-        runs = [run for run in runs if run.read_summary().get("status") not in _ENDED]
+        runs = [run for run in runs if StoredRun(run).summary.get("status") not in _ENDED]
     if not runs:
         progress.say(f"Every run in {group.path} has ended.")
     _finish(group, runs, changes, trust)

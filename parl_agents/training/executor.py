@@ -26,11 +26,12 @@ from parl_agents._runtime import cores, limit_cores
 from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.cluster.host import ClusterHost
 from parl_agents.cluster.shipping import Shipment
-from parl_agents.config import config_file, trust
+from parl_agents.config import trust
 from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, ActorSettings
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import api, progress
 from parl_agents.training.callbacks import Callback, Update
 from parl_agents.training.planning import plan
@@ -60,6 +61,10 @@ class Task:
     """The arguments of `evaluate`, if the finished run is to get a score."""
     should_stop: Callable[[int, float | None], bool] | None = None
     """Gets the steps and the mean return after each update, in this process, and can end the run early."""
+
+    def has_begun(self) -> bool:
+        """Tell whether its folder holds a run."""
+        return StoredRun(self.folder).exists()
 
 
 class Result(NamedTuple):
@@ -112,13 +117,13 @@ def without_cluster(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _train(task: Task, callback: Callback | None, quiet: bool) -> float | None:
     """Train or resume the run in this process, and return its score."""
     arguments: dict[str, Any] = task.settings | {"quiet": quiet, "trust": task.trust, "callback": callback}
-    if task.folder.config.exists():
+    if task.has_begun():
         run = api.resume(task.folder.root, **arguments)
     else:
         run = api.train(**arguments, out=task.folder.root)
     if not task.evaluation or run.summary["status"] == "stopped":
         return None
-    return api.evaluate(task.folder.root, trust=task.trust, **task.evaluation).mean_learner_return
+    return api.evaluate(task.folder.root, trust=task.trust, **task.evaluation).mean_return
 
 
 def _train_here(task: Task, quiet: bool) -> Result:
@@ -177,7 +182,7 @@ class _SideBySide:
             try:
                 while True:
                     while self._has_room() and (task := next(tasks, None)):
-                        changes = task.settings if task.folder.config.exists() else {}
+                        changes = task.settings if task.has_begun() else {}
                         self._start(_RunSlot(task, changes))
                     if not self._supervisor.slots:
                         return
@@ -194,7 +199,7 @@ class _SideBySide:
         return len(self._supervisor.slots) < self._processes
 
     def _start(self, slot: _RunSlot) -> None:
-        folder, has_begun = slot.task.folder, slot.task.folder.config.exists()
+        folder, has_begun = slot.task.folder, slot.task.has_begun()
         settings = without_cluster(slot.changes if has_begun else slot.task.settings)
         config = _checked_config(folder, settings, slot.task.trust)
         settings = settings | _NO_CLUSTER if has_begun else _for_one_cpu(settings)
@@ -229,7 +234,7 @@ class _SideBySide:
                 return None
             if slot.claim:
                 slot.claim.close()
-        summary = slot.task.folder.read_summary()
+        summary = StoredRun(slot.task.folder).summary
         self._show(slot, summary.get("status", "failed"), summary.get("steps", 0), summary.get("mean_return"))
         return slot.task, result
 
@@ -393,8 +398,8 @@ def _unpack(folder: Path, files: _Files, earlier: set[str]) -> None:
         (path := folder / name).unlink(missing_ok=True)
         if path.parent.is_dir() and not any(path.parent.iterdir()):
             path.parent.rmdir()
-    if (config := RunFolder(folder).config).exists():  # The other end may have another signing key.
-        trust.Trust().seal(config_file.read(config, stored=True), folder)
+    if (run := StoredRun(folder)).exists():  # The other end may have another signing key.
+        trust.Trust().seal(run.settings, folder)
 
 
 def _for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -416,8 +421,8 @@ def _for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked_config(folder: RunFolder, settings: dict[str, Any], is_trusted: bool) -> Config:
     """Return a run's config, so that bad input is refused in this process. The worker gives the warnings."""
-    if folder.config.exists():
-        config = Config.read(folder, trust=is_trusted)
+    if (run := StoredRun(folder)).exists():
+        config = run.config(trust=is_trusted)
         unused = ["init_from"] if folder.checkpoints.exist() else []
         config.trust.without(*settings, *CLUSTER_SETTINGS, *unused).check_all()
         return config
