@@ -192,9 +192,10 @@ def opening(rows: list[int]) -> None:
 
 def _open_dataset(path: Path) -> None:
     """Do what `pa.train` does with a dataset before it builds a model."""
-    from parl_agents.training.from_data import planned
+    from parl_agents.training.spec import RunSpec
 
-    planned("iql", HOPPER, None, {"dataset": path, "held_out": 0.1})
+    with tempfile.TemporaryDirectory() as out:
+        RunSpec.new("iql", HOPPER, None, out, trust=False, settings={"dataset": path, "held_out": 0.1})
 
 
 def _write_random_data(rows: int, npz: Path, hdf5: Path) -> int:

@@ -256,19 +256,17 @@ ABLATION_CASES = {name: case.settings for name, case in CASES.items()} | {
 }
 BACKEND = "parl_agents.backend."
 SPEEDUPS = {
-    "static-graphs": Speedup("ppo-halfcheetah", {BACKEND + "graphs.is_small": lambda model: False}),
+    "static-graphs": Speedup("ppo-halfcheetah", {BACKEND + "modes.is_small": lambda model: False}),
     "flat-optimiser": Speedup("ppo-halfcheetah", {BACKEND + "optimizer._Flat": BACKEND + "optimizer:_Stock"}),
-    "onednn": Speedup("ppo-pong", {BACKEND + "onednn.dnnl.library": lambda: None}),
-    "onednn-in-graphs": Speedup(
-        "sac-halfcheetah", {BACKEND + "onednn.sequential._LEAST_FOR_A_CALL": math.inf}
-    ),
-    "threads": Speedup("sac-halfcheetah", {BACKEND + "threads.cores": lambda: 1}),
+    "onednn": Speedup("ppo-pong", {BACKEND + "dnnl.library": lambda: None}),
+    "onednn-in-graphs": Speedup("sac-halfcheetah", {BACKEND + "layers._LEAST_FOR_A_CALL": math.inf}),
+    "threads": Speedup("sac-halfcheetah", {BACKEND + "process.cores": lambda: 1}),
     "malloc-thresholds": Speedup("resnet", {BACKEND + "process.raise_threshold": lambda *_: None}),
     "mkl-kernels": Speedup("ppo-lstm", {}),
     "addmm": Speedup("a2c-latent", {BACKEND + "layers.Linear.stock": "paddle.nn:Linear.forward"}, True),
     "small-tensors": Speedup("dqn-cartpole", {BACKEND + "tensors._SMALL": -1}, True),
     "joint-draws": Speedup("dqn-cartpole", {"parl_agents.data.replay_buffer._BYTES_IN_A_DRAW": 0}, True),
-    "folded-convolutions": Speedup("small-cnn", {BACKEND + "onednn.dnnl.has_avx512": lambda: False}, True),
+    "folded-convolutions": Speedup("small-cnn", {BACKEND + "dnnl.has_avx512": lambda: False}, True),
 }
 WARM_UP_UPDATES = 20
 
@@ -320,16 +318,16 @@ def _alternate_runs(name: str, settings: Settings, seconds: float, rounds: int) 
 
 def _alternate_updates(name: str, settings: Settings, seconds: float) -> tuple[float, float]:
     import parl_agents as pa
-    from parl_agents.backend.onednn import passes
+    from parl_agents.backend import layers
 
-    plans_without = passes._Shelf()  # Each of the two ways keeps its own oneDNN plans.
+    plans_without = layers._Shelf()  # Each of the two ways keeps its own oneDNN plans.
     marks: list[tuple[int, float]] = []
 
     def switch(update: Any) -> bool:
         marks.append((update.steps, time.perf_counter()))
         if len(marks) % 2:
             patches.enter_context(switched_off(name))
-            patches.enter_context(mock.patch.object(passes.Pass, "_shelf", plans_without))
+            patches.enter_context(mock.patch.object(layers.FusedPass, "_shelf", plans_without))
         else:
             patches.close()
         return len(marks) > WARM_UP_UPDATES + 2 and marks[-1][1] - marks[WARM_UP_UPDATES][1] > seconds

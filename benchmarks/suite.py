@@ -184,7 +184,7 @@ def atari(
     """
     curves: Curves = {game: {} for game in games}
     for name in algorithms:
-        recipes.of(name).layers.pop("pong", None)  # It is the only game with settings of its own.
+        recipes.of(name).sections.pop("pong", None)  # It is the only game with settings of its own.
         for game in games:
             curves[game][name] = [_train_on_game(name, game, seed, changes, runs) for seed in seeds]
     _print_scores(curves, algorithms)
