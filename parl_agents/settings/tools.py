@@ -21,15 +21,28 @@ from parl_agents.settings.base import (
 
 
 class EvaluationSettings(Settings):
+    """The arguments of `evaluate` and of `parl-agents eval`."""
+
     episodes: Count = Field(le=10_000_000)
     seed: Natural
 
 
 class VideoSettings(EvaluationSettings):
+    """The arguments of `parl-agents video`."""
+
     seconds: Positive
 
 
+class RecordSettings(Settings):
+    """The arguments of `record`."""
+
+    steps: Count
+    seed: Natural
+
+
 class NodeSettings(Settings):
+    """The arguments of `parl-agents cluster`."""
+
     master: Address | None = None
     address: str | None = None
     port: Annotated[Integer, Field(ge=1, le=65535)] = 8010
@@ -49,6 +62,8 @@ class NodeSettings(Settings):
 
 
 class GroupSettings(Settings):
+    """The argument of `parl-agents train --seeds`."""
+
     seeds: list[Natural]
 
     @field_validator("seeds")
@@ -60,12 +75,14 @@ class GroupSettings(Settings):
 
 
 class TuneSettings(Settings):
+    """The arguments of `parl-agents tune`. `seeds` is the number of runs in each trial."""
+
     trials: Count = Field(le=1_000_000)
     seeds: Count = Field(le=10_000)
 
 
 class Range(Settings):
-    """Of a setting in a search space."""
+    """The range of a setting in a search space."""
 
     log: bool = False
     low: Number
@@ -81,4 +98,5 @@ class Range(Settings):
 
     @property
     def ends(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
         return self.low, self.high

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
-import importlib.util
+import itertools
 import os
 import platform
 import time
 import timeit
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,27 +23,20 @@ from parl_agents.cluster import xparl
 from parl_agents.cluster.commands import own_address
 from parl_agents.envs.adapters.turn_based import TurnBasedVector
 from parl_agents.envs.environment import Environment
-from parl_agents.envs.vector import SOLO, MultiAgentVectorEnv, Observed
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.preprocessors import actions
-from parl_agents.tools import extras, rendering
+from parl_agents.tools import require
+from parl_agents.tools.video import prepare_mujoco
+from parl_agents.training.evaluation import StandIn, play
 
-_PACKAGES = (
-    "paddlepaddle",
-    "paddlepaddle-gpu",
-    "numpy",
-    "gymnasium",
-    "ale-py",
-    "mujoco",
-    "pettingzoo",
-    "parl",
-)
+_PADDLE_BUILDS = ("paddlepaddle", "paddlepaddle-gpu")
+_PACKAGES = (*_PADDLE_BUILDS, "numpy", "gymnasium", "ale-py", "mujoco", "pettingzoo", "parl")
+_EXTRAS = ("datasets", "video", "plot", "export", "tune")
 _KERNELS = {"7": "AVX-512", "5": "AVX2"}
-_SIDE, _STEPS = 512, 300
+_MATRIX_SIDE, _STEPS = 512, 300
 
 
 def doctor(env: str | None) -> None:
-    """Fails only for what training needs: Paddle, and the environment if one is named."""
+    """Print a line for each check. Raise only if Paddle does not work, or the environment `env`."""
     environment = Environment(env) if env else None
     print(
         f"parl-agents {parl_agents.__version__}, Python {platform.python_version()}, {platform.platform()}, "
@@ -55,8 +48,8 @@ def doctor(env: str | None) -> None:
         needed[str(env)] = functools.partial(_environment, environment)
     optional: dict[str, Callable[[], str]] = {"Paddle's build": _build}
     optional |= {"CPU kernels": _kernels, "fast layers": _fast_layers}
-    optional |= {"PARL": _parl, "xparl": _xparl, "MuJoCo rendering": rendering.prepare_mujoco}
-    optional |= {f"the {extra} extra": functools.partial(_extra, extra) for extra in extras.MODULES}
+    optional |= {"PARL": _parl, "xparl": _xparl, "MuJoCo rendering": prepare_mujoco}
+    optional |= {f"the {extra} extra": functools.partial(_extra, extra) for extra in _EXTRAS}
     failed = [name for name, check in (needed | optional).items() if not _report(name, check)]
     if essential := [name for name in failed if name in needed]:
         raise TrainingError(f"{essential[0]} does not work.")
@@ -86,11 +79,11 @@ def _paddle() -> str:
 
 
 def _build() -> str:
-    """The two distributions install the same files, so the later one spoils the earlier."""
-    if _version("paddlepaddle") and _version("paddlepaddle-gpu"):
+    """Check Paddle's build. Its two distributions install the same files, so they spoil each other."""
+    if all(map(_version, _PADDLE_BUILDS)):
         raise InputError(
             "paddlepaddle and paddlepaddle-gpu are both installed, and overwrite each other. Run "
-            f"`{_install.pip('uninstall', 'paddlepaddle', 'paddlepaddle-gpu')}`, and install one again."
+            f"`{_install.pip('uninstall', *_PADDLE_BUILDS)}`, and install one again."
         )
     import paddle
 
@@ -105,9 +98,9 @@ def _kernels() -> str:
     import paddle
 
     def speed(matrix: Any) -> float:
-        return 2 * _SIDE**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=20)) / 1e9
+        return 2 * _MATRIX_SIDE**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=20)) / 1e9
 
-    array = np.ones((_SIDE, _SIDE), np.float32)
+    array = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), np.float32)
     ours, reference = speed(paddle.to_tensor(array, place="cpu")), speed(array)
     chosen = os.environ.get("MKL_DEBUG_CPU_TYPE")
     kernels = (
@@ -140,68 +133,32 @@ def _xparl() -> str:
 
 
 def _extra(extra: str) -> str:
-    extras.require(extra)
+    require(extra)
     return "installed"
 
 
-class _RandomOpponents(NamedTuple):
-    spaces: Any
-    random: np.random.Generator
-
-    def begin(self, game: int) -> None:
-        pass
-
-    def act(self, player: str, games: np.ndarray, observed: Observed, first: np.ndarray) -> nests.Nest:
-        space = self.spaces[player]
-        return actions.at_random(
-            space, actions.allowed(space, observed.obs, observed.action_mask), self.random
-        )
-
-
-def _vector(environment: Environment, random: np.random.Generator) -> MultiAgentVectorEnv:
-    if not environment.is_turn_based:
-        return environment.make_vector([0])
-    sides, opponents = (
-        {name: name for name in environment.agents},
-        _RandomOpponents(environment.action_space, random),
-    )
-    return TurnBasedVector(environment, environment.make, [0], sides, opponents)
-
-
 def _environment(environment: Environment) -> str:
-    """Random steps, twice from one seed, through the checks that training makes."""
-    spaces = environment.action_space.spaces if environment.agents else {SOLO: environment.action_space}
-    sums, started = [], time.perf_counter()
-    for _ in range(2):
-        random = np.random.default_rng(0)
-        for space in spaces.values():
-            space.seed(0)
-        with contextlib.closing(_vector(environment, random)) as envs:
-            observed, total, episodes = envs.reset_all(), 0.0, 0
-            for _ in range(_STEPS):
-                masks = {
-                    name: actions.allowed(spaces[name], one.obs, one.action_mask)
-                    for name, one in observed.items()
-                }
-                steps = envs.step_all(
-                    {name: actions.at_random(spaces[name], masks[name], random) for name in spaces}
-                )
-                observed = {name: step.observed for name, step in steps.items()}
-                total += sum(
-                    float(np.sum(leaf))
-                    for step in steps.values()
-                    for leaf in nests.leaves((step.reward, step.observed.obs))
-                )
-                episodes += int(next(iter(steps.values())).over[0])
-        sums.append(total)
-    repeats = (
-        "repeats from a seed"
-        if sums[0] == sums[1]
-        else "does NOT repeat from a seed: draw from self.np_random"
-    )
+    """Play at random twice from one seed, under the checks that training makes."""
+    first_checksum, _, _ = _random_play(environment)
+    checksum, episodes, seconds = _random_play(environment)
+    repeats = "repeats from a seed"
+    if checksum != first_checksum:
+        repeats = "does NOT repeat from a seed: draw from self.np_random"
     return (
-        f"{2 * _STEPS / (time.perf_counter() - started):,.0f} steps/s, {episodes} episodes in {_STEPS} "
-        "random steps, "
-        f"{repeats}. Observations {environment.observation_space}, actions {environment.action_space}. "
-        f"Recipe layers: {', '.join(environment.kinds)}"
+        f"{_STEPS / seconds:,.0f} steps/s, {episodes} episodes in {_STEPS} random steps, {repeats}. "
+        f"Observations {environment.observation_space}, actions {environment.action_space}. "
+        f"Recipe sections: {', '.join(environment.kinds)}"
     )
+
+
+def _random_play(environment: Environment) -> tuple[float, int, float]:
+    """Return the sum of all observations and rewards, the number of episodes, and the seconds of stepping."""
+    checksum, episodes = 0.0, 0
+    with contextlib.closing(play(StandIn.random(environment, 0), environment, [0])) as playing:
+        next(playing)
+        started = time.perf_counter()
+        for played in itertools.islice(playing, _STEPS):
+            arrays = nests.leaves([(step.reward, step.observed.obs) for step in played.steps.values()])
+            checksum += sum(float(np.sum(array)) for array in arrays)
+            episodes += len(played.episodes)
+        return checksum, episodes, time.perf_counter() - started

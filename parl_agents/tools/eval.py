@@ -13,49 +13,49 @@ from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import EvaluationSettings
-from parl_agents.training.evaluation import Evaluation, Match
-from parl_agents.training.trained import matched
+from parl_agents.training.evaluation import Evaluation, Evaluator
+from parl_agents.training.trained import open_evaluator
 
 
-def eval(dir: str, episodes: Any, seed: Any, stochastic: bool, json: bool, **given: Any) -> None:
+def eval(dir: str, episodes: Any, seed: Any, stochastic: bool, json: bool, **flags: Any) -> None:
+    """Evaluate the run in `dir`, and print the result. The arguments are the command's flags."""
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
-    with match_of(dir, **given) as match:
-        result = match.play(s.episodes, s.seed, greedy=not stochastic)
-    print(_as_json(result) if json else "\n".join(_lines(result)))
+    with evaluator_from_flags(dir, **flags) as evaluator:
+        result = evaluator.evaluate(s.episodes, s.seed, greedy=not stochastic)
+    print(_as_json(result) if json else _as_text(result))
 
 
-def match_of(
+def evaluator_from_flags(
     dir: str, best: bool, opponent: str | None, set: Sequence[str], trust: bool = False
-) -> contextlib.AbstractContextManager[Match]:
-    """From the flags that `eval` and `video` share."""
+) -> contextlib.AbstractContextManager[Evaluator]:
+    """Open the evaluator that the flags of `eval` or `video` describe."""
     settings = config_file.with_assignments({}, set)
     if flags := sorted(settings.keys() & {"best", "opponent", "episodes", "seed", "stochastic", "trust"}):
         raise InputError(f"{flags[0]} is no setting. Use --{flags[0]}.")
-    return matched(dir, best=best, opponent=opponent, trust=trust, **settings)
+    return open_evaluator(dir, best=best, opponent=opponent, trust=trust, **settings)
 
 
 def _as_json(result: Evaluation) -> str:
-    names = ["mean_return", "std_return", "returns", "lengths"]
-    names += ["agent_returns"] * bool(result.agent_returns)
-    names += ["success_rate"] * (result.success_rate is not None) + ["outcomes", "win_rate"] * bool(
-        result.outcomes
-    )
-    info = {key: [None if math.isnan(one) else one for one in values] for key, values in result.info.items()}
-    return json.dumps({name: getattr(result, name) for name in names} | ({"info": info} if info else {}))
+    fields = {name: getattr(result, name) for name in ("mean_return", "std_return", "returns", "lengths")}
+    for name in ("agent_returns", "success_rate", "outcomes", "win_rate"):
+        if (value := getattr(result, name)) not in (None, [], {}):
+            fields[name] = value
+    for key, values in result.info.items():
+        fields.setdefault("info", {})[key] = [None if math.isnan(one) else one for one in values]
+    return json.dumps(fields)
 
 
-def _lines(result: Evaluation) -> list[str]:
-    mean, spread = map(_text.score, (result.mean_return, result.std_return))
+def _as_text(result: Evaluation) -> str:
+    mean, spread = _text.score(result.mean_return), _text.score(result.std_return)
     lines = [f"return {mean} +- {spread} over {len(result.returns)} episodes"]
     if result.outcomes:
-        lines.append("  {} won, {} drawn, {} lost".format(*map(result.outcomes.count, (1, 0, -1))))
+        lines.append("{} won, {} drawn, {} lost".format(*map(result.outcomes.count, (1, 0, -1))))
     for agent, returns in result.agent_returns.items():
-        if returns or not result.outcomes:
-            lines.append(
-                f"  {agent}: {_text.score(statistics.fmean(returns))}"
-                if returns
-                else f"  {agent}: took no part"
-            )
+        if returns:
+            lines.append(f"{agent}: {_text.score(statistics.fmean(returns))}")
+        elif not result.outcomes:
+            lines.append(f"{agent}: took no part")
     if result.success_rate is not None:
-        lines.append(f"  success rate: {result.success_rate:.1%}")
-    return lines + [f"  info/{key}: {mean:.6g}" for key, mean in result.mean_info.items()]
+        lines.append(f"success rate: {result.success_rate:.1%}")
+    lines += [f"info/{key}: {value:.6g}" for key, value in result.mean_info.items()]
+    return "\n  ".join(lines)

@@ -19,24 +19,24 @@ from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError, unknown
 from parl_agents.preprocessors import frames as pixels
-from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
-from parl_agents.tools import extras, output
+from parl_agents.tools import checked_path, open_output, require
 from parl_agents.training.trained import load
 
 if TYPE_CHECKING:
     from parl_agents.tools.policy_graph import PolicyGraph
 
 Arrays = dict[str, np.ndarray]
-# In a process of its own, which an unknown operation ends. Its default optimiser would run pip.
+# paddle2onnx runs in its own process, which an unknown operation ends. Its default optimiser would run pip.
 _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_version=17, optimize_tool=None)"
 
 
 def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = False) -> None:
-    path, folder = output.checked_path(out, ".onnx", ".json"), RunFolder(dir)
-    config, state = (run := StoredRun(folder)).config(trust=trust), run.checkpoint(best).state
+    """Write the policies of the run in `dir`, or only `policy`. The arguments are the command's flags."""
+    path, run = checked_path(out, ".onnx", ".json"), StoredRun(dir)
+    config, state = run.config(trust=trust), run.checkpoint(best).state
     if path.suffix.lower() == ".onnx":
-        extras.require("export")
+        require("export")
     from parl_agents.tools.policy_graph import PolicyGraph
 
     # The export is checked on the CPU, and a GPU rounds otherwise.
@@ -67,18 +67,16 @@ def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = Fal
 
 
 def _check_vacant(path: Path) -> None:
-    """A Paddle model comes with a file that the user did not name. Only an earlier export's is replaced."""
-    output.checked_path(path, path.suffix.lower())
+    """Raise if `path`, or the weights file of a Paddle model beside it, would replace another's file."""
+    checked_path(path, path.suffix.lower())
     weights = path.with_suffix(".pdiparams")
-    if (
-        path.suffix.lower() == ".json"
-        and weights.exists()
-        and not (path.exists() and _sidecar(path).exists())
-    ):
+    is_earlier_export = path.exists() and _sidecar(path).exists()
+    if path.suffix.lower() == ".json" and weights.exists() and not is_earlier_export:
         raise InputError(f"Cannot write {path}: its weights would replace {weights}. Choose another name.")
 
 
 def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
+    """Export the graph in a scratch folder, compare it with the agent, and only then write its files."""
     example = graph.example(2)
     names = list(graph.expected(example))
     with tempfile.TemporaryDirectory() as scratch:
@@ -96,8 +94,8 @@ def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
             contents[path.with_suffix(".pdiparams")] = stem.with_suffix(".pdiparams").read_bytes()
         contents[path] = stem.with_suffix(path.suffix.lower()).read_bytes()
     for target, data in contents.items():
-        with output.replacing(target) as partial:
-            partial.write_bytes(data)
+        with open_output(target) as file:
+            file.write(data)
 
 
 def _save_program(graph: PolicyGraph, example: Arrays, stem: Path) -> None:
@@ -120,6 +118,7 @@ def _save_program(graph: PolicyGraph, example: Arrays, stem: Path) -> None:
 
 
 def _to_onnx(stem: Path, inputs: list[str], outputs: list[str]) -> Callable[[Arrays], list[np.ndarray]]:
+    """Convert the saved Paddle model, and return a function that runs the result."""
     import onnx
     import onnxruntime
 
@@ -170,7 +169,7 @@ def _forms(arrays: Arrays) -> dict[str, Any]:
 
 
 def _about(config: Config) -> dict[str, Any]:
-    """What has to happen before the graph. Arguments may be secret, so only their names are given."""
+    """Describe what happens before the graph. Arguments may be secret, so only their names are given."""
     s = config.environment
     about = {
         "env": config.env,

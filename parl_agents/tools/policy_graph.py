@@ -14,19 +14,23 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
+from parl_agents import models
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.backend.tensors import Parameter
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import ATTRIBUTES
-from parl_agents.envs import observations
-from parl_agents.models import DefaultModel
+from parl_agents.envs import views
+
+_BUILT_IN = [getattr(models, name) for name in models.__all__]
 
 
 class PolicyGraph(nn.Layer):
-    """Takes and gives flat lists of tensors, in the order of `example` and `expected`.
+    """A policy's greedy step. It takes and returns flat lists, in the order of `example` and `expected`.
 
-    If the observation is a `view` of one agent among several, its own part has the plain names.
+    Args:
+        takes_mask: Whether the environment gives an action mask apart from the observation.
+        is_view: Whether the observation is a team member's view, whose own fields then get the plain names.
     """
 
     def __init__(self, agent: ActingAgent, takes_mask: bool, is_view: bool) -> None:
@@ -39,8 +43,8 @@ class PolicyGraph(nn.Layer):
                 setattr(self, f"algorithm_{name}", part)
         self._takes_mask = takes_mask and spaces.options(agent.action_space) > 0
         nest = spaces.as_nest(agent.observation_space)
-        is_ours = type(self.model).__module__.startswith("parl_agents.models.")  # A subclass may read them.
-        hidden = Hooks(self.model).critic_only if is_ours else ()
+        is_built_in = type(self.model) in _BUILT_IN  # A subclass may act on the critic's keys.
+        hidden = Hooks(self.model).critic_only if is_built_in else ()
         self._nest = {key: nest[key] for key in nest if key not in hidden} if hidden else nest
         self._parts = nests.named_leaves(self._nest, "obs")
         own = f"obs/{observations.OWN}"
@@ -49,7 +53,7 @@ class PolicyGraph(nn.Layer):
         self.input_names = list(self.example(1))
 
     def example(self, batch: int) -> dict[str, np.ndarray]:
-        """Random inputs by name. The state is one that the agent has reached."""
+        """Return random inputs by name. The recurrent state is one that the agent has reached."""
         inputs: dict[str, np.ndarray] = {}
         for path, part in self._parts.items():
             part.seed(batch)
@@ -75,7 +79,7 @@ class PolicyGraph(nn.Layer):
         return inputs
 
     def expected(self, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """What the agent itself gives."""
+        """Return by name the outputs that the agent itself gives for `inputs`."""
         batch = len(next(iter(inputs.values())))
         whole = nests.named_leaves(self._agent.initial_state(batch), "state")
         state = nests.refill(self._agent.state_form, (inputs.get(name, leaf) for name, leaf in whole.items()))
@@ -88,6 +92,7 @@ class PolicyGraph(nn.Layer):
 
     @paddle.jit.not_to_static  # Traced as it runs.
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Normalise the observation, act greedily, and return the actions and the next recurrent state."""
         agent, inputs = self._agent, dict(zip(self.input_names, tensors, strict=True))
         raw = self._observation(inputs)
         obs = nests.refill(
@@ -97,12 +102,8 @@ class PolicyGraph(nn.Layer):
         zeros = paddle.zeros_like(rows.flatten(1)[:, 0] if rows.ndim > 1 else rows)
         mask = inputs.get(spaces.MASK_KEY)
         if agent.mask_in_obs:
-            own = (
-                paddle.concat(
-                    [leaf.astype("float32").flatten(1) for leaf in nests.leaves(raw[spaces.MASK_KEY])], 1
-                )
-                != 0
-            )
+            flat = [leaf.astype("float32").flatten(1) for leaf in nests.leaves(raw[spaces.MASK_KEY])]
+            own = paddle.concat(flat, 1) != 0
             mask = own if mask is None else paddle.logical_and(own, mask)
         state = nests.refill(self._state, (inputs[name] for name in nests.named_leaves(self._state, "state")))
         if agent.filter_inputs:
@@ -121,7 +122,7 @@ class PolicyGraph(nn.Layer):
         return nests.refill(self._nest, (inputs[name] for name in self._names.values()))
 
     def _without_critic(self, state: Nest) -> Nest:
-        if type(self.model) is not DefaultModel or not isinstance(state, dict):
+        if type(self.model) is not models.DefaultModel or not isinstance(state, dict):
             return state
         return {key: part for key, part in state.items() if key != "critic"}
 
@@ -135,7 +136,7 @@ class PolicyGraph(nn.Layer):
 
 @contextlib.contextmanager
 def convertible_operations() -> Iterator[None]:
-    """While this lasts, the operations that paddle2onnx cannot read are spelt out in ones that it can."""
+    """Within the block, replace the operations that paddle2onnx cannot read by ones that it can."""
 
     def addmm(input: Tensor, x: Tensor, y: Tensor, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
         return beta * input + alpha * paddle.matmul(x, y)
@@ -154,7 +155,7 @@ def convertible_operations() -> Iterator[None]:
 
 
 def _to_env(space: Any, x: Tensor) -> Tensor:
-    """As `actions.to_env`, but in float32 or int64 whatever the space's own dtype."""
+    """Do as `actions.to_env`, but in float32 or int64 whatever the space's own dtype."""
     x = x.reshape([-1, *space.shape])
     if spaces.choices(space):
         return x + paddle.assign(np.array(space.start, np.int64, ndmin=1))

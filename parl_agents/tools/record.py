@@ -5,36 +5,30 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
-from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
-from parl_agents.config import config_file, policy_mapping
-from parl_agents.data.columns import is_inside
-from parl_agents.envs import calls, lookup, vector
-from parl_agents.envs import observations as batching
+from parl_agents.config import config_file
+from parl_agents.envs import results
+from parl_agents.envs.batching import Observations, check_rewards
 from parl_agents.envs.environment import Environment, Stream, env_seeds
+from parl_agents.envs.gymnasium_vector import LIFE_LOST
+from parl_agents.envs.instances import lent
+from parl_agents.envs.masks import EnvMasks
 from parl_agents.errors import InputError
-from parl_agents.preprocessors import actions as action_forms
-from parl_agents.settings.base import Count, Natural, Settings
-from parl_agents.storage.dataset_files import RecordedEpisode, Recording, imported
-from parl_agents.training.trained import matched
-
-_Policy = Callable[[Nest, Any, bool], Nest]
-"""From an observation, its flat action mask or None, and whether it opens an episode, to an action."""
-
-
-class _RecordSettings(Settings):
-    steps: Count
-    seed: Natural
+from parl_agents.settings.tools import RecordSettings
+from parl_agents.storage.dataset_files import imported
+from parl_agents.storage.recordings import RecordedEpisode, Recording
+from parl_agents.training.evaluation import StandIn, play
+from parl_agents.training.trained import open_evaluator
 
 
 def record(
@@ -48,119 +42,101 @@ def record(
     trust: bool = False,
     **settings: Any,
 ) -> Path:
-    """Play `steps` steps, and write them into the folder `out`, which it gives as an absolute path.
+    """Play `steps` steps, write them into the folder `out`, and return its absolute path.
 
     `policy` is a run's folder or agent, a function from an observation to an action or its `module:name`,
     or `random`. A run acts greedily unless `stochastic`, and in its own environment unless there is an
     `env`. `trust` and other keywords are as in `evaluate`. The last episode is cut off at `steps`.
     """
-    s, folder = _RecordSettings.parse({"steps": steps, "seed": seed}), Path(out).expanduser().absolute()
+    s, folder = RecordSettings.parse({"steps": steps, "seed": seed}), Path(out).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{out} is there already. Remove it, or choose another out.")
     imported("minari")
     seeds = env_seeds(s.seed, Stream.TRAINING, 1)
-    env = lookup.lent(env, seeds)
-    with streams_preserved(), _player(policy, env, stochastic, trust, s.seed, settings) as (environment, act):
+    player = _player(policy, lent(env, seeds), stochastic, trust, s.seed, settings)
+    with streams_preserved(), player as (agent, environment, greedy):
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
         seed_everything(s.seed)
         with (
-            contextlib.closing(environment.make()) as copy,
-            contextlib.closing(Recording(folder, copy)) as data,
+            contextlib.closing(environment.make()) as made,
+            contextlib.closing(Recording(folder, made)) as dataset,
         ):
-            for episode in _episodes(copy, environment, act, s.steps, seeds[0]):
-                data.add(episode)
+            recorder = _Recorder(made, environment, dataset)
+            playing = play(agent, environment, seeds, make=lambda: recorder, greedy=greedy)
+            for _ in range(1 + s.steps):  # The first item is that of the reset.
+                next(playing)
+            recorder.write_episode(terminated=False)
     return folder
 
 
-def command(policy: str, env: str | None, set: list[str], **given: Any) -> None:
-    best: Any = {"best": True} if given.pop("best") else {}
-    folder = record(policy, env, **config_file.with_assignments({}, set) | given | best)
+def command(policy: str, env: str | None, set: list[str], **flags: Any) -> None:
+    """Run `parl-agents record`. The arguments are its flags."""
+    best: Any = {"best": True} if flags.pop("best") else {}
+    folder = record(policy, env, **config_file.with_assignments({}, set) | flags | best)
     print(f"Wrote {folder}. To learn from it, pass --dataset {shlex.quote(str(folder))}")
 
 
 @contextlib.contextmanager
 def _player(
     policy: Any, env: Any, stochastic: bool, trust: bool, seed: int, settings: dict[str, Any]
-) -> Iterator[tuple[Environment, _Policy]]:
+) -> Iterator[tuple[Any, Environment, bool]]:
+    """Yield the agent or its stand-in, the environment, and whether to play greedily."""
     if isinstance(policy, str) and ":" in policy and not Path(policy).expanduser().exists():
         policy = resolve(policy)
     if not (callable(policy) or (isinstance(policy, str) and policy == "random")):
-        with matched(policy, env=env, trust=trust, **settings) as match:
-            yield match.environment, _of_agent(match.agent, match.is_greedy(stochastic))
+        with open_evaluator(policy, env=env, trust=trust, **settings) as evaluator:
+            yield evaluator.agent, evaluator.environment, evaluator.is_greedy(stochastic)
         return
     if env is None:
         raise InputError("To record a function or random play, give the environment too.")
     if stochastic and callable(policy):
         raise InputError("stochastic is for a run's policy. A function has to add its own noise.")
-    environment, random = Environment(env, **settings), np.random.default_rng(seed)
-    (space := environment.action_space).seed(seed)
-
-    def random_action(obs: Nest, action_mask: np.ndarray) -> Nest:
-        return nests.index(action_forms.at_random(space, action_mask[None], random), 0)
-
-    script = policy_mapping.with_mask(policy if callable(policy) else random_action)
-
-    def act(obs: Nest, mask: Any, first: bool) -> Nest:
-        return _checked(
-            script(obs, action_forms.allowed(space, nests.map_leaves(np.asarray, obs), mask, 0)), space
-        )
-
-    yield environment, act
+    environment = Environment(env, **settings)
+    stand_in = StandIn.random(environment, seed)  # This seeds the action space, also for a function.
+    yield StandIn.of_function(environment, policy) if callable(policy) else stand_in, environment, True
 
 
-def _of_agent(agent: Any, greedy: bool) -> _Policy:
-    state = None
+class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Adds each episode of `env` to a dataset as soon as it ends.
 
-    def act(obs: Nest, mask: Any, first: bool) -> Nest:
-        nonlocal state
-        batch, masks = nests.map_leaves(lambda leaf: np.asarray(leaf)[None], (obs, mask))
-        step = agent.act(batch, None if first else state, greedy=greedy, action_mask=masks, value=False)
-        state = step.state
-        return nests.index(step.action, 0)
+    It sits below the vector, whose steps lack the last observation of an episode that terminates. Everything
+    is copied as it comes, since a policy or an environment may reuse its arrays.
+    """
 
-    return act
+    def __init__(self, env: gymnasium.Env[Any, Any], environment: Environment, dataset: Recording) -> None:
+        super().__init__(env)
+        self._dataset, self._has_masks = dataset, bool(environment.masked_agents)
+        self._obs_reader = Observations(env.observation_space, "obs")
+        self._mask_reader = EnvMasks(env.action_space, environment.asks_masks)
 
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = results.reset(self.env.reset, seed)
+        self._seed, self._actions, self._rewards = seed, list[Nest](), list[float]()
+        self._observations = [self._obs_reader.copy(obs)]
+        self._masks = [self._mask_reader.read(self.env, info)]
+        return obs, info
 
-def _checked(action: Any, space: Any) -> Nest:
-    """In the space's shapes and dtypes, and clipped if it is a little outside its bounds."""
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._actions.append(nests.map_leaves(np.array, action))
+        obs, reward, terminated, truncated, info = results.step(self.env.step, action)
+        self._rewards.append(reward)
+        self._observations.append(self._obs_reader.copy(obs))
+        self._masks.append(None if terminated else self._mask_reader.read(self.env, info, truncated))
+        if terminated or truncated:
+            self.write_episode(terminated)
+        if LIFE_LOST in info:  # A recorded episode is a whole game, also for the recurrent state.
+            info = {key: value for key, value in info.items() if key != LIFE_LOST}
+        return obs, reward, terminated, truncated, info
 
-    def cast(part: Any, given: Any) -> np.ndarray:
-        given = np.reshape(given, part.shape)
-        if not (is_inside(part)(given) & np.isfinite(given)).all():
-            raise ValueError
-        given = given.clip(part.low, part.high) if isinstance(part, Box) else given
-        if not np.allclose(own := np.array(given, part.dtype), given):
-            raise ValueError
-        return own[()]
+    def write_episode(self, terminated: bool) -> None:
+        """Add the open episode to the dataset, if it has any step."""
+        if not self._rewards:
+            return
+        check_rewards(rewards := np.array(self._rewards, float))
+        observations, actions = self._obs_reader.batch(self._observations), nests.stack(self._actions)
+        masks = self._mask_reader.from_info.batch(self._masks, self._has_masks)
+        self._dataset.add(RecordedEpisode(observations, actions, rewards, masks, terminated, self._seed))
 
-    try:
-        return nests.map_leaves(cast, spaces.as_nest(space), action)
-    except (KeyError, IndexError, TypeError, ValueError):
-        raise InputError(f"The function chose {action!r}, which is not in {space}.") from None
-
-
-def _episodes(
-    env: Any, environment: Environment, act: _Policy, steps: int, first_seed: int | None
-) -> Iterator[RecordedEpisode]:
-    """Everything is copied as it comes, since a policy or an environment may reuse its arrays."""
-    observations = batching.Observations(env.observation_space, "obs")
-    reader = vector.EnvMasks(env.action_space, environment.asks_masks)
-    while steps:
-        obs, info = calls.reset(env.reset, first_seed)
-        seen, actions, rewards = [observations.copy(obs)], list[Nest](), list[float]()
-        allowed, terminated, truncated = [reader.read(env, info)], False, False
-        while not (terminated or truncated):
-            action = act(obs, allowed[-1], not actions)
-            actions.append(nests.map_leaves(np.array, action))
-            obs, reward, terminated, truncated, info = calls.step(env.step, action)
-            seen.append(observations.copy(obs))
-            allowed.append(None if terminated else reader.read(env, info, is_final=truncated))
-            rewards.append(reward)
-            truncated = truncated or len(rewards) == steps
-        batching.check_rewards(paid := np.array(rewards, float))
-        mask = reader.from_info.batch(allowed, bool(environment.masked_agents))
-        yield RecordedEpisode(
-            observations.batch(seen), nests.stack(actions), paid, mask, terminated, first_seed
-        )
-        steps, first_seed = steps - len(rewards), None
+    def close(self) -> None:
+        """Leave the environment to be closed by whoever made it."""

@@ -1,24 +1,32 @@
-"""Playing whole episodes with fixed weights."""
+"""The one loop that plays episodes with fixed weights, who can play in it, and evaluation on top of it."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import statistics
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box, MultiBinary
 
+from parl_agents import _nests as nests
+from parl_agents import _spaces as spaces
+from parl_agents._nests import Nest
 from parl_agents._runtime import cores, seed_everything, streams_preserved
-from parl_agents.actors.runner import EnvRunner
-from parl_agents.actors.self_play import open_runner
-from parl_agents.data.rollout import Episode
+from parl_agents.actors.runner import open_runner
+from parl_agents.config.policy_mapping import with_mask
+from parl_agents.data.columns import is_inside
+from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.vector import SUCCESS
-from parl_agents.errors import TrainingError
+from parl_agents.envs.figures import SUCCESS
+from parl_agents.envs.vector import SOLO, EnvStep
+from parl_agents.errors import InputError, TrainingError
+from parl_agents.preprocessors import actions
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -32,59 +40,164 @@ A longer time limit that the environment declares takes its place.
 """
 
 
+class Played(NamedTuple):
+    """One step of `play`: each agent's `EnvStep`, and by environment the episodes that ended in it."""
+
+    steps: dict[str, EnvStep]
+    episodes: dict[int, Episode]
+
+
+def play(
+    agent: LearningAgent | StandIn,
+    environment: Environment,
+    seeds: Sequence[int],
+    most_steps: int | None = None,
+    **options: Any,
+) -> Generator[Played, None, None]:
+    """Play in one parallel environment for each seed. Close the generator to close them.
+
+    It yields an empty `Played` once the environments are reset, and then one after each step.
+
+    Args:
+        most_steps: If given, each environment plays one episode, which is cut off after so many steps.
+            Otherwise play never ends.
+        options: Keywords of `open_runner`, such as `greedy`, `opponents` or `make`.
+    """
+    with contextlib.closing(open_runner(agent, environment, seeds, cores(), **options)) as runner:
+        yield Played({}, {})
+        active = None if most_steps is None else np.ones(len(seeds), bool)
+        for count in itertools.count(1):
+            _, steps, episodes = runner.step(active)
+            if active is not None:
+                active[list(episodes)] = False
+                if count == most_steps:
+                    episodes |= {i: runner.episode(i) for i in np.flatnonzero(active).tolist()}
+                    active[:] = False
+            yield Played(steps, episodes)
+            if active is not None and not active.any():
+                return
+
+
+class StandIn:
+    """Takes an agent's place in `play`, with a rule for each of the environment's agents and no network.
+
+    `choose(action_space, obs, action_mask)` returns a batch of actions.
+    """
+
+    def __init__(self, environment: Environment, choose: Callable[[Any, Nest, np.ndarray], Nest]) -> None:
+        by_agent = environment.action_space.spaces if environment.agents else {SOLO: environment.action_space}
+        self.fixed = {name: _Rule(space, choose) for name, space in by_agent.items()}
+        self.policies: dict[str, Any] = {}
+        self.policy_of: dict[str, str] = {}
+
+    @staticmethod
+    def random(environment: Environment, seed: int) -> StandIn:
+        """Return a player that draws uniformly among the actions that the mask allows."""
+        generator = np.random.default_rng(seed)
+        environment.action_space.seed(seed)
+        return StandIn(environment, lambda space, obs, mask: actions.at_random(space, mask, generator))
+
+    @staticmethod
+    def of_function(environment: Environment, function: Callable[..., Nest]) -> StandIn:
+        """Return a player that asks `function(obs)`, or `function(obs, action_mask)`, for each action."""
+        ask = with_mask(function)
+
+        def choose(space: Any, obs: Nest, masks: np.ndarray) -> Nest:
+            chosen = (ask(nests.index(obs, i), mask) for i, mask in enumerate(masks))
+            return nests.stack([_as_element(space, action) for action in chosen])
+
+        return StandIn(environment, choose)
+
+
+class _Rule(NamedTuple):
+    """Acts for one agent, as a `Fixed` policy does."""
+
+    space: Any
+    choose: Callable[[Any, Nest, np.ndarray], Nest]
+
+    def initial_state(self, batch: int) -> Nest:
+        return ()
+
+    def act(self, given: PolicyInput, greedy: bool) -> ActionOutput:
+        mask = actions.allowed(self.space, given.obs, given.action_mask)
+        return ActionOutput(self.choose(self.space, given.obs, mask), (), (), {})
+
+
+def _as_element(space: Any, action: Any) -> Nest:
+    """Return `action` in the space's shapes and dtypes, clipped if it is a little outside its bounds."""
+
+    def cast(part: Any, given: Any) -> np.ndarray:
+        given = np.reshape(given, part.shape)
+        if not (is_inside(part)(given) & np.isfinite(given)).all():
+            raise ValueError
+        given = given.clip(part.low, part.high) if isinstance(part, Box) else given
+        if not np.allclose(own := np.array(given, part.dtype), given):
+            raise ValueError
+        return own
+
+    try:
+        return nests.map_leaves(cast, spaces.as_nest(space), action)
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise InputError(f"The function chose {action!r}, which is not in {space}.") from None
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """Raw returns and lengths of whole episodes; on Atari, of whole games."""
+    """The raw returns and the lengths of whole episodes. On Atari, those are whole games."""
 
     returns: list[float]
+    """With several agents, each is the mean over those that learned."""
     lengths: list[int]
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
-    """With several agents, each one's in the episodes that it was in. `returns` has the learners' mean."""
+    """With several agents, this maps each to its returns in the episodes that it took part in."""
     info: dict[str, list[float]] = field(default_factory=dict)
-    """By key of `log_info`, and `is_success`: its last value in each episode, or NaN if it had none."""
+    """Maps `is_success` and each key of `log_info` to its last value in each episode, or to NaN."""
     outcomes: list[int] = field(default_factory=list)
-    """Of turn-based games: 1 for a win, 0 for a draw, -1 for a loss. `returns` are of the agent's side."""
+    """A turn-based game gives 1 for a win, 0 for a draw and -1 for a loss of the agent's side."""
 
     @property
     def success_rate(self) -> float | None:
-        """None if the environment gives no `is_success`."""
+        """The share of episodes that succeeded, or None if the environment gives no `is_success`."""
         return statistics.fmean(one > 0 for one in self.info[SUCCESS]) if SUCCESS in self.info else None
 
     @property
     def win_rate(self) -> float | None:
+        """The share of games that the agent won, or None unless they are turn-based."""
         return self.outcomes.count(1) / len(self.outcomes) if self.outcomes else None
 
     @property
     def mean_info(self) -> dict[str, float]:
-        """Over the episodes that have the key. For `is_success`, see `success_rate`."""
+        """The mean of each key of `log_info`, over the episodes that have it."""
         known = {key: [one for one in values if not math.isnan(one)] for key, values in self.info.items()}
         known.pop(SUCCESS, None)
         return {key: statistics.fmean(values) for key, values in known.items() if values}
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
     mean_learner_return = mean_return  # TEMP
 
     @property
     def std_return(self) -> float:
+        """The population standard deviation of `returns`."""
         return statistics.pstdev(self.returns)
 
 
 @dataclass(frozen=True)
-class Match:
+class Evaluator:
     """An agent, and what it is evaluated on."""
 
     agent: LearningAgent
     environment: Environment
-    copies: int
-    """At most so many environments are open at once."""
+    most_envs: int
+    """At most so many parallel environments are open at once."""
     opponents: Mapping[str, Fixed] = field(default_factory=dict)
-    """In a turn-based game, for each player on whose side the agent is not."""
+    """In a turn-based game, they move for each player on whose side the agent is not."""
 
     def is_greedy(self, stochastic: bool) -> bool:
-        """How the agent will act. If it cannot sample as asked, a warning says so."""
+        """Tell whether the agent will act greedily. If it cannot sample as asked, a warning says so."""
         if stochastic and not self.agent.alg.can_sample:
             warnings.warn(
                 f"A policy of {type(self.agent.alg).__name__} has no noise, so it plays greedily.",
@@ -93,34 +206,39 @@ class Match:
             return True
         return not stochastic
 
-    def play(self, episodes: int, seed: int, greedy: bool, stream: Stream = Stream.EVALUATION) -> Evaluation:
-        """Each episode has its own seed and is played to its end, so short ones are not favoured.
+    def evaluate(
+        self, episodes: int, seed: int, greedy: bool, stream: Stream = Stream.EVALUATION
+    ) -> Evaluation:
+        """Play each episode from a seed of its own to its end, so that short ones are not favoured.
 
         The global random streams are left as they were.
         """
-        greedy = self.is_greedy(stochastic=not greedy)
+        options: Any = {"greedy": self.is_greedy(stochastic=not greedy), "opponents": self.opponents}
         seeds = env_seeds(seed, stream, episodes)
-        copies = min(self.copies, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
-        played: list[Episode] = []
+        width = min(self.most_envs, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
         most = max(MOST_STEPS, self.environment.time_limit or 0)
+        played: list[Episode] = []
         with streams_preserved(), contextlib.ExitStack() as stack:
             seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))
             with _opening(stream):
-                environment = stack.enter_context(self.environment.kept_open(min(copies, episodes)))
-            for start in range(0, episodes, copies):
-                batch = seeds[start : start + copies]
-                with _opening(stream):
-                    runner = open_runner(
-                        self.agent, environment, batch, cores(), None, self.opponents, start, greedy=greedy
-                    )
-                with contextlib.closing(runner):
-                    played += _play_together(runner, len(batch), most)
+                environment = stack.enter_context(self.environment.kept_open(min(width, episodes)))
+            for start in range(0, episodes, width):
+                batch = seeds[start : start + width]
+                with contextlib.closing(
+                    play(self.agent, environment, batch, most, first_side=start, **options)
+                ) as steps:
+                    with _opening(stream):
+                        next(steps)
+                    ended = {i: episode for step in steps for i, episode in step.episodes.items()}
+                played += [ended[i] for i in range(len(batch))]
         if most != self.environment.time_limit and (cut := sum(one.length >= most for one in played)):
             warnings.warn(
                 f"{cut} of {episodes} episodes were cut off after {most:,} steps, and scored so far.",
                 stacklevel=2,
             )
         return self._summed(played)
+
+    play = evaluate  # TEMP
 
     def _summed(self, played: list[Episode]) -> Evaluation:
         environment = self.environment
@@ -132,6 +250,9 @@ class Match:
             {key: [one.info.get(key, math.nan) for one in played] for key in keys},
             [one.outcome for one in played if one.outcome is not None],
         )
+
+
+Match = Evaluator  # TEMP
 
 
 @contextlib.contextmanager
@@ -150,11 +271,52 @@ def _opening(stream: Stream) -> Iterator[None]:
         ) from error
 
 
-def _play_together(runner: EnvRunner, count: int, most_steps: int) -> list[Episode]:
-    active, results = np.ones(count, bool), dict[int, Episode]()
-    for _ in range(most_steps):
-        results |= runner.step(active)[2]
-        active[list(results)] = False
-        if not active.any():
-            break
-    return [results.get(i) or runner.episode(i) for i in range(count)]
+def check_spaces(trained: Any, environment: Any) -> None:
+    """Raise an `InputError` unless the `trained` agent can act in the environment's spaces."""
+    for name in ("observation_space", "action_space"):
+        ours, found = getattr(trained, name), getattr(environment, name)
+        compare(name, ours, found, f"The run's {name} is {ours}, but this environment's is {found}.")
+
+
+def compare(name: str, trained: Any, found: Any, both: str) -> None:
+    """Raise an `InputError` unless a policy for the space `trained` fits `found`.
+
+    The bounds of observations may differ.
+
+    Args:
+        name: `observation_space` or `action_space`.
+        both: A sentence that names the two spaces, with which each message begins.
+    """
+    if spaces.layout(trained) != spaces.layout(found):
+        raise InputError(both)
+    ours, theirs = (nests.named_leaves(spaces.as_nest(space), "") for space in (trained, found))
+    for path, part in ours.items():
+        if not np.array_equal(getattr(part, "start", 0), getattr(theirs[path], "start", 0)):
+            raise InputError(both)
+        if name == "action_space":
+            _compare_actions(part, theirs[path], both)
+        elif spaces.image_shape(part) and (part.dtype == np.uint8) != (theirs[path].dtype == np.uint8):
+            _compare_images(part, theirs[path], both)
+
+
+def _compare_images(trained: Any, found: Any, both: str) -> None:
+    if not (isinstance(found, Box) and np.all((trained.low == found.low) & (trained.high == found.high))):
+        raise InputError(
+            f"{both} Only one has uint8 images, and their ranges differ. Convert the images in a wrapper to "
+            "the dtype and range that the policy was trained on."
+        )
+
+
+def _compare_actions(trained: Any, found: Any, both: str) -> None:
+    if not (isinstance(trained, Box) or isinstance(found, Box)):
+        return
+    (low, high), (least, most) = (
+        (0, 1) if isinstance(part, MultiBinary) else (part.low, part.high) for part in (trained, found)
+    )
+    # Equal bounds may have been rounded to different precisions.
+    same_low, same_high = np.isclose(low, least, 1e-6, 0), np.isclose(high, most, 1e-6, 0)
+    fits = np.all((same_low | (low > least)) & (same_high | (high < most)))
+    if not fits or (trained.dtype.kind == "f" and found.dtype.kind != "f"):
+        raise InputError(f"{both} The policy's actions would fall outside it.")
+    if not np.all(same_low & same_high):
+        warnings.warn(f"{both} The policy keeps to the bounds that it was trained with.", stacklevel=2)

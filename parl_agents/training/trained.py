@@ -1,4 +1,4 @@
-"""A trained agent: loading it, and evaluating it on what the caller asks for."""
+"""Loads a trained agent, and evaluates it in the environment that the caller asks for."""
 
 from __future__ import annotations
 
@@ -22,19 +22,17 @@ from parl_agents.envs.lookup import lent
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
-from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import Folder, StoredRun
 from parl_agents.training import opponents
 from parl_agents.training.build import AgentFactory
-from parl_agents.training.evaluation import Evaluation, Match
-from parl_agents.training.space_check import check_spaces
+from parl_agents.training.evaluation import Evaluation, Evaluator, check_spaces
 from parl_agents.training.spec import Given
 from parl_agents.training.start import TRAINED_WITH
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
 
-_OF_LOADING = ("best", "device", "algorithm", "model", "fixed_agents")
+_LOAD_KEYWORDS = ("best", "device", "algorithm", "model", "fixed_agents")
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def load(
     fixed_agents: Scripts = None,
     trust: bool = False,
 ) -> LearningAgent:
-    """The agent of a run's latest checkpoint, or of its `best`. No environment is made.
+    """Return the agent of a run's latest checkpoint, or of its `best`. No environment is made.
 
     `device`, by default the run's, becomes Paddle's current one. The roles in `fixed_agents` take the
     place of those that the agents had, whether they learned or not.
@@ -117,15 +115,13 @@ def evaluate(
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     env = lent(env, env_seeds(s.seed, Stream.EVALUATION, s.episodes))
-    given = dict(zip(_OF_LOADING, (best, device, algorithm, model, fixed_agents), strict=True))
-    with matched(
-        run, env=env, env_kwargs=env_kwargs, opponent=opponent, trust=trust, **given, **settings
-    ) as match:
-        return match.play(s.episodes, s.seed, greedy=not stochastic)
+    settings |= dict(zip(_LOAD_KEYWORDS, (best, device, algorithm, model, fixed_agents), strict=True))
+    with open_evaluator(run, env, env_kwargs, opponent, trust, **settings) as evaluator:
+        return evaluator.evaluate(s.episodes, s.seed, greedy=not stochastic)
 
 
 @contextlib.contextmanager
-def matched(
+def open_evaluator(
     run: Any,
     /,
     env: Any = None,
@@ -133,22 +129,23 @@ def matched(
     opponent: Any = None,
     trust: bool = False,
     **settings: Any,
-) -> Iterator[Match]:
-    """Keywords are those of `evaluate`. Within the block, the agent's device is Paddle's current one."""
-    loading = {name: value for name in _OF_LOADING if (value := settings.pop(name, None))}
+) -> Iterator[Evaluator]:
+    """Yield a run's agent with its environment and opponents. The arguments are those of `evaluate`.
+
+    Within the block, the agent's device is Paddle's current one.
+    """
+    loading = {name: value for name in _LOAD_KEYWORDS if (value := settings.pop(name, None))}
     if odd := sorted(settings.keys() - EnvSettings.model_fields.keys()):
         raise unknown("setting of an evaluation:", odd[0], ["env", "opponent", *EnvSettings.model_fields])
     run = run.dir if isinstance(run, Run) else run
-    config: Config | None
-    if is_stored := isinstance(run, (str, os.PathLike)):
-        config = StoredRun(folder := RunFolder(run)).config(loading.get("algorithm"), trust)
-    else:
-        config = _config_of(run, loading, trust)
+    stored = StoredRun(run) if isinstance(run, (str, os.PathLike)) else None
+    config = stored.config(loading.get("algorithm"), trust) if stored else _config_of(run, loading, trust)
+    substitutes = loading.get("fixed_agents", ())
     if config:  # Who else plays is checked before anything is made.
-        replaced = [f"fixed_agents.{name}" for name in loading.get("fixed_agents", ())]
-        replaced += ["eval_opponent"] * (opponent is not None)
+        replaced = [f"fixed_agents.{name}" for name in substitutes]
+        replaced += [] if opponent is None else ["eval_opponent"]
         config.trust.without(*replaced).check("fixed_agents", "eval_opponent")
-    given = Given() if is_stored else TRAINED_WITH.get(run, Given())
+    given = Given() if stored else TRAINED_WITH.get(run, Given())
     if config and config.env == NOT_IMPORTABLE and env is None and given.env is not None:
         own = config.environment  # As in training, these win over a partial's.
         env, env_kwargs = given.env, own.env_kwargs | own.eval_env_kwargs | dict(env_kwargs or {})
@@ -160,26 +157,30 @@ def matched(
     from parl_agents.backend.tensors import device_kept  # It loads Paddle.
 
     with device_kept():
-        agent = load(folder.root, trust=trust, **loading) if is_stored else run
+        agent = load(stored.folder.root, trust=trust, **loading) if stored else run
         check_spaces(agent, environment)
-        unmasked = agent.policy_of.keys() - environment.masked_agents
-        if any(agent.policies[agent.policy_of[name]].expects_mask for name in unmasked):
-            raise InputError(
-                "The agent was trained with action masks, and this environment gives none, so it would take "
-                "forbidden actions. Give one as info['action_mask'], with all ones if nothing is forbidden."
-            )
-        match = Match(agent, environment, config.actors.envs_per_process if config else 1)
+        _check_masks(agent, environment)
+        others = {}
         if config and config.team and environment.is_turn_based:
-            stored = given.eval_opponent if callable(given.eval_opponent) else config.team.eval_opponent
-            role, kept = stored if opponent is None else opponent, loading.get("fixed_agents", ())
-            if opponent is None and agent.fixed.keys() <= set(map(str, kept)) and len(agent.policy_of) < 2:
-                role = None  # The caller's fixed_agents are all the opponents.
-            match = dataclasses.replace(match, opponents=opponents.of(agent, environment, role, kept, trust))
-        yield match
+            needs_no_other = agent.fixed.keys() <= set(map(str, substitutes)) and len(agent.policy_of) < 2
+            if opponent is None and not needs_no_other:
+                opponent = given.eval_opponent if callable(given.eval_opponent) else config.team.eval_opponent
+            others = opponents.of(agent, environment, opponent, substitutes, trust)
+        yield Evaluator(agent, environment, config.actors.envs_per_process if config else 1, others)
+
+
+def _check_masks(agent: LearningAgent, environment: Environment) -> None:
+    unmasked = agent.policy_of.keys() - environment.masked_agents
+    if any(agent.policies[agent.policy_of[name]].expects_mask for name in unmasked):
+        raise InputError(
+            "The agent was trained with action masks, and this environment gives none, so it would take "
+            "forbidden actions. Give one as info['action_mask'], with all ones if nothing is forbidden."
+        )
 
 
 def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | None:
-    from parl_agents.agents.base import LearningAgent
+    """Return the config of an agent in memory, or None if it comes from no run."""
+    from parl_agents.agents.interface import LearningAgent
 
     if not isinstance(agent, LearningAgent):
         raise InputError(
@@ -197,6 +198,7 @@ def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | 
 def _environment(
     config: Config | None, env: Any, env_kwargs: Any, settings: Mapping[str, Any]
 ) -> Environment:
+    """Make the run's environment for evaluation, with what the caller passed over the run's own settings."""
     if config is None:
         if env is None:
             raise InputError("This agent comes from no run, so pass its environment as env=.")
@@ -206,12 +208,8 @@ def _environment(
     config = dataclasses.replace(config, environment=own, trust=config.trust.without(*settings))
     environment = config.find_env(env, env_kwargs)
     applied = (env.keywords if isinstance(env, functools.partial) else {}) | environment.settings.env_kwargs
-    held_out = own.eval_env_kwargs.items()
-    if lost := [
-        key
-        for key, one in held_out
-        if key not in (env_kwargs or ()) and repr(applied.get(key, ...)) != repr(one)
-    ]:
+    held_out = {key: value for key, value in own.eval_env_kwargs.items() if key not in (env_kwargs or ())}
+    if lost := [key for key, value in held_out.items() if repr(applied.get(key, ...)) != repr(value)]:
         raise InputError(
             f"The env that was passed sets or lacks {', '.join(lost)}, so the run's eval_env_kwargs would "
             "not apply, and the score might be of the training data. Pass one that takes them as keywords, "

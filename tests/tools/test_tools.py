@@ -18,7 +18,7 @@ from toys import Counter, same_weights, start_cli
 import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.config import config_file
-from parl_agents.tools import curves
+from parl_agents.tools import plot
 
 TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
 FLAGS = ["--set", "num_envs=2", "--set", "rollout_steps=6"]
@@ -111,7 +111,7 @@ def test_without_an_extra_the_line_that_installs_it_is_printed(train, monkeypatc
 
 
 def test_the_interquartile_mean_ignores_outliers_and_its_interval_holds_it():
-    middle, low, high = curves.interquartile(np.array([-100, 1, 2, 3, 4, 5, 6, 1000.0]))
+    middle, low, high = plot.interquartile(np.array([-100, 1, 2, 3, 4, 5, 6, 1000.0]))
     assert middle == 3.5 and low < middle < high
 
 
