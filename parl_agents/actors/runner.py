@@ -12,8 +12,8 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
+from parl_agents.envs.adapters.turn_based import TurnBasedVector
 from parl_agents.envs.environment import Environment
-from parl_agents.envs.turn_based import TurnBasedVector
 from parl_agents.envs.vector import SOLO, EnvStep, MultiAgentVectorEnv, Observed
 
 if TYPE_CHECKING:

@@ -21,7 +21,6 @@ from parl_agents import _nests as nests
 from parl_agents._runtime import cores
 from parl_agents.cluster import xparl
 from parl_agents.cluster.commands import own_address
-from parl_agents.envs.adapters.turn_based import TurnBasedVector
 from parl_agents.envs.environment import Environment
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.tools import require

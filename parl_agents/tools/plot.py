@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from parl_agents.envs.figures import SUCCESS
+from parl_agents.envs.vector import SUCCESS
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.base import PRIVATE
 from parl_agents.storage.stored_run import StoredRun

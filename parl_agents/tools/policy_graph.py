@@ -20,7 +20,7 @@ from parl_agents.agents.acting import ActingAgent
 from parl_agents.backend.tensors import Parameter
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import ATTRIBUTES
-from parl_agents.envs import views
+from parl_agents.envs.observations import OWN
 
 _BUILT_IN = [getattr(models, name) for name in models.__all__]
 
@@ -47,7 +47,7 @@ class PolicyGraph(nn.Layer):
         hidden = Hooks(self.model).critic_only if is_built_in else ()
         self._nest = {key: nest[key] for key in nest if key not in hidden} if hidden else nest
         self._parts = nests.named_leaves(self._nest, "obs")
-        own = f"obs/{observations.OWN}"
+        own = f"obs/{OWN}"
         self._names = {path: path.replace(own, "obs", 1) if is_view else path for path in self._parts}
         self._state = self._without_critic(agent.state_form)
         self.input_names = list(self.example(1))

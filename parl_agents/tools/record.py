@@ -17,12 +17,12 @@ from parl_agents._nests import Nest
 from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file
-from parl_agents.envs import results
-from parl_agents.envs.batching import Observations, check_rewards
+from parl_agents.envs import calls
+from parl_agents.envs.adapters.single import LIFE_LOST
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.gymnasium_vector import LIFE_LOST
-from parl_agents.envs.instances import lent
-from parl_agents.envs.masks import EnvMasks
+from parl_agents.envs.lookup import lent
+from parl_agents.envs.observations import Observations, check_rewards
+from parl_agents.envs.vector import EnvMasks
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import RecordSettings
 from parl_agents.storage.dataset_files import imported
@@ -111,7 +111,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._mask_reader = EnvMasks(env.action_space, environment.asks_masks)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = results.reset(self.env.reset, seed)
+        obs, info = calls.reset(self.env.reset, seed)
         self._seed, self._actions, self._rewards = seed, list[Nest](), list[float]()
         self._observations = [self._obs_reader.copy(obs)]
         self._masks = [self._mask_reader.read(self.env, info)]
@@ -119,7 +119,7 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._actions.append(nests.map_leaves(np.array, action))
-        obs, reward, terminated, truncated, info = results.step(self.env.step, action)
+        obs, reward, terminated, truncated, info = calls.step(self.env.step, action)
         self._rewards.append(reward)
         self._observations.append(self._obs_reader.copy(obs))
         self._masks.append(None if terminated else self._mask_reader.read(self.env, info, truncated))

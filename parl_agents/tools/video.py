@@ -19,8 +19,8 @@ import numpy as np
 
 from parl_agents import _text
 from parl_agents._runtime import seed_everything
+from parl_agents.envs.calls import WarnOnce
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.warn_once import WarnOnce
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import VideoSettings
 from parl_agents.storage.stored_run import StoredRun

@@ -23,8 +23,7 @@ from parl_agents.config.policy_mapping import with_mask
 from parl_agents.data.columns import is_inside
 from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.figures import SUCCESS
-from parl_agents.envs.vector import SOLO, EnvStep
+from parl_agents.envs.vector import SOLO, SUCCESS, EnvStep
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.preprocessors import actions
 
@@ -99,12 +98,19 @@ class StandIn:
 
     @staticmethod
     def of_function(environment: Environment, function: Callable[..., Nest]) -> StandIn:
-        """Return a player that asks `function(obs)`, or `function(obs, action_mask)`, for each action."""
+        """Return a player for a lone agent that asks `function(obs)`, or `function(obs, action_mask)`."""
         ask = with_mask(function)
+        casts = nests.map_leaves(_cast_to, spaces.as_nest(environment.action_space))
+
+        def as_element(space: Any, action: Any) -> Nest:
+            try:
+                return nests.map_leaves(lambda cast, given: cast(given), casts, action)
+            except (KeyError, IndexError, TypeError, ValueError):
+                raise InputError(f"The function chose {action!r}, which is not in {space}.") from None
 
         def choose(space: Any, obs: Nest, masks: np.ndarray) -> Nest:
             chosen = (ask(nests.index(obs, i), mask) for i, mask in enumerate(masks))
-            return nests.stack([_as_element(space, action) for action in chosen])
+            return nests.stack([as_element(space, action) for action in chosen])
 
         return StandIn(environment, choose)
 
@@ -123,22 +129,23 @@ class _Rule(NamedTuple):
         return ActionOutput(self.choose(self.space, given.obs, mask), (), (), {})
 
 
-def _as_element(space: Any, action: Any) -> Nest:
-    """Return `action` in the space's shapes and dtypes, clipped if it is a little outside its bounds."""
+def _cast_to(space: Any) -> Callable[[Any], np.ndarray]:
+    """Return a function that gives a value the shape and dtype of a simple space, or raises `ValueError`.
 
-    def cast(part: Any, given: Any) -> np.ndarray:
-        given = np.reshape(given, part.shape)
-        if not (is_inside(part)(given) & np.isfinite(given)).all():
+    It clips a value that is a little outside the bounds.
+    """
+    is_near = is_inside(space)
+
+    def cast(value: Any) -> np.ndarray:
+        given = np.reshape(value, space.shape)
+        if not (is_near(given) & np.isfinite(given)).all():
             raise ValueError
-        given = given.clip(part.low, part.high) if isinstance(part, Box) else given
-        if not np.allclose(own := np.array(given, part.dtype), given):
+        given = given.clip(space.low, space.high) if isinstance(space, Box) else given
+        if not np.allclose(own := np.array(given, space.dtype), given):
             raise ValueError
         return own
 
-    try:
-        return nests.map_leaves(cast, spaces.as_nest(space), action)
-    except (KeyError, IndexError, TypeError, ValueError):
-        raise InputError(f"The function chose {action!r}, which is not in {space}.") from None
+    return cast
 
 
 @dataclass(frozen=True)

@@ -180,7 +180,7 @@ def _check_masks(agent: LearningAgent, environment: Environment) -> None:
 
 def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | None:
     """Return the config of an agent in memory, or None if it comes from no run."""
-    from parl_agents.agents.interface import LearningAgent
+    from parl_agents.agents.base import LearningAgent
 
     if not isinstance(agent, LearningAgent):
         raise InputError(

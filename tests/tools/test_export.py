@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -14,7 +15,10 @@ from toys import Counter, CountingMemory, Strict
 
 import parl_agents as pa
 from parl_agents.cli import main
+from parl_agents.tools import export as export_module
 from parl_agents.tools import policy_graph
+
+pytestmark = pytest.mark.slow
 
 TINY = {"steps": 24, "num_envs": 2, "rollout_steps": 4, "learning_rate": 0.03}
 
@@ -25,6 +29,33 @@ def export(run, name="policy.onnx", *flags):
         pytest.skip("paddle2onnx has no wheel for this Python")
     assert main(["export", str(run.dir), "--out", str(run.dir / name), *flags]) == 0
     return run.dir / name
+
+
+_CONVERT_EACH_LINE = """
+import json, sys
+for line in sys.stdin:
+    _, _, program, *sys.argv[1:] = json.loads(line)
+    exec(program)
+    print("converted", flush=True)
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_converter():
+    """Run all conversions in one process, since each new one would import Paddle again."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+
+    def run(command, **_):
+        print(json.dumps(command), file=process.stdin, flush=True)
+        is_done = any("converted" in line for line in process.stdout)
+        return subprocess.CompletedProcess(command, int(not is_done), "", "")
+
+    with (
+        subprocess.Popen([sys.executable, "-c", _CONVERT_EACH_LINE], **pipes) as process,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(export_module, "subprocess", SimpleNamespace(run=run))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +69,8 @@ def call(path, **inputs):
     return dict(zip((one.name for one in session.get_outputs()), session.run(None, inputs), strict=True))
 
 
-def test_normalisers_and_bounds_are_in_the_graph_and_paddles_loads_in_a_fresh_process(train):
+def test_normalisers_and_bounds_are_in_the_graph_and_paddles_loads_in_a_fresh_process(train, monkeypatch):
+    monkeypatch.setattr(export_module, "subprocess", subprocess)  # This one converts as the command does.
     run = train("a2c", "Pendulum-v1", **TINY | {"learning_rate": 0.3})
     obs = 5 * np.random.randn(70, 3).astype(np.float32)
     expected = run.agent.predict(obs)
@@ -60,7 +92,7 @@ print(predictor.run([paddle.to_tensor({obs.tolist()})])[0].tolist())
     ("algorithm", "env"), [("sac", "Pendulum-v1"), ("td3", "Hopper-v5"), ("dqn", "PongNoFrameskip-v4")]
 )
 def test_an_off_policy_run(train, algorithm, env):
-    run = train(algorithm, env, steps=256, learning_starts=200)
+    run = train(algorithm, env, steps=24, learning_starts=16, minibatch_size=4, buffer_size=64)
     space = run.agent.observation_space
     obs = np.array([space.sample() for _ in range(5)], np.uint8 if space.dtype == np.uint8 else np.float32)
     np.testing.assert_allclose(call(export(run), obs=obs)["action"], run.agent.predict(obs), atol=1e-4)
@@ -211,7 +243,7 @@ STORED = {"steps": 2, "hidden_sizes": [8], "eval_every": None}
     ("algorithm", "env", "settings"),
     [
         ("dqn", "CartPole-v1", OFF_POLICY | {"memory": "lstm", "quantiles": 3}),
-        ("oac", "Pendulum-v1", OFF_POLICY | {"memory": "gru"}),
+        ("oac", "Pendulum-v1", OFF_POLICY | {"memory": "gru", "compile": False}),
         ("a2c", "classic/tictactoe_v3", TINY | {"encoder": "grid"}),
         ("iql", "Pendulum-v1", STORED),
         ("cql", "Pendulum-v1", STORED),

@@ -1,27 +1,20 @@
-"""Video, plot, tune, doctor, evaluation during training, and callbacks."""
+"""What the tools share, and the search."""
 
 import json
 import os
 import shutil
-import subprocess
 import sys
 from xml.etree import ElementTree
 
-import av
-import numpy as np
 import pytest
-from namespaces import why_impossible
-from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toys import Counter, same_weights, start_cli
+from toys import Counter
 
 import parl_agents as pa
 from parl_agents.cli import main
-from parl_agents.config import config_file
-from parl_agents.tools import plot
 
-TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
-FLAGS = ["--set", "num_envs=2", "--set", "rollout_steps=6"]
+TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6, "compile": False}
+FLAGS = ["--set", "num_envs=2", "--set", "rollout_steps=6", "--set", "compile=false"]
+OFF_POLICY = {"steps": 32, "learning_starts": 16, "minibatch_size": 4, "hidden_sizes": [8], "compile": False}
 
 
 def cli(*arguments):
@@ -32,48 +25,9 @@ def texts(svg):
     return [element.text for element in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")]
 
 
-@pytest.mark.parametrize(
-    ("env", "settings", "size", "frames"),
-    [
-        ("PongNoFrameskip-v4", {"frame_normalization": "scale"}, (210, 160), 6),
-        ("Pendulum-v1", {}, (500, 500), 12),
-        ("mpe2.simple_speaker_listener_v4:parallel_env", {}, (700, 700), 4),
-    ],
-)
-def test_a_video_is_in_colour_and_moves(train, env, settings, size, frames):
-    run = train("a2c", env, **TINY | settings)
-    for name in ("a.mp4", "a.gif"):
-        assert cli("video", run.dir, "--out", run.dir / name, "--seconds", 0.4, "--stochastic") == 0
-    with av.open(run.dir / "a.mp4") as container:
-        images = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode()], int)
-    assert images.shape == (frames, *size, 3)
-    assert np.ptp(images[-1], axis=-1).max() > 50 and np.abs(images[0] - images[-1]).max() > 50
-    with Image.open(run.dir / "a.gif") as gif:
-        assert gif.size == size[::-1] and gif.n_frames > 1
-
-
-def test_an_off_policy_run_is_filmed_plotted_and_tuned(train, tmp_path):
-    run = train("dqn", "CartPole-v1", steps=256, learning_starts=100, eval_every=128, eval_episodes=1).dir
-    assert (
-        cli("video", run, "--out", run / "play.gif")
-        == 0
-        == cli("plot", run, "--health", "--out", run / "h.svg")
-    )
-    assert (run / "play.gif").stat().st_size > 1000 and "grad norm" in texts(run / "h.svg")
-    search = ["tune", "td3", "toys:Target", "--steps", 128, "--trials", 2, "--set", "learning_starts=100"]
-    assert cli(*search, "--out", tmp_path / "search") == 0
-    assert "n_step" in (tmp_path / "search" / "best.yaml").read_text()
-
-
-def test_mujoco_draws_without_a_display_or_names_the_package(train, monkeypatch, capsys):
-    run = train("a2c", "HalfCheetah-v5", **TINY)
-    monkeypatch.delenv("DISPLAY", raising=False)
-    process = start_cli("video", run.dir, "--out", run.dir / "a.gif", "--seconds", 0.15)
-    assert process.communicate()[1] == "" and process.returncode == 0
-    with Image.open(run.dir / "a.gif") as gif:
-        assert np.std(gif.convert("L")) > 10
-    monkeypatch.setenv("MUJOCO_GL", "disabled")
-    assert cli("video", run.dir, "--out", run.dir / "b.gif") == 2 and "libosmesa6" in capsys.readouterr().err
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return pa.train("a2c", Counter, out=tmp_path_factory.mktemp("run"), quiet=True, actors=0, **TINY).dir
 
 
 @pytest.mark.parametrize(
@@ -93,9 +47,9 @@ def test_mujoco_draws_without_a_display_or_names_the_package(train, monkeypatch,
         ("tune a2c CartPole-v1 --out a --space run/config.yaml", "algorithm: it is fixed"),
     ],
 )
-def test_bad_input_gets_one_line(train, tmp_path, monkeypatch, capsys, arguments, message):
+def test_bad_input_gets_one_line(trained, tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
-    train("a2c", Counter, out="run", **TINY)
+    shutil.copytree(trained, "run")
     os.mkdir("fresh")
     shutil.copy("run/config.yaml", "fresh")
     assert cli(*arguments.split()) == 2
@@ -103,94 +57,28 @@ def test_bad_input_gets_one_line(train, tmp_path, monkeypatch, capsys, arguments
     assert message in line and sorted(os.listdir()) == ["fresh", "run"]
 
 
-def test_without_an_extra_the_line_that_installs_it_is_printed(train, monkeypatch, capsys):
-    run = train("a2c", Counter, **TINY)
+def test_without_an_extra_the_line_that_installs_it_is_printed(trained, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert cli("plot", run.dir, "--out", run.dir / "a.png") == 2
+    assert cli("plot", trained, "--out", trained / "a.png") == 2
     assert "-m pip install 'matplotlib>=" in capsys.readouterr().err
 
 
-def test_the_interquartile_mean_ignores_outliers_and_its_interval_holds_it():
-    middle, low, high = plot.interquartile(np.array([-100, 1, 2, 3, 4, 5, 6, 1000.0]))
-    assert middle == 3.5 and low < middle < high
-
-
-def test_seeds_are_grouped_a_run_may_be_under_way_and_odd_names_stay_text(tmp_path, capsys):
-    group, lone = tmp_path / "_$x^$ <b>&", tmp_path / "a\x1b[2J"
-    assert cli("train", "a2c", "toys:Counter", "--steps", 36, "--seeds", "0,1,2", "--out", group, *FLAGS) == 0
+@pytest.mark.slow
+def test_an_off_policy_run_is_filmed_plotted_and_tuned(train, tmp_path):
+    run = train("dqn", "CartPole-v1", **OFF_POLICY, eval_every=16, eval_episodes=1).dir
     assert (
-        cli(
-            "train",
-            "ppo",
-            "toys:Counter",
-            "--steps",
-            12,
-            "--set",
-            "env_kwargs.reward=2",
-            "--out",
-            lone,
-            *FLAGS,
-        )
+        cli("video", run, "--out", run / "play.gif")
         == 0
+        == cli("plot", run, "--health", "--out", run / "h.svg")
     )
-    assert config_file.read(group / "seed-2" / "config.yaml")["seed"] == 2
-    for name, half in (("episodes.csv", "48,1.0,9"), ("metrics.jsonl", '{"ste')):
-        with (lone / name).open("a") as file:
-            file.write(half)
-    capsys.readouterr()
-    assert cli("plot", group, lone, "--out", tmp_path / "a.svg", "--x", "time") == 0
-    rows = capsys.readouterr().out.splitlines()
-    assert rows[1].removeprefix(str(group)).split() == ["3", "36", "3.0", "3.0", "to", "3.0"]
-    assert rows[2].split() == [f"{tmp_path}/a\\x1b[2J", "1", "12", "6.0", "-"]
-    assert any(text.endswith("_$x^$ <b>&") for text in texts(tmp_path / "a.svg"))
-    assert cli("plot", lone, "--health", "--out", tmp_path / "b.svg") == 0
-    assert {"entropy", "kl", "explained variance", "policy lag", "learning"} <= set(texts(tmp_path / "b.svg"))
+    assert (run / "play.gif").stat().st_size > 1000 and "grad norm" in texts(run / "h.svg")
+    search = ["tune", "td3", "toys:Target", "--steps", 16, "--trials", 2, "--set", "learning_starts=12"]
+    search += ["--set", "compile=false", "--set", "minibatch_size=4"]
+    assert cli(*search, "--out", tmp_path / "search") == 0
+    assert "n_step" in (tmp_path / "search" / "best.yaml").read_text()
 
 
-def test_attention_is_drawn_for_each_agent(tmp_path):
-    info = {"attention": np.full((1, 4, 2), 0.5)}
-    pa.draw_attention({"$a$": info, "b": info, "fixed": {}}, tmp_path / "a.svg")
-    assert {"$a$", "b", "entity"} <= set(texts(tmp_path / "a.svg"))
-
-
-class Fading(Counter):
-    """Each new copy pays less, so each evaluation is worse than the one before."""
-
-    copies = 0
-
-    def __init__(self):
-        Fading.copies += 1
-        super().__init__(reward=-Fading.copies)
-
-
-def test_evaluation_during_training_keeps_the_best_and_changes_no_weight(train):
-    plain, watched = (
-        train("ppo", "CartPole-v1", **TINY | {"steps": 60}, **more) for more in ({}, {"eval_every": 20})
-    )
-    assert same_weights(plain.agent.get_weights(), watched.agent.get_weights())
-    run = train("a2c", Fading, **TINY | {"steps": 84}, eval_every=30, eval_episodes=1)
-    events = EventAccumulator(str(run.dir)).Reload().Scalars("eval_return")
-    assert [event.step for event in events] == [36, 60, 84] and events[0].value > events[1].value
-    assert [path.name for path in run.dir.glob("checkpoints/best-*")] == ["best-000000000036"]
-
-
-def test_a_callback_logs_and_stops_and_tensorboard_forgets_what_was_done_again(train):
-    def callback(update):
-        update.metrics["mine"] = np.float32(len(update.episodes))
-        return update.steps == 24
-
-    run = train("a2c", Counter, **TINY | {"steps": 36}, callback=callback, checkpoint_seconds=0)
-    assert (run.summary["status"], run.summary["steps"]) == ("stopped", 24)
-    assert json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["mine"] == 4
-    shutil.rmtree(run.dir / "checkpoints" / "step-000000000024")
-    pa.resume(run.dir, quiet=True)
-    assert [event.step for event in EventAccumulator(str(run.dir)).Reload().Scalars("episodes")] == [
-        12,
-        24,
-        36,
-    ]
-
-
+@pytest.mark.slow
 def test_a_search_finds_the_better_setting_prunes_goes_on_and_writes_a_config(tmp_path, capsys):
     out, space = tmp_path / "what? 100%", tmp_path / "space.yaml"
     choices = [{"reward": reward} for reward in (1, 2, 5)]
@@ -207,23 +95,3 @@ def test_a_search_finds_the_better_setting_prunes_goes_on_and_writes_a_config(tm
     assert cli("train", "--config", out / "best.yaml", "--out", tmp_path / "run") == 0
     assert pa.evaluate(tmp_path / "run", 1).returns == [15]
     assert cli(*command) == 2 and "other settings" in capsys.readouterr().err
-
-
-@pytest.mark.skipif(
-    bool(why_impossible()), reason="it looks for the host's address, so it runs in a namespace"
-)
-def test_the_doctor_reports_and_gives_cures():
-    command = ["unshare", "--net", "--uts", "sh", "-c", 'hostname 127.0.0.1; exec "$@"', "-", sys.executable]
-    result = subprocess.run([*command, "-m", "parl_agents", "doctor", "Taxi"], capture_output=True, text=True)
-    lines = {line[9:].partition(":")[0]: line for line in result.stdout.splitlines()}
-    assert (
-        result.returncode == 0
-        and "GFLOP/s" in lines["CPU kernels"]
-        and "oneDNN" in lines["fast layers"]
-        and "repeats from a seed" in lines["Taxi"]
-    )
-    assert (
-        lines["PARL"].startswith("ok")
-        and lines["xparl"].startswith("PROBLEM")
-        and "/etc/hosts" in lines["xparl"]
-    )

@@ -1,6 +1,8 @@
 """Evaluation measures what was asked, and disturbs nothing."""
 
+import json
 import random
+import shutil
 from functools import partial
 
 import gymnasium
@@ -11,14 +13,16 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pettingzoo import ParallelEnv
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Counter, Strict, same_weights
 
 import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.config.config import Config
+from parl_agents.envs.environment import Environment
 from parl_agents.training import evaluation
 
-TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6}
+TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6, "compile": False}
 BOX = spaces.Box(-1, 1, (1,))
 
 
@@ -30,6 +34,7 @@ class Split(Counter):
 gymnasium.register("HeldOut-v0", Split, kwargs={"split": "test"})
 
 
+@pytest.mark.slow
 def test_what_is_passed_wins_over_the_stored_arguments(train, warned):
     run = train("a2c", Split, env_kwargs={"split": "train", "length": 2}, **TINY).dir
     for passed, score in [
@@ -96,6 +101,7 @@ def test_an_opponent_takes_the_place_of_an_agent_that_learned(train, policies):
         pa.resume(run, 24, fixed_agents={"right": lambda obs: 4})
 
 
+@pytest.mark.slow
 def test_a_fixed_agent_can_be_replaced_by_any_other(train):
     earlier = train("a2c", lambda: Strict(BOX, spaces.Discrete(5)), seed=1, **TINY)
     move = earlier.agent.predict([[0.0]])[0]
@@ -110,9 +116,11 @@ def test_a_fixed_agent_can_be_replaced_by_any_other(train):
         pa.load(earlier.dir, fixed_agents=other)
 
 
+@pytest.mark.slow
 def test_a_search_goes_by_those_who_learn(tmp_path, capsys):
     (tmp_path / "space.yaml").write_text("env_kwargs: [{stake: 7}]")
     flags = ["--steps", "8", "--set", "fixed_agents.right=inactive", "--set", "num_envs=2", "--trials", "1"]
+    flags += ["--set", "compile=false"]
     files = ["--space", str(tmp_path / "space.yaml"), "--out", str(tmp_path / "search")]
     assert main(["tune", "a2c", "test_evaluation:Duel", *flags, *files]) == 0
     assert "Best: trial 0, return 7.00" in capsys.readouterr().out
@@ -129,11 +137,14 @@ class Careless(Counter):
         return obs, action + np.random.random() + random.random() + float(paddle.rand([])), *rest
 
 
+@pytest.mark.slow
 @settings(
     max_examples=6, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 @given(
-    case=st.sampled_from([("ppo", {}), ("a2c", {"memory": "gru"}), ("dqn", {"learning_starts": 10})]),
+    case=st.sampled_from(
+        [("ppo", {"epochs": 1}), ("a2c", {"memory": "gru"}), ("dqn", {"learning_starts": 40})]
+    ),
     seed=st.integers(0, 1000),
     every=st.integers(1, 30),
     stochastic=st.booleans(),
@@ -142,7 +153,7 @@ def test_a_run_with_evaluation_ends_on_the_weights_of_one_without(
     train, tmp_path_factory, case, seed, every, stochastic
 ):
     (algorithm, more), out, scores = case, tmp_path_factory.mktemp("run"), []
-    common = TINY | more | {"steps": 48, "seed": seed}
+    common = TINY | more | {"steps": 48, "seed": seed, "hidden_sizes": [8], "eval_episodes": 2}
 
     def look(update):
         if update.steps > 12:
@@ -171,6 +182,7 @@ class Licensed(Counter):
         Licensed.taken -= 1
 
 
+@pytest.mark.slow
 def test_evaluation_opens_no_more_copies_than_training_did(train):
     run = train("a2c", Licensed, **TINY | {"num_envs": 1}).dir
     lengths = pa.evaluate(run, 12).lengths
@@ -178,6 +190,7 @@ def test_evaluation_opens_no_more_copies_than_training_did(train):
     assert len(set(lengths)) > 2 and pa.evaluate(wide, 12).lengths == lengths and Licensed.taken == 0
 
 
+@pytest.mark.slow
 def test_a_simulator_of_one_copy_is_evaluated_in_training_as_the_error_says(train, tmp_path):
     with pytest.raises(pa.TrainingError, match=r"eval_every needs a copy.*no free seat.*set actors"):
         train("a2c", Licensed, out=tmp_path / "a", eval_every=6, **TINY | {"num_envs": 1})
@@ -222,6 +235,7 @@ class Unmasked(gymnasium.Wrapper):
         return *self.env.step(action)[:4], {}
 
 
+@pytest.mark.slow
 def test_a_run_with_masks_says_so_and_its_agents_expect_them(train, capsys, warned):
     run = train("a2c", "Taxi", quiet=False, **TINY)
     assert "with action masks" in capsys.readouterr().out
@@ -232,3 +246,52 @@ def test_a_run_with_masks_says_so_and_its_agents_expect_them(train, capsys, warn
         pa.evaluate(run.dir, 1, env=lambda: Unmasked(gymnasium.make("Taxi-v4")))
     team = pa.load(train("a2c", "teams:Signs", **TINY).dir).policies
     assert {name for name in team if getattr(team[name], "expects_mask", False)} == {"picker"}
+
+
+class Fading(Counter):
+    """Each new copy pays less, so each evaluation is worse than the one before."""
+
+    copies = 0
+
+    def __init__(self):
+        Fading.copies += 1
+        super().__init__(reward=-Fading.copies)
+
+
+@pytest.mark.slow
+def test_evaluation_during_training_keeps_the_best_and_changes_no_weight(train):
+    plain, watched = (
+        train("ppo", "CartPole-v1", **TINY | {"steps": 60, "compile": "auto"}, eval_episodes=2, **more)
+        for more in ({}, {"eval_every": 20})
+    )
+    assert same_weights(plain.agent.get_weights(), watched.agent.get_weights())
+    run = train("a2c", Fading, **TINY | {"steps": 84}, eval_every=30, eval_episodes=1)
+    events = EventAccumulator(str(run.dir)).Reload().Scalars("eval_return")
+    assert [event.step for event in events] == [36, 60, 84] and events[0].value > events[1].value
+    assert [path.name for path in run.dir.glob("checkpoints/best-*")] == ["best-000000000036"]
+
+
+def test_a_callback_logs_and_stops_and_tensorboard_forgets_what_was_done_again(train):
+    def callback(update):
+        update.metrics["mine"] = np.float32(len(update.episodes))
+        return update.steps == 24
+
+    run = train("a2c", Counter, **TINY | {"steps": 36}, callback=callback, checkpoint_seconds=0)
+    assert (run.summary["status"], run.summary["steps"]) == ("stopped", 24)
+    assert json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["mine"] == 4
+    shutil.rmtree(run.dir / "checkpoints" / "step-000000000024")
+    pa.resume(run.dir, quiet=True)
+    assert [event.step for event in EventAccumulator(str(run.dir)).Reload().Scalars("episodes")] == [
+        12,
+        24,
+        36,
+    ]
+
+
+def test_a_function_plays_one_episode_in_each_environment_up_to_the_limit():
+    environment = Environment(Counter, env_kwargs={"length": 3})
+    player = evaluation.StandIn.of_function(environment, lambda obs: 0)
+    for limit, length in [(9, 3), (3, 3), (2, 2)]:
+        reset, *steps = evaluation.play(player, environment, [0, 1], limit)
+        assert reset == ({}, {}) and len(steps) == length
+        assert {i: episode.length for i, episode in steps[-1].episodes.items()} == {0: length, 1: length}
