@@ -14,7 +14,7 @@ from parl_agents.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from parl_agents.core.bases import Agent, Algorithm, Model
-    from parl_agents.tools.attention import draw_attention
+    from parl_agents.tools.plot import draw_attention
     from parl_agents.tools.record import record
     from parl_agents.training.api import make_env, resume, train
     from parl_agents.training.trained import evaluate, load

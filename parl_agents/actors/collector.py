@@ -13,7 +13,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.actors.late_rewards import LateRewards
-from parl_agents.actors.self_play import open_runner
+from parl_agents.actors.runner import open_runner
 from parl_agents.data.rollout import ActionOutput, Episode, Experience, Rollout
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import SOLO, EnvStep, Observed

@@ -12,7 +12,7 @@ from parl_agents import _nests as nests
 from parl_agents._runtime import cores
 from parl_agents.actors.base import Actors
 from parl_agents.actors.collector import ActorSpec
-from parl_agents.actors.self_play import open_runner
+from parl_agents.actors.runner import open_runner
 from parl_agents.cluster.host import ClusterHost
 from parl_agents.cluster.shipping import Shipment
 from parl_agents.data.rollout import Experience

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from parl_agents import _text
+from parl_agents import _text, tools
 from parl_agents._files import locked, write_atomic
 from parl_agents.config import config_file
 from parl_agents.config.config import Config
@@ -19,7 +19,6 @@ from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.base import PRIVATE, without_private
 from parl_agents.settings.tools import Range, TuneSettings
 from parl_agents.storage.run_folder import RunFolder
-from parl_agents.tools import extras
 from parl_agents.training.executor import Result, Task, execute, without_cluster
 from parl_agents.training.planning import plan
 
@@ -42,7 +41,7 @@ def tune(
         given: `trials`, in all, and `seeds`, the runs of each trial.
     """
     s = TuneSettings.parse(given)
-    extras.require("tune")
+    tools.require("tune")
     folder = Path(out).expanduser().absolute()  # Before the environment can change the working directory.
     where, on_cluster = settings, bool(settings.get("cluster"))
     settings = without_cluster(settings) if on_cluster else settings

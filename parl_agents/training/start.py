@@ -29,8 +29,7 @@ from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import opponents, saver, warm_start
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
-from parl_agents.training.evaluation import Match
-from parl_agents.training.space_check import check_spaces
+from parl_agents.training.evaluation import Match, check_spaces
 from parl_agents.training.spec import Given, RunSpec, source_seed
 from parl_agents.training.stats import WINDOW, RunStats
 

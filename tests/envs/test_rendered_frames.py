@@ -6,7 +6,7 @@ from test_vector import SHORT
 from toys import Counter
 
 from parl_agents.envs.calls import WarnOnce
-from parl_agents.tools.rendering import FrameConverter
+from parl_agents.tools.video import FrameConverter
 
 
 @pytest.mark.parametrize(
