@@ -165,6 +165,18 @@ def test_a_buffer_of_format_1_opens_whole_and_gives_way_to_the_new_files(tmp_pat
     assert "replay buffer" not in caplog.text
 
 
+def test_a_buffer_of_format_1_may_be_stored_in_several_pieces(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    whole = contents(reopened(folder).buffer)
+    with np.load(STORED / "replay.npz") as saved:
+        arrays = dict(saved)
+    for field in range(8):
+        values = arrays[f"0/{field}/0"]
+        arrays |= {f"0/{field}/{start}": values[start : start + 40] for start in range(0, len(values), 40)}
+    np.savez(folder / "replay.npz", **arrays)
+    assert contents(reopened(folder).buffer) == whole
+
+
 def flip(path):
     path.write_bytes(path.read_bytes().replace(b"\x80?", b"\x80@"))
 
