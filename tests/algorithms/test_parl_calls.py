@@ -67,6 +67,7 @@ def test_save_restore_and_modes(tmp_path):
     assert one.training and one.alg.model.training
 
 
+@pytest.mark.slow
 def test_an_inference_model_agrees_in_a_fresh_process(tmp_path):
     saved = agent()
     saved.save_inference_model(tmp_path / "policy", [[None, 4, 12, 12]], ["float32"])

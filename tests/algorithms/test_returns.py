@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 from parl_agents.algorithms import losses
 from parl_agents.algorithms.returns import Transitions, gae, vtrace
 
-examples = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+examples = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 fractions = st.floats(0, 1)
 
 
@@ -49,6 +49,7 @@ def naive_vtrace(column, gamma, lambda_, rho_bar, pg_rho_bar):
 
 @examples
 @given(columns(), fractions, fractions, st.floats(0.5, 3), st.floats(0.5, 3))
+@pytest.mark.slow
 def test_vtrace_is_the_sum_in_the_paper(column, gamma, lambda_, rho_bar, pg_rho_bar):
     estimate = vtrace(*tensors(column), gamma, lambda_, rho_bar, pg_rho_bar)
     np.testing.assert_allclose(

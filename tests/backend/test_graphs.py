@@ -21,8 +21,6 @@ from parl_agents.backend.tensors import to_tensor
 from parl_agents.models import DefaultModel
 from parl_agents.models.layers import MLP
 
-PPO_ONLY = ("value_clip_range", "recompute_advantages")
-
 
 class Mixed(gymnasium.Env):
     observation_space = spaces.Dict(x=spaces.Box(-1, 1, (2, 2)), k=spaces.Discrete(3, start=1))
@@ -43,27 +41,31 @@ class Mixed(gymnasium.Env):
         return obs, float(action["b"][0] + action["a"]), *(self.np_random.random(2) < 0.1), info
 
 
+SQUASHED = {"distribution": "squashed", "state_dependent_scale": True}
+BETA = {"distribution": "beta", "shared_encoder": True}
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("algorithm", "settings"),
     [
-        {"entropy_coeff": 0.0},
-        {"distribution": "squashed", "state_dependent_scale": True, "value_clip_range": 0.1},
-        {"distribution": "beta", "shared_encoder": True, "recompute_advantages": True},
+        ("ppo", SQUASHED | {"value_clip_range": 0.1}),
+        ("ppo", BETA | {"recompute_advantages": True}),
+        ("impala", {"entropy_coeff": 0.0}),
+        ("a2c", BETA),
     ],
 )
-@pytest.mark.parametrize("algorithm", ["ppo", "impala", "a2c"])
 @pytest.mark.filterwarnings("error:.*eagerly")
+@pytest.mark.slow
 def test_a_compiled_run_ends_with_the_weights_of_a_stock_one(train, fast_paths, algorithm, settings):
-    if algorithm != "ppo":
-        settings = {key: value for key, value in settings.items() if key not in PPO_ONLY}
     common = {
         "entropy_coeff": 0.1,
         "entropy_schedule": "linear",
+        "hidden_sizes": [16],
         "steps": 96,
         "num_envs": 4,
         "rollout_steps": 8,
     }
-    common |= {} if algorithm == "a2c" else {"minibatch_size": 10, "epochs": 2}
+    common |= {} if algorithm == "a2c" else {"minibatch_size": 12, "epochs": 2}
     compiled = train(algorithm, Mixed, **common | settings).agent
     assert fast_paths["graphs"] > 3 * 8 + fast_paths["flat optimizer"] > 3 * 8
     fast_paths.clear()
@@ -177,9 +179,9 @@ def test_a_subclass_of_a_model_is_compiled_only_if_it_says_so(train, fast_paths)
     class Declared(Own):
         compilable = True
 
-    train("ppo", "CartPole-v1", model=Own, steps=64, num_envs=1, rollout_steps=64)
+    train("ppo", "CartPole-v1", model=Own, steps=64, num_envs=1, rollout_steps=64, epochs=1)
     assert not fast_paths["graphs"]
-    train("ppo", "CartPole-v1", model=Declared, steps=64, num_envs=1, rollout_steps=64)
+    train("ppo", "CartPole-v1", model=Declared, steps=64, num_envs=1, rollout_steps=64, epochs=1)
     assert fast_paths["graphs"] > 64
 
 

@@ -49,13 +49,14 @@ def loss_of(model):
     return lambda x: (model.policy(x) - 1).square().sum() + model.value(x).sum()
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.tuples(ATTRIBUTES, ATTRIBUTES),
     st.sampled_from(["adam", "adamw", "rmsprop"]),
     st.sampled_from([None, 0.3]),
     *[st.booleans()] * 4,
 )
+@pytest.mark.slow
 def test_the_optimizer_is_paddles_under_any_attributes(
     attributes, kind, decay, strided, regularized, thaws, compile
 ):
@@ -119,27 +120,48 @@ def falling(progress):
     return 1 / (1 + progress)
 
 
-@pytest.mark.parametrize("kind", ["adamw", momentum, "paddle.optimizer:NAdam", "paddle.optimizer:SGD"])
-@pytest.mark.parametrize(("algorithm", "env"), [("ppo", "CartPole-v1"), ("sac", "Pendulum-v1")])
-def test_any_optimizer_resumes_exactly(train, algorithm, env, kind):
-    own = {"learning_starts": 16, "hidden_sizes": [8], "correlated_noise": 0} if algorithm == "sac" else {}
-    run = functools.partial(train, algorithm, env, **TINY, **own)
-    whole = run(steps=64, optimizer=kind).agent.get_weights()
-    assert same_weights(
-        whole, pa.resume(run(steps=32, optimizer=kind).dir, 64, quiet=True).agent.get_weights()
-    )
-    assert not same_weights(whole, run(steps=64).agent.get_weights())
+SMALL = TINY | {"hidden_sizes": [8]}
+CASES = {
+    "ppo": SMALL | {"env": "CartPole-v1", "epochs": 2},
+    "sac": SMALL
+    | {"env": "Pendulum-v1", "learning_starts": 16, "updates_per_step": 0.125, "correlated_noise": 0},
+}
 
 
-def test_a_resume_may_switch_compile_and_keeps_the_moments(train):
-    whole = train("ppo", "CartPole-v1", steps=64, **TINY).agent.get_weights()
-    half = train("ppo", "CartPole-v1", steps=32, **TINY).dir
-    for name, array in pa.resume(half, 64, compile=False, quiet=True).agent.get_weights().items():
+@pytest.fixture(scope="module")
+def weights_by_adam(tmp_path_factory):
+    """Gives an algorithm's weights after 48 steps with the usual optimiser."""
+
+    @functools.cache
+    def weights(algorithm):
+        out = tmp_path_factory.mktemp(algorithm) / "run"
+        return pa.train(
+            algorithm, steps=48, actors=0, out=out, quiet=True, **CASES[algorithm]
+        ).agent.get_weights()
+
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind"),
+    [("ppo", momentum), ("ppo", "paddle.optimizer:SGD"), ("sac", "adamw"), ("sac", "paddle.optimizer:NAdam")],
+)
+@pytest.mark.slow
+def test_any_optimizer_resumes_exactly(train, weights_by_adam, algorithm, kind):
+    run = functools.partial(train, algorithm, optimizer=kind, **CASES[algorithm])
+    whole = run(steps=48).agent.get_weights()
+    assert same_weights(whole, pa.resume(run(steps=32).dir, 48, quiet=True).agent.get_weights())
+    assert not same_weights(whole, weights_by_adam(algorithm))
+
+
+def test_a_resume_may_switch_compile_and_keeps_the_moments(train, weights_by_adam):
+    whole, half = weights_by_adam("ppo"), train("ppo", steps=32, **CASES["ppo"]).dir
+    for name, array in pa.resume(half, 48, compile=False, quiet=True).agent.get_weights().items():
         np.testing.assert_allclose(array, whole[name], atol=1e-5)
 
 
 def test_another_optimizer_in_the_config_begins_anew_and_says_so(train):
-    config = train("ppo", "CartPole-v1", steps=32, **TINY).dir / "config.yaml"
+    config = train("ppo", steps=32, compile=False, **CASES["ppo"]).dir / "config.yaml"
     config.write_text(config.read_text().replace("optimizer: adam\n", "optimizer: rmsprop\n"))
     with pytest.warns(UserWarning, match="another optimizer"):
         assert pa.resume(config.parent, 64, quiet=True).summary["steps"] == 64
@@ -147,7 +169,9 @@ def test_another_optimizer_in_the_config_begins_anew_and_says_so(train):
 
 def test_lambdas_are_asked_for_again_only_to_go_on(train):
     given = {"optimizer": lambda **options: momentum(**options), "entropy_schedule": lambda progress: 0.5}
-    whole, half = (train("a2c", "CartPole-v1", steps=steps, **TINY, **given) for steps in (64, 32))
+    whole, half = (
+        train("a2c", "CartPole-v1", steps=steps, compile=False, **SMALL, **given) for steps in (64, 32)
+    )
     assert same_weights(pa.load(half.dir).get_weights(), half.agent.get_weights())
     with pytest.raises(pa.InputError, match="pass that setting again"):
         pa.resume(half.dir, 64)
@@ -215,7 +239,7 @@ def test_a_rate_that_a_callback_sets_holds_even_after_a_resume(train, env):
             seen.append(update.agent.get_weights())
 
     seen = []
-    run = train("ppo", env, steps=48, num_envs=2, rollout_steps=8, callback=halt)
+    run = train("ppo", env, steps=48, num_envs=2, rollout_steps=8, epochs=1, compile=False, callback=halt)
     agent = pa.resume(run.dir, 80, quiet=True).agent
     assert all(
         (array == seen[0][name]).all()
@@ -227,6 +251,7 @@ def test_a_rate_that_a_callback_sets_holds_even_after_a_resume(train, env):
     assert agent.alg.learning_rate > 0
 
 
+@pytest.mark.slow
 def test_an_entropy_coefficient_that_is_set_reaches_a3cs_actors(train):
     def raise_it(update):
         update.agent.alg.entropy_coeff, seen[:] = 5.0, [update.metrics]

@@ -26,6 +26,7 @@ class Gamble(Counter):
 
 
 @pytest.mark.parametrize("settings", [{"n_step": 1, "dueling": False}, {"n_step": 2, "prioritized": True}])
+@pytest.mark.slow
 def test_the_quantiles_are_those_of_the_discounted_return(train, settings):
     settings |= {"hidden_sizes": [32], "learning_rate": 0.01, "learning_starts": 100, "minibatch_size": 64}
     settings |= {"scale_rewards": False, "normalize_observations": False, "target_update_every": 20}

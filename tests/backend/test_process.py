@@ -67,6 +67,7 @@ def test_a_refused_malloc_threshold_gives_way_to_the_largest_that_is_taken():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("parl"), reason="it is about PARL's import")
+@pytest.mark.slow
 def test_under_spawn_a_script_runs_once_and_gets_parls_classes(tmp_path):
     (tmp_path / "script.py").write_text(
         "import multiprocessing as mp, parl_agents as pa\n"
@@ -98,7 +99,7 @@ def test_the_current_gpu_stays_unless_another_is_named(two_gpus):
 
 
 def test_load_goes_by_the_runs_device_or_else_says_so(train, request, warned):
-    run, config = (run := train("a2c", Counter, device="cpu", **TINY).dir), run / "config.yaml"
+    run, config = (run := train("a2c", Counter, device="cpu", compile=False, **TINY).dir), run / "config.yaml"
     stored = config.read_text()
     config.write_text(stored.replace("device: cpu", "device: gpu:7"))
     assert len(pa.load(run).predict([[0.0]])) == 1 and "device=gpu:7, which is not here" in warned()
@@ -124,11 +125,34 @@ def test_an_install_line_names_the_packages_of_its_extra(extra):
     assert shlex.split(_install.command(extra)) == [sys.executable, "-m", "pip", "install", *packages]
 
 
-def test_a_run_keeps_each_blas_on_one_thread(tmp_path):
-    program = (
-        "import parl_agents as pa, threadpoolctl\n"
-        "pa.train('a2c', 'CartPole-v1', steps=8, out='run', quiet=True)\n"
-        "print({one['num_threads'] for one in threadpoolctl.threadpool_info() if one['user_api'] == 'blas'})"
-    )
-    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "{1}\n", result.stderr
+@pytest.mark.slow
+def test_a_program_starts_no_team_of_threads_and_ends_in_silence_while_it_holds_an_output(tmp_path):
+    program = """
+import parl_agents as pa, paddle, psutil, threadpoolctl
+from parl_agents._runtime import cores
+from parl_agents.models.encoders import small
+pa.Model
+before = psutil.Process().num_threads()
+y = small((4, 42, 42))(paddle.zeros([256, 4, 42, 42]))
+assert psutil.Process().num_threads() <= before + cores() - 1
+pa.train("a2c", "CartPole-v1", steps=8, out="run", quiet=True)
+print({one["num_threads"] for one in threadpoolctl.threadpool_info() if one["user_api"] == "blas"})
+"""
+    env = os.environ | {"OMP_NUM_THREADS": "4"}
+    command = [sys.executable, "-c", program]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=env)
+    assert not ended.returncode and "Traceback" not in ended.stderr, ended.stderr
+    assert ended.stdout == "{1}\n"
+
+
+@pytest.mark.parametrize(
+    ("vendor", "flags", "kernels"),
+    [
+        ("AuthenticAMD", "avx2 fma avx512f avx512cd avx512bw avx512dq avx512vl", "7"),
+        ("AuthenticAMD", "avx2 fma avx512f", "5"),
+        ("AuthenticAMD", "avx fma", None),
+        ("GenuineIntel", "avx2 fma", None),
+    ],
+)
+def test_mkl_kernels_are_only_those_that_an_amd_cpu_has(vendor, flags, kernels):
+    assert process.mkl_kernels(f"vendor_id\t: {vendor}\nflags\t\t: {flags}\n\n") == kernels

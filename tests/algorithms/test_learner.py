@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import importlib
+import inspect
 import itertools
 import json
 import math
@@ -23,16 +24,15 @@ from toys import ROOT, same_weights
 import parl_agents as pa
 from parl_agents import cli
 from parl_agents.agents import PolicyAgent
-from parl_agents.algorithms import A2C, DQN, PPO, SAC, LossOutput, OffPolicy, OnPolicy
+from parl_agents.algorithms import A2C, DQN, IQL, PPO, SAC, LossOutput, OffPolicy, OnPolicy
 from parl_agents.models import DefaultModel
 from parl_agents.schedules import LinearDecayScheduler
 from parl_agents.settings import A2CSettings, PPOSettings
 
 TINY = {"num_envs": 2, "rollout_steps": 8, "learning_rate_schedule": "constant"}
-OWN = {
-    "AWR": TINY | {"beta": 0.5},
-    "SoftQ": TINY | {"alpha": 0.5, "learning_starts": 16, "hidden_sizes": [16]},
-}
+SMALL = TINY | {"hidden_sizes": [8]}
+REPLAY = SMALL | {"learning_starts": 16, "updates_per_step": 0.25}
+OWN = {"AWR": SMALL | {"beta": 0.5}, "SoftQ": REPLAY | {"alpha": 0.5}}
 
 pytestmark = pytest.mark.filterwarnings("error:.*eagerly")
 
@@ -57,7 +57,7 @@ def mine(tmp_path, monkeypatch):
                 "steps": 7_000,
                 "normalize_observations": True,
                 "n_step": 5,
-                "updates_per_step": 0.5,
+                "updates_per_step": 0.25,
                 "hidden_sizes": [64, 64],
                 "minibatch_size": 64,
                 "tau": 0.02,
@@ -65,11 +65,13 @@ def mine(tmp_path, monkeypatch):
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_learns(train, mine, name, settings):
     assert pa.evaluate(train(getattr(mine, name), "CartPole-v1", **settings).dir, 5).mean_return > 100
 
 
 @pytest.mark.parametrize("name", OWN)
+@pytest.mark.slow
 def test_it_is_compiled_resumes_exactly_and_agrees_with_stock_paddle(train, mine, fast_paths, name):
     run = functools.partial(train, getattr(mine, name), "CartPole-v1", **OWN[name])
     stock = run(steps=64, compile=False, precision="float32").agent.get_weights()
@@ -83,16 +85,17 @@ def test_it_is_compiled_resumes_exactly_and_agrees_with_stock_paddle(train, mine
         np.testing.assert_allclose(whole[key], array, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", OWN)
-def test_the_commands_take_it_with_worker_processes(mine, capsys, name):
-    own = next(key for key in OWN[name] if key not in TINY)
+@pytest.mark.parametrize(("name", "actors"), [("AWR", 1), ("SoftQ", 0)])
+@pytest.mark.slow
+def test_the_commands_take_it(mine, capsys, name, actors):
+    own = next(key for key in OWN[name] if key not in REPLAY)
     given = [
         f"mine:{name}",
         "CartPole-v1",
         "--steps=48",
         *(f"--set={key}={value}" for key, value in OWN[name].items() if key != own),
     ]
-    assert cli.main(["train", *given, "--actors=1", f"--set={own}=0.25", "--out=run"]) == 0
+    assert cli.main(["train", *given, f"--actors={actors}", f"--set={own}=0.25", "--out=run"]) == 0
     assert cli.main(["resume", "run", "--steps=96", "--actors=0"]) == 0
     assert cli.main(["eval", "run", "--episodes=1"]) == 0
     assert cli.main(["export", "run", "--out=policy.json"]) == 0
@@ -117,6 +120,7 @@ def test_it_takes_its_ancestors_recipe_under_its_own_defaults(train):
     assert (settings.epochs, settings.gamma, settings.minibatch_size) == (3, 0.995, 256)
 
 
+@pytest.mark.slow
 def test_a_class_without_a_name_goes_to_workers_and_is_asked_for_again(train, fast_paths):
     class Settings(A2CSettings):
         weight: float = 2.0
@@ -157,8 +161,9 @@ class Curious(PPO):
         return super().update(rollout)
 
 
+@pytest.mark.slow
 def test_an_algorithms_own_attributes_learn_reach_its_graph_and_are_saved(train):
-    run = functools.partial(train, Curious, "CartPole-v1", **TINY)
+    run = functools.partial(train, Curious, "CartPole-v1", epochs=2, **SMALL)
     half, whole, stock = run(steps=32), run(steps=64).agent, run(steps=64, compile=False).agent
     assert not paddle.equal_all(half.agent.alg.predictor.weight, whole.alg.predictor.weight)
     assert same_weights(pa.resume(half.dir, 64, quiet=True).agent.get_state(), whole.get_state())
@@ -176,12 +181,21 @@ class NoisyCritics(SAC):
         return super().actor_loss(batch._replace(obs=batch.obs + paddle.rand(batch.obs.shape)))
 
 
+@pytest.mark.slow
 def test_losses_that_draw_random_numbers_draw_them_as_eager_paddle_does(train):
-    run = functools.partial(train, NoisyCritics, "Pendulum-v1", steps=32, learning_starts=16, **TINY)
+    run = functools.partial(train, NoisyCritics, "Pendulum-v1", steps=32, **REPLAY)
     with pytest.warns(UserWarning, match="another result than eager Paddle"):
         compiled = run(precision="float32").agent.get_weights()
     for key, array in run(compile=False).agent.get_weights().items():
         np.testing.assert_allclose(compiled[key], array, atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def weights_of_a2c(tmp_path_factory):
+    out = tmp_path_factory.mktemp("a2c") / "run"
+    return pa.train(
+        "a2c", "CartPole-v1", steps=32, actors=0, out=out, quiet=True, **SMALL
+    ).agent.get_weights()
 
 
 @pytest.mark.parametrize(
@@ -192,7 +206,7 @@ def test_losses_that_draw_random_numbers_draw_them_as_eager_paddle_does(train):
         (lambda self, batch: next(self.helper), "reads helper"),
     ],
 )
-def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impurity, reason):
+def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, weights_of_a2c, impurity, reason):
     class Impure(A2C):
         compilable, helper = True, itertools.count()
 
@@ -201,8 +215,8 @@ def test_a_loss_that_cannot_be_recorded_runs_eagerly_with_a_warning(train, impur
             return super().loss(batch)
 
     with pytest.warns(UserWarning, match=f"Impure.loss cannot be compiled.*{reason}"):
-        weights = train(Impure, "CartPole-v1", steps=32, **TINY).agent.get_weights()
-    for key, array in train("a2c", "CartPole-v1", steps=32, **TINY).agent.get_weights().items():
+        weights = train(Impure, "CartPole-v1", steps=32, **SMALL).agent.get_weights()
+    for key, array in weights_of_a2c.items():
         np.testing.assert_allclose(weights[key], array, atol=1e-5)
 
 
@@ -228,7 +242,7 @@ class Remembering(A2C):
 
 
 def test_lists_and_helper_objects_are_kept_over_a_resume(train):
-    run = functools.partial(train, Remembering, "CartPole-v1", **TINY)
+    run = functools.partial(train, Remembering, "CartPole-v1", compile=False, **SMALL)
     whole, resumed = run(steps=48).agent.alg, pa.resume(run(steps=32).dir, 48, quiet=True).agent.alg
     assert len(resumed.history) == 3 and resumed.aliases[0] is resumed.model.parameters()[0]
     for read in ("history", "recent", "phase", "last", "helper.seen", "helper.act"):
@@ -273,6 +287,75 @@ def test_a_second_group_of_parameters_learns_as_in_one_group(train, kind, settin
     assert same_weights(run(Grouped).agent.get_weights(), run(kind).agent.get_weights())
 
 
+class Split(DQN):
+    """Has a second group, which its step may name."""
+
+    def parameter_groups(self):
+        parameters = self.model.parameters()
+        return {"model": parameters[:2], "group1": parameters[2:]}
+
+
+class Spelled(Split):
+    def train_step(self, batch):
+        self.minimize(batch, model=self.loss, group1=self.loss)
+
+
+class Computed(Split):
+    def train_step(self, batch):
+        self.minimize(batch, model=self.loss, **{f"group{self.updates > 0:d}": self.loss})
+
+
+class Declared(Computed):
+    optimizer_names = ("model", "group1")
+
+
+@pytest.mark.parametrize("kind", [Spelled, Declared])
+def test_a_group_that_a_step_names_has_its_own_optimizer(train, kind):
+    algorithm = train(kind, "CartPole-v1", steps=32, **REPLAY).agent.alg
+    assert list(algorithm.engine.optimizers) == ["model", "group1"]
+
+
+def test_a_computed_name_of_an_optimizer_has_to_be_declared(train):
+    with pytest.raises(pa.InputError, match="listed in optimizer_names"):
+        train(Computed, "CartPole-v1", steps=32, **REPLAY)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "settings"),
+    [
+        (PPO, "loss", {"env": "CartPole-v1", "epochs": 1, **SMALL}),
+        (DQN, "loss", {"env": "CartPole-v1", "memory": "gru", "sequence_length": 4, "burn_in": 0, **REPLAY}),
+        (IQL, "critic_loss", {"env": None, "hidden_sizes": [8], "steps": 1}),
+    ],
+)
+def test_a_loss_is_at_most_the_sixth_frame_from_the_update(
+    train, monkeypatch, tmp_path, kind, method, settings
+):
+    def spy(self, batch):
+        frames = [frame.function for frame in inspect.stack(0)]
+        if "update" in frames and "validate" not in frames:
+            depths.append(frames.index("update") + 1)
+        return loss(self, batch)
+
+    depths, loss = [], getattr(kind, method)
+    monkeypatch.setattr(kind, method, spy)
+    if kind is IQL:
+        settings = settings | {"dataset": pa.record("random", "CartPole-v1", steps=64, out=tmp_path / "data")}
+    train(kind, compile=False, **{"steps": 32} | settings)
+    assert depths and max(depths) <= 6
+
+
+def test_the_mark_decides_which_classes_are_the_users_wherever_they_stand():
+    class Acting(A2C):
+        __module__ = A2C.__module__
+
+        def act(self, *inputs, **options):
+            return super().act(*inputs, **options)
+
+    plain, acting = (kind(DefaultModel(Box(0, 1, (1,)), Discrete(2))).get_weights() for kind in (A2C, Acting))
+    assert any(key.endswith("progress") for key in acting.keys() - plain.keys())
+
+
 def test_the_class_names_its_model_and_its_agent(train):
     class Counting(PolicyAgent):
         def update(self, experience):
@@ -300,7 +383,7 @@ class Clashing(A2CSettings):
     ("algorithm", "message"),
     [
         (dict, "subclass of OnPolicy or OffPolicy"),
-        ("test_own_algorithm:Curios", "Did you mean 'Curious'"),
+        ("test_learner:Curios", "Did you mean 'Curious'"),
         (OnPolicy, r"needs a method loss\(batch\)"),
         (OffPolicy, "names no model_class"),
         (type("Clash", (A2C,), {"settings_class": Clashing}), "names a setting steps"),
@@ -332,6 +415,7 @@ class Late(A2C):
         return getattr(self, "weight", 1.0) * super().loss(batch).loss
 
 
+@pytest.mark.slow
 def test_a_graph_follows_a_models_number_and_an_attribute_that_comes_late(train):
     def change(update):
         update.agent.alg.model.temperature *= 0.7
@@ -381,8 +465,9 @@ class Biased(DQN):
         super().train_step(batch)
 
 
+@pytest.mark.slow
 def test_what_acting_reads_reaches_workers_load_and_export(train, tmp_path):
-    run = train(Biased, "CartPole-v1", steps=96, learning_starts=16, actors=1, **TINY)
+    run = train(Biased, "CartPole-v1", steps=96, actors=1, **REPLAY)
     assert run.agent.buffer._rows.arrays["action"][60:89].all()
     assert same_weights(pa.load(run.dir).get_weights(), run.agent.get_weights())
     assert pa.load(run.dir).predict(np.random.randn(20, 4)).all()
@@ -396,7 +481,7 @@ def test_a_layer_that_no_optimizer_has_is_refused(train):
             self.extra = paddle.nn.Linear(3, 1)
 
     with pytest.raises(pa.InputError, match=r"No optimiser has the parameter self\.extra\.weight"):
-        train(Forgetful, "Pendulum-v1", steps=16, **TINY)
+        train(Forgetful, "Pendulum-v1", steps=16, **SMALL)
 
 
 @pytest.mark.parametrize(
@@ -415,4 +500,4 @@ def test_a_layer_that_no_optimizer_has_is_refused(train):
 )
 def test_an_off_policy_mistake_is_named(train, methods, message):
     with pytest.raises(pa.InputError, match=message):
-        train(type("Wrong", (SAC,), methods), "Pendulum-v1", steps=32, learning_starts=16, **TINY)
+        train(type("Wrong", (SAC,), methods), "Pendulum-v1", steps=32, compile=False, **REPLAY)

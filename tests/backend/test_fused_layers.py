@@ -2,9 +2,6 @@
 
 import copy
 import functools
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
@@ -17,7 +14,6 @@ from toys import Strict
 import parl_agents as pa
 from parl_agents.backend import dnnl, layers, modes, tensors
 from parl_agents.backend.layers import Linear
-from parl_agents.backend.process import mkl_kernels
 from parl_agents.models import Conv2D, DefaultModel
 from parl_agents.models.layers import MLP
 
@@ -99,21 +95,6 @@ def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
     assert 0 < sum(plan.size for _, plan in layers.FusedPass._shelf._plans) <= 20e6
 
 
-def test_a_program_starts_no_openmp_team_and_ends_in_silence_while_it_holds_an_output():
-    program = """
-import parl_agents, paddle, psutil
-from parl_agents._runtime import cores
-from parl_agents.models.image_encoders import small
-parl_agents.Model
-before = psutil.Process().num_threads()
-y = small((4, 42, 42))(paddle.zeros([256, 4, 42, 42]))
-assert psutil.Process().num_threads() <= before + cores() - 1
-"""
-    env = os.environ | {"OMP_NUM_THREADS": "4"}
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=env)
-    assert not ended.returncode and "Traceback" not in ended.stderr
-
-
 def test_weights_on_another_device_never_reach_onednn(fast_paths):
     layer, x = Conv2D(2, 3, 3), paddle.ones([1, 2, 5, 5])
     on_gpu = mock.Mock(is_cpu_place=lambda: False)
@@ -133,7 +114,11 @@ def test_auto_takes_a_gpu_only_for_a_large_model(monkeypatch, layer, device):
     assert chosen[-1] == device
 
 
-@pytest.mark.parametrize(("algorithm", "settings"), [("a2c", {}), ("dqn", {"learning_starts": 8})])
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [("a2c", {}), ("dqn", {"learning_starts": 8, "minibatch_size": 4, "buffer_size": 100})],
+)
+@pytest.mark.slow
 def test_frames_go_to_a_gpu_as_uint8(train, monkeypatch, algorithm, settings):
     def run():
         env = functools.partial(Strict, spaces.Box(0, 255, (1, 42, 42), np.uint8, 0), spaces.Discrete(2))
@@ -220,16 +205,3 @@ def test_a_gradient_passes_through_a_frozen_linear_layer():
     layer.weight.stop_gradient = layer.bias.stop_gradient = True
     layer(x).sum().backward()
     np.testing.assert_allclose(x.grad[0], layer.weight.sum(1), rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("vendor", "flags", "kernels"),
-    [
-        ("AuthenticAMD", "avx2 fma avx512f avx512cd avx512bw avx512dq avx512vl", "7"),
-        ("AuthenticAMD", "avx2 fma avx512f", "5"),
-        ("AuthenticAMD", "avx fma", None),
-        ("GenuineIntel", "avx2 fma", None),
-    ],
-)
-def test_mkl_kernels_are_only_those_that_an_amd_cpu_has(vendor, flags, kernels):
-    assert mkl_kernels(f"vendor_id\t: {vendor}\nflags\t\t: {flags}\n\n") == kernels

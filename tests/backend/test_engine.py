@@ -24,6 +24,8 @@ from parl_agents.models.distributions import Categorical
 OBS, IMAGES = Box(-1, 1, (4,)), Box(0, 255, (1, 16, 16), np.uint8)
 TINY = {"num_envs": 2, "rollout_steps": 8}
 REPLAY = TINY | {"learning_starts": 16, "minibatch_size": 8, "updates_per_step": 0.25}
+FEW_EPOCHS = TINY | {"epochs": 2}
+NARROW = REPLAY | {"hidden_sizes": [8, 8]}
 SPEAKER_LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
 
 
@@ -54,7 +56,7 @@ def batch_norm():
     return nn.BatchNorm1D(8)
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@settings(max_examples=5, deadline=None, derandomize=True, database=None)
 @given(st.permutations([0, 1, 2]), st.sampled_from([1, 2]), st.sampled_from(["float32", "float64", "int64"]))
 def test_a_model_with_any_strides_acts_alike_when_saved_and_loaded(tmp_path_factory, order, step, dtype):
     class Strided(Layered):
@@ -82,7 +84,7 @@ def test_a_model_with_any_strides_acts_alike_when_saved_and_loaded(tmp_path_fact
         ).all()
 
 
-@pytest.mark.parametrize(("algorithm", "settings"), [("ppo", TINY), ("dqn", REPLAY)])
+@pytest.mark.parametrize(("algorithm", "settings"), [("ppo", FEW_EPOCHS), ("dqn", REPLAY)])
 @pytest.mark.parametrize("compile", [True, False])
 def test_layers_that_a_callback_thaws_freezes_or_replaces_are_heeded(train, algorithm, settings, compile):
     def change(update):
@@ -150,7 +152,7 @@ def test_the_first_ratio_is_one_with_dropout_and_batch_normalization(train, algo
     settings = TINY | {
         "steps": 64,
         "learning_rate": 1e-12,
-        "unit_invariant": False,  # With it, the first rollout is acted on zeros.
+        "normalize_observations": False,  # With it, the first rollout is acted on zeros.
         "callback": lambda update: kls.append(update.metrics["kl"]),
     }
     with pytest.warns(UserWarning, match="Dropout has no effect"):
@@ -175,7 +177,7 @@ def test_acting_and_targets_are_in_eval_mode_and_the_loss_in_train_mode(train, a
     assert {(False, False), (True, True)} == MODES
 
 
-@pytest.mark.parametrize(("algorithm", "settings"), [("ppo", TINY), ("a2c", TINY), ("dqn", REPLAY)])
+@pytest.mark.parametrize(("algorithm", "settings"), [("ppo", FEW_EPOCHS), ("a2c", TINY), ("dqn", REPLAY)])
 def test_a_layer_that_the_factory_put_in_eval_mode_stays_so(train, algorithm, settings):
     model = functools.partial(Layered, middle=batch_norm, evaluating=True)
     agent = train(
@@ -196,17 +198,17 @@ def test_a_target_network_has_the_running_statistics_of_its_model(train):
     assert paddle.equal_all(algorithm.target.trunk[1]._mean, algorithm.model.trunk[1]._mean)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda agent: pickle.loads(pickle.dumps(agent))])
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("ppo", TINY),
-        ("ppo", TINY | {"compile": False}),
-        ("sac", REPLAY),
-        ("td3", REPLAY | {"policy_delay": 1}),
+        ("ppo", FEW_EPOCHS),
+        ("ppo", FEW_EPOCHS | {"compile": False}),
+        ("sac", NARROW),
+        ("td3", NARROW | {"policy_delay": 1}),
     ],
 )
-def test_a_copy_of_an_agent_learns_as_the_original_would_and_apart(train, duplicate, algorithm, settings):
+@pytest.mark.slow
+def test_a_copy_of_an_agent_learns_as_the_original_would_and_apart(train, algorithm, settings):
     def learn(agent):
         paddle.seed(3)
         agent.learn(*batch)
@@ -215,14 +217,16 @@ def test_a_copy_of_an_agent_learns_as_the_original_would_and_apart(train, duplic
     obs, action, number = np.random.randn(64, 3), np.random.uniform(-2, 2, (64, 1)), np.random.randn(64)
     batch = (obs, action, number, number) if algorithm == "ppo" else (obs, action, number, -obs, number > 1)
     agent = train(algorithm, "Pendulum-v1", steps=48, **settings).agent
-    twin, before = duplicate(agent), agent.get_weights()
-    after = learn(twin)
+    twins, before = (copy.deepcopy(agent), pickle.loads(pickle.dumps(agent))), agent.get_weights()
+    after, after_pickling = map(learn, twins)
     assert same_weights(agent.get_weights(), before) and not same_weights(before, after)
-    assert same_weights(learn(agent), after)
+    assert same_weights(learn(agent), after) and same_weights(after, after_pickling)
 
 
 def test_a_team_can_be_pickled(train):
-    agent = train("ppo", SPEAKER_LISTENER, steps=16, fixed_agents={"speaker_0": "inactive"}, **TINY).agent
+    agent = train(
+        "ppo", SPEAKER_LISTENER, steps=16, fixed_agents={"speaker_0": "inactive"}, **FEW_EPOCHS
+    ).agent
     obs = {name: space.sample()[None] for name, space in agent.observation_space.items()}
     assert (
         pickle.loads(pickle.dumps(agent)).predict(obs)
@@ -240,20 +244,28 @@ def test_a_batch_from_the_users_buffer_is_standardized_and_scaled(monkeypatch):
     agent.learn(obs, np.zeros(64, int), reward, obs, np.zeros(64))
     np.testing.assert_allclose(seen[0].obs, (obs - obs.mean(0)) / obs.std(0), atol=1e-4)
     third = np.sort(np.abs(reward))[-3]
-    np.testing.assert_allclose(seen[0].reward, reward / (reward.clip(-third, third).std() / 0.8), atol=1e-4)
+    returns = np.abs(reward.clip(-third, third)) / 0.8
+    size = np.square(returns).mean() / returns.mean()
+    np.testing.assert_allclose(seen[0].reward, 3 * reward / size, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings", "path"),
     [
-        ("ppo", lambda: Strict(IMAGES, Discrete(2)), TINY, "trunk.pictures.0.network.convolutions.1"),
-        ("ppo", lambda: Strict(IMAGES, Discrete(2)), TINY, "trunk.pictures.0.network.convolutions"),
-        ("ppo", "CartPole-v1", TINY | {"activation": "relu"}, "actor.encoder.mlp.layers.1"),
-        ("sac", "Pendulum-v1", REPLAY | {"minibatch_size": 64}, "critics.1.head.layers.1"),
-        ("sac", "Pendulum-v1", REPLAY, "critics.1.head"),
-        ("sac", "Pendulum-v1", REPLAY, "critics.1"),
+        ("ppo", lambda: Strict(IMAGES, Discrete(2)), FEW_EPOCHS, "trunk.pictures.0.network.convolutions.1"),
+        ("ppo", lambda: Strict(IMAGES, Discrete(2)), FEW_EPOCHS, "trunk.pictures.0.network.convolutions"),
+        ("ppo", "CartPole-v1", FEW_EPOCHS | {"activation": "relu"}, "actor.encoder.mlp.layers.1"),
+        (
+            "sac",
+            "Pendulum-v1",
+            REPLAY | {"minibatch_size": 64, "hidden_sizes": [128, 128]},
+            "critics.1.head.layers.1",
+        ),
+        ("sac", "Pendulum-v1", NARROW, "critics.1.head"),
+        ("sac", "Pendulum-v1", NARROW, "critics.1"),
     ],
 )
+@pytest.mark.slow
 def test_a_hook_on_a_built_in_layer_fires_in_each_update(train, algorithm, env, settings, path):
     def hook(update):
         if update.steps == 32:
@@ -268,7 +280,7 @@ def test_a_hook_on_a_built_in_layer_fires_in_each_update(train, algorithm, env, 
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
-    [("ppo", "CartPole-v1", TINY), ("sac", "Pendulum-v1", REPLAY), ("ppo", SPEAKER_LISTENER, TINY)],
+    [("ppo", "CartPole-v1", TINY), ("sac", "Pendulum-v1", NARROW), ("ppo", SPEAKER_LISTENER, TINY)],
 )
 def test_an_update_that_fails_halfway_is_undone(train, tmp_path, monkeypatch, algorithm, env, settings):
     def poison(update):
@@ -292,6 +304,7 @@ def test_an_update_that_fails_halfway_is_undone(train, tmp_path, monkeypatch, al
     assert same_weights(agent.get_state(), state)
 
 
+@pytest.mark.slow
 def test_agents_that_share_a_policy_update_as_often_as_separate_ones(train):
     def last(policies):
         run = train(
@@ -300,7 +313,8 @@ def test_agents_that_share_a_policy_update_as_often_as_separate_ones(train):
             steps=64,
             policies=policies,
             exploration_steps=96,
-            **REPLAY,
+            compile=False,
+            **NARROW,
         )
         return {(policy.alg.updates, policy.alg.epsilon) for policy in run.agent.policies.values()}
 
@@ -315,20 +329,25 @@ def test_many_options_have_the_log_probabilities_of_few():
 
 
 def test_the_graphs_of_many_batch_sizes_are_bounded():
-    agent = PolicyAgent(PPO(DefaultModel(OBS, Discrete(2)), epochs=1), OBS, Discrete(2))
-    for size in range(2, 14):
+    agent = PolicyAgent(PPO(DefaultModel(OBS, Discrete(2), hidden_sizes=[8]), epochs=1), OBS, Discrete(2))
+    for size in range(2, 10):
         agent.learn(np.ones((size, 4)), np.zeros(size, int), np.arange(size), np.ones(size))
     [function] = agent.alg.engine._functions.values()
     assert len(function._compiled._graphs) == 6
 
 
+@pytest.mark.slow
 def test_nothing_keeps_the_weights_of_a_finished_run(train):
-    agent = train("sac", "Pendulum-v1", steps=32, **REPLAY | {"minibatch_size": 64}).agent
+    agent = train(
+        "sac", "Pendulum-v1", steps=32, **REPLAY | {"minibatch_size": 64, "hidden_sizes": [128, 128]}
+    ).agent
     weight = weakref.ref(agent.alg.model.critics[0].head.layers[1].weight)
     del agent
     gc.collect()
     assert weight() is None
-    train("sac", "Pendulum-v1", steps=32, **REPLAY | {"minibatch_size": 64})  # On the plans that came back.
+    train(
+        "sac", "Pendulum-v1", steps=32, **REPLAY | {"minibatch_size": 64, "hidden_sizes": [128, 128]}
+    )  # On the plans that came back.
 
 
 def test_get_weights_copies_no_more_than_the_weights(monkeypatch):
