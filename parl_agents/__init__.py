@@ -38,9 +38,9 @@ __all__ = [
 _HOMES = {
     "draw_attention": "tools.attention",
     "record": "tools.record",
-    "Agent": "core.agent",
-    "Algorithm": "core.algorithm",
-    "Model": "core.model",
+    "Agent": "core.bases",
+    "Algorithm": "core.bases",
+    "Model": "core.bases",
 }
 
 _runtime.prepare_imports()

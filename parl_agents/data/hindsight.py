@@ -6,6 +6,7 @@ import contextlib
 import copy
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,6 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.data.recording import outcome
 from parl_agents.data.replay_buffer import NewSteps, ReplayBuffer
 from parl_agents.data.ring_storage import TRAJECTORY_FIELDS
 from parl_agents.data.rollout import Rollout
@@ -381,3 +381,21 @@ def _random_steps(envs: Any, action_space: Any) -> Iterator[Nest]:
         step = envs.step_all({SOLO: actions.at_random(action_space, mask, random)})[SOLO]
         seen = step.observed
         yield outcome(step)
+
+
+def outcome(step: Any) -> dict[str, Nest]:
+    """The observations that a step led to, also at an episode's end, its raw rewards and its infos."""
+    reached = nests.map_leaves(np.array, step.observed.obs)
+    for ended, last in ((step.truncated, step.final_obs), (step.terminated, step.terminal_obs)):
+        for leaf, rows in zip(nests.leaves(reached), nests.leaves(last), strict=False):
+            leaf[ended] = rows
+    infos = np.array([_numeric(info) for info in step.infos], object)
+    return {"reached": reached, "paid": step.reward, "info": infos}
+
+
+def _numeric(info: Any) -> dict[Any, Any]:
+    def is_numeric(value: Any) -> bool:
+        is_array = isinstance(value, (np.ndarray, np.generic))
+        return value.dtype.kind in "biuf" if is_array else isinstance(value, numbers.Real)
+
+    return {key: copy.copy(value) for key, value in info.items() if is_numeric(value)}

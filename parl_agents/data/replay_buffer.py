@@ -73,7 +73,6 @@ class ReplayBuffer:
         self.storage = RingStorage(
             observation_space, action_space, settings.buffer_size, frame_stack, more or {}
         )
-        self._rows = self.storage
         sampler_class = PrioritizedSampler if settings.prioritized else UniformSampler
         self.sampler = sampler_class(self.storage, settings)
         self.seek(Cursor())

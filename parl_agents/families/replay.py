@@ -16,8 +16,7 @@ from parl_agents.config import edits
 from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.data.dataset import Dataset
-from parl_agents.data.hindsight import Goals
-from parl_agents.data.recording import outcome
+from parl_agents.data.hindsight import Goals, outcome
 from parl_agents.data.replay_buffer import ReplayBuffer
 from parl_agents.data.ring_storage import row_bytes
 from parl_agents.envs.spec import EnvironmentSpec

@@ -5,10 +5,11 @@ Migrations work on what has been read. They never change a stored checkpoint.
 
 from __future__ import annotations
 
+import collections
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -110,3 +111,51 @@ def _return_moments(samples: Any, mean: Any, variance: Any) -> tuple[Any, Any, A
     """Rewards were divided by the returns' standard deviation. Returns of three times that do the same."""
     unit = max(np.sqrt(variance), np.sqrt(mean**2 + variance) / 10)
     return samples, 3 * unit * bool(samples), 0.0
+
+
+# Replay files.
+
+
+def replay_from_format_2(saved: Any) -> Mapping[str, Any]:
+    """Return the arrays of a replay file of format 2 or later in the current format.
+
+    Early files lack the buffer's statistics. They also have all masks at full width, which a ring accepts.
+    """
+    return collections.ChainMap(saved, {"notes": np.zeros(0)})
+
+
+def replay_from_format_1(saved: Any, number: int, field_count: int) -> tuple[int, Mapping[str, Any]]:
+    """Return the run's steps, and the arrays of one buffer of a `replay.npz` in the current format.
+
+    That file has the rings of all buffers, each in the order of its places. After a ring's `field_count`
+    fields may come its priorities, which are returned as `priorities`.
+    """
+    own = _Subfolder(saved, f"{number}/")
+    starts = sorted(int(key.removeprefix("0/")) for key in own if key.startswith("0/"))
+    size = starts[-1] + len(own[f"0/{starts[-1]}"]) if starts else 0
+    end, steps = own["counts"].tolist()
+    oldest = end - size
+    header = {"oldest": oldest, "start": oldest, "end": end, "steps": steps, "notes": np.zeros(0)}
+    header["rows"] = np.roll(np.arange(oldest, end), oldest)
+    header["piece"] = starts[1] if len(starts) > 1 else max(1, size)
+    if f"{field_count}/0" in own:
+        by_place = np.concatenate([own[f"{field_count}/{start}"] for start in starts])
+        header["priorities"] = np.roll(by_place, -oldest)
+    return int(saved["steps"]), collections.ChainMap(header, own)  # type: ignore[arg-type]
+
+
+class _Subfolder(Mapping[str, Any]):
+    """The arrays of an open `.npz` whose names start with `prefix`. Each is read when it is asked for."""
+
+    def __init__(self, saved: Any, prefix: str) -> None:
+        self._saved = saved
+        self._names = {name.removeprefix(prefix): name for name in saved if name.startswith(prefix)}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._saved[self._names[key]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

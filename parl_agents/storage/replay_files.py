@@ -6,7 +6,6 @@ A file is an `.npz` with the buffer's cursor, the numbers of its `rows`, and whe
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import zipfile
@@ -21,6 +20,7 @@ from parl_agents._files import open_atomic
 from parl_agents.data.replay_buffer import Cursor, ReplayBuffer
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.checkpoints import Checkpoint
+from parl_agents.storage.migrations import replay_from_format_1, replay_from_format_2
 
 FORMAT_VERSION = 3
 _CURSOR_KEYS = ("oldest", "end", "steps", "highest", "open", "notes")
@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 class ReplayFiles:
     """Saves and restores the buffers of all policies in the folder `run`, each by its own settings."""
 
-    def __init__(self, run: Path, buffers: Sequence[ReplayBuffer], settings: Any = None) -> None:
+    def __init__(self, run: Path, buffers: Sequence[ReplayBuffer]) -> None:
         self.buffers = buffers
         self._each = [_BufferFiles(run, number, buffer) for number, buffer in enumerate(buffers)]
 
@@ -198,48 +198,3 @@ def _is_whole(path: Path) -> bool:
     if version > FORMAT_VERSION:
         raise InputError(f"{path} is of a later release. Upgrade parl-agents.")
     return True
-
-
-def replay_from_format_2(saved: Any) -> Mapping[str, Any]:
-    """Return the arrays of a replay file of format 2 or later in the current format.
-
-    Early files lack the buffer's statistics. They also have all masks at full width, which a ring accepts.
-    """
-    return collections.ChainMap(saved, {"notes": np.zeros(0)})
-
-
-def replay_from_format_1(saved: Any, number: int, field_count: int) -> tuple[int, Mapping[str, Any]]:
-    """Return the run's steps, and the arrays of one buffer of a `replay.npz` in the current format.
-
-    That file has the rings of all buffers, each in the order of its places. After a ring's `field_count`
-    fields may come its priorities, which are returned as `priorities`.
-    """
-    own = _Subfolder(saved, f"{number}/")
-    starts = sorted(int(key.removeprefix("0/")) for key in own if key.startswith("0/"))
-    size = starts[-1] + len(own[f"0/{starts[-1]}"]) if starts else 0
-    end, steps = own["counts"].tolist()
-    oldest = end - size
-    header = {"oldest": oldest, "start": oldest, "end": end, "steps": steps, "notes": np.zeros(0)}
-    header["rows"] = np.roll(np.arange(oldest, end), oldest)
-    header["piece"] = starts[1] if len(starts) > 1 else max(1, size)
-    if f"{field_count}/0" in own:
-        by_place = np.concatenate([own[f"{field_count}/{start}"] for start in starts])
-        header["priorities"] = np.roll(by_place, -oldest)
-    return int(saved["steps"]), collections.ChainMap(header, own)  # type: ignore[arg-type]
-
-
-class _Subfolder(Mapping[str, Any]):
-    """The arrays of an open `.npz` whose names start with `prefix`. Each is read when it is asked for."""
-
-    def __init__(self, saved: Any, prefix: str) -> None:
-        self._saved = saved
-        self._names = {name.removeprefix(prefix): name for name in saved if name.startswith(prefix)}
-
-    def __getitem__(self, key: str) -> Any:
-        return self._saved[self._names[key]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

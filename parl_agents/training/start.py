@@ -71,7 +71,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
         stack.callback(exit_as_error()(source.close))
         stack.enter_context(folder.claimed())
         _write_config(spec, factory, stats.steps)
-        buffers = ReplayFiles(folder.root, agent.buffers, agent.alg.settings if agent.buffers else None)
+        buffers = ReplayFiles(folder.root, agent.buffers)
         buffers.restore(stats.steps, checkpoint)
         if spec.dataset:
             family.take_dataset(agent, spec.dataset)
