@@ -144,8 +144,8 @@ class NativeVector(VectorEnv):
         step, metrics = StepBuilder(self._reader, len(self._rows), self._has_goals), {}
         step.reward, step.terminated = np.where(counted, reward, 0.0)[self._rows], spent[self._rows]
         self.last = {}
-        for k in np.flatnonzero((over | spent if self._has_goals else over)[self._rows]).tolist():
-            i = int(self._rows[k])
+        reported = np.flatnonzero((over | spent if self._has_goals else over)[self._rows])
+        for k, i in zip(reported.tolist(), self._rows[reported].tolist(), strict=True):
             if spent[i]:
                 step.terminate(k, nests.index(self._obs, i))
                 continue
@@ -371,7 +371,7 @@ def _entry(value: Any, i: int, count: int) -> Any:
 
     In a dict, `_key` says which environments have `key`.
     """
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # dict first: checking an abstract class is slow.
         return {
             key: _entry(inner, i, count)
             for key, inner in value.items()
