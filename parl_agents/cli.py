@@ -82,15 +82,15 @@ def _train(arguments: argparse.Namespace) -> None:
 def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yield the settings of a new run. An error about one from the config file then names the file."""
     from parl_agents.config import config_file
+    from parl_agents.storage.run_folder import RunFolder
     from parl_agents.storage.stored_run import StoredRun
 
-    file = Path(arguments.config or "").absolute()
-    folder = (run := StoredRun(file.parent)).folder
-    is_of_run = file == folder.config and (folder.checkpoints.exist() or folder.metrics.exists())
-    if is_of_run:
-        from_file = run.settings
-    else:
-        from_file = config_file.read(arguments.config) if arguments.config else {}
+    from_file, is_of_run = {}, False
+    if arguments.config:
+        file = Path(arguments.config).absolute()
+        folder = RunFolder(file.parent)
+        is_of_run = file == folder.config and (folder.checkpoints.exist() or folder.metrics.exists())
+        from_file = StoredRun(folder).settings if is_of_run else config_file.read(arguments.config)
     settings = _settings(arguments, from_file, *_NAMING_FLAGS)
     if is_of_run:
         _check_trust(arguments, folder.root, from_file, settings)
