@@ -184,8 +184,6 @@ class Evaluation:
         """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
-    mean_learner_return = mean_return  # TEMP
-
     @property
     def std_return(self) -> float:
         """The population standard deviation of `returns`."""

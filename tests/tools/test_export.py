@@ -92,7 +92,7 @@ print(predictor.run([paddle.to_tensor({obs.tolist()})])[0].tolist())
     ("algorithm", "env"), [("sac", "Pendulum-v1"), ("td3", "Hopper-v5"), ("dqn", "PongNoFrameskip-v4")]
 )
 def test_an_off_policy_run(train, algorithm, env):
-    run = train(algorithm, env, steps=24, learning_starts=16, minibatch_size=4, buffer_size=64)
+    run = train(algorithm, env, steps=24, learning_starts=16, minibatch_size=4, buffer_size=128)
     space = run.agent.observation_space
     obs = np.array([space.sample() for _ in range(5)], np.uint8 if space.dtype == np.uint8 else np.float32)
     np.testing.assert_allclose(call(export(run), obs=obs)["action"], run.agent.predict(obs), atol=1e-4)
