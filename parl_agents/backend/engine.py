@@ -32,6 +32,8 @@ class GraphCache:
     `owner` has a `model`, and may hold further layers and tensors as attributes.
     """
 
+    _fingerprint: list[Any]
+
     def __init__(self, owner: Any) -> None:
         self._owner = owner
         self._clear()
@@ -52,7 +54,7 @@ class GraphCache:
         return modes.is_small(self._owner.model)
 
     def _clear(self) -> None:
-        self._fingerprint: list[Any] = []
+        self._fingerprint = []
         self._functions: dict[Any, Any] = {}
         self.compiles = False
 
