@@ -117,7 +117,7 @@ class _Search:
             for seed in range(first, first + seeds):
                 if trial.is_given_up():
                     break
-                settings = self._settings | chosen | {"seed": seed}
+                settings: dict[str, Any] = self._settings | chosen | {"seed": seed}
                 out = self._runs_folder / f"trial-{number}" / f"seed-{seed}"
                 folder = RunFolder.for_new_run(out, settings["algorithm"], settings["env"])
                 should_stop = trial.prune_if_poor if seed == first else trial.is_given_up
