@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "draw_attention": "tools.attention",
+    "draw_attention": "tools.plot",
     "record": "tools.record",
     "Agent": "core.bases",
     "Algorithm": "core.bases",

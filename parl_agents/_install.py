@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
 import shlex
 import sys
 
-EXTRAS = {
-    "cluster": "click flask flask-cors grpcio nvidia-ml-py protobuf psutil pyzmq requests "
-    "scipy>=1.14 setuptools<81 six termcolor",
-    "datasets": "h5py>=3.8 minari>=0.5.3 pillow>=10",
-    "export": "onnxruntime>=1.20 paddle2onnx>=2.1,<2.2",
-    "plot": "matplotlib>=3.9 scipy>=1.14",
-    "tune": "optuna>=4",
-    "video": "av>=13 pillow>=10 pygame-ce>=2.5",
-}
-"""As in pyproject.toml."""
+
+def requirements(extra: str) -> list[str]:
+    """Return the requirements of an extra, or none if parl-agents runs without being installed."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        lines = importlib.metadata.requires("parl-agents") or []
+        return [line.partition(";")[0] for line in lines if f'extra == "{extra}"' in line]
+    return []
 
 
 def pip(*arguments: str) -> str:
@@ -23,5 +22,5 @@ def pip(*arguments: str) -> str:
 
 
 def command(extra: str) -> str:
-    """Return the command that installs the packages of `extra`."""
-    return pip("install", *EXTRAS[extra].split())
+    """Return the command that installs the packages of `extra`. Failing that, it is for a checkout."""
+    return pip("install", *requirements(extra) or [f".[{extra}]"])

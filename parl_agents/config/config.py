@@ -20,7 +20,6 @@ from parl_agents.envs import lookup
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.spec import NO_ENV
 from parl_agents.errors import InputError
-from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
 from parl_agents.settings.groups import (
     ActorSettings,
@@ -45,7 +44,8 @@ class Config:
     """None for the algorithm's own."""
     run: RunSettings
     actors: ActorSettings
-    learner: AlgorithmSettings
+    learner: Any
+    """An instance of the algorithm's `settings_class`, whose fields its family knows."""
     network: NetworkSettings
     agent: AgentSettings
     environment: EnvSettings

@@ -13,7 +13,6 @@ from typing import Any
 from parl_agents._references import resolve, resolved
 from parl_agents.config import config_file
 from parl_agents.errors import InputError, unknown
-from parl_agents.settings.algorithms import AlgorithmSettings
 from parl_agents.settings.base import Settings
 from parl_agents.settings.groups import ActorSettings, AgentSettings, EnvSettings, RunSettings, TeamSettings
 from parl_agents.settings.models import NetworkSettings
@@ -30,7 +29,7 @@ class Recipe:
     """As in a config: `ppo`, or `module:Class` for a user's algorithm."""
     source: Any
     """The algorithm's class, or its `module:name` if importing it can wait."""
-    settings_class: type[AlgorithmSettings]
+    settings_class: Any
     model_settings: type[NetworkSettings] | None
     """None if the algorithm's `model_class` is not a built-in one."""
     sections: dict[str, dict[str, Any]]

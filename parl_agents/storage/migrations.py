@@ -67,7 +67,7 @@ def checkpoint(old: Checkpoint, folder: RunFolder, stored: Mapping[str, Any]) ->
     if old.version == FORMAT_VERSION:
         return old
     stored = _with_retired(folder, stored)
-    state = {"masked_agents": [], "offline": "held_out" in stored} | old.state
+    state: dict[str, Any] = {"masked_agents": [], "offline": "held_out" in stored} | old.state
     state = {"eval_episodes": stored.get("eval_episodes", 10), "eval_on": ""} | state
     if old.version < 3:  # Only the logs tell how the best checkpoint was chosen.
         evaluated = folder.metrics.exists() and b'"eval_return"' in folder.metrics.read_bytes()

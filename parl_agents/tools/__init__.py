@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -24,17 +23,9 @@ _MARKER_FILES = {"checkpoint.json": "checkpoint", "main_data.hdf5": "dataset"}
 """Maps a file to the kind of folder that it is found in."""
 
 
-def requirements(extra: str) -> list[str]:
-    """Return the requirements of an extra, or none if parl-agents runs without being installed."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        lines = importlib.metadata.requires("parl-agents") or []
-        return [line.partition(";")[0] for line in lines if f'extra == "{extra}"' in line]
-    return []
-
-
 def require(extra: str) -> None:
     """Raise an `InputError` with the command that installs `extra`, unless all its packages are there."""
-    packages = [re.split(r"[^\w.-]", line)[0] for line in requirements(extra)]
+    packages = [re.split(r"[^\w.-]", line)[0] for line in _install.requirements(extra)]
     missing = [name for name in packages if not importlib.util.find_spec(_IMPORT_NAMES.get(name, name))]
     if "paddle2onnx" in missing and sys.version_info >= (3, 13):
         raise InputError(

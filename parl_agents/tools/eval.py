@@ -9,11 +9,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from parl_agents import _text
 from parl_agents.config import config_file
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import EvaluationSettings
-from parl_agents.training.evaluation import Evaluation, Evaluator
+from parl_agents.training.evaluation import Evaluation, Evaluator, format_return
 from parl_agents.training.trained import open_evaluator
 
 
@@ -46,13 +45,13 @@ def _as_json(result: Evaluation) -> str:
 
 
 def _as_text(result: Evaluation) -> str:
-    mean, spread = _text.score(result.mean_return), _text.score(result.std_return)
+    mean, spread = format_return(result.mean_return), format_return(result.std_return)
     lines = [f"return {mean} +- {spread} over {len(result.returns)} episodes"]
     if result.outcomes:
         lines.append("{} won, {} drawn, {} lost".format(*map(result.outcomes.count, (1, 0, -1))))
     for agent, returns in result.agent_returns.items():
         if returns:
-            lines.append(f"{agent}: {_text.score(statistics.fmean(returns))}")
+            lines.append(f"{agent}: {format_return(statistics.fmean(returns))}")
         elif not result.outcomes:
             lines.append(f"{agent}: took no part")
     if result.success_rate is not None:

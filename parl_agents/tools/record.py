@@ -18,7 +18,6 @@ from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file
 from parl_agents.envs import calls
-from parl_agents.envs.adapters.single import LIFE_LOST
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.lookup import lent
 from parl_agents.envs.observations import Observations, check_rewards
@@ -124,8 +123,6 @@ class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._masks.append(None if terminated else self._mask_reader.read(self.env, info, truncated))
         if terminated or truncated:
             self.write_episode(terminated)
-        if LIFE_LOST in info:  # A recorded episode is a whole game, also for the recurrent state.
-            info = {key: value for key, value in info.items() if key != LIFE_LOST}
         return obs, reward, terminated, truncated, info
 
     def write_episode(self, terminated: bool) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from parl_agents import _text, tools
+from parl_agents import tools
 from parl_agents._files import locked, write_atomic
 from parl_agents.config import config_file
 from parl_agents.config.config import Config
@@ -19,6 +19,7 @@ from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.base import PRIVATE, without_private
 from parl_agents.settings.tools import Range, TuneSettings
 from parl_agents.storage.run_folder import RunFolder
+from parl_agents.training.evaluation import format_return
 from parl_agents.training.executor import Result, Task, execute, without_cluster
 from parl_agents.training.planning import plan
 
@@ -62,7 +63,7 @@ def tune(
         search.write_best()
     if not (folder / "best.yaml").exists():
         raise TrainingError("No trial ran to its end.")
-    best = _text.score(study.best_value)
+    best = format_return(study.best_value)
     print(f"Best: trial {study.best_trial.number}, return {best}, in {folder / 'best.yaml'}")
 
 
@@ -144,7 +145,7 @@ class _Search:
         elif len(trial.scores) == trial.seeds:
             score = statistics.fmean(trial.scores)
             self._study.tell(trial.optuna, score)
-            print(f"  trial {trial.optuna.number}: return {_text.score(score)}", flush=True)
+            print(f"  trial {trial.optuna.number}: return {format_return(score)}", flush=True)
             self.write_best()
 
     def write_best(self) -> None:

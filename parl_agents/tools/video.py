@@ -17,7 +17,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from parl_agents import _text
 from parl_agents._runtime import seed_everything
 from parl_agents.envs.calls import WarnOnce
 from parl_agents.envs.environment import Environment, Stream, env_seeds
@@ -26,7 +25,7 @@ from parl_agents.settings.tools import VideoSettings
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.tools import checked_path, open_output, require
 from parl_agents.tools.eval import evaluator_from_flags
-from parl_agents.training.evaluation import Evaluator, play
+from parl_agents.training.evaluation import Evaluator, format_return, play
 
 _MOST_FPS = {".mp4": 60, ".gif": 25}
 _ATARI_FPS = 60
@@ -64,7 +63,7 @@ def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, second
             frames = (shot() for shot in itertools.islice(shots, 0, math.ceil(s.seconds * fps), stride))
             write = _write_gif if ending == ".gif" else _write_mp4
             write(frames, fps / stride, file)
-    print(f"Returns: {', '.join(map(_text.score, returns)) or 'no episode ended in time'}")
+    print(f"Returns: {', '.join(map(format_return, returns)) or 'no episode ended in time'}")
     print(f"Wrote {path}")
 
 

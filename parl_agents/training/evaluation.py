@@ -243,8 +243,6 @@ class Evaluator:
             )
         return self._summed(played)
 
-    play = evaluate  # TEMP
-
     def _summed(self, played: list[Episode]) -> Evaluation:
         environment = self.environment
         keys = dict.fromkeys([*environment.settings.log_info, *(key for one in played for key in one.info)])
@@ -255,9 +253,6 @@ class Evaluator:
             {key: [one.info.get(key, math.nan) for one in played] for key in keys},
             [one.outcome for one in played if one.outcome is not None],
         )
-
-
-Match = Evaluator  # TEMP
 
 
 @contextlib.contextmanager
@@ -276,14 +271,19 @@ def _opening(stream: Stream) -> Iterator[None]:
         ) from error
 
 
+def format_return(value: float) -> str:
+    """Format a return with two decimals, or with two significant digits if those would be lost."""
+    return f"{value:.2g}" if 0 < abs(value) < 0.1 else f"{value:.2f}"
+
+
 def check_spaces(trained: Any, environment: Any) -> None:
     """Raise an `InputError` unless the `trained` agent can act in the environment's spaces."""
     for name in ("observation_space", "action_space"):
         ours, found = getattr(trained, name), getattr(environment, name)
-        compare(name, ours, found, f"The run's {name} is {ours}, but this environment's is {found}.")
+        check_space(name, ours, found, f"The run's {name} is {ours}, but this environment's is {found}.")
 
 
-def compare(name: str, trained: Any, found: Any, both: str) -> None:
+def check_space(name: str, trained: Any, found: Any, both: str) -> None:
     """Raise an `InputError` unless a policy for the space `trained` fits `found`.
 
     The bounds of observations may differ.

@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from parl_agents import _text
 from parl_agents._files import open_atomic
 from parl_agents._runtime import cores, limit_cores
 from parl_agents._signals import Interrupts, exit_as_error
@@ -34,6 +33,7 @@ from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import api, progress
 from parl_agents.training.callbacks import Callback, Update
+from parl_agents.training.evaluation import format_return
 from parl_agents.training.planning import plan
 from parl_agents.workers.links import Failure, Host, Lost, Ready, Request, Waiting, dumps
 from parl_agents.workers.processes import ProcessHost
@@ -301,7 +301,7 @@ class _SideBySide:
         slot.shown_at = time.monotonic()
         if not self._quiet:
             name = f"{slot.task.folder.path}{slot.host and f' on {slot.host}'}"
-            score = "-" if mean_return is None else _text.score(mean_return)
+            score = "-" if mean_return is None else format_return(mean_return)
             progress.say(f"{name}: {status.replace('_', ' ')}, {steps:,} steps, return {score}")
 
 

@@ -17,8 +17,8 @@ from parl_agents.envs.observations import Views
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import TeamSettings
 from parl_agents.storage.stored_run import StoredRun
-from parl_agents.training import evaluation
 from parl_agents.training.build import AgentFactory
+from parl_agents.training.evaluation import check_space
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -58,7 +58,7 @@ def _in_memory(environment: Environment, player: str, other: LearningAgent) -> F
     policy = other.policies[other.policy_of.get(player, next(iter(other.policies)))]
     for name in ("observation_space", "action_space"):
         theirs, ours = getattr(policy, name), getattr(environment, name)[player]
-        evaluation.compare(name, theirs, ours, f"The opponent is for {theirs}, but {player} has {ours}.")
+        check_space(name, theirs, ours, f"The opponent is for {theirs}, but {player} has {ours}.")
     return Frozen(lambda obs: obs, policy, is_wrapped=False)
 
 
@@ -139,7 +139,7 @@ def _read_frozen(
         ("action_space", factory.action_space, action_space),
     ):
         both = f"The policy in {folder.path} is for {theirs}, but {agent} has {ours}."
-        evaluation.compare(name, theirs, ours, both)
+        check_space(name, theirs, ours, both)
     weights = checkpoint.arrays["weights"]
     return factory, {
         f"fixed/{agent}/{key[len(prefix) :]}": weights[key] for key in weights if key.startswith(prefix)

@@ -80,7 +80,7 @@ def plan(
     config.learner.check_intent(given)
     _check_cluster(config, given)
 
-    keywords = config.environment.model_dump() | {"critic_only": config.critic_only}
+    keywords: dict[str, Any] = config.environment.model_dump() | {"critic_only": config.critic_only}
     if data_spaces:
         environment = EnvironmentSpec.of_spaces(*data_spaces, **keywords)
     else:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from parl_agents import _text
 from parl_agents._references import NOT_IMPORTABLE
 from parl_agents.config.config import Config
+from parl_agents.training.evaluation import format_return
 from parl_agents.training.stats import RunStats
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -129,7 +129,7 @@ def resume_command(folder: Path) -> str:
 
 def _status(stats: RunStats) -> str:
     known = {name: value for name, value in (stats.summary() | stats.held_out).items() if value is not None}
-    known |= {name: _text.score(known[name]) for name in ("mean_return", "eval_return") if name in known}
+    known |= {name: format_return(known[name]) for name in ("mean_return", "eval_return") if name in known}
     return "  ".join(form.format(known[name]) for name, form in _SHOWN.items() if name in known)
 
 

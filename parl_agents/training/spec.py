@@ -92,11 +92,12 @@ class RunSpec:
         config = _trusted(config, given, checkpoint is not None)
         data = config.run.dataset if changes.get("dataset") is None else changes["dataset"]
         if given.env is None and config.env == NO_ENV:
-            data, data_spaces = (
-                (data, checkpoint.spaces) if checkpoint else family.read_spaces(config.recipe, data)
-            )
+            if checkpoint:
+                data_spaces = checkpoint.spaces
+            else:
+                data, data_spaces = family.read_spaces(config.recipe, data)
             settings = config.environment.model_dump()
-            environment = EnvironmentSpec.of_spaces(*data_spaces, config.critic_only, **settings)
+            environment = EnvironmentSpec.of_spaces(*data_spaces, critic_only=config.critic_only, **settings)
         else:
             seeds = env_seeds(source_seed(config, stats.steps), Stream.TRAINING, 1)
             config, environment = _with_env(config, lent(given.env, seeds))

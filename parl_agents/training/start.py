@@ -29,7 +29,7 @@ from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import opponents, saver, warm_start
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
-from parl_agents.training.evaluation import Match, check_spaces
+from parl_agents.training.evaluation import Evaluator, check_spaces
 from parl_agents.training.spec import Given, RunSpec, source_seed
 from parl_agents.training.stats import WINDOW, RunStats
 
@@ -160,14 +160,14 @@ def _held_out(spec: RunSpec) -> Environment:
     return held_out
 
 
-def _validation(spec: RunSpec, agent: LearningAgent, environment: Environment) -> Match:
+def _validation(spec: RunSpec, agent: LearningAgent, environment: Environment) -> Evaluator:
     """Return what `eval_every` plays."""
     config, opponent, others = spec.config, spec.given.eval_opponent, {}
     if config.team and environment.is_turn_based and (config.run.eval_every or opponent is not None):
         role = opponent if callable(opponent) else config.team.eval_opponent
         role = _located(role, spec.folder) if isinstance(role, dict) else role
         others = opponents.of(agent, environment, role, trust=config.trust.is_given)
-    return Match(agent, environment, config.actors.envs_per_process, others)
+    return Evaluator(agent, environment, config.actors.envs_per_process, others)
 
 
 def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunStats:
@@ -179,10 +179,10 @@ def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunSt
         with streams_preserved(), exit_as_error():
             agent = factory()
             agent.set_weights(best.arrays["weights"])
-            match = _validation(spec, agent, held_out if s.eval_every else spec.environment)
+            evaluator = _validation(spec, agent, held_out if s.eval_every else spec.environment)
             episodes = s.eval_episodes if s.eval_every else WINDOW
             greedy = bool(s.eval_every) or not agent.alg.can_sample
-            return match.play(episodes, s.seed, greedy, Stream.VALIDATION).mean_return
+            return evaluator.evaluate(episodes, s.seed, greedy, Stream.VALIDATION).mean_return
 
     if spec.checkpoint:
         if edits.of_the_task(spec.config, spec.checkpoint.state):

@@ -13,7 +13,7 @@ from parl_agents.envs.environment import Stream
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.logs import Logs
 from parl_agents.training.callbacks import Callback, Update
-from parl_agents.training.evaluation import Match
+from parl_agents.training.evaluation import Evaluator
 from parl_agents.training.progress import Display
 from parl_agents.training.saver import RunState, Saver
 from parl_agents.training.spec import RunSpec
@@ -26,7 +26,7 @@ class Trainer:
     """Runs the loop of one run: take experience, learn, evaluate, log and save."""
 
     def __init__(
-        self, spec: RunSpec, state: RunState, validation: Match, callback: Callback | None, quiet: bool
+        self, spec: RunSpec, state: RunState, validation: Evaluator, callback: Callback | None, quiet: bool
     ) -> None:
         config, environment, folder = spec.config, spec.environment, spec.folder
         self.agent, self._source, self._stats, self._calls = (
@@ -127,7 +127,7 @@ class Trainer:
         assert s.eval_every
         if steps % s.eval_every >= new_steps and steps < s.steps:
             return None
-        result = self._validation.play(s.eval_episodes, s.seed, True, Stream.VALIDATION)
+        result = self._validation.evaluate(s.eval_episodes, s.seed, True, Stream.VALIDATION)
         found = {
             "return": result.mean_return,
             "success_rate": result.success_rate,

@@ -9,6 +9,7 @@ import sys
 
 import paddle
 import pytest
+from packaging.requirements import Requirement
 from toys import ROOT, Counter
 
 import parl_agents as pa
@@ -118,11 +119,13 @@ def test_the_doctor_sees_both_builds_of_paddle(monkeypatch, capsys):
     assert "pip uninstall paddlepaddle paddlepaddle-gpu" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("extra", _install.EXTRAS)
+@pytest.mark.parametrize("extra", ["cluster", "datasets", "export", "plot", "tune", "video"])
 def test_an_install_line_names_the_packages_of_its_extra(extra):
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
     packages = [line.partition(";")[0] for line in project["optional-dependencies"][extra]]
-    assert shlex.split(_install.command(extra)) == [sys.executable, "-m", "pip", "install", *packages]
+    words = shlex.split(_install.command(extra))
+    assert words[:4] == [sys.executable, "-m", "pip", "install"]
+    assert list(map(Requirement, words[4:])) == list(map(Requirement, packages))
 
 
 @pytest.mark.slow
