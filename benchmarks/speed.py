@@ -320,7 +320,7 @@ def _alternate_updates(name: str, settings: Settings, seconds: float) -> tuple[f
     import parl_agents as pa
     from parl_agents.backend import layers
 
-    plans_without = layers._Shelf()  # Each of the two ways keeps its own oneDNN plans.
+    plans_without = layers._PlanCache()  # Each of the two ways keeps its own oneDNN plans.
     marks: list[tuple[int, float]] = []
 
     def switch(update: Any) -> bool:

@@ -285,7 +285,7 @@ class _Piece(NamedTuple):
     key: Any
 
 
-class _Shelf:
+class _PlanCache:
     """Caches the plans that no pass holds, since each takes tens of milliseconds to make."""
 
     def __init__(self) -> None:
@@ -319,7 +319,7 @@ class FusedPass:
     With `keep`, it holds the plans, and with them the activations for `backward`, until it is dropped.
     """
 
-    _shelf = _Shelf()
+    _shelf = _PlanCache()
 
     def __init__(self, networks: Sequence[NetworkSpec], keep: bool) -> None:
         self._networks, self._pieces = networks, []

@@ -468,7 +468,7 @@ class Biased(DQN):
 @pytest.mark.slow
 def test_what_acting_reads_reaches_workers_load_and_export(train, tmp_path):
     run = train(Biased, "CartPole-v1", steps=96, actors=1, **REPLAY)
-    assert run.agent.buffer._rows.arrays["action"][60:89].all()
+    assert run.agent.buffer.storage.arrays["action"][60:89].all()
     assert same_weights(pa.load(run.dir).get_weights(), run.agent.get_weights())
     assert pa.load(run.dir).predict(np.random.randn(20, 4)).all()
     assert cli.main(["export", str(run.dir), f"--out={tmp_path}/policy.json"]) == 0
