@@ -158,10 +158,10 @@ def _recipes(arguments: argparse.Namespace) -> None:
 
         print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, {})[0].flat()), end="")
     elif arguments.algorithm:
-        print(config_file.dumps(recipes.of(arguments.algorithm).layers), end="")
+        print(config_file.dumps(recipes.of(arguments.algorithm).sections), end="")
     else:
         for algorithm in recipes.algorithms():
-            print(f"{algorithm:<10} {', '.join(recipes.of(algorithm).layers)}")
+            print(f"{algorithm:<10} {', '.join(recipes.of(algorithm).sections)}")
 
 
 def _tune(arguments: argparse.Namespace) -> None:

@@ -126,7 +126,7 @@ def test_layers_for_a_memory_come_after_those_of_the_environment():
 @pytest.mark.parametrize("algorithm", recipes.algorithms())
 def test_each_layer_of_a_recipe_is_valid(algorithm):
     recipe = recipes.of(algorithm)
-    for kind, layer in recipe.layers.items():
+    for kind, layer in recipe.sections.items():
         flat = Config.parse(
             recipe.settings_for(["default", kind]) | {"algorithm": algorithm, "env": "any"}
         ).flat()

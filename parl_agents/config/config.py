@@ -65,10 +65,6 @@ class Config:
         parsed["team"] = parsed["team"] if part_of(flat, TeamSettings) else None
         return Config(recipe, flat["env"], flat.get("model"), **parsed)
 
-    @staticmethod
-    def read(folder: Any, algorithm: Any = None, trust: bool = False) -> Config:
-        return resolve("parl_agents.storage.stored_run:StoredRun")(folder).config(algorithm, trust)  # TEMP
-
     @property
     def algorithm(self) -> str:
         """The algorithm's name, or its `module:Class`."""

@@ -39,10 +39,6 @@ class Recipe:
     """The `Family` of the algorithm."""
 
     @property
-    def layers(self) -> Any:
-        return self.sections  # TEMP
-
-    @property
     def groups(self) -> dict[str, type[Settings]]:
         """The classes of a run's settings, by the field of `Config` that holds each."""
         return {

@@ -18,7 +18,6 @@ from gymnasium.spaces import Box
 from parl_agents import _spaces as spaces
 from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
-from parl_agents.core.weights import read_weights
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.observations import FLOAT64
@@ -56,6 +55,8 @@ class WarmStart:
             return WarmStart(
                 path, checkpoint.arrays["weights"], checkpoint.state, run.settings if run else None
             )
+        from parl_agents.core.weights import read_weights  # It loads Paddle.
+
         try:
             is_safetensors = path.suffix == ".safetensors"
             return WarmStart(
