@@ -11,6 +11,7 @@ import pytest
 from toys import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", ["atari/impala.py", "atari/a2c.py", "mujoco/ppo.py", "mujoco/a3c.py", "mujoco/sac.py"]
 )
@@ -26,6 +27,7 @@ def test_a_script_trains(script, tmp_path, monkeypatch, capsys):
     )  # They start at 0.
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_a_program_whose_actor_is_another_process(tmp_path):
     command = [sys.executable, ROOT / "mujoco/a3c.py", "--steps", "500", "--actors", "1"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
@@ -38,6 +40,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_without_particle_ids):
     if page.name in ("agents.md", "joint.md"):

@@ -34,6 +34,7 @@ def nothing_is_left():
     assert set(psutil.Process().children()) <= set(before)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_in_process(train):
     first, again, other = (
         train("ppo", "CartPole-v1", steps=600, seed=seed).agent.get_weights() for seed in (0, 0, 1)
@@ -41,6 +42,7 @@ def test_a_seed_repeats_a_run_in_process(train):
     assert same_weights(first, again) and not same_weights(first, other)
 
 
+@pytest.mark.slow
 def test_overlap_costs_one_update_of_lag_and_serves_an_id_registered_here(train):
     gymnasium.register("LocalCounter-v0", lambda: Counter(4))
     run = train("ppo", "LocalCounter-v0", steps=64, num_envs=2, rollout_steps=8, actors=1, overlap=True)
@@ -49,6 +51,7 @@ def test_overlap_costs_one_update_of_lag_and_serves_an_id_registered_here(train)
     assert (run.summary["steps"], run.summary["episodes"], run.summary["mean_return"]) == (64, 16, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("inline_workers")
 def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
     algorithm = functools.partial(A3C, learning_rate=1e-4, critic_learning_rate=1e-2)
@@ -70,6 +73,7 @@ def test_a3c_workers_send_gradients_that_are_applied_as_they_come():
     assert lags[0] == 0 and max(lags) >= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"), [("exception", r"(?s)toys.py.*the gearbox broke"), ("exit", "status 9")]
 )
@@ -86,6 +90,7 @@ class Levels(Counter):
         return os.getpid()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 1])
 def test_a_call_reaches_every_environment_and_those_of_a_successor(count):
     _, actors = wire(A2C, DefaultModel, Levels, num_envs=2, rollout_steps=4, actors=count, overlap=True)
@@ -104,6 +109,7 @@ def test_a_call_reaches_every_environment_and_those_of_a_successor(count):
             assert [rewards(), rewards()] == [{5}, {5}] and actors.metrics()["actor_restarts"] == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_a_checkpoint_and_ends_the_workers(tmp_path):
     arguments = ["train", "impala", "CartPole-v1", "--steps", "100M", "--actors", 1, "--out", tmp_path]
     learner = start_cli(*arguments, start_new_session=True)
@@ -135,6 +141,7 @@ class OnceFaulty(Faulty):
         return super().step(action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["exit", "hang"])
 def test_a_worker_that_dies_or_hangs_is_replaced(train, tmp_path, caplog, fault):
     kwargs = {"fault": fault, "marker": os.fspath(tmp_path / "marker")}

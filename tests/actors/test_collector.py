@@ -26,6 +26,7 @@ def test_environments_that_end_together_go_on_at_even_intervals(length, phases):
     assert {total for one in collected for total in totals(one.episodes)} == {(length, length)}
 
 
+@pytest.mark.slow
 def test_a_run_that_is_resumed_within_the_pauses_ends_on_the_same_weights(train):
     settings = {"steps": 1900, "num_envs": 2, "rollout_steps": 100, "env_kwargs": {"length": 500}}
     whole = train("a2c", Counter, **settings)
@@ -34,8 +35,8 @@ def test_a_run_that_is_resumed_within_the_pauses_ends_on_the_same_weights(train)
     assert same_weights(pa.resume(half.dir, quiet=True).agent.get_weights(), whole.agent.get_weights())
 
 
-def test_tuned_recipes_and_off_policy_algorithms_stay_in_lockstep():
+def test_tuned_recipes_and_off_policy_algorithms_stay_in_lockstep(train):
     for algorithm, env in [("a2c", "CartPole-v1"), ("a2c", "HalfCheetah-v5"), ("dqn", Counter)]:
         assert not plan(algorithm, env, None, {})[0].environment.stagger_episodes
     with pytest.raises(pa.InputError, match="for on-policy"):
-        plan("dqn", Counter, None, {"stagger_episodes": True})
+        train("dqn", Counter, stagger_episodes=True)

@@ -26,6 +26,7 @@ def result(tmp_path_factory):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "a2c"])
 def test_workers_with_unequal_shares_learn_what_one_learner_does_on_the_joined_batch(result, algorithm):
     found = result(algorithm)
@@ -34,19 +35,23 @@ def test_workers_with_unequal_shares_learn_what_one_learner_does_on_the_joined_b
         assert alone and together == pytest.approx(alone, rel=1e-4, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_go_to_the_workers_only_when_a_callback_has_changed_the_learner(result):
     assert result("callback")["moved"] == [True, False, True, True]
     assert result("callback")["sent"] == [True, False, True, True, False]
 
 
+@pytest.mark.slow
 def test_workers_on_one_machine_open_no_port(result):
     assert result("callback")["ports"] == [0] * 5
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_another_number_of_workers(result):
     assert result("callback")["updates"] == [6, 7]
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_within_an_update_costs_that_update_and_is_replaced(result):
     expected = {"status": "stopped", "actors": 2, "actor_restarts": 1, "dropped_rollouts": 2}
     assert expected.items() <= result("loss").items()

@@ -44,6 +44,7 @@ def acted(agent, seen, secret):
     return agent.act({"a": obs, "b": obs}, greedy=True).action["a"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -63,6 +64,7 @@ def test_no_actor_sees_a_secret_of_its_own_or_of_another(train, algorithm, setti
         train(algorithm, Secrets, critic_only=["secert"], **settings | ONE_UPDATE)
 
 
+@pytest.mark.slow
 def test_the_critic_sees_the_secret_and_the_policy_can_be_frozen(train):
     run = train("ppo", Secrets, critic_only=["secret"], central_critic=True, **ONE_UPDATE)
     obs = [{"seen": np.zeros((1, 2)), "secret": np.full((1, 2), secret)} for secret in (0.1, 0.9)]

@@ -27,6 +27,7 @@ def model_weights(run):
     return np.concatenate([weights[name].ravel() for name in sorted(weights)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "dqn"])
 def test_a_recipe_learns_the_same_weights_in_other_units(train, algorithm):
     def weights(settings, **units):
@@ -41,6 +42,7 @@ def test_a_recipe_learns_the_same_weights_in_other_units(train, algorithm):
     assert np.abs(weights(plain, factor=1e-9, pay=1e-9) - weights(plain)).max() > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("normalizes", "learns"), [(True, True), (False, False)])
 def test_ppo_tells_1000_from_1001(train, normalizes, learns):
     env = functools.partial(Cue, shift=1000.0)
@@ -142,6 +144,7 @@ class Sign(gymnasium.Env):
         return self.obs, -1e5 if self.steps == 20 else float(action == (self.obs[0] > 0)), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "actors"), [("ppo", 2), ("a2c", 0), ("dqn", 0), ("bc", 0)])
 @pytest.mark.usefixtures("inline_workers")
 def test_a_task_is_learned_in_spite_of_a_bad_reading(train, algorithm, actors):

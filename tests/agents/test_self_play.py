@@ -66,6 +66,7 @@ def test_a_game_that_ends_before_the_first_turn_is_scored_and_not_learned_from(t
     assert totals(experience.episodes) == [(11, 1), (22, 1), (33, 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -87,6 +88,7 @@ def test_self_play_finds_the_winning_moves(train, algorithm, settings):
     assert [len(returns) for returns in against_random.agent_returns.values()] == [20, 20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [("impala", {}), ("reinforce", {"rollout_steps": 2}), ("a2c", {"memory": "gru"}), ("a3c", {"actors": 1})],
@@ -127,6 +129,7 @@ def test_the_rating_is_elos_and_the_pool_spans_the_run():
     assert [int(array) for key, array in pool.get_state().items() if "weight" in key] == [0, 8, 16]
 
 
+@pytest.mark.slow
 def test_the_pool_and_the_rating_survive_a_resume(train):
     run = train("a2c", Nim, steps=2_000, **SMALL)
     again = pa.resume(run.dir, quiet=True)
@@ -145,6 +148,7 @@ def test_the_earlier_policy_moves_in_its_share_of_games(train):
     assert rows and np.mean([one.opponent is not None for one in episodes]) == pytest.approx(0.3, abs=0.08)
 
 
+@pytest.mark.slow
 def test_against_a_fixed_player_the_learner_keeps_its_side(train):
     run = train("a2c", Nim, steps=300, fixed_agents={"a": "games:perfect_nim"}, **SMALL)
     assert "rating" not in run.summary and "mean_return/a" not in run.summary
@@ -228,6 +232,7 @@ def test_a_pool_may_begin_at_a_resume(train):
     assert pa.resume(run.dir, 12, opponent_pool=2, quiet=True).agent.pool.number == 1
 
 
+@pytest.mark.slow
 def test_eval_and_video_pit_a_run_against_another(train, tmp_path, capsys):
     def script(heap):
         return 0

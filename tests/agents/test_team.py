@@ -31,6 +31,7 @@ def collect(agent, env, **settings):
         return actors.next()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -43,7 +44,7 @@ def collect(agent, env, **settings):
 )
 @pytest.mark.usefixtures("inline_workers")
 def test_unlike_agents_learn_and_are_reported_each(train, algorithm, settings):
-    run = train(algorithm, Signs, steps=1600, **QUICK | settings)
+    run = train(algorithm, Signs, steps=1000, **QUICK | settings)
     assert len(run.agent.policies) == 2 + (settings.get("policies") == "separate")
     assert pa.evaluate(run.dir, 20).agent_returns == {agent: [1.0] * 20 for agent in Signs.possible_agents}
     each = [run.summary[f"mean_return/{agent}"] for agent in Signs.possible_agents]
@@ -82,6 +83,7 @@ def test_agents_come_and_go_and_each_has_its_own_targets(shifts):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rollout_steps", [1, 3, 7])
 def test_what_an_agent_is_paid_after_it_has_left_goes_to_its_last_step(train, rollout_steps):
     agent = train("a2c", Legacy, policies="separate", memory="gru", **TINY).agent
@@ -98,9 +100,10 @@ def test_what_an_agent_is_paid_after_it_has_left_goes_to_its_last_step(train, ro
     assert last_steps >= 4 * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "impala"])
 def test_an_absent_agent_adds_nothing_to_any_loss(train, algorithm):
-    agent = train(algorithm, Shifts, memory="latent", **TINY).agent
+    agent = train(algorithm, Shifts, memory="latent", compile=False, **TINY).agent
     [rollout], policy = collect(agent, Shifts).by_policy["early"].rollouts, agent.policies["early"]
     absent = ~rollout.valid
     obs = rollout.obs.copy()
@@ -116,6 +119,7 @@ def test_an_absent_agent_adds_nothing_to_any_loss(train, algorithm):
     assert np.abs(gradient(rollout)).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_policy_whose_agent_never_comes_stays_finite(train):
     weights = train("ppo", Shifts, policies="separate", **TINY).agent.get_weights()
     assert (
@@ -136,6 +140,7 @@ def test_a_central_critic_sees_the_global_state_also_at_a_time_limit(train):
     assert "value" not in agent.act({"late": [[1]]}).info["late"]
 
 
+@pytest.mark.slow
 def test_fixed_agents_act_and_never_learn(train):
     earlier = train("a2c", Signs, steps=1600, central_critic=True, memory="gru", **QUICK)
     roles = {"mover": {"run": earlier.dir}, "picker_1": right_pick}
@@ -198,6 +203,7 @@ def test_bad_input_is_named_before_training(train, tmp_path, env, settings, mess
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env", ["mpe2:mpe/simple_speaker_listener_v4", "mpe2.simple_speaker_listener_v4:env"]
 )

@@ -32,6 +32,7 @@ class Keeper(Counter):
         Keeper.last = kwargs
 
 
+@pytest.mark.slow
 def test_arguments_reach_the_environment_as_given_even_from_the_stored_config(train, tmp_path):
     kwargs = {"shape": (3, (4, [5])), "limit": math.inf, "pay": {1: -math.inf, (0, 1): None}, "mode": "off"}
     kwargs["prices"] = np.random.default_rng(0).normal(size=4500).tolist()
@@ -72,6 +73,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(VALUES)
 def test_what_is_written_is_read(tmp_path_factory, value):
@@ -117,6 +119,7 @@ def test_nested_merges_are_refused_before_they_unfold(tmp_path, stored):
     assert config_file.read(tmp_path / "a.yaml", stored)["env_kwargs"]["b"] == {"x": 1, "y": 2}
 
 
+@pytest.mark.slow
 def test_the_algorithm_in_any_case_gives_the_same_run_and_none_is_named(train, capsys):
     plain, odd = (train(name, Counter, **ONE_UPDATE) for name in ("ppo", " PPO "))
     assert same_weights(plain.agent.get_weights(), odd.agent.get_weights())

@@ -21,6 +21,7 @@ def test_a_recipes_learning_starts_is_capped(settings, starts):
     assert plan("sac", functools.partial(Cue, True), None, settings)[0].learner.learning_starts == starts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])
 def test_atari_rewards_are_scaled_and_clipped_only_on_request(algorithm):
     def clips_and_scales(**settings):

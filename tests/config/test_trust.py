@@ -47,6 +47,7 @@ def edit(run, **settings):
     path.write_text(config_file.dumps(config_file.read(path) | settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -71,6 +72,7 @@ def test_a_strangers_code_runs_only_if_it_is_trusted_or_named_again(train, hand_
     assert pa.evaluate(run, 1).returns  # The user has trained it now.
 
 
+@pytest.mark.slow
 def test_the_users_own_run_can_move_but_its_code_cannot_be_changed(train, hand_over, tmp_path):
     run = shutil.move(train("a2c", Counter, **TINY).dir, tmp_path / "moved")
     edit(run, steps=8, env_kwargs={"reward": 2.0})
@@ -85,6 +87,7 @@ def test_the_users_own_run_can_move_but_its_code_cannot_be_changed(train, hand_o
     assert "theirs" not in sys.modules and pa.evaluate(pa.load(run), 1, trust=True).returns == [6]
 
 
+@pytest.mark.slow
 def test_a_strangers_cluster_is_not_contacted(train, monkeypatch):
     run = train("a2c", "CartPole-v1", **TINY).dir
     edit(run, actors=1, cluster="127.0.0.1:9")
@@ -94,6 +97,7 @@ def test_a_strangers_cluster_is_not_contacted(train, monkeypatch):
     assert pa.evaluate(run, 1).returns and pa.resume(run, 8, actors=0, quiet=True).summary["steps"] == 8
 
 
+@pytest.mark.slow
 def test_frozen_and_scripted_agents_of_a_stranger(train, hand_over):
     source = train(
         "a2c", Signs, fixed_agents={"picker_0": "theirs:script"}, **TINY, entropy_schedule="theirs:schedule"
@@ -170,6 +174,7 @@ def with_account(api_key):
     return Counter()
 
 
+@pytest.mark.slow
 def test_a_secret_is_in_the_config_alone(train, tmp_path, capsys):
     secret = {"env_kwargs": {"api_key": "hunter2"}, "eval_env_kwargs": {"api_key": "hunter3"}}
     runs = [

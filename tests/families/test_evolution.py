@@ -34,6 +34,7 @@ def test_the_step_is_the_papers_sum_over_the_perturbed_weights():
     assert np.abs(gradient).min() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "learns"), [(0.1, True), (1e-9, False)])
 def test_it_learns_a_deterministic_policy(train, rate, learns):
     run = train("es", Target, steps=240, population=8, learning_rate=rate, hidden_sizes=[2])
@@ -74,6 +75,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train):
     )
 
 
+@pytest.mark.slow
 def test_a_worker_gets_the_weights_once_and_learns_what_this_process_does(train, monkeypatch):
     sent, request = [], WorkerProcess.request
     monkeypatch.setattr(WorkerProcess, "request", lambda link, one: sent.append(one) or request(link, one))

@@ -70,6 +70,7 @@ class Crowd(Shifts):
         return obs, *(dict.fromkeys(self.agents, one) for one in (0.0, False, False, {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fixed", "size"), [({}, 5537), ({"agent_0": "inactive"}, 10_519)])
 def test_a_row_grows_with_the_agents_and_the_memory_check_knows_it(train, monkeypatch, fixed, size):
     settings = SMALL | RAW | {"steps": 2, "rollout_steps": 1, "fixed_agents": fixed}
@@ -93,6 +94,7 @@ def test_each_memory_begins_with_its_own_agent(train):
         assert len(late) and np.allclose(late, features["recalled"].numpy()[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_losses_are_those_of_the_papers(train):
     agent = train("qmix", Shifts, steps=160, double=False, updates_per_step=0.1, **SMALL | RAW).agent
     batch, model, target = drawn(agent).map(to_tensor), agent.learner.model, agent.learner.target
@@ -157,6 +159,7 @@ class TwoStep(ParallelEnv):
         return dict.fromkeys(self.possible_agents, value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mixer", "expected"), [("qmix", 8), ("vdn", 7)])
 def test_only_a_mixing_network_solves_the_two_step_game(train, mixer, expected):
     settings = {
@@ -199,6 +202,7 @@ class Relay(ParallelEnv):
         return {"speaker": speaker, "mover": np.float32([self.word])}
 
 
+@pytest.mark.slow
 def test_maddpg_agrees_on_a_language_with_both_kinds_of_action(train):
     settings = {"updates_per_step": 0.25, "learning_rate": 0.01, "critic_hidden_sizes": [32, 32], "tau": 0.1}
     run = train("maddpg", Relay, steps=2400, **SMALL | settings)
@@ -206,6 +210,7 @@ def test_maddpg_agrees_on_a_language_with_both_kinds_of_action(train):
     assert abs(pa.evaluate(run.dir, 40, fixed_agents={"speaker": "random"}).mean_return) < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [("qmix", TwoStep, {"memory": "gru", "sequence_length": 2, "prioritized": True}), ("maddpg", Relay, {})],

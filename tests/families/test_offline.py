@@ -103,6 +103,7 @@ def mostly_low(request):
     return {"dataset": data, "env_kwargs": {"continuous": request.param}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "expected"), [("bc", 0.0), ("iql", 0.8), ("cql", 0.8)])
 def test_values_improve_on_the_data_and_cloning_does_not(train, mostly_low, algorithm, expected):
     own = {"conservative_coeff": 0.1} if algorithm == "cql" else {}
@@ -161,6 +162,7 @@ def pendulum(size=200):
     return {"observations": obs, "actions": np.tanh(obs[:, :1]), "rewards": obs[:, 1], **flags}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["iql", "cql"])
 def test_a_resume_is_exact_and_notices_other_data(train, algorithm):
     data, settings = pendulum(), SMALL | {"learning_rate_schedule": "constant"}
@@ -173,6 +175,7 @@ def test_a_resume_is_exact_and_notices_other_data(train, algorithm):
     np.testing.assert_equal(resumed.agent.get_weights(), whole.agent.get_weights())
 
 
+@pytest.mark.slow
 def test_any_spaces_can_be_cloned(train):
     cell = np.arange(60) % 3
     obs = {"camera": (cell[:, None, None] * np.full((12, 12), 100)).astype(np.uint8), "cell": cell}
@@ -210,6 +213,7 @@ def test_what_cannot_be_is_refused(train, algorithm, env, settings, message):
         train(algorithm, env, **{"dataset": pendulum()} | settings)
 
 
+@pytest.mark.slow
 def test_a_dataset_fills_a_replay_buffer_once(train, monkeypatch):
     monkeypatch.setattr("parl_agents.data.columns._BYTES_IN_A_CHUNK", 500)
     data, settings = pendulum(), {"learning_starts": 100, "n_step": 1, "updates_per_step": 0.25}
@@ -261,6 +265,7 @@ def test_a_clone_that_saw_too_few_states_is_refused(train):
         train("ppo", "FrozenLake-v1", init_from=cloned.dir)
 
 
+@pytest.mark.slow
 def test_ppo_keeps_a_cloned_policy(train, tmp_path):
     def balance(obs):
         return int(obs @ [0.1, 0.5, 10, 2] > 0)

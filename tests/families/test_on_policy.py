@@ -14,6 +14,7 @@ from parl_agents.models import DefaultModel
 ONE_UPDATE = {"steps": 16, "num_envs": 2, "rollout_steps": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "steps"),
     [("ppo", 15_000), ("impala", 40_000), ("a2c", 40_000), ("a3c", 40_000), ("reinforce", 40_000)],
@@ -23,12 +24,14 @@ def test_cartpole(train, algorithm, steps):
     assert pa.evaluate(run.dir).mean_return > 195  # Random play gives about 22.
 
 
+@pytest.mark.slow
 def test_ppo_balances_a_mujoco_pendulum(train):
     run = train("ppo", "InvertedPendulum-v5", steps=30_000, until_return=200)
     assert pa.evaluate(run.dir, episodes=3).mean_return > 200  # Random play gives about 5.
     assert 0 < json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["mean_scale"] < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "bootstraps"), [((False, True), True), ((True, False), False)])
 def test_a_time_limit_is_not_taken_for_the_end(train, ending, bootstraps):
     settings = {
@@ -83,6 +86,7 @@ def test_schedules_span_the_run(train):
     )
 
 
+@pytest.mark.slow
 def test_a2c_with_a_memory_records_no_loss_unless_asked(train, fast_paths):
     train("a2c", "CartPole-v1", memory="gru", **ONE_UPDATE)
     assert fast_paths.pop("graphs") == 1 + 8  # Acting.

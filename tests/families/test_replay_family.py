@@ -44,6 +44,7 @@ class Steady(Counter):
         return np.ones(1, np.float32), *super().step(action)[1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("terminated", "value"), [(True, 1), (False, 2)])
 @pytest.mark.parametrize(
     ("algorithm", "actions", "settings"),
@@ -66,12 +67,14 @@ def test_values_bootstrap_at_a_time_limit_and_only_there(
     np.testing.assert_allclose(values, value, atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg"])
 def test_lopsided_bounds_are_kept_and_their_corner_is_found(train, algorithm):
     agent = train(algorithm, Target, steps=500, **SMALL | {"learning_rate": 0.02}).agent
     np.testing.assert_allclose(agent.predict(np.zeros((1, 1)))[0] / [1, 12], Target.best / [1, 12], atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"prioritized": True, "dueling": False, "double": False}])
 def test_dqn_learns_cartpole(train, settings):
     run = train(
@@ -86,6 +89,7 @@ def test_dqn_learns_cartpole(train, settings):
     assert pa.evaluate(run.dir, 5).mean_return > 100
 
 
+@pytest.mark.slow
 def test_sac_brings_its_entropy_to_the_target(train):
     settings = SMALL | {"steps": 1500, "learning_rate": 1e-2, "minibatch_size": 256, "target_entropy": -1.0}
     settings |= RAW | {"entropy_coeff": 0.2, "policy_delay": 1}
@@ -130,6 +134,7 @@ def test_td3_moves_its_actor_and_its_targets_at_every_second_update():
         np.testing.assert_allclose(agent.alg.target.model.get_weights()[name], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env"), [("sac", "Pendulum-v1"), ("td3", "Pendulum-v1"), ("dqn", "CartPole-v1")]
 )
@@ -198,6 +203,7 @@ class ParlStyle(pa.Model):
         return self.shared.parameters() + self.critics.parameters()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "ddpg"])
 def test_a_parl_style_model_learns(train, algorithm):
     model = functools.partial(ParlStyle, kind=algorithm)
@@ -254,6 +260,7 @@ def last_metrics(run):
     return json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("inline_workers")
 def test_updates_go_by_steps_whatever_hosts_the_actors(train):
     settings = SMALL | {
@@ -267,6 +274,7 @@ def test_updates_go_by_steps_whatever_hosts_the_actors(train):
         assert last_metrics(train("sac", Target, **settings | way))["gradient_updates"] == 162
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observed", "settings"),
     [
@@ -287,6 +295,7 @@ def test_every_weight_learns_from_nested_observations(train, observed, settings)
     assert all((before[name] != after[name]).any() for name in before if name.endswith("weight"))
 
 
+@pytest.mark.slow
 def test_several_agents_learn_with_a_central_critic(train):
     settings = {"central_critic": True, "env_kwargs": {"continuous_actions": True}}
     run = train("ddpg", SPEAKER_LISTENER, steps=128, **SMALL | settings)

@@ -20,6 +20,7 @@ def normalizer(batches, space=NUMBERS):
     return preprocessing
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     rows=st.lists(st.integers(0, 4095), min_size=1, max_size=4),
@@ -89,6 +90,7 @@ class Crowd(gymnasium.Env):
         return self.obs, float(action), True, False, {}
 
 
+@pytest.mark.slow
 def test_all_slots_share_the_statistics_of_the_entities_that_are_present(train):
     agent = train("a2c", Crowd, steps=256, encoder="attention").agent
     moments = agent.preprocessing.observations.moments["obs/crowd"]

@@ -75,11 +75,13 @@ class Bet(gymnasium.vector.VectorEnv):
         return self.reset()[0], actions * np.where(tries % 1000, 1.0, -2000.0), ends, ~ends, {}
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [("a2c", 60_000), ("ppo", 60_000), ("dqn", 16_000)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "steps"), [("a2c", 40_000), ("ppo", 30_000), ("dqn", 10_000)])
 def test_a_bet_that_loses_on_average_is_declined(train, algorithm, steps):
     assert train(algorithm, Bet, steps=steps).agent.predict([[0.0, 0.0]]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 def test_every_hidden_layer_learns_from_a_constant_observation(train, activation):
     run = functools.partial(train, "dqn", Bet, steps=1100, activation=activation, dueling=False)

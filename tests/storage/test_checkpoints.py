@@ -27,6 +27,7 @@ class Tiring(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_the_newest_checkpoints_and_the_best_are_kept(train):
     run = train("a2c", Tiring, steps=120, checkpoint_seconds=0, keep_checkpoints=2, **TINY)
     assert names(run) == ["best-000000000060", "step-000000000108", "step-000000000120"]
@@ -68,6 +69,7 @@ def metric_steps(folder):
     return [line["steps"] for line in metrics(folder)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [(b'"episodes": 16', b'"episodes": 17'), (b"sha256", b"")])
 def test_a_damaged_checkpoint_and_what_was_logged_after_the_one_before_are_done_again(train, damage):
     run = train("a2c", Counter, steps=48, checkpoint_seconds=0, **TINY)

@@ -16,6 +16,7 @@ from parl_agents.storage import logs
 TINY = {"num_envs": 2, "rollout_steps": 6}
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_the_logs_is_reported_and_the_run_goes_on_later(train, tmp_path, monkeypatch):
     run = train("a2c", Counter, steps=24, **TINY)
 

@@ -23,6 +23,12 @@ from parl_agents.config import config_file
 DATA = ROOT / "tests" / "stored"
 
 
+def without_graphs(run):
+    """Return `compile=False` for a run with a memory, whose graph would take seconds to record."""
+    return {} if config_file.read(run / "config.yaml").get("memory") in (None, "none") else {"compile": False}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stored",
     sorted(path.parent for path in DATA.glob("format-[12]/*/config.yaml")),
@@ -50,7 +56,7 @@ def test_a_stored_run_resumes_with_its_optimizer(stored, tmp_path, skip_without_
         else:
             np.testing.assert_array_equal(state[key], array)
     before = summary(stored)
-    after = pa.resume(folder, before["steps"] + 1, quiet=True).summary
+    after = pa.resume(folder, before["steps"] + 1, quiet=True, **without_graphs(stored)).summary
     assert after["steps"] > before["steps"] and after["updates"] == before["updates"] + 1
     assert (folder / "episodes.csv").read_text().startswith((stored / "episodes.csv").read_text())
 
@@ -82,6 +88,7 @@ def assert_close(found, expected):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_3_acts_as_it_did(format_3):
     """The last observations lie far outside the range of training."""
     stored, expected, given = format_3
@@ -95,6 +102,7 @@ def test_a_run_of_format_3_acts_as_it_did(format_3):
     assert pa.evaluate(stored, 2, **given).returns == pytest.approx(expected["returns"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_3_resumes_with_its_optimizer_and_buffer(format_3, tmp_path, caplog):
     stored, expected, given = format_3
     folder = shutil.copytree(stored, tmp_path / "run")
@@ -111,7 +119,7 @@ def test_a_run_of_format_3_resumes_with_its_optimizer_and_buffer(format_3, tmp_p
         assert rewards.sum() == pytest.approx(held["reward_sum"])
         if held["priority_sum"]:
             assert buffer.get_priorities().sum() == pytest.approx(held["priority_sum"])
-    after = pa.resume(folder, run.summary["steps"] + 1, quiet=True, **given).summary
+    after = pa.resume(folder, run.summary["steps"] + 1, quiet=True, **given, **without_graphs(stored)).summary
     assert after["updates"] > expected["updates"] and "replay buffer" not in caplog.text
 
 
@@ -166,6 +174,7 @@ def test_without_unit_invariant_rewards_are_divided_as_they_were(name):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "was_invariant"), [("ppo", True), ("lstm", False)])
 def test_older_checkpoints_give_the_same_policy_after_a_resume_has_rewritten_the_config(
     tmp_path, name, was_invariant
@@ -178,7 +187,7 @@ def test_older_checkpoints_give_the_same_policy_after_a_resume_has_rewritten_the
         assert (moments.mean, moments.variance) == stored_statistics(stored, "preprocessing/return")
     [old] = folder.glob("checkpoints/step-*")
     for _ in range(2):  # The second resume starts from a config that no longer has the setting.
-        pa.resume(folder, summary(folder)["steps"] + 1, keep_checkpoints=3, quiet=True)
+        pa.resume(folder, summary(folder)["steps"] + 1, keep_checkpoints=3, compile=False, quiet=True)
     assert "unit_invariant" not in config_file.read(folder / "config.yaml")
     for path in set(folder.glob("checkpoints/*")) - {old}:
         shutil.rmtree(path)
@@ -219,8 +228,9 @@ def test_stored_runs_of_format_2_play_as_they_did(name, returns, skip_without_pa
     assert found == pytest.approx(returns, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stored_run_takes_up_its_episodes(tmp_path, caplog):
-    pa.resume(shutil.copytree(DATA / "format-2" / "latent", tmp_path / "run"), 100, quiet=True)
+    pa.resume(shutil.copytree(DATA / "format-2" / "latent", tmp_path / "run"), 100, compile=False, quiet=True)
     assert "cannot be brought back" not in caplog.text
 
 

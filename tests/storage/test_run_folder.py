@@ -52,6 +52,7 @@ def test_a_run_is_never_overwritten(train):
     assert before == {path: path.read_bytes() for path in run.dir.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_and_a_killed_run_goes_on(tmp_path, capsys):
     out = tmp_path / "rün 1"
     settings = ["--set", "checkpoint_seconds=0", "--set", "num_envs=2", "--set", "rollout_steps=6"]
@@ -123,6 +124,7 @@ FORKING = """
 """
 
 
+@pytest.mark.slow
 def test_the_lock_holds_when_a_callback_copies_the_folder(train, tmp_path):
     def copy(_):
         shutil.copytree(tmp_path / "run0", tmp_path / "copy")
@@ -133,6 +135,7 @@ def test_the_lock_holds_when_a_callback_copies_the_folder(train, tmp_path):
     assert train("a2c", Counter, callback=copy, **TINY).summary["status"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_forked_helper_does_not_keep_the_lock_of_a_killed_run(tmp_path):
     command = [sys.executable, "-c", LOCKER + FORKING, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as learner:

@@ -27,6 +27,7 @@ def test_evaluation_during_training_is_on_the_held_out_data(train, env):
     assert pa.evaluate(run.agent, 1).returns == [6]
 
 
+@pytest.mark.slow
 def test_evaluate_and_eval_take_the_held_out_data_unless_told_otherwise(train, capsys):
     run = train("a2c", Shop, steps=4, eval_every=4, eval_env_kwargs={"price": 3}, **ONE_ENV)
     for subject in (run, run.dir, run.agent, pa.load(run.dir)):

@@ -12,6 +12,7 @@ TINY = {"num_envs": 2, "rollout_steps": 6}
 ONE_ENV = {"num_envs": 1, "rollout_steps": 4, "hidden_sizes": [8]}
 
 
+@pytest.mark.slow
 def test_an_array_in_a_call_is_kept_and_what_cannot_be_kept_is_refused(train):
     goal, seen = np.float32([[1, 2], [3, 4]]).T, []
     run = train(
@@ -46,6 +47,7 @@ def test_what_a_callback_draws_is_not_drawn_again_after_a_resume(train, tmp_path
     assert len(set(drawn)) == 3
 
 
+@pytest.mark.slow
 def test_a_number_that_a_callback_adds_is_never_dropped(train):
     def add(update):
         if update.steps % 12 == 0:
@@ -96,6 +98,7 @@ def test_a_resume_repeats_the_call_for_each_attribute(train):
     )
 
 
+@pytest.mark.slow
 def test_a_call_with_an_array_is_repeated_on_resume(train):
     run = train(
         "a2c", Shop, steps=4, callback=lambda update: not update.call("set_price", np.full(1, 3)), **ONE_ENV

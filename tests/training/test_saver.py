@@ -31,6 +31,7 @@ def metric_steps(folder):
 REPLAY = {"learning_starts": 60, "buffer_size": 130, "minibatch_size": 32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [
@@ -70,6 +71,7 @@ class Drifting(Counter):
         return obs + time.perf_counter() % 1, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Drifting, "PongNoFrameskip-v4"])
 def test_episodes_that_cannot_be_brought_back_begin_anew_and_the_run_says_so(train, caplog, env):
     frames = {} if env is Drifting else {"frame_normalization": "scale"}
@@ -93,6 +95,7 @@ def preferring(action):
     return callback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "reward"),
     [
@@ -114,6 +117,7 @@ def test_the_old_best_is_scored_again_when_the_measure_changes(train, before, af
     assert best.exists() and best.with_name(f"former-{best.name}").exists()
 
 
+@pytest.mark.slow
 def test_a_best_of_format_2_is_scored_again_and_then_outdone(train):
     def best():
         return int(next(folder.glob("checkpoints/best-*")).name.partition("-")[2])
@@ -131,6 +135,7 @@ def test_a_best_of_format_2_is_scored_again_and_then_outdone(train):
         pa.load(folder, best=True)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_scored_again_on_other_held_out_data(train):
     run = train("a2c", Shop, steps=4, eval_every=4, eval_env_kwargs={"price": 3}, **ONE_ENV)
     pa.resume(run.dir, 8, quiet=True)

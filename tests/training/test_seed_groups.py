@@ -1,5 +1,6 @@
 """A group of seeds can be interrupted and resumed, and bad input leaves nothing behind."""
 
+import pytest
 from run_files import files, summary
 from toys import Interrupting, same_weights
 
@@ -9,6 +10,7 @@ from parl_agents.cli import main
 FLAGS = ["--actors", "0", "--set", "num_envs=2", "--set", "rollout_steps=6"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_group_of_seeds_is_finished_by_resume(tmp_path, capsys):
     arguments = ["train", "a2c", "toys:Counter", "--seeds", "3,10,11", "--steps", "99", *FLAGS]
     arguments += ["--set", "wrappers=[toys:Interrupting]", "--until-return", "3"]

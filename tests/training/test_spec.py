@@ -18,6 +18,7 @@ ONE_UPDATE = {"steps": 16, "num_envs": 2, "rollout_steps": 8}
 PAYING = ONE_UPDATE | {"env_kwargs": {"reward": 100.0}}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("inline_workers")
 def test_a_higher_total_stretches_the_schedule_and_other_actors_may_take_over(train):
     run = train("a2c", Counter, steps=24, learning_rate=0.1, **TINY)
@@ -34,6 +35,7 @@ def test_a_higher_total_stretches_the_schedule_and_other_actors_may_take_over(tr
     assert "steps: 48\n" in (run.dir / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"minutes": 1e-9}, {"until_return": 3}])
 def test_an_early_stop_that_was_reached_is_lifted(train, limit):
     run = train("a2c", Counter, steps=120, **TINY | limit)

@@ -44,12 +44,14 @@ train("second")
 """
 
 
+@pytest.mark.slow
 def test_the_first_run_of_a_process_may_be_in_a_thread(tmp_path):
     done = subprocess.run([sys.executable, "-c", IN_A_THREAD], cwd=tmp_path, capture_output=True, text=True)
     first, second = done.stderr.splitlines()[-2:]
     assert done.returncode == 0 and float(first) == float(second)
 
 
+@pytest.mark.slow
 def test_a_parl_that_was_imported_first_gets_paddles_classes(tmp_path):
     pytest.importorskip("parl")
     program = "import parl, parl_agents; print(parl.Model.__module__, parl.algorithms.A2C.__name__)"

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from run_files import episode_rows, episodes, metrics
@@ -43,6 +44,7 @@ class Duel(ParallelEnv):
         )
 
 
+@pytest.mark.slow
 def test_a_zero_sum_game_against_a_fixed_agent_is_scored_by_those_who_learn(train, capsys):
     settings = {"fixed_agents": {"rival": "inactive"}, "steps": 2400, "learning_rate": 0.03} | TINY
     run = train("a2c", Duel, until_return=2, quiet=False, **settings)
@@ -55,6 +57,7 @@ def test_a_zero_sum_game_against_a_fixed_agent_is_scored_by_those_who_learn(trai
     assert json.loads((run.dir / "metrics.jsonl").read_text().splitlines()[-1])["eval_return"] == 2
 
 
+@pytest.mark.slow
 def test_metrics_from_info_reach_every_log(train, tmp_path, capsys):
     seen = []
     run = train(
@@ -88,6 +91,7 @@ def test_episodes_before_the_first_success_count_as_failures(train):
     assert train("a2c", Shop, steps=8, **ONE_ENV).summary["success_rate"] == 0.25
 
 
+@pytest.mark.slow
 def test_a_resumed_run_can_log_more(train):
     run = train("a2c", Shop, steps=4, **ONE_ENV)
     pa.resume(run.dir, 8, log_info=["price"], quiet=True)

@@ -78,6 +78,7 @@ class Quitting(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("actors", ["0", "1"])
 def test_an_environment_that_exits_fails_the_run_with_a_checkpoint(tmp_path, capsys, actors):
     arguments = ["train", "a2c", f"{__name__}:Quitting", "--out", str(tmp_path), *FLAGS, "--actors", actors]

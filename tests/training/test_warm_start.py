@@ -44,6 +44,7 @@ def starting_weights(train, source, **given):
     return run.agent.get_weights()
 
 
+@pytest.mark.slow
 def test_init_from_takes_a_file_or_a_checkpoint(train, tmp_path, caplog):
     run = train("a2c", Counter, steps=96, model=Linear, learning_rate=0.1, **TINY)
     run.agent.save(tmp_path / "agent.pdparams")
@@ -86,6 +87,7 @@ def logits(agent):
     return agent.act(OBS).info["dist_params"]["logits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [{"activation": "relu", "hidden_sizes": [8]}, {"memory": "gru"}])
 def test_init_from_takes_the_network_and_the_normalisers(train, tmp_path, caplog, network):
     first = train("ppo", "CartPole-v1", steps=3000, epochs=1, observation_scale=0.5, compile=False, **network)
@@ -99,6 +101,7 @@ def test_init_from_takes_the_network_and_the_normalisers(train, tmp_path, caplog
     np.testing.assert_array_equal(logits(agent), logits(first.agent))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalizes", [False, True])
 def test_bare_arrays_bring_the_normalisers_that_they_have(train, tmp_path, normalizes):
     first = train("a2c", "CartPole-v1", steps=2000, normalize_observations=normalizes)
@@ -114,6 +117,7 @@ def test_another_activation_is_refused(train):
         train("a2c", Counter, init_from=first.dir, activation="tanh")
 
 
+@pytest.mark.slow
 def test_the_statistics_of_another_game_are_not_taken_over(train, caplog):
     settings = {"steps": 32, "num_envs": 2, "rollout_steps": 16, "actors": 0, "frame_normalization": "scale"}
     first = train("ppo", "ALE/Qbert-v5", **settings)

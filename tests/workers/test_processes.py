@@ -43,6 +43,7 @@ def test_a_channel_carries_growing_messages_that_stay_the_receivers(shared):
     receiver.close()
 
 
+@pytest.mark.slow
 def test_no_port_is_open_and_a_hung_worker_ends_with_a_killed_learner(tmp_path):
     learner = start_cli(
         "train",
@@ -97,6 +98,7 @@ def assert_ended(note):
         raise
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_leaves_no_child(train, tmp_path):
     kwargs = {"fault": "dies", "note": str(tmp_path / "note")}
     with pytest.raises(pa.TrainingError, match="status 9"):
@@ -104,6 +106,7 @@ def test_a_worker_that_dies_leaves_no_child(train, tmp_path):
     assert_ended(tmp_path / "note")
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stuck_in_c_ends_with_its_killed_learner(tmp_path):
     (tmp_path / "stuck.json").write_text(json.dumps({"env_kwargs": {"fault": "stuck", "note": "note"}}))
     arguments = ["a2c", f"{__name__}:WithChild", "--config", "stuck.json", *FLAGS, "--actors", 1]
