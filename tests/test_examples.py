@@ -19,7 +19,11 @@ from toys import ROOT
 def test_a_script_trains(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [script, "--steps", "1000", "--save", "weights"])
-    runpy.run_path(str(ROOT / script), run_name="__main__")
+    monkeypatch.syspath_prepend((ROOT / script).parent)
+    try:
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    finally:
+        sys.modules.pop("model", None)  # The Atari scripts import their neighbour of this name.
     assert int(capsys.readouterr().out.split()[0]) >= 1000
     weights = paddle.load(str(tmp_path / "weights"), return_numpy=True)
     assert all(

@@ -162,7 +162,7 @@ def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, fast_paths, a
 
 
 def test_sac_on_two_threads_repeats_from_its_seed(train, monkeypatch):
-    monkeypatch.setattr("parl_agents.backend.threads.cores", lambda: 2)
+    monkeypatch.setattr("parl_agents.backend.process.cores", lambda: 2)
     settings = {"steps": 192, "learning_starts": 112, "hidden_sizes": [256, 256]}
     assert same_weights(*(train("sac", "Pendulum-v1", **settings).agent.get_weights() for _ in range(2)))
 
