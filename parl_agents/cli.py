@@ -82,6 +82,7 @@ def _train(arguments: argparse.Namespace) -> None:
 def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yield the settings of a new run. An error about one from the config file then names the file."""
     from parl_agents.config import config_file
+    from parl_agents.storage import migrations
     from parl_agents.storage.run_folder import RunFolder
     from parl_agents.storage.stored_run import StoredRun
 
@@ -90,7 +91,11 @@ def _new_settings(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         file = Path(arguments.config).absolute()
         folder = RunFolder(file.parent)
         is_of_run = file == folder.config and (folder.checkpoints.exist() or folder.metrics.exists())
-        from_file = StoredRun(folder).settings if is_of_run else config_file.read(arguments.config)
+        from_file = (
+            StoredRun(folder).settings
+            if is_of_run
+            else migrations.settings(config_file.read(arguments.config))
+        )
     settings = _settings(arguments, from_file, *_NAMING_FLAGS)
     if is_of_run:
         _check_trust(arguments, folder.root, from_file, settings)

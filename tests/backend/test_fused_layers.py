@@ -51,7 +51,9 @@ def assert_same_values_and_gradients(fast, stock, x, fused=True):
 @pytest.mark.parametrize("folding", [False, True])
 def test_convolution(shape, kernel, stride, padding, relu, folding, monkeypatch):
     monkeypatch.setattr(dnnl, "has_avx512", lambda: folding)
-    monkeypatch.setattr(layers.FusedPass, "_shelf", layers._PlanCache())  # No plan of the other kind is reused.
+    monkeypatch.setattr(
+        layers.FusedPass, "_shelf", layers._PlanCache()
+    )  # No plan of the other kind is reused.
     fast = Conv2D(shape[1], 6, kernel, stride, padding, relu=relu)
     fast.bias.set_value(paddle.randn([6]))
     stock = nn.Conv2D(shape[1], 6, kernel, stride, padding)
