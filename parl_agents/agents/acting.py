@@ -225,6 +225,16 @@ class ActingAgent(LearningAgent):
 
     def learn_from(self, experience: Experience) -> dict[str, float]:
         """Hand the experience to the algorithm, within `update`. By default its `batches` go as they are."""
+        if experience.rollouts:
+            raise InputError(
+                f"The actors give rollouts, and {type(self).__name__} only hands on batches. Subclass it, "
+                "override learn_from(experience), and name that class as the family's agent_class."
+            )
+        if not experience.statistics and self.preprocessing.unfitted():
+            raise InputError(
+                "The normalisers would stay empty, as this source's experience has no statistics. Set "
+                "normalize_observations=false and scale_rewards=false, or fit them in your own learn_from."
+            )
         return self.alg.update(experience.batches) if experience.batches else {}
 
     def _forget_gradients(self) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 import paddle
 
 from parl_agents._nests import Nest
-from parl_agents._references import resolved
+from parl_agents._references import resolve, resolved
+from parl_agents.agents.preprocessing import PREFIX
 from parl_agents.core.bases import Agent
 from parl_agents.core.weights import Weights
 from parl_agents.data.rollout import Experience, Step
@@ -80,15 +81,19 @@ class LearningAgent(Agent):
 
     def save(self, save_path: str | os.PathLike[str], model: paddle.nn.Layer | None = None) -> None:
         """Write the weights, or those of `model`. A run's agent adds the settings that `init_from` needs."""
-        if model is not None or self.config is None:
+        weights = self.get_weights()
+        if model is not None or not (self.config or any(PREFIX in name for name in weights)):
             return super().save(save_path, model)
-        settings = np.frombuffer(json.dumps(policy_settings(self.config.flat())).encode(), np.uint8)
-        paddle.save(self.get_weights() | {SETTINGS: settings}, os.fspath(save_path))
+        settings = json.dumps(policy_settings(self.config.flat()) if self.config else {})
+        paddle.save(weights | {SETTINGS: np.frombuffer(settings.encode(), np.uint8)}, os.fspath(save_path))
 
-    def _check_saved(self, weights: Weights, path: str) -> None:
+    def _from_saved(self, weights: Weights, path: str) -> Weights:
         """Refuse weights that were learned with settings that make them another policy here."""
         if self.config and SETTINGS in weights:
             check_alike(json.loads(weights[SETTINGS].tobytes()), self.config.flat(), path)
+        # In earlier releases, an agent that was wired by hand was not unit-invariant.
+        migrate = resolve("parl_agents.storage.migrations:saved_weights")
+        return migrate(weights, path, None if self.config else False)
 
     def update(self, experience: Experience) -> dict[str, float]:
         """Learn from what actors collected, and return the metrics."""

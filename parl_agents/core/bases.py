@@ -162,13 +162,13 @@ class Agent(_AgentBase):
         """Load what `save` wrote, here or in PARL. Only arrays are read, so the file can run no code."""
         weights = read_weights(save_path)
         if model is None:
-            self._check_saved(weights, os.fspath(save_path))
-            self.set_weights(weights)
+            self.set_weights(self._from_saved(weights, os.fspath(save_path)))
         else:
             set_weights(model, weights)
 
-    def _check_saved(self, weights: Weights, path: str) -> None:
-        """Let a subclass reject the arrays that `restore` has read from `path`, before any is loaded."""
+    def _from_saved(self, weights: Weights, path: str) -> Weights:
+        """Let a subclass convert or refuse the arrays that `restore` has read, before any is loaded."""
+        return weights
 
     def save_inference_model(
         self,

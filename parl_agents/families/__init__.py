@@ -5,7 +5,7 @@ until it builds an agent, so that bad settings are refused at once.
 """
 
 from parl_agents.actors.base import Source
-from parl_agents.data.rollout import Experience
+from parl_agents.data.rollout import Episode, Experience
 from parl_agents.families.base import Family, SourceSpec
 from parl_agents.families.evolution import EvolutionFamily
 from parl_agents.families.joint import JointFamily
@@ -14,6 +14,7 @@ from parl_agents.families.on_policy import OnPolicyFamily
 from parl_agents.families.replay import ReplayFamily
 
 __all__ = [
+    "Episode",
     "EvolutionFamily",
     "Experience",
     "Family",

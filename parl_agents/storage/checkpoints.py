@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 import shutil
 import warnings
@@ -177,7 +178,7 @@ def _checksum(state: Any) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
-_ARRAY = "$array"
+_ARRAY, _FLOAT = "$array", "$float"
 
 
 def split_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -190,17 +191,26 @@ def split_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(tree, (np.ndarray, np.generic)):
         arrays[name := str(len(arrays))] = np.array(tree, order="C")
         return {_ARRAY: name}
-    if isinstance(tree, Mapping):
+    if isinstance(tree, float) and not math.isfinite(tree):
+        return {_FLOAT: str(tree)}
+    if isinstance(tree, Mapping) and all(isinstance(key, str) for key in tree):
         return {key: split_arrays(part, arrays) for key, part in tree.items()}
-    return [split_arrays(part, arrays) for part in tree] if isinstance(tree, (list, tuple)) else tree
+    if isinstance(tree, (list, tuple)):
+        return [split_arrays(part, arrays) for part in tree]
+    if tree is None or isinstance(tree, (int, float, str)):
+        return tree
+    raise InputError(
+        f"A checkpoint cannot keep the {type(tree).__name__} in a snapshot. Use arrays, numbers, text, None, "
+        "lists, and dicts whose keys are text."
+    )
 
 
 def join_arrays(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     """Undo `split_arrays`."""
+    if isinstance(tree, dict) and _ARRAY in tree:
+        return arrays[tree[_ARRAY]]
+    if isinstance(tree, dict) and _FLOAT in tree:
+        return float(tree[_FLOAT])
     if isinstance(tree, dict):
-        return (
-            arrays[tree[_ARRAY]]
-            if _ARRAY in tree
-            else {key: join_arrays(part, arrays) for key, part in tree.items()}
-        )
+        return {key: join_arrays(part, arrays) for key, part in tree.items()}
     return [join_arrays(part, arrays) for part in tree] if isinstance(tree, list) else tree

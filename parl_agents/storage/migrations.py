@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import json
+import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ from typing import Any
 import numpy as np
 
 from parl_agents._files import write_atomic
+from parl_agents.errors import InputError
+from parl_agents.settings.models import SETTINGS
 from parl_agents.settings.other_names import RETIRED
 from parl_agents.storage.checkpoints import FORMAT_VERSION, Checkpoint
 from parl_agents.storage.run_folder import RunFolder
@@ -59,7 +62,7 @@ def ignored_critic_only(flat: Mapping[str, Any], folder: RunFolder) -> bool:
     return True
 
 
-# Checkpoints.
+# Checkpoints, and files of weights.
 
 
 def checkpoint(old: Checkpoint, folder: RunFolder, stored: Mapping[str, Any]) -> Checkpoint:
@@ -79,6 +82,37 @@ def checkpoint(old: Checkpoint, folder: RunFolder, stored: Mapping[str, Any]) ->
         for file, content in old.arrays.items()
     }
     return Checkpoint(arrays, state)
+
+
+def saved_weights(weights: _Arrays, source: object, unit_invariant: bool | None = None) -> _Arrays:
+    """Return the weights of a file of `agent.save`, which up to 0.4.0 did not say how it normalised.
+
+    Without `unit_invariant`, refuse such a file if the two ways would give different policies.
+    """
+    if SETTINGS in weights:
+        return weights
+    if unit_invariant is not None:
+        return _with_new_normalizers(weights, {"unit_invariant": unit_invariant}, {})
+    for name, variance in weights.items():
+        if re.search("preprocessing/obs.*/variance$", name):
+            resolved = (np.finfo(np.float32).eps * weights[name.removesuffix("variance") + "mean"]) ** 2
+            if ((variance > resolved) & (variance < 1e-5)).any():
+                raise InputError(
+                    f"{source} is from an earlier release, and does not say how it scaled observations that "
+                    "hardly vary. Use its run's folder. Or convert a file once, with the unit_invariant that "
+                    "it had: parl_agents.storage.migrations.upgrade_file(OLD, NEW, unit_invariant)."
+                )
+    return weights
+
+
+def upgrade_file(old: str | os.PathLike[str], new: str | os.PathLike[str], unit_invariant: bool) -> None:
+    """Write an earlier release's file of `agent.save` anew, given the setting that it was trained with."""
+    import paddle
+
+    from parl_agents.core.weights import read_weights
+
+    weights = saved_weights(read_weights(old), old, unit_invariant)
+    paddle.save({SETTINGS: np.frombuffer(b"{}", np.uint8)} | weights, os.fspath(new))
 
 
 def _with_new_normalizers(

@@ -46,6 +46,7 @@ class Saver:
         self._best: Checkpoint | None = None
         self._saved_steps, self._saved_seconds = self.stats.steps or None, self.stats.seconds
         self.mark_position()
+        split_arrays(self._position["actors"], {})  # What cannot be saved is refused before training.
 
     def keep_if_best(self, score: float | None) -> None:
         """Keep the present weights if their `score` is known, and is the best so far."""
@@ -129,7 +130,7 @@ def restore_position(source: Source, checkpoint: Checkpoint) -> bool:
     if "position" not in checkpoint.state:  # Format 1.
         return False
     position = join_arrays(checkpoint.state["position"], checkpoint.arrays["position"])
-    goes_on = source.restore(position["actors"])
+    goes_on = source.restore(position["actors"]) is not False
     _restore_random_streams(position["streams"])
     return goes_on
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from parl_agents._runtime import seed_everything, streams_preserved, without_collector
 from parl_agents._signals import exit_as_error
+from parl_agents.actors.base import Actors
 from parl_agents.cluster.xparl import check_master
 from parl_agents.config import config_file, edits, env_counts, policy_mapping
 from parl_agents.envs.environment import Environment, Stream
@@ -69,6 +70,10 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
                 agent, SourceSpec(config, spec.environment, factory, spec.dataset, stats.steps, seed)
             )
         stack.callback(exit_as_error()(source.close))
+        if config.actors.actors and not isinstance(source, Actors):
+            raise InputError(
+                f"{config.algorithm} has its own source of experience, and no actors. Set actors=0."
+            )
         stack.enter_context(folder.claimed())
         _write_config(spec, factory, stats.steps)
         buffers = ReplayFiles(folder.root, agent.buffers)

@@ -24,7 +24,7 @@ from parl_agents.preprocessors.observations import FLOAT64
 from parl_agents.preprocessors.rewards import RETURN, REWARD
 from parl_agents.settings.groups import AgentSettings
 from parl_agents.settings.models import OF_THE_FRAMES, SETTINGS, check_alike, policy_settings
-from parl_agents.storage import checkpoints
+from parl_agents.storage import checkpoints, migrations
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import cloned
 
@@ -52,16 +52,16 @@ class WarmStart:
         folder = path.parent if run and path.name == "weights.safetensors" else path
         if folder.is_dir():
             checkpoint = run.checkpoint_in(folder) if run else checkpoints.read_from(folder)
-            return WarmStart(
-                path, checkpoint.arrays["weights"], checkpoint.state, run.settings if run else None
-            )
+            weights = checkpoint.arrays["weights"]
+            if checkpoint.version < checkpoints.FORMAT_VERSION:  # It was copied out of its run.
+                weights = migrations.saved_weights(weights, path)
+            return WarmStart(path, weights, checkpoint.state, run.settings if run else None)
         from parl_agents.core.weights import read_weights  # It loads Paddle.
 
         try:
-            is_safetensors = path.suffix == ".safetensors"
-            return WarmStart(
-                path, safetensors.numpy.load_file(path) if is_safetensors else read_weights(path)
-            )
+            if path.suffix == ".safetensors":
+                return WarmStart(path, safetensors.numpy.load_file(path))
+            return WarmStart(path, migrations.saved_weights(read_weights(path), "the file"))
         except (InputError, safetensors.SafetensorError) as error:
             raise InputError(f"Cannot start from {path} (init_from): {error}") from None
 
@@ -98,8 +98,9 @@ class WarmStart:
         """Return what is known of the source's settings, and whether that is all of them."""
         if settings := self.run_settings or self.state.get("policy_settings"):
             return settings, True
-        if SETTINGS in (weights := self.weights):
-            return json.loads(weights[SETTINGS].tobytes()), True
+        weights = self.weights
+        if SETTINGS in weights and (settings := json.loads(weights[SETTINGS].tobytes())):
+            return settings, True
         # Bare arrays show which normalisers they had.
         means = [one for name, one in weights.items() if re.search("preprocessing/obs.*/mean$", name)]
         is_frame = [bool(spaces.image_shape(Box(0, 1, one.shape))) for one in means]

@@ -58,7 +58,7 @@ def test_other_files_are_refused(tmp_path, data):
 
 def test_a_subclass_checks_the_arrays_before_any_is_restored(tmp_path):
     class Picky(pa.Agent):
-        def _check_saved(self, weights, path):
+        def _from_saved(self, weights, path):
             raise pa.InputError(f"{path} has {sorted(weights)}")
 
     pa.Agent(pa.Algorithm(paddle.nn.Linear(1, 1))).save(path := tmp_path / "weights")

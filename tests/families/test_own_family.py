@@ -15,6 +15,7 @@ from parl_agents import settings
 from parl_agents._references import resolved
 from parl_agents.cli import main
 from parl_agents.config import recipes
+from parl_agents.families import Family
 
 LIKELIHOOD = """
 from parl_agents.algorithms import Offline
@@ -72,10 +73,36 @@ def test_it_trains_resumes_exactly_and_is_evaluated(taught, train, tmp_path, cap
     assert float(re.search(r"return ([\d.]+) \+-", capsys.readouterr().out)[1]) > 100
 
 
-def test_it_checks_its_own_settings_before_anything_is_written(taught, train, tmp_path):
-    with pytest.raises(pa.InputError, match="takes the place of actors"):
-        train(taught.Distil, "CartPole-v1", actors=1)
+@pytest.mark.parametrize(
+    ("env", "given", "message"),
+    [
+        ("Acrobot-v1", {}, "needs observations of four numbers"),
+        ("CartPole-v1", {"actors": 1}, "own source of experience, and no actors"),
+    ],
+)
+def test_its_settings_are_checked_before_anything_is_written(taught, train, tmp_path, env, given, message):
+    with pytest.raises(pa.InputError, match=message):
+        train(taught.Distil, env, **given)
     assert not list(tmp_path.iterdir())
+
+
+def test_what_would_silently_learn_nothing_is_refused(taught, train, monkeypatch):
+    with pytest.raises(pa.InputError, match="normalisers would stay empty"):
+        train(taught.Distil, "CartPole-v1", normalize_observations=True)
+    monkeypatch.setattr(taught.Distil, "family", Family)
+    with pytest.raises(pa.InputError, match="override learn_from"):
+        train(taught.Distil, "CartPole-v1", rollout_steps=2)
+
+
+def test_a_snapshot_comes_back_or_is_refused_before_training(taught, train, monkeypatch, caplog):
+    restored, snapshot = [], {"best": -np.inf, "counts": [1, None, "a"]}
+    monkeypatch.setattr(taught.Teacher, "snapshot", lambda _: snapshot)
+    monkeypatch.setattr(taught.Teacher, "restore", lambda _, one: restored.append(one))
+    pa.resume(train(taught.Distil, "CartPole-v1", steps=64).dir, 128, quiet=True)
+    assert restored == [snapshot] and "episodes" not in caplog.text
+    snapshot["counts"] = {3: 1}
+    with pytest.raises(pa.InputError, match="keys are text"):
+        train(taught.Distil, "CartPole-v1", callback=pytest.fail)
 
 
 @pytest.mark.parametrize("name", recipes.algorithms())

@@ -18,7 +18,9 @@ from toys import (
 import parl_agents as pa
 from parl_agents import _nests as nests
 from parl_agents._spaces import as_nest
+from parl_agents.agents import PolicyAgent
 from parl_agents.config import config_file
+from parl_agents.storage import migrations
 
 DATA = ROOT / "tests" / "stored"
 
@@ -238,3 +240,30 @@ def test_a_stored_run_takes_up_its_episodes(tmp_path, caplog):
 def test_a_stored_buffer_is_taken_up(tmp_path, caplog, name, updates):
     run = pa.resume(shutil.copytree(DATA / "format-2" / name, tmp_path / "run"), 192, quiet=True)
     assert run.agent.alg.updates == updates and "replay buffer" not in caplog.text
+
+
+def test_a_file_of_an_earlier_release_keeps_its_scale_of_a_number_that_hardly_varies(train, tmp_path):
+    run = train("a2c", "Pendulum-v1", steps=1, num_envs=2, rollout_steps=4)
+    old, variance = run.agent.get_weights(), np.array([1.0, 1e-12, 4.0])
+    old |= {"preprocessing/obs/mean": np.zeros(3), "preprocessing/obs/variance": variance}
+    del old["preprocessing/reward/largest"]
+    paddle.save(old, path := str(tmp_path / "old"))
+    obs, both = np.float32([[1, 1e-6, 1]]), (run.agent.observation_space, run.agent.action_space)
+
+    def restored(path):
+        agent = PolicyAgent(run.agent.alg, *both, normalize_observations=True, scale_rewards=True)
+        agent.restore(path)
+        return agent
+
+    by_hand = restored(path)
+    by_hand.save(again := tmp_path / "again")
+    for agent in (by_hand, restored(again)):
+        np.testing.assert_allclose(
+            agent.preprocessing.observations(obs), obs / np.sqrt(variance + 1e-8), 1e-6
+        )
+    with pytest.raises(pa.InputError, match="upgrade_file"):
+        run.agent.restore(path)
+    with pytest.raises(pa.InputError, match="upgrade_file"):
+        train("a2c", "Pendulum-v1", init_from=path)
+    migrations.upgrade_file(path, new := tmp_path / "new", unit_invariant=True)
+    np.testing.assert_allclose(restored(new).preprocessing.observations(obs), obs / np.sqrt(variance), 1e-6)
