@@ -57,10 +57,15 @@ def find(env: object) -> Maker:
         return env
     module, _, name = env.rpartition(":")
     imported = import_module(module) if module else None
-    if spec := _registered(name):
-        return spec
+    spec = _registered(name)
     if imported is not None and hasattr(imported, name.partition(".")[0]):
-        return find(resolve(env))
+        own = resolve(env)
+        # A user's class may share its name with another package's id, as `mine:Pendulum` does.
+        package = str(getattr(own, "__module__", module)).partition(".")[0]
+        if not spec or (callable(own) and package != _package(spec)):
+            return find(own)
+    if spec:
+        return spec
     if name in (teams := _pettingzoo_ids()):
         return teams[name]
     if _register_package(name) and (spec := _registered(name)):

@@ -9,6 +9,7 @@ import pettingzoo
 import pytest
 from gymnasium import spaces
 from test_native import Walk, episodes
+from toys import Counter
 
 import parl_agents as pa
 from parl_agents.envs import Environment
@@ -100,3 +101,21 @@ def test_evaluation_in_training_leaves_the_instance_alone(train):
         return episodes(run)
 
     assert played(eval_every=16, eval_episodes=3) == played()
+
+
+class Pendulum(Counter):
+    """Its name is also that of an id of Gymnasium."""
+
+
+Pong = Pendulum
+
+
+@pytest.mark.parametrize("name", ["Pendulum", "Pong"])
+def test_a_users_class_is_not_taken_for_another_packages_id_of_that_name(name):
+    assert isinstance(Environment(f"{__name__}:{name}").make().unwrapped, Pendulum)
+
+
+def test_an_id_wins_over_the_class_that_it_registers(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Walk-v0", "test_native:Walk", max_episode_steps=7)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert Environment("test_native:Walk").time_limit == 7
