@@ -21,9 +21,9 @@ pong: setup
 cluster: setup
 	unshare --map-root-user --net benchmarks/one_machine.sh $(BIN)/parl-agents
 
-# Two files at a time, in their order, so that the others run while the cluster tests wait.
+# Three files at a time, in their order, so that two cores stay busy while the cluster tests wait.
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-quick: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

@@ -89,11 +89,11 @@ _MOST_ENVS, _STEPS, _STEPS_AT_ONCE = 4, 3200, 200
 
 
 def fit_mean_frame(
-    agent: LearningAgent, environment: Environment, seed: int, copies: int = _MOST_ENVS
+    agent: LearningAgent, environment: Environment, seed: int, num_envs: int = _MOST_ENVS
 ) -> None:
     """Play 3,200 steps if the agent needs a mean frame. They are not learned from, and not counted.
 
-    `copies` is how many environments a process has in training: a simulator may allow no more.
+    `num_envs` is how many environments a process has in training: a simulator may allow no more.
     """
     needy = {
         name: agent.policies[policy].preprocessing.observations for name, policy in agent.policy_of.items()
@@ -103,7 +103,7 @@ def fit_mean_frame(
     ):
         return
     # An untrained policy is close to uniform, and unlike a space's own samples it obeys masks.
-    count = _MOST_ENVS if environment.is_stock_atari else min(copies, _MOST_ENVS)
+    count = _MOST_ENVS if environment.is_stock_atari else min(num_envs, _MOST_ENVS)
     seeds = env_seeds(seed, Stream.RANDOM_PLAY, count)
     with contextlib.closing(open_runner(agent, environment, seeds, cores())) as runner:
         for _ in range(_STEPS // _STEPS_AT_ONCE):

@@ -72,7 +72,7 @@ def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
             raise InputError(f"The instance is {what}, not num_envs={num_envs}. {remedy}")
     elif size and num_envs != size * max(1, actors):
         raise InputError(
-            f"The callable makes vector environments of {size} copies, which cannot be split or joined into "
+            f"The callable makes vector environments of size {size}, which cannot be split or joined into "
             f"num_envs={num_envs} over actors={actors}. Each actor makes one, so set num_envs="
             f"{size * max(1, actors)}. Or give the callable a parameter num_envs."
         )

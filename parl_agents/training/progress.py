@@ -96,7 +96,7 @@ def say(line: str) -> None:
 
 @contextlib.contextmanager
 def _muted_on_failure() -> Iterator[None]:
-    """A closed pipe or terminal ends no run. It gives way to the null device, so no later write fails."""
+    """Replace a closed pipe or terminal by the null device, so that no write fails and ends the run."""
     try:
         yield
     except ValueError:
