@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.learner import LossOutput, means
 from parl_agents.algorithms.off_policy import OffPolicy
-from parl_agents.backend.tensors import to_tensor
+from parl_agents.backend.graphs import builder
+from parl_agents.backend.tensors import split, to_tensor
 from parl_agents.data.hindsight import ACHIEVED, DESIRED, Goals, HindsightBuffer
 from parl_agents.data.replay_buffer import ReplayBuffer, SequenceBuffer
 from parl_agents.data.rollout import Episode, Experience, Rollout
@@ -145,7 +146,7 @@ class ReplayLoop(NamedTuple):
         for rows, batch in self._minibatches(self._updates_due(now) - self._updates_due(before)):
             self.alg.engine.snapshot()
             known = len(outputs)
-            yield batch.map(to_tensor)
+            yield batch
             if self.alg.settings.prioritized:
                 buffer.set_errors(rows, self._td_error(outputs[known:]))
 
@@ -166,9 +167,11 @@ class ReplayLoop(NamedTuple):
         size, most = self.alg.settings.minibatch_size, self.buffer.most_at_once
         for done in range(0, count, most):
             rows, drawn = self.buffer.sample(self.alg.progress, self.scaled, min(most, count - done))
-            drawn = self.preprocessed(drawn)
+            drawn = self.preprocessed(drawn).map(to_tensor)
             if len(rows) == size:
                 yield rows, drawn
                 continue
-            for part in (slice(start, start + size) for start in range(0, len(rows), size)):
-                yield rows[part], drawn.map(operator.itemgetter(part))
+            count_drawn, leaves = len(rows) // size, list[Any]()
+            build = builder(drawn, Tensor, leaves)
+            parts = zip(*(split(leaf, [size] * count_drawn, 0) for leaf in leaves), strict=True)
+            yield from zip(np.split(rows, count_drawn), map(build, parts), strict=True)

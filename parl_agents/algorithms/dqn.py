@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.learner import LossOutput, built_in, computed
 from parl_agents.algorithms.off_policy import OffPolicy
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.distributions import Categorical, Distribution, masked
@@ -64,7 +64,7 @@ class DQN(OffPolicy[DQNSettings]):
         """Return Q as [N, actions], also for a model that gives quantiles."""
         return _mean(self.model(obs))
 
-    @property
+    @computed
     def epsilon(self) -> float:
         """The probability of a random action now. It falls linearly once learning has started."""
         s = self.settings

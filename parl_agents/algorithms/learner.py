@@ -57,6 +57,13 @@ class scheduled:
         return self if algorithm is None else self._compute(algorithm)
 
 
+class computed(scheduled):
+    """A read-only property whose value a graph follows. Of a plain one, it would follow all that it reads."""
+
+    def __set__(self, algorithm: Any, value: Any) -> None:
+        raise AttributeError("This follows from the settings and the steps, so it cannot be set.")
+
+
 @built_in
 class Learner(Algorithm, Generic[_Settings]):
     """The base of all algorithms. A new family's algorithms derive from it, and define `setup` and `act`.

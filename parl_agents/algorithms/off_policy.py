@@ -18,7 +18,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in
+from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in, computed
 from parl_agents.backend.optimizer import TargetNetwork
 from parl_agents.backend.tensors import constant
 from parl_agents.core.weights import ATTRIBUTES, Weights
@@ -166,6 +166,7 @@ class OffPolicy(TransitionLearner[_Settings]):
 
     settings_class: type[Any] = OffPolicySettings
     family = "parl_agents.families:ReplayFamily"
+    acts_compiled = True
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
@@ -278,6 +279,11 @@ class ContinuousActorCritic(OffPolicy[_ControlSettings]):
     model_methods = ("policy(obs)", "value(obs, action)", "get_actor_params()", "get_critic_params()")
     optimizer_names = ("actor", "critic")
 
+    @computed
+    def acts_at_random(self) -> Any:
+        """Whether the actions are still uniformly random, as learning has yet to start."""
+        return self.steps < self.settings.learning_starts
+
     def predict(self, obs: Nest) -> Tensor:
         """Return the greedy actions."""
         raise NotImplementedError
@@ -289,8 +295,8 @@ class ContinuousActorCritic(OffPolicy[_ControlSettings]):
     def select_action(self, obs: Nest, action_mask: Tensor | None, greedy: bool) -> Tensor:
         if greedy:
             action = self.predict(obs)
-        elif self.steps < self.settings.learning_starts:
-            action = noise.uniform([len(nests.leaves(obs)[0]), self.action_size], -1.0, 1.0)
+        elif self.acts_at_random:
+            action = noise.uniform([nests.leaves(obs)[0].shape[0], self.action_size], -1.0, 1.0)
         else:
             action = self.explore(obs)
         if self._bounds is None:

@@ -23,7 +23,7 @@ from parl_agents.algorithms.returns import Estimate, Transitions
 from parl_agents.backend import modes
 from parl_agents.backend.graphs import builder
 from parl_agents.backend.python_values import machinery
-from parl_agents.backend.tensors import split, to_tensor
+from parl_agents.backend.tensors import minibatches, to_tensor
 from parl_agents.data.rollout import Rollout, final_rows
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
@@ -405,7 +405,12 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
         groups = _groups(steps * columns, size)
         leaves: list[Tensor] = []
         build = builder(batch, Tensor, leaves)
-        yield from map(build, zip(*(_pieces(x.flatten(0, 1), groups) for x in leaves), strict=True))
+        order, sizes = to_tensor(np.concatenate(groups)), list(map(len, groups))
+        pieces = [
+            _one_by_one(x, groups) if math.prod(x.shape) > _LARGE else minibatches(x, order, sizes)
+            for x in leaves
+        ]
+        yield from map(build, zip(*pieces, strict=True))
 
 
 def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
@@ -426,12 +431,9 @@ def _groups(count: int, size: int) -> list[np.ndarray]:
     return np.array_split(paddle.randperm(count).numpy(), -(-count // max(1, size)))
 
 
-def _pieces(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
-    """Return groups of rows as [1, N, ...], with few operations if `x` is small and few copies if not."""
-    if x.size > _LARGE:
-        return (_picker(group, 0)(x).unsqueeze(0) for group in groups)
-    ordered = _picker(np.concatenate(groups), 0)(x).unsqueeze(0)
-    return iter(split(ordered, list(map(len, groups)), 1))
+def _one_by_one(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
+    """Yield the groups of steps as [1, N, ...], without a copy of the whole of `x`."""
+    return (_picker(group, 0)(x.flatten(0, 1)).unsqueeze(0) for group in groups)
 
 
 def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:

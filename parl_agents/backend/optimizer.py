@@ -90,11 +90,11 @@ class Optimizer:
                 "Where actors compute gradients, layers cannot be frozen or replaced during a run."
             )
         counted = gradient if self._clipped is None else gradient * self._clipped.astype("float32")
-        norm = math.sqrt(number(paddle.matmul(counted, counted)))
+        norm = math.sqrt(number(paddle._C_ops.matmul(counted, counted, False, False)))
         if not math.isfinite(norm):
             raise TrainingError("The gradient is not finite. The weights were left as they were.")
         if norm > self._max_grad_norm:
-            scaled = gradient.scale(self._max_grad_norm / norm)
+            scaled = paddle._C_ops.scale(gradient, self._max_grad_norm / norm, 0.0, True)
             gradient = scaled if self._clipped is None else paddle.where(self._clipped, scaled, gradient)
         parts = [gradient] if len(self._runs) == 1 else split(gradient, self._sizes, 0)
         for run, part in zip(self._runs, parts, strict=True):
@@ -353,12 +353,12 @@ class MovingAverage:
         ]
         self._single = [pair for pair in pairs if id(pair[1]) in twins]
 
-    @paddle.no_grad()
     def update(self, tau: float) -> None:
         """Move each target by the share `tau` of the way to its source."""
         pairs: list[Any] = [(target.tensor(), source.tensor()) for target, source in self._flat]
-        for target, source in pairs + self._single:
-            target.scale_(1 - tau).add_(source.scale(tau))
+        for target, source in pairs + self._single:  # Paddle's wrappers take longer than these kernels.
+            paddle._C_ops.scale_(target, 1 - tau, 0.0, True)
+            paddle._C_ops.add_(target, paddle._C_ops.scale(source.detach(), tau, 0.0, True))
 
 
 def memory_of(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -380,14 +380,13 @@ class TargetNetwork(nn.Layer):
     def forward(self, *inputs: Any) -> Any:
         return self.model(*inputs)
 
-    @paddle.no_grad()
     def soft_update(self, tau: float) -> None:
         """Take a Polyak average, θ' ← τθ + (1 - τ)θ'. Running statistics and frozen weights are copied."""
         if self._average is None:
             self._average = MovingAverage([pair for pair in self._pairs if not pair[1].stop_gradient])
         self._average.update(tau)
         for own, source in self._copied:
-            paddle.assign(source, own)
+            paddle.assign(source.detach(), own)
 
     def rebuild(self) -> None:
         """Copy the source anew after its layers have changed. Unchanged layers keep their averages."""

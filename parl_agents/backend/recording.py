@@ -28,6 +28,7 @@ from parl_agents.backend.tensors import to_tensor
 Value = Any
 """A tensor of a static graph."""
 
+_CPU = paddle.CPUPlace()
 _numbers = itertools.count()
 _current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
 current = _current.get
@@ -159,7 +160,9 @@ def _writes_in_place(operation: Any) -> bool:
 def randn(shape: Sequence[int]) -> Tensor:
     """Do what `paddle.randn` does. A graph's noise is drawn first, so graphs can run side by side."""
     if recording := current():
-        return recording.input(shape, paddle.float32, lambda: paddle.randn(shape))
+        return recording.input(
+            shape, paddle.float32, lambda: paddle._C_ops.gaussian(shape, 0.0, 1.0, 0, paddle.float32, _CPU)
+        )
     return paddle.randn(shape)
 
 
