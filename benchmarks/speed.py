@@ -261,7 +261,6 @@ SPEEDUPS = {
     "onednn": Speedup("ppo-pong", {BACKEND + "dnnl.library": lambda: None}),
     "onednn-in-graphs": Speedup("sac-halfcheetah", {BACKEND + "layers._LEAST_FOR_A_CALL": math.inf}),
     "threads": Speedup("sac-halfcheetah", {BACKEND + "process.cores": lambda: 1}),
-    "malloc-thresholds": Speedup("resnet", {BACKEND + "process.raise_threshold": lambda *_: None}),
     "mkl-kernels": Speedup("ppo-lstm", {}),
     "addmm": Speedup("a2c-latent", {BACKEND + "layers.Linear.stock": "paddle.nn:Linear.forward"}, True),
     "small-tensors": Speedup("dqn-cartpole", {BACKEND + "tensors._SMALL": -1}, True),

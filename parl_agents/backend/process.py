@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
-import platform
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -13,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from parl_agents._runtime import cores
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_kernels() -> None:
@@ -35,11 +31,8 @@ def mkl_kernels(cpuinfo: str) -> str | None:
 
 
 def tune_process() -> None:
-    """Keep freed memory for the next batch, and each BLAS on the calling thread.
-
-    Call this once Paddle has loaded.
-    """
-    _tune_once()
+    """Keep each BLAS on the calling thread. Call this once Paddle has loaded."""
+    _limit_blas()
     limit_openmp()
 
 
@@ -60,24 +53,12 @@ def _openmp() -> Any:
 
 
 @functools.cache
-def _tune_once() -> None:
+def _limit_blas() -> None:
     import numpy  # noqa: F401 (its BLAS has to be loaded before it can be limited)
     from threadpoolctl import threadpool_limits
 
     if "OPENBLAS_NUM_THREADS" not in os.environ:
         threadpool_limits(1, user_api="blas")
-    if platform.libc_ver()[0] == "glibc":
-        # By default glibc returns each large tensor to the kernel, and faults it in again.
-        for name, option in (("MMAP", _M_MMAP_THRESHOLD), ("TRIM", _M_TRIM_THRESHOLD)):
-            if f"MALLOC_{name}_THRESHOLD_" not in os.environ:
-                raise_threshold(ctypes.CDLL(None).mallopt, option)
-
-
-def raise_threshold(mallopt: Callable[[int, int], int], option: int) -> None:
-    """Raise a malloc threshold to 1 GiB, or as far as it goes: many versions of glibc stop at 32 MiB."""
-    for power in range(30, 16, -1):
-        if mallopt(option, 1 << power):
-            return
 
 
 _Outcomes = queue.SimpleQueue[BaseException | None]

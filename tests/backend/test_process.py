@@ -61,12 +61,6 @@ def test_threads_and_memory_go_by_the_own_cgroup(tmp_path, monkeypatch, membersh
     assert (_runtime.cores(), memory_check.available()) == (cores, memory)
 
 
-def test_a_refused_malloc_threshold_gives_way_to_the_largest_that_is_taken():
-    asked = []
-    process.raise_threshold(lambda option, size: asked.append(size) or size <= 32 << 20, -3)
-    assert asked[-1] == 32 << 20
-
-
 @pytest.mark.skipif(not importlib.util.find_spec("parl"), reason="it is about PARL's import")
 @pytest.mark.slow
 def test_under_spawn_a_script_runs_once_and_gets_parls_classes(tmp_path):
