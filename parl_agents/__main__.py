@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m parl_agents`."""
+
 import sys
 
 from parl_agents.cli import main

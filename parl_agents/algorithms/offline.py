@@ -32,6 +32,7 @@ class Offline(TransitionLearner[Any]):
 
     @property
     def optimizer_names(self) -> Collection[str]:  # type: ignore[override]
+        """The optimisers that `objectives` names."""
         return self.objectives().keys()
 
     def after_step(self) -> None:

@@ -50,14 +50,17 @@ class WindowStat:
 
     @property
     def mean(self) -> Any:
+        """The mean of the values in the window."""
         return np.mean(self.items.copy()) if self.items else None  # Another thread may add meanwhile.
 
     @property
     def min(self) -> Any:
+        """The smallest value in the window."""
         return np.min(self.items.copy()) if self.items else None
 
     @property
     def max(self) -> Any:
+        """The largest value in the window."""
         return np.max(self.items.copy()) if self.items else None
 
 
