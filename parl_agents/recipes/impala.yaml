@@ -40,7 +40,7 @@ sections:
     vtrace_lambda: 0.95
     entropy_coeff: 0.03
     entropy_schedule: linear
-    vf_loss_coeff: 2.0
+    vf_loss_coeff: 0.8
     clip_rewards: false
   pong:
     num_envs: 16

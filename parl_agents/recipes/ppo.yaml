@@ -97,7 +97,7 @@ sections:
     clip_range: 0.3
     entropy_coeff: 0.03
     entropy_schedule: linear
-    vf_loss_coeff: 2.0
+    vf_loss_coeff: 0.8
     clip_rewards: false
   pong:
     clip_rewards: true
