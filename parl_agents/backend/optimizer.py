@@ -353,12 +353,13 @@ class MovingAverage:
         ]
         self._single = [pair for pair in pairs if id(pair[1]) in twins]
 
+    @paddle.no_grad()
     def update(self, tau: float) -> None:
         """Move each target by the share `tau` of the way to its source."""
         pairs: list[Any] = [(target.tensor(), source.tensor()) for target, source in self._flat]
         for target, source in pairs + self._single:  # Paddle's wrappers take longer than these kernels.
             paddle._C_ops.scale_(target, 1 - tau, 0.0, True)
-            paddle._C_ops.add_(target, paddle._C_ops.scale(source.detach(), tau, 0.0, True))
+            paddle._C_ops.add_(target, paddle._C_ops.scale(source, tau, 0.0, True))
 
 
 def memory_of(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -143,7 +143,8 @@ def test_long_sequences_are_not_recorded(train, fast_paths, length, compiles):
     run = train(
         "dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], memory_size=2, num_envs=1, steps=128, **settings
     )
-    assert run.agent.alg.updates and bool(fast_paths["graphs"]) == compiles
+    of_acting = 1 + 128  # Its graph runs once as it is recorded, and then at each step.
+    assert run.agent.alg.updates and (fast_paths["graphs"] > of_acting) == compiles
 
 
 def test_without_a_memory_it_is_not(train):
