@@ -143,7 +143,7 @@ def test_long_sequences_are_not_recorded(train, fast_paths, length, compiles):
     run = train(
         "dqn", "CartPole-v1", memory="gru", hidden_sizes=[4], memory_size=2, num_envs=1, steps=128, **settings
     )
-    of_acting = 1 + 128  # Its graph runs once as it is recorded, and then at each step.
+    of_acting = 128 + 2  # One for each step, and two recordings: before and after the target network is made.
     assert run.agent.alg.updates and (fast_paths["graphs"] > of_acting) == compiles
 
 
