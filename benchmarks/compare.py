@@ -15,7 +15,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ SPEED_CASES["ppo-nature"] = PEER_CASES["ppo-pong"].settings | {"actors": 0, "ove
 # The figures of a run: the title of each one's table, and its format.
 FIGURES = {
     "steps_per_second": ("steps/s (more is better)", ",.0f"),
-    "cpu_seconds": ("CPU seconds for the same steps", ".2f"),
+    "cpu_microseconds": ("CPU microseconds for each step", ",.0f"),
     "start_seconds": ("seconds of the start", ".2f"),
     "gigabytes": ("peak memory, GB", ".3f"),
 }
@@ -157,37 +158,44 @@ def speed(
 ) -> None:
     """Compare steps per second, CPU time, the start and peak memory.
 
-    A case's first run is timed for --seconds, after a warm-up. All its later runs, on both trees, are timed
-    over the same steps. The trees take turns to go first. CPU time and memory include worker processes.
+    The two trees' runs of a case take turns of 0.4 s, so both meet the same machine. CPU time and memory
+    include worker processes.
     A training case's start lasts until its first update has ended. The case `start` is the whole command of
     PPO's shortest run. Each ratio is this tree's figure over the base's. Ctrl-C prints what there is so far.
     """
     if one_core:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     results: dict[str, list[dict[Tree, dict[str, Any]]]] = {name: [] for name in cases or DEFAULT_CASES}
-    windows: dict[str, list[int]] = {}
 
-    def measure(name: str, tree: Tree) -> dict[str, Any]:
+    def measure_both(name: str, order: Sequence[Tree]) -> dict[Tree, dict[str, Any]]:
         if name == START:
-            usage = time_shortest_run(tree.env)
-            return usage._asdict() | {"start_seconds": usage.seconds}
+            usages = {tree: time_shortest_run(tree.env) for tree in order}
+            return {tree: one._asdict() | {"start_seconds": one.seconds} for tree, one in usages.items()}
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as threads:
+            pipes = [f"{scratch}/first", f"{scratch}/second"]
+            for pipe in pipes:
+                os.mkfifo(pipe)
+            with open(pipes[0], "r+b", 0) as first, open(pipes[1], "r+b", 0):  # Open pipes keep their bytes.
+                first.write(bytes(1))
+                found = threads.map(measure, [name, name], order, [pipes, pipes[::-1]])
+                return dict(zip(order, found, strict=True))
+
+    def measure(name: str, tree: Tree, pipes: list[str]) -> dict[str, Any]:
         # The base gets no setting that is newer than it. The cases give those only to switch them off.
         settings = {
             key: value
             for key, value in SPEED_CASES[name].items()
             if tree.has_setting(key) or not trees[1].has_setting(key)
         }
-        result = tree.run("ours", settings=settings | changes, seconds=seconds, window=windows.get(name))
-        windows.setdefault(name, result["window"])
-        return result
+        return tree.run("ours", settings=settings | changes, seconds=seconds, pipes=pipes)
 
     try:
         with copied_trees(base) as trees, contextlib.suppress(KeyboardInterrupt):
-            measure(START, trees[0])  # This brings the libraries into the disk cache.
+            time_shortest_run(trees[0].env)  # This brings the libraries into the disk cache.
             for number in range(rounds):
                 for name, pairs in results.items():
                     order = trees[::-1] if number % 2 else trees
-                    pairs.append({tree: measure(name, tree) for tree in order})
+                    pairs.append(measure_both(name, order))
                     _print_progress(f"round {number + 1} of {rounds}, {name}", pairs[-1])
     finally:
         if any(results.values()):

@@ -4,6 +4,7 @@ The peers have their own virtual environment, and no side may load another's lib
 imports what it needs. It takes keywords from JSON, and returns a dict.
 """
 
+import atexit
 import itertools
 import json
 import os
@@ -16,30 +17,41 @@ from typing import Any, NamedTuple
 
 Settings = dict[str, Any]
 Result = dict[str, Any]
-STARTED = time.perf_counter()
+TURN_SECONDS = 0.4
 WARM_UP_SECONDS = 1.0
 ENDLESS = 10**9
 
 
-class Mark(NamedTuple):
-    """The end of an update."""
+class Turns(NamedTuple):
+    """Lets two processes run in turn, so that both meet the same swings of the machine's speed.
 
-    steps: int
-    seconds: float
-    cpu_seconds: float
+    Each has a named pipe, from which it takes one byte for each turn.
+    """
+
+    own: int
+    other: int
+
+    def wait(self) -> None:
+        """Wait for this process's turn."""
+        os.read(self.own, 1)
+
+    def give(self, turns: int = 1) -> None:
+        """Let the other process have so many turns."""
+        os.write(self.other, bytes(turns))
 
 
 class Clock:
     """Times a trainer in its steady state, from the end of one update to the end of a later one.
 
-    It lets `after_steps` and a warm-up pass, and then times for `seconds`. If it is given a `window`,
-    which is an earlier result's first and last step, it times exactly those steps instead.
+    It lets `after_steps` and a warm-up pass, and then times for `seconds`. With `turns`, it pauses the
+    trainer after each `TURN_SECONDS`, and does not count the pauses.
     """
 
-    def __init__(self, seconds: float, after_steps: int = 0, window: list[int] | None = None) -> None:
-        self._seconds, self._after_steps, self._window = seconds, after_steps, window
-        self._first_update: float | None = None
-        self._begin: Mark | None = None
+    def __init__(self, seconds: float, after_steps: int = 0, turns: Turns | None = None) -> None:
+        self._seconds, self._after_steps, self._turns = seconds, after_steps, turns
+        self._started, self._first_update = time.perf_counter(), 0.0
+        self._begin: tuple[int, float] | None = None
+        self._timed = self._turn_began = 0.0
         self.result: Result = {}
 
     def is_done(self, steps: int) -> bool:
@@ -49,17 +61,27 @@ class Clock:
             return bool(self.result)
         self._first_update = self._first_update or now
         if self._begin is None:
-            if steps >= self._window[0] if self._window else now - self._first_update >= WARM_UP_SECONDS:
-                cpu_seconds = _cpu_seconds()
-                self._begin = Mark(steps, time.perf_counter(), cpu_seconds)
-        elif steps >= self._window[1] if self._window else now - self._begin.seconds >= self._seconds:
+            if now - self._first_update >= WARM_UP_SECONDS:
+                self._begin = steps, _cpu_seconds()
+                self._next_turn()
+        elif now - self._turn_began >= TURN_SECONDS:
+            self._timed += now - self._turn_began
+            if self._timed < self._seconds:
+                self._next_turn()
+                return False
+            steps -= self._begin[0]
             self.result = {
-                "steps_per_second": (steps - self._begin.steps) / (now - self._begin.seconds),
-                "cpu_seconds": _cpu_seconds() - self._begin.cpu_seconds,
-                "start_seconds": self._first_update - STARTED,
-                "window": [self._begin.steps, steps],
+                "steps_per_second": steps / self._timed,
+                "cpu_microseconds": 1e6 * (_cpu_seconds() - self._begin[1]) / steps,
+                "start_seconds": self._first_update - self._started,
             }
         return bool(self.result)
+
+    def _next_turn(self) -> None:
+        if self._turns:
+            self._turns.give()
+            self._turns.wait()
+        self._turn_began = time.perf_counter()
 
 
 def _cpu_seconds() -> float:
@@ -79,11 +101,15 @@ def _time_calls(call: Callable[[], object], steps_per_call: int, seconds: float)
     return clock.result
 
 
-def ours(settings: Settings, seconds: float, window: list[int] | None = None) -> Result:
-    """Time `pa.train`. The result's `package` says which copy of parl_agents ran."""
+def ours(settings: Settings, seconds: float, pipes: list[str] | None = None) -> Result:
+    """Time `pa.train`, in `Turns` if it is given `pipes`. The result's `package` says which copy ran."""
+    turns = pipes and Turns(*(os.open(pipe, os.O_RDWR) for pipe in pipes))
+    if turns:
+        turns.wait()
+        atexit.register(turns.give, 10_000)
+    clock = Clock(seconds, settings.get("learning_starts", 0), turns)
     import parl_agents as pa
 
-    clock = Clock(seconds, settings.get("learning_starts", 0), window)
     with tempfile.TemporaryDirectory() as out:
         pa.train(
             **{"steps": ENDLESS} | settings,

@@ -257,6 +257,8 @@ ABLATION_CASES = {name: case.settings for name, case in CASES.items()} | {
 BACKEND = "parl_agents.backend."
 SPEEDUPS = {
     "static-graphs": Speedup("ppo-halfcheetah", {BACKEND + "modes.is_small": lambda model: False}),
+    "simpler-graphs": Speedup("ppo-halfcheetah", {BACKEND + "programs._writes": lambda operation: True}),
+    "branches": Speedup("ppo-lstm", {BACKEND + "programs._LEAST_FOR_A_BRANCH": math.inf}),
     "flat-optimiser": Speedup("ppo-halfcheetah", {BACKEND + "optimizer._Flat": BACKEND + "optimizer:_Stock"}),
     "onednn": Speedup("ppo-pong", {BACKEND + "dnnl.library": lambda: None}),
     "onednn-in-graphs": Speedup("sac-halfcheetah", {BACKEND + "layers._LEAST_FOR_A_CALL": math.inf}),
@@ -326,7 +328,7 @@ def _alternate_updates(name: str, settings: Settings, seconds: float) -> tuple[f
         marks.append((update.steps, time.perf_counter()))
         if len(marks) % 2:
             patches.enter_context(switched_off(name))
-            patches.enter_context(mock.patch.object(layers.FusedPass, "_shelf", plans_without))
+            patches.enter_context(mock.patch.object(layers.FusedPass, "_plans", plans_without))
         else:
             patches.close()
         return len(marks) > WARM_UP_UPDATES + 2 and marks[-1][1] - marks[WARM_UP_UPDATES][1] > seconds

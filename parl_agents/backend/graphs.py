@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import operator
 import os
 import re
@@ -22,8 +21,8 @@ import paddle
 from paddle import Tensor
 
 from parl_agents import _nests as nests
-from parl_agents._runtime import silent_logs, streams_preserved
-from parl_agents.backend import modes
+from parl_agents._runtime import cores, silent_logs, streams_preserved
+from parl_agents.backend import modes, process, programs
 from parl_agents.backend.recording import Recording, with_own_errors
 from parl_agents.backend.tensors import to_array, to_tensor, wrapped
 
@@ -125,8 +124,7 @@ class Graph:
         form: list[Any],
         kept: int,
     ) -> None:
-        self.form = form
-        self._scope = paddle.static.Scope()
+        self.form, self._scope = form, paddle.static.Scope()
         program, recording = paddle.static.Program(), Recording(owner)
         self._python_ops, self.watcher = recording.python_ops, recording.watcher
         with quiet(), _tuned():
@@ -138,25 +136,26 @@ class Graph:
                 self._build = builder(result, paddle.pir.Value, outputs)
                 paddle.base.executor._add_pir_fetch_ops(program, self._packed(outputs, kept), "output")
                 self._python_ops.close()
-            self._executor = self._compile(program)
-            self._names = [f"input_{i}" for i in range(len(recording.inputs))]
-            slots = [self._scope.var(name).get_tensor() for name in self._names]
-            self._arguments = list(enumerate(slots[start : start + len(leaves)]))
-            self._sources: list[Any] = [[slots[i], source, None] for i, source in recording.sources.items()]
+            parts = programs.optimized(program, self._python_ops.weights if cores() > 1 else ())
+            self._parts = {name: _Executor(part, self._scope) for name, part in parts.items()}
+            self._branches = [one for name, one in self._parts.items() if isinstance(name, int)]
+            is_read = {name for part in self._parts.values() for name in part.inputs}
+            names = (f"input_{i}" for i in range(len(recording.inputs)))
+            slots = {i: self._scope.var(name).get_tensor() for i, name in enumerate(names) if name in is_read}
+            self._arguments = [(i, slots[start + i]) for i in range(len(leaves)) if start + i in slots]
+            self._sources = [[slots[i], one, None] for i, one in recording.sources.items() if i in slots]
             stream = paddle.get_rng_state("cpu")
             self.feed(leaves)
             before = paddle.get_rng_state("cpu")[0].__getstate__()
-            self.run()  # The executor reads the flags in its first run.
+            for part in self._parts.values():  # An executor reads the flags, and finds its inputs, only once.
+                self._fetched = part.run()
             self.is_random = paddle.get_rng_state("cpu")[0].__getstate__() != before
             paddle.set_rng_state(stream, "cpu")
         self.is_repeatable = recording.is_repeatable
-        is_read = [not value.use_empty() for value in recording.inputs]
-        self._arguments = [pair for pair in self._arguments if is_read[start + pair[0]]]
-        self._sources = list(itertools.compress(self._sources, map(is_read.__getitem__, recording.sources)))
 
     def __del__(self) -> None:
         """Free the scope, which Paddle would keep for good with all results in it."""
-        self._executor = None
+        self._parts, self._branches = {}, []
         self._scope._remove_from_pool()
 
     def feed(self, leaves: list[Any]) -> None:
@@ -171,7 +170,11 @@ class Graph:
 
     def run(self) -> None:
         """Run the graph, which any thread may do."""
-        self._fetched = with_own_errors(self._executor.run, self._names, False)
+        if self._branches:
+            if common := self._parts.get(programs.COMMON):
+                common.run()
+            process.share(_Executor.run, self._branches)
+        self._fetched = self._parts[programs.REST].run()
 
     def results(self) -> Any:
         """Return the results of the last run, in the form that the function gives them."""
@@ -197,17 +200,21 @@ class Graph:
             for group in groups.values()
         ]
 
-    def _compile(self, program: Any) -> Any:
-        """Build a bare executor. `Executor.run` would spend longer on its checks than on the graph."""
-        passes = paddle.pir.PassManager(3)
-        for name in ("common_subexpression_elimination_pass", "dead_code_elimination_pass"):
-            passes.add_pass(name, {})
-        passes.run(program)
+
+class _Executor:
+    """Paddle's bare executor for one program. `Executor.run` would spend longer on its own checks."""
+
+    def __init__(self, program: Any, scope: Any) -> None:
         core = paddle.base.core
         place = core.Place()
         place.set_place(_CPU)
+        self.inputs = programs.inputs(program)
         self._plan = core.Plan([core.Job("default")], {"default": program})
-        return core.StandaloneExecutor(place, self._plan, self._scope)
+        self._executor = core.StandaloneExecutor(place, self._plan, scope)
+
+    def run(self) -> Any:
+        """Run the program, and return what it fetches."""
+        return with_own_errors(self._executor.run, self.inputs, False)
 
 
 def _is_near(found: Any, expected: Any, tolerance: float) -> bool:

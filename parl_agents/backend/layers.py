@@ -155,6 +155,8 @@ def _fused(chains: Sequence[Sequence[Any]], xs: Sequence[Tensor], called: Any = 
         bfloat16 = layers[0].bfloat16 and modes.current().mixed and dnnl.has_bfloat16()
         networks.append(NetworkSpec(specs, own, bfloat16, tuple(x.shape), nhwc_strides(tuple(x.shape))))
     if active:
+        if not (networks[0].bfloat16 or _is_worth_sharing(networks)):
+            return None  # On one core and in float32, a graph's own operations are faster.
         return active.python_ops.add(_FusedOp(networks, active), list(xs), parameters)
     xs = [
         x if tuple(x.get_strides()) == network.strides else x.contiguous()
@@ -319,13 +321,13 @@ class FusedPass:
     With `keep`, it holds the plans, and with them the activations for `backward`, until it is dropped.
     """
 
-    _shelf = _PlanCache()
+    _plans = _PlanCache()
 
     def __init__(self, networks: Sequence[NetworkSpec], keep: bool) -> None:
         self._networks, self._pieces = networks, []
         measured = [measure(network.specs, network.shape) for network in networks]
         self.shapes = [shape for shape, _ in measured]
-        self._is_shared = sum(cost for _, cost in measured) >= 2 * _LEAST_FOR_A_THREAD
+        self._is_shared = _is_worth_sharing(networks)
         self._keeps, self._cuts = keep, []
         for i, (network, (_, cost)) in enumerate(zip(networks, measured, strict=True)):
             batch = network.shape[0]
@@ -334,7 +336,7 @@ class FusedPass:
             self._cuts += [(i, start, min(rows, batch - start)) for start in range(0, batch, rows)]
         if keep:
             self._pieces = [self._borrow(*cut) for cut in self._cuts]
-            weakref.finalize(self, self._shelf.put, *self._pieces).atexit = False
+            weakref.finalize(self, self._plans.put, *self._pieces).atexit = False
 
     def new_outputs(self) -> list[Tensor]:
         """Allocate each network's output."""
@@ -363,7 +365,7 @@ class FusedPass:
 
         def run_once(cut: tuple[int, int, int]) -> None:
             point(piece := self._borrow(*cut)).run()
-            self._shelf.put(piece)
+            self._plans.put(piece)
 
         if self._keeps:
             self._each(dnnl.Program.run, list(map(point, self._pieces)))
@@ -399,7 +401,11 @@ class FusedPass:
     def _borrow(self, network: int, start: int, rows: int) -> _Piece:
         specs, _, bfloat16, shape, strides = self._networks[network]
         key = specs, (rows, *shape[1:]), strides, bfloat16
-        return _Piece(network, start, self._shelf.take(key), key)
+        return _Piece(network, start, self._plans.take(key), key)
+
+
+def _is_worth_sharing(networks: Sequence[NetworkSpec]) -> bool:
+    return sum(measure(one.specs, one.shape)[1] for one in networks) >= 2 * _LEAST_FOR_A_THREAD
 
 
 def _offset(piece: _Piece, shape: Shape) -> int:

@@ -218,6 +218,8 @@ class PythonOps:
     def __init__(self) -> None:
         self._calls: list[_Call] = []
         self._functions: list[Any] = []
+        self.weights: Sequence[str] = ()
+        """The names of the inputs for which `gradients` was called."""
 
     def add(self, op: PythonOp, inputs: list[Value], weights: list[Value]) -> list[Value]:
         """Add a step, and return the placeholders of its results. `weights` are given for their gradients."""
@@ -234,7 +236,7 @@ class PythonOps:
 
     def gradients(self, loss: Value, weights: Sequence[Value]) -> list[Value | None]:
         """Return the gradient of `loss` for each weight, or None for one that it does not depend on."""
-        calls = self._leading_to(weights)
+        self.weights, calls = [one.name for one in weights], self._leading_to(weights)
         leaves = [*weights, *(one for call in calls for one in call.placeholders)]
         totals: list[Value | None] = [None] * len(leaves)
 

@@ -43,6 +43,8 @@ class Observations:
         if self._selection is not None:
             self._selection.check_left_out(obs)
         try:
+            if type(self._fields) is _Field:  # The usual case, at each step of each environment.
+                return copy(self._fields, obs)
             return nests.map_leaves(copy, self._fields, obs)
         except InputError:
             raise

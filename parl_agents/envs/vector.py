@@ -284,7 +284,7 @@ class EnvMasks:
 
 def mask_in(info: Any) -> Any:
     """Return the action mask in an `info`, or None."""
-    if not isinstance(info, (dict, Mapping)):
+    if not (isinstance(info, (dict, Mapping)) and info):
         return None
     return info.get(MASK_METHOD) if (mask := info.get(spaces.MASK_KEY)) is None else mask
 

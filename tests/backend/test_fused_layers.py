@@ -52,7 +52,7 @@ def assert_same_values_and_gradients(fast, stock, x, fused=True):
 def test_convolution(shape, kernel, stride, padding, relu, folding, monkeypatch):
     monkeypatch.setattr(dnnl, "has_avx512", lambda: folding)
     monkeypatch.setattr(
-        layers.FusedPass, "_shelf", layers._PlanCache()
+        layers.FusedPass, "_plans", layers._PlanCache()
     )  # No plan of the other kind is reused.
     fast = Conv2D(shape[1], 6, kernel, stride, padding, relu=relu)
     fast.bias.set_value(paddle.randn([6]))
@@ -94,7 +94,7 @@ def test_batches_of_many_sizes_do_not_pile_up_memory(monkeypatch):
     fast = trunk("small")
     for batch in range(100, 112):
         fast(paddle.zeros([batch, 4, 40, 44])).sum().backward()
-    assert 0 < sum(plan.size for _, plan in layers.FusedPass._shelf._plans) <= 20e6
+    assert 0 < sum(plan.size for _, plan in layers.FusedPass._plans._plans) <= 20e6
 
 
 def test_weights_on_another_device_never_reach_onednn(fast_paths):

@@ -67,12 +67,17 @@ def test_a_compiled_run_ends_with_the_weights_of_a_stock_one(train, fast_paths, 
     }
     common |= {} if algorithm == "a2c" else {"minibatch_size": 12, "epochs": 2}
     compiled = train(algorithm, Mixed, **common | settings).agent
-    assert fast_paths["graphs"] > 3 * 8 + fast_paths["flat optimizer"] > 3 * 8
+    assert fast_paths["graphs"] >= 3 * 8 + fast_paths["flat optimizer"] > 3 * 8
     fast_paths.clear()
     stock = train(algorithm, Mixed, compile=False, **common | settings).agent
     assert not fast_paths
     for name, array in stock.get_weights().items():
         np.testing.assert_allclose(compiled.get_weights()[name], array, atol=2e-5)
+
+
+@pytest.fixture
+def fused_in_graphs(monkeypatch):
+    monkeypatch.setattr("parl_agents.backend.layers._is_worth_sharing", lambda networks: True)
 
 
 class Owner:
@@ -121,7 +126,7 @@ def test_arrays_and_tensors_through_one_function_leave_each_other_alone():
 
 
 @pytest.mark.filterwarnings("error:.*eagerly")
-def test_gradients_cross_the_steps_that_python_computes(fast_paths):
+def test_gradients_cross_the_steps_that_python_computes(fast_paths, fused_in_graphs):
     networks = paddle.nn.LayerList([MLP(128, [128, 128], "relu") for _ in range(4)])
     learned = [*networks[0].parameters(), *networks[2].parameters()[:3], *networks[3].parameters()]
 
@@ -140,7 +145,7 @@ def test_gradients_cross_the_steps_that_python_computes(fast_paths):
 
 
 @pytest.mark.filterwarnings("error:.*eagerly")
-def test_the_gradients_from_several_uses_of_a_fused_result_add_up(fast_paths):
+def test_the_gradients_from_several_uses_of_a_fused_result_add_up(fast_paths, fused_in_graphs):
     network, x = MLP(128, [128, 128], "relu"), paddle.randn([64, 128])
 
     def loss(x):
@@ -153,7 +158,7 @@ def test_the_gradients_from_several_uses_of_a_fused_result_add_up(fast_paths):
         np.testing.assert_allclose(gradient, value_and_grad(loss, network.parameters())(x)[1], atol=1e-6)
 
 
-def test_ctrl_c_in_a_step_that_python_computes_stays_ctrl_c():
+def test_ctrl_c_in_a_step_that_python_computes_stays_ctrl_c(fused_in_graphs):
     network, x = MLP(128, [128, 128], "relu"), paddle.ones([64, 128])
     (function := compiled(network, Owner(network=network)))(x)
     with (
