@@ -22,6 +22,7 @@ _SETTING_FLAGS = {
     "steps": ("N", "environment steps, such as 500k or 2M"),
     "minutes": ("M", "stop early after this long"),
     "until_return": ("R", "stop early once the last 20 episodes have this mean return"),
+    "preset": ("NAME,...", "published settings: paper, cleanrl, machado, atari100k"),
     "seed": ("S", "default: 0"),
     "actors": ("N", "worker processes; 0 stays in one process"),
     "cluster": ("HOST:PORT", "an xparl master, on whose cluster the actors run"),
@@ -161,7 +162,8 @@ def _recipes(arguments: argparse.Namespace) -> None:
     if arguments.env:
         from parl_agents.training.planning import plan
 
-        print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, {})[0].flat()), end="")
+        preset = {"preset": arguments.preset} if arguments.preset else {}
+        print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, preset)[0].flat()), end="")
     elif arguments.algorithm:
         print(config_file.dumps(recipes.of(arguments.algorithm).sections), end="")
     else:
@@ -207,10 +209,10 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("dir", metavar="DIR", help="the run folder, or that of a --seeds group")
     resume.add_argument("--dataset", metavar="PATH", help="where the run's dataset has moved to")
     _add_trust(resume)
-    _add_settings(resume, *(name for name in _SETTING_FLAGS if name != "seed"))
+    _add_settings(resume, *(name for name in _SETTING_FLAGS if name not in ("seed", "preset")))
 
     tune = command("tune", _tune, "search for good settings, and write them as a config")
-    _add_new_run(tune, "steps", "actors", "cluster", "cluster_key", "cluster_files")
+    _add_new_run(tune, "steps", "preset", "actors", "cluster", "cluster_key", "cluster_files")
     tune.add_argument(
         "--out", metavar="DIR", required=True, help="for study.db and best.yaml; a search there goes on"
     )
@@ -218,9 +220,9 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--runs", metavar="N", default=1, help="seeds for each trial (default: 1)")
     tune.add_argument("--space", metavar="FILE", help="the settings to search (default: the algorithm's)")
 
-    _add_task(
-        command("recipes", _recipes, "list the recipes, or print one, or the config for an environment")
-    )
+    recipes = command("recipes", _recipes, "list the recipes, or print one, or the config for an environment")
+    _add_task(recipes)
+    recipes.add_argument("--preset", metavar="NAME,...", help=_SETTING_FLAGS["preset"][1])
     _add_tools(command)
     return parser
 
@@ -230,7 +232,10 @@ def _add_task(parser: argparse.ArgumentParser) -> None:
         "algorithm", metavar="ALGO", nargs="?", help="such as ppo (`recipes` lists them), or module:Class"
     )
     parser.add_argument(
-        "env", metavar="ENV", nargs="?", help="a Gymnasium or PettingZoo id, module:Id, or module:callable"
+        "env",
+        metavar="ENV",
+        nargs="?",
+        help="a Gymnasium or PettingZoo id, module:Id, or module:callable; several as ENV,ENV",
     )
 
 

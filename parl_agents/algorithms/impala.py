@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import paddle
@@ -12,6 +13,9 @@ from parl_agents.algorithms.learner import LossOutput, built_in
 from parl_agents.algorithms.on_policy import OnPolicy, sequences
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import IMPALASettings
+
+_ROUNDING = 1e-3
+"""Without any lag, log ρ still differs from 0 by up to this much, which does not count as clipping."""
 
 
 @built_in
@@ -52,7 +56,9 @@ class IMPALA(OnPolicy[IMPALASettings]):
         new = self.evaluate_actions(batch)
         log_rho = new.log_prob.detach() - batch.extras["log_prob"]
         estimate = self.vtrace(self.transitions(batch, new.values, new.state), log_rho)
-        return self.policy_gradient_loss(new, estimate, batch.valid, log_rho)
+        output = self.policy_gradient_loss(new, estimate, batch.valid, log_rho)
+        is_clipped = log_rho > math.log(self.settings.clip_rho_threshold) + _ROUNDING
+        return output._replace(metrics=output.metrics | {"clipped_rho": is_clipped.astype("float32")})
 
     def vtrace(self, steps: returns.Transitions, log_rho: Tensor) -> returns.Estimate:
         """Return V-trace's advantages and targets. `log_rho` is log(π / μ)."""

@@ -52,6 +52,7 @@ class PPO(OnPolicy[PPOSettings]):
             "vf_loss": vf_loss,
             "entropy": entropy,
             "kl": losses.sampled_kl(log_ratio),
+            "clip_fraction": (log_ratio.expm1().abs() > s.clip_range).astype("float32"),
             **self.advantage_terms(batch.advantages),
         }
         return self.mean_loss(total, new, batch.valid, batch.targets, **terms)

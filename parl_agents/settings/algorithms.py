@@ -138,6 +138,8 @@ class _MinibatchSettings(OnPolicySettings):
     """Passes over each rollout."""
     minibatch_size: Count | None = None
     """Steps in a minibatch. IMPALA, and a model with memory, round it to whole sequences. Unset: all."""
+    popart: bool = False
+    """Normalise each task's value targets by [PopArt](multi-task.md#popart). Several tasks switch it on."""
 
 
 class IMPALASettings(_MinibatchSettings):

@@ -58,6 +58,8 @@ class RunSettings(Settings):
     """[Stored steps](datasets.md): what BC, IQL and CQL learn from, or the first in a replay buffer."""
     init_from: str | None = None
     """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
+    track: Literal["wandb", "mlflow"] | None = None
+    """Also log the settings, the metrics and a video to this [tracker](trackers.md)."""
 
 
 CLUSTER_SETTINGS = ("cluster", "cluster_key", "cluster_files")
