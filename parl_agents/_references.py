@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from parl_agents import _scripts
 from parl_agents.errors import InputError, unknown
 
 NOT_IMPORTABLE = "<not importable>"
@@ -18,6 +19,8 @@ def import_module(name: str) -> ModuleType:
     """Import a module that the user named."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{name!r} is not the name of a module.")
+    if _scripts.MODULE.fullmatch(name):
+        return _scripts.import_copy(name)
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -29,7 +32,7 @@ def resolve(reference: str) -> Any:
     module_name, _, name = reference.partition(":")
     if not name:
         raise InputError(f"{reference!r} should have the form module:name.")
-    module = import_module(module_name)
+    module = _scripts.import_copy(module_name, name) if script_in(reference) else import_module(module_name)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -44,11 +47,15 @@ def resolved(target: Any) -> Any:
 def reference_to(target: object) -> str | None:
     """Return the `module:name` by which another process can import `target`.
 
-    A lambda, a closure and a part of a script have none.
+    A lambda and a closure have none. A definition in a script has one if importing the script is safe.
     """
     module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", "<none>")
-    if module == "__main__" or module not in sys.modules or "<" in name:
+    if module not in sys.modules or "<" in name:
         return None
+    if _scripts.is_script(home := sys.modules[module]):
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home) != target:
+            return None
+        return (module := _scripts.module_of(home, name)) and f"{module}:{name}"
     reference = f"{module}:{name}"
     try:
         return reference if resolve(reference) == target else None
@@ -59,3 +66,17 @@ def reference_to(target: object) -> str | None:
 def name_of(target: Any) -> str | None:
     """Return what stands for `target` in a config."""
     return target if target is None or isinstance(target, str) else reference_to(target) or NOT_IMPORTABLE
+
+
+def script_in(value: Any) -> str | None:
+    """Return the module that `value` names, if it is a reference to a definition in a script."""
+    module, colon, _ = value.partition(":") if isinstance(value, str) else ("", "", "")
+    return module if colon and _scripts.MODULE.fullmatch(module) else None
+
+
+def comparable(value: Any) -> Any:
+    """Return a setting in the form in which it is compared with one that the user passes again.
+
+    That may come from an edited script, or from a notebook, so the name of a script's definition is ignored.
+    """
+    return NOT_IMPORTABLE if script_in(value) else value

@@ -1,11 +1,13 @@
 """Decides whether the code, files and hosts that a stored run names may be used.
 
 Training signs what the user named, in the run's seal. What a run names without such a signature is
-refused at the moment it is needed, unless the user names it again or trusts the run.
+refused at the moment it is needed, unless the user names it again or trusts the run. A run's copies of
+scripts are signed along with the names that lead to them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -14,14 +16,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parl_agents._references import NOT_IMPORTABLE, resolve
+from parl_agents import _scripts
+from parl_agents._files import write_atomic
+from parl_agents._references import NOT_IMPORTABLE, resolve, script_in
 from parl_agents.config import seals
-from parl_agents.errors import InputError
+from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, EnvSettings, RunSettings, TeamSettings
 from parl_agents.settings.models import ModelSettings
 
 ENV_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
-_PLACES = (*CLUSTER_SETTINGS, "dataset", "init_from")
+_SCRIPTS = "scripts"
+_PLACES = (*CLUSTER_SETTINGS, "dataset", "init_from", "track")
 _REGISTERING_PACKAGES = ("ale_py", "gymnasium_robotics", "lbforaging", "minigrid", "mpe2")
 """The packages of environments that the manual names. Importing one only registers its ids."""
 
@@ -42,12 +47,13 @@ class Trust:
         """Check the settings `flat`, which were read in `folder`, against its seal."""
         if not isinstance(is_given, bool):
             raise InputError(f"trust must be True or False, not {is_given!r}.")
-        signed = seals.read(folder)
-        doubts = {
-            key: _shown(key, value)
-            for key, value in ({} if is_given else named(flat)).items()
-            if seals.sign(_statement(key, value)) not in signed
-        }
+        signed, doubts = seals.read(folder), {}
+        for key, value in named(flat).items():
+            copies = _read_scripts(value, folder)
+            if is_given or seals.sign(_statement(key, value, copies)) in signed:
+                _scripts.sources.update(copies)
+            else:
+                doubts[key] = _shown(key, value)
         return Trust(is_given, folder, doubts)
 
     def without(self, *keys: str) -> Trust:
@@ -76,10 +82,17 @@ class Trust:
         self.check(*self.doubts)
 
     def seal(self, flat: Mapping[str, Any], folder: Path) -> None:
-        """Record in `folder` that the user chose what `flat` names, apart from what is still in doubt."""
-        seals.add(
-            folder, (_statement(key, one) for key, one in named(flat).items() if key not in self.doubts)
-        )
+        """Record in `folder` that the user chose what `flat` names, apart from what is still in doubt.
+
+        The folder also gets a copy of each script that is named.
+        """
+        statements = []
+        for key, value in named(flat).items():
+            if key not in self.doubts:
+                copies = {one: _scripts.sources[one] for one in _scripts_in(value) if one in _scripts.sources}
+                _write_scripts(copies, folder)
+                statements.append(_statement(key, value, copies))
+        seals.add(folder, statements)
 
 
 def named(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,9 +176,34 @@ def _are_stock_wrappers(wrappers: Any) -> bool:
     )
 
 
-def _statement(key: str, value: Any) -> str:
+def _scripts_in(value: Any) -> list[str]:
+    return [name for name in map(script_in, texts(value)) if name]
+
+
+def _read_scripts(value: Any, folder: Path) -> dict[str, str]:
+    """Return the source of each script that `value` names, and of which `folder` has a copy."""
+    copies = {}
+    for name in _scripts_in(value):
+        if (path := folder / _SCRIPTS / f"{name}.py").is_file():
+            with contextlib.suppress(OSError, ValueError):
+                copies[name] = path.read_text("utf-8-sig")
+    return copies
+
+
+def _write_scripts(copies: Mapping[str, str], folder: Path) -> None:
+    """Like the config, a script may hold a secret, so only its owner can read it."""
+    for name, source in copies.items():
+        path = folder / _SCRIPTS / f"{name}.py"
+        try:
+            path.parent.mkdir(exist_ok=True)
+            write_atomic(path, source, private=True)
+        except OSError as error:
+            raise TrainingError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _statement(key: str, value: Any, copies: Mapping[str, str]) -> str:
     """Return the text that is signed. Numbers are left out, so the user may edit those."""
-    return json.dumps([key, sorted(texts(value))])
+    return json.dumps([key, sorted(texts(value)), *sorted(map(_scripts.digest, copies.values()))])
 
 
 def _shown(key: str, value: Any) -> str:

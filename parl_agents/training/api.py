@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 
+from parl_agents import _scripts
 from parl_agents._runtime import streams_preserved
 from parl_agents.config.policy_mapping import Scripts
 from parl_agents.storage.run_folder import RunFolder
@@ -40,6 +41,7 @@ def train(
     `bc`, `iql` and `cql` learn from `dataset`, a path or a mapping of arrays, and need no `env`.
     `trust` is as in `load`, for the runs of frozen agents and opponents.
     """
+    _scripts.running()  # A script that trains outside its guard is never imported.
     spec = RunSpec.new(algorithm, env, model, out, trust, settings)
     with started(spec, callback, quiet) as trainer:
         return _ended(spec, trainer.agent, trainer.run())
@@ -63,6 +65,7 @@ def resume(
     Other keywords are settings of the run or of its actors. `algorithm`, `env`, `model` and the scripts
     in `fixed_agents` are needed only where they cannot be imported by name. `trust` is as in `load`.
     """
+    _scripts.running()
     folder, changes = RunFolder(run), settings | ({} if steps is None else {"steps": steps})
     StoredRun(folder).config(algorithm, trust)  # So that no lock is left in a folder that is no run.
     with folder.claimed():
