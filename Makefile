@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := cluster,datasets,dev,export,plot,tune,video
+EXTRAS := cluster,datasets,dev,export,mlflow,plot,tune,video,wandb
 
 .PHONY: setup pong cluster test test-quick resolve lowest lint docs
 

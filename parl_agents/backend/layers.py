@@ -27,6 +27,8 @@ _LARGE = 250_000
 _Pair = tuple[int, int]
 _LEAST_FOR_A_CALL = 1e6
 """With fewer multiplications, linear layers gain less than the call costs."""
+_GAIN_OF_A_GRAPH = 4
+"""In float32, a graph's own operations are the faster up to this many times that size."""
 _CPU = paddle.CPUPlace()
 _LEAST_FOR_A_THREAD = 15e6
 """Fewer multiplications than these are over before a thread has woken."""
@@ -146,17 +148,16 @@ def _fused(chains: Sequence[Sequence[Any]], xs: Sequence[Tensor], called: Any = 
             or (specs[0].stride if active else not x.place.is_cpu_place())
         ):
             return None
-        if measure(specs, tuple(x.shape))[1] < (1 if specs[0].stride else _LEAST_FOR_A_CALL):
+        bfloat16 = layers[0].bfloat16 and modes.current().mixed and dnnl.has_bfloat16()
+        least = _LEAST_FOR_A_CALL * (_GAIN_OF_A_GRAPH if active and not bfloat16 else 1)
+        if measure(specs, tuple(x.shape))[1] < (1 if specs[0].stride else least):
             return None
         parameters += (own := [one for layer in layers for one in (layer.weight, layer.bias)])
         own = [active.original(one) if active and one is not None else one for one in own]
         if not _is_intact(own, specs):
             return None
-        bfloat16 = layers[0].bfloat16 and modes.current().mixed and dnnl.has_bfloat16()
         networks.append(NetworkSpec(specs, own, bfloat16, tuple(x.shape), nhwc_strides(tuple(x.shape))))
     if active:
-        if not (networks[0].bfloat16 or _is_worth_sharing(networks)):
-            return None  # On one core and in float32, a graph's own operations are faster.
         return active.python_ops.add(_FusedOp(networks, active), list(xs), parameters)
     xs = [
         x if tuple(x.get_strides()) == network.strides else x.contiguous()
@@ -327,7 +328,7 @@ class FusedPass:
         self._networks, self._pieces = networks, []
         measured = [measure(network.specs, network.shape) for network in networks]
         self.shapes = [shape for shape, _ in measured]
-        self._is_shared = _is_worth_sharing(networks)
+        self._is_shared = sum(cost for _, cost in measured) >= 2 * _LEAST_FOR_A_THREAD
         self._keeps, self._cuts = keep, []
         for i, (network, (_, cost)) in enumerate(zip(networks, measured, strict=True)):
             batch = network.shape[0]
@@ -402,10 +403,6 @@ class FusedPass:
         specs, _, bfloat16, shape, strides = self._networks[network]
         key = specs, (rows, *shape[1:]), strides, bfloat16
         return _Piece(network, start, self._plans.take(key), key)
-
-
-def _is_worth_sharing(networks: Sequence[NetworkSpec]) -> bool:
-    return sum(measure(one.specs, one.shape)[1] for one in networks) >= 2 * _LEAST_FOR_A_THREAD
 
 
 def _offset(piece: _Piece, shape: Shape) -> int:

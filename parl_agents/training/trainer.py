@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.data.rollout import Experience
@@ -13,13 +14,14 @@ from parl_agents.envs.environment import Stream
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.logs import Logs
 from parl_agents.training.callbacks import Callback, Update
+from parl_agents.training.diagnosis import Diagnosis
 from parl_agents.training.evaluation import Evaluator
 from parl_agents.training.progress import Display
 from parl_agents.training.saver import RunState, Saver
 from parl_agents.training.spec import RunSpec
+from parl_agents.training.tracking import Tracker
 
-if TYPE_CHECKING:
-    pass
+_log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -40,6 +42,8 @@ class Trainer:
         self._saver = Saver(folder.checkpoints, config, state, self._logs.sync)
         self._display = Display(config, folder.path, state.stats, quiet, bool(environment.masked_agents))
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
+        self._diagnosis = Diagnosis(self.agent, config, folder, state.stats)
+        self._tracker = Tracker(config.run.track, folder) if config.run.track else None
         self._metrics: dict[str, float] = {}
         self._clock: float | None = None
         self._logged_seconds = -math.inf
@@ -109,6 +113,7 @@ class Trainer:
         }
         self._logs.add_episodes(stats.steps, stats.seconds, experience.episodes)
         self._saver.mark_position()
+        self._metrics |= self._diagnosis.observe(experience, self._metrics)
 
     def _call_back(self, callback: Callback, experience: Experience) -> bool:
         """Call the user's callback, and return whether it added to the metrics."""
@@ -151,6 +156,8 @@ class Trainer:
         if self._metrics:
             self._logs.add_metrics(self._stats.summary() | self._metrics | self._source.metrics())
         self._metrics, self._logged_seconds = {}, self._stats.seconds
+        if self._tracker:
+            self._tracker.check()
 
     def _finish(self, status: str) -> dict[str, Any]:
         try:
@@ -164,4 +171,8 @@ class Trainer:
             )
         finally:
             self._display.close(self._stats, status)
+            if self._tracker:
+                self._tracker.close(status)
+        for finding in self._diagnosis.findings() if status in ("finished", "out_of_time") else ():
+            _log.warning(finding)
         return summary

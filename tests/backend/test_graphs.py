@@ -77,7 +77,7 @@ def test_a_compiled_run_ends_with_the_weights_of_a_stock_one(train, fast_paths, 
 
 @pytest.fixture
 def fused_in_graphs(monkeypatch):
-    monkeypatch.setattr("parl_agents.backend.layers._is_worth_sharing", lambda networks: True)
+    monkeypatch.setattr("parl_agents.backend.layers._GAIN_OF_A_GRAPH", 1)
 
 
 class Owner:
