@@ -31,4 +31,8 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
             zeros = paddle.zeros_like(batch.reward)
             new = new._replace(values=zeros)
             steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
-        return self.policy_gradient_loss(new, returns.gae(steps, self.settings.gamma, 1.0), batch.valid)
+        return self.policy_gradient_loss(new, self.discounted_returns(steps), batch.valid)
+
+    def discounted_returns(self, steps: returns.Transitions) -> returns.Estimate:
+        """Return each step's discounted return as its target, and its advantage over the baseline."""
+        return returns.gae(steps, self.settings.gamma, 1.0)

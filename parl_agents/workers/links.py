@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from parl_agents import _scripts
 from parl_agents.errors import InputError, TrainingError
 
 
@@ -173,5 +174,5 @@ class _Pickler(cloudpickle.Pickler):
 def dumps(value: Any) -> bytes:
     """Pickle `value` for a worker. Code that travels by value keeps its file's name, for tracebacks."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    _Pickler(file).dump(_scripts.WithSources(value))
     return file.getvalue()
