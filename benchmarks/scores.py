@@ -5,6 +5,7 @@
 suite.py has the general recipes on tasks whose names are hidden, and on other Atari games.
 """
 
+import csv
 import fnmatch
 import functools
 import json
@@ -81,6 +82,13 @@ def final_return(run: Path, env: Any, episodes: int) -> Figures:
     return figures
 
 
+def training_return(run: Path, env: Any, episodes: int) -> Figures:
+    """Return the mean return of the last episodes of training, which is what CleanRL reports."""
+    with (run / "episodes.csv").open(newline="") as file:
+        returns = [float(row["return"]) for row in csv.DictReader(file)]
+    return {"return in training": statistics.fmean(returns[-episodes:])}
+
+
 def arrivals(run: Path, env: Any, episodes: int) -> Figures:
     """Return the share of episodes that end before the time limit."""
     limit = pa.make_env(run).spec.max_episode_steps
@@ -151,6 +159,8 @@ CASES = {
     "halfcheetah-impala": Case("impala", "HalfCheetah-v5", {"steps": 1_000_000}),
     "halfcheetah-oac": Case("oac", "HalfCheetah-v5", CONSTANT_RATE, 5),
     "halfcheetah-sac": Case("sac", "HalfCheetah-v5", CONSTANT_RATE, 5),
+    "cleanrl-halfcheetah": Case("ppo", "HalfCheetah-v4", {"preset": "cleanrl"}, 100, training_return),
+    "cleanrl-hopper": Case("ppo", "Hopper-v4", {"preset": "cleanrl"}, 100, training_return),
     "inverted-pendulum-impala": Case("impala", "InvertedPendulum-v5", {"steps": 300_000}),
     "inverted-pendulum-a3c": Case("a3c", "InvertedPendulum-v5", {"steps": 300_000}),
     "cartpole-reinforce": Case("reinforce", "CartPole-v1", {"steps": 500_000}),

@@ -14,7 +14,7 @@ from parl_agents.backend.tensors import uploaded
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.observations import FLOAT64, ObservationPreprocessor
-from parl_agents.preprocessors.rewards import RETURN, REWARD, RewardScaler
+from parl_agents.preprocessors.rewards import RETURN, REWARD, RewardScaler, StdScaler
 from parl_agents.settings.groups import AgentSettings
 
 PREFIX = "preprocessing/"
@@ -40,7 +40,8 @@ class Preprocessing:
     ) -> None:
         self._scale = settings.observation_scale
         self.observations = ObservationPreprocessor(observation_space, settings, raw, sets, uploaded)
-        self.rewards = RewardScaler(gamma) if settings.scale_rewards else None
+        scaler = StdScaler if settings.scale_rewards == "std" else RewardScaler
+        self.rewards = scaler(gamma) if settings.scale_rewards else None
 
     def measure(self, rollout: Rollout) -> dict[str, Any]:
         """Return the statistics of one actor's next rollout."""

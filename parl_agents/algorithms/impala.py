@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_agents.algorithms import parl_calls, returns
-from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.learner import Loss, LossOutput, built_in
 from parl_agents.algorithms.on_policy import OnPolicy, sequences
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import IMPALASettings
@@ -66,6 +67,15 @@ class IMPALA(OnPolicy[IMPALASettings]):
         return returns.vtrace(
             steps, log_rho, s.gamma, s.vtrace_lambda, s.clip_rho_threshold, s.clip_pg_rho_threshold
         )
+
+    def gradients(self, batch: Any, **losses: Loss) -> list[tuple[LossOutput, Tensor]]:
+        """With `sum_loss`, turn the gradient of each mean into that of the sum. The metrics stay means."""
+        found = super().gradients(batch, **losses)
+        if not self.settings.sum_loss:
+            return found
+        steps = np.array([batch.valid.numpy().sum()], np.float64)
+        total = float((self.peers.mesh.all_gather(steps) if self.peers else steps).sum())
+        return [(output, total * gradient) for output, gradient in found]
 
     # PARL's calls, on flat batches.
     learn = parl_calls.learn_impala

@@ -242,7 +242,7 @@ class OnPolicy(PolicyLearner[_Settings]):
 
     def advantage_terms(self, advantages: Tensor) -> dict[str, Tensor]:
         """Return the metrics from which `normalized` learns the running spread."""
-        if not self.settings.normalize_advantages:
+        if self.settings.normalize_advantages is not True:  # With "batch", there is no running spread.
             return {}
         return {"advantage": advantages, "squared_advantage": advantages.square()}
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from paddle import Tensor
 
 from parl_agents import _nests as nests
+from parl_agents import schedules
 from parl_agents.algorithms import losses, returns
-from parl_agents.algorithms.learner import LossOutput, built_in, means
+from parl_agents.algorithms.learner import LossOutput, built_in, means, scheduled
 from parl_agents.algorithms.on_policy import Batch, OnPolicy, shuffled
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
@@ -31,13 +32,21 @@ class PPO(OnPolicy[PPOSettings]):
     compilable = True
     records_values = True
 
+    @scheduled
+    def clip_range(self) -> float:
+        """The clipping range ε now, after its schedule."""
+        return self.settings.clip_range * schedules.factor(self.settings.clip_schedule, self.progress)
+
+    def scheduled(self) -> dict[str, float]:
+        return super().scheduled() | {"clip_range": self.clip_range}
+
     def loss(self, batch: Batch) -> LossOutput:
         """Return the objective of equation 9, negated."""
         s, old, new = self.settings, batch.old, self.evaluate_actions(batch)
 
         log_ratio = new.log_prob - old["log_prob"]
         advantages = old["importance"] * self.normalized(batch.advantages, batch.valid)
-        pi_loss = losses.clipped_surrogate(log_ratio, advantages, s.clip_range)
+        pi_loss = losses.clipped_surrogate(log_ratio, advantages, self.clip_range)
 
         if s.value_clip_range is None:
             vf_loss = losses.value_error(new.values, batch.targets)
@@ -52,7 +61,7 @@ class PPO(OnPolicy[PPOSettings]):
             "vf_loss": vf_loss,
             "entropy": entropy,
             "kl": losses.sampled_kl(log_ratio),
-            "clip_fraction": (log_ratio.expm1().abs() > s.clip_range).astype("float32"),
+            "clip_fraction": (log_ratio.expm1().abs() > self.clip_range).astype("float32"),
             **self.advantage_terms(batch.advantages),
         }
         return self.mean_loss(total, new, batch.valid, batch.targets, **terms)

@@ -24,18 +24,35 @@ from parl_agents.errors import InputError, TrainingError
 State = Mapping[str, Mapping[str, np.ndarray]]
 """An optimiser's state, by parameter and then by Paddle's name for the accumulator."""
 _BETAS = 0.9, 0.999
-_RMSPROP_DECAY = 0.99
 _ADAM_STATE = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 
 _homes: weakref.WeakValueDictionary[int, FlatParameters] = weakref.WeakValueDictionary()
 """The flat buffer that each parameter lies in, by the parameter's id."""
 
 
+class _RMSProp(NamedTuple):
+    """One of the published forms of RMSProp. Each divides the gradient by √(mean square + ε^power)."""
+
+    decay: float
+    epsilon_power: int
+    first_square: float = 0.0
+    """The mean square before the first step."""
+    is_centered: bool = False
+    """Whether the square of the mean gradient is taken from the mean square (Graves, 2013)."""
+
+
+_RMSPROPS: dict[Any, _RMSProp] = {
+    "rmsprop": _RMSProp(0.99, 2),
+    "tf_rmsprop": _RMSProp(0.99, 1, first_square=1.0),
+    "dqn_rmsprop": _RMSProp(0.95, 1, is_centered=True),
+}
+
+
 class Rule(NamedTuple):
     """Says how one parameter moves."""
 
     kind: str | Callable[..., Any]
-    """This is `adam`, `adamw`, `rmsprop`, or a factory of a Paddle optimiser."""
+    """This is `adam`, `adamw`, the name of a form of RMSProp, or a factory of a Paddle optimiser."""
     epsilon: float = 1e-8
     weight_decay: float | None = None
     factor: float = 1.0
@@ -127,6 +144,8 @@ class _Stock:
             for name, one in parameters.items()
         }
         for name, own in self._state.items():
+            if isinstance(rule.kind, str) and (form := _RMSPROPS.get(rule.kind)):
+                own["mean_square"].fill_(form.first_square)
             for kind in own.keys() & state.get(name, {}).keys():
                 own[kind].set_value(state[name][kind])
 
@@ -145,9 +164,10 @@ def _stock(rule: Rule, parameters: list[Tensor]) -> Any:
     kinds: dict[Any, tuple[Any, dict[str, float]]] = {
         "adam": (paddle.optimizer.Adam, {"epsilon": rule.epsilon}),
         "adamw": (paddle.optimizer.AdamW, {"epsilon": rule.epsilon}),
-        # Paddle's RMSProp adds its epsilon under the root.
-        "rmsprop": (paddle.optimizer.RMSProp, {"epsilon": rule.epsilon**2, "rho": _RMSPROP_DECAY}),
     }
+    for name, form in _RMSPROPS.items():
+        own = {"epsilon": rule.epsilon**form.epsilon_power, "rho": form.decay, "centered": form.is_centered}
+        kinds[name] = paddle.optimizer.RMSProp, own
     factory, options = kinds[rule.kind] if isinstance(rule.kind, str) else (rule.kind, {})
     options |= {"learning_rate": 1.0} | (
         {} if rule.weight_decay is None else {"weight_decay": rule.weight_decay}
@@ -180,11 +200,13 @@ class _Flat:
         self.sizes = self._weights.sizes
         self._factor = rule.factor * self._weights.parameters[0].optimize_attr["learning_rate"]
         self._rate: tuple[float, Tensor] = math.nan, None
-        is_adam, first = rule.kind != "rmsprop", state.get(next(iter(parameters)), {})
+        self._form = form = _RMSPROPS.get(rule.kind)
+        is_adam, first = form is None, state.get(next(iter(parameters)), {})
 
         def joined(kind: str) -> Tensor:
             pairs = zip(parameters, self.sizes, strict=True)
-            parts = [state.get(name, {}).get(kind, np.broadcast_to(0.0, size)) for name, size in pairs]
+            start = form.first_square if form and kind == "mean_square" else 0.0
+            parts = [state.get(name, {}).get(kind, np.broadcast_to(start, size)) for name, size in pairs]
             return paddle.to_tensor(np.concatenate(parts, axis=None, dtype=np.float32))
 
         kinds = ("moment1", "moment2") if is_adam else ("mean_square", "momentum", "mean_grad")
@@ -202,10 +224,12 @@ class _Flat:
             weights.scale_(1 - learning_rate * self._factor * (decay or 0.0))
         elif decay:
             gradient = gradient + decay * weights
-        if kind == "rmsprop":
+        if form := self._form:
             square, momentum, mean = self._moments.values()
             tensors = weights, square, gradient, momentum, rate, mean, None
-            paddle._C_ops.rmsprop_(*tensors, epsilon**2, _RMSPROP_DECAY, 0.0, False, False)
+            paddle._C_ops.rmsprop_(
+                *tensors, epsilon**form.epsilon_power, form.decay, 0.0, form.is_centered, False
+            )
         else:
             _adam_step(
                 weights, gradient, rate, [*self._moments.values(), *self._powers.values()], _BETAS, epsilon

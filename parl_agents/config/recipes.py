@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Sequence
@@ -37,6 +36,10 @@ class Recipe:
     """The default space of `tune`."""
     family: Any
     """The `Family` of the algorithm."""
+    ancestor: str | None
+    """The built-in algorithm that it is or derives from, whose presets it has."""
+    own: frozenset[str] = frozenset()
+    """The settings to which a user's class gives defaults. Those win over recipes and presets."""
 
     @property
     def groups(self) -> dict[str, type[Settings]]:
@@ -78,7 +81,7 @@ def section_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> 
 def algorithms() -> list[str]:
     """Return the built-in algorithms' names.
 
-    A file whose name begins with `_` is only there to be extended.
+    A file whose name begins with `_` holds what several of them share.
     """
     return sorted(path.stem for path in _FOLDER.glob("[!_]*.yaml"))
 
@@ -110,6 +113,7 @@ def _built_in(name: str) -> Recipe:
         read["sections"],
         read["search"],
         resolve(read["family"])(),
+        name,
     )
 
 
@@ -133,9 +137,8 @@ def _of_class(algorithm: Any) -> Recipe:
     family = resolved(algorithm.family)()
     read = _read(nearest.name if nearest else family.recipe)
     network = model.settings_class if isinstance(model, type) and issubclass(model, BuiltIn) else None
-    recipe = Recipe(
-        f"{algorithm.__module__}:{algorithm.__qualname__}", algorithm, settings, network, {}, {}, family
-    )
+    name = f"{algorithm.__module__}:{algorithm.__qualname__}"
+    ancestor = nearest.name if nearest and issubclass(algorithm, nearest.algorithm) else None
 
     built_in = {kind for one in originals for kind in one.settings_class.mro()}
     own = [one for one in settings.mro() if one not in built_in]
@@ -147,7 +150,14 @@ def _of_class(algorithm: Any) -> Recipe:
         return {key: value for key, value in section.items() if key not in left_out}
 
     sections = {kind: kept(section) for kind, section in read["sections"].items()}
-    return dataclasses.replace(recipe, sections=sections, search=kept(read["search"]))
+    search = kept(read["search"])
+    return Recipe(name, algorithm, settings, network, sections, search, family, ancestor, frozenset(left_out))
+
+
+@functools.cache
+def presets() -> dict[str, Any]:
+    """Return the presets as their file has them: by name, by algorithm, and by kind of environment."""
+    return config_file.read(_FOLDER / "_presets.yaml")
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from parl_agents._nests import Nest
 from parl_agents._runtime import streams_preserved
 from parl_agents.actors.base import Source
 from parl_agents.actors.collector import Collector
-from parl_agents.config import edits
+from parl_agents.config import edits, presets
 from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.data.dataset import Dataset
@@ -46,9 +46,10 @@ class ReplayFamily(Family):
         """In a short run, cap the random start and the fall of ε. A small buffer caps the start too."""
         merged = {**tuned, **given}
         s = _Sizes.parse({key: merged[key] for key in _Sizes.model_fields if key in merged})
+        is_published = presets.replaces_recipe(presets.names(given))
         caps = {
             "learning_starts": max(1000, min(s.steps // 5, s.buffer_size)),
-            "exploration_steps": max(1000, s.steps // 4),
+            "exploration_steps": max(1000, s.steps // (2 if is_published else 4)),
         }
         capped = {key: min(tuned[key], cap) for key, cap in caps.items() if key in tuned}
         return super().defaults(recipe, tuned, given, environment) | capped

@@ -146,6 +146,11 @@ def small(shape: Shape) -> ConvEncoder:
     return ConvEncoder(shape, [(16, 4, 2), (32, 4, 2)], 256, layer_norm=True)
 
 
+def a3c(shape: Shape) -> ConvEncoder:
+    """Make the network of Mnih et al. (2016), which PPO's paper uses too. It suits 84x84 frames."""
+    return ConvEncoder(shape, [(16, 8, 4), (32, 4, 2)], 256)
+
+
 def nature(shape: Shape) -> ConvEncoder:
     """Make the network of Mnih et al. (2015), which suits 84x84 frames."""
     return ConvEncoder(shape, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512)
@@ -189,6 +194,7 @@ class _Residual(nn.Layer):
 
 _IMAGE_ENCODERS: dict[str, Callable[[Shape], nn.Layer]] = {
     "small": small,
+    "a3c": a3c,
     "nature": nature,
     "resnet": ResNet,
     "grid": grid,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parl_agents.preprocessors.moments import Moments
+from parl_agents.preprocessors.moments import CLIP, Moments
 
 RETURN, REWARD = "return", "reward"
 """The paths of the returns' `Moments` and of the rewards' `Extremes`, beside those of the observations."""
@@ -77,7 +77,7 @@ class RewardScaler:
         returns = np.empty(reward.shape)
         for t in range(len(reward)):
             self.returns = returns[t] = reward[t] + self._gamma * self.returns * ~first[t]
-        return {RETURN: Moments.of(np.abs(returns[valid])), REWARD: extremes}
+        return {RETURN: self._moments_of(returns[valid]), REWARD: extremes}
 
     def measure_unordered(self, reward: np.ndarray) -> dict[str, Moments | Extremes]:
         """Return the statistics of rewards without an order.
@@ -86,7 +86,10 @@ class RewardScaler:
         """
         reward, extremes = self._winsorized(reward)
         horizon = 1 / max(1 - self._gamma**2, 1e-4)
-        return {RETURN: Moments.of(np.abs(reward * math.sqrt(horizon))), REWARD: extremes}
+        return {RETURN: self._moments_of(reward * math.sqrt(horizon)), REWARD: extremes}
+
+    def _moments_of(self, returns: np.ndarray) -> Moments:
+        return Moments.of(np.abs(returns))
 
     def _size(self) -> float:
         """Return the size of the usual return."""
@@ -100,3 +103,23 @@ class RewardScaler:
         extremes = Extremes.of(reward)
         limit = self.extremes.merge(extremes).recurring
         return reward.clip(-limit, limit), extremes
+
+
+class StdScaler(RewardScaler):
+    """Divides rewards by the standard deviation of the running discounted return, and clips them to ±10.
+
+    OpenAI Baselines, Stable-Baselines3 and CleanRL scale them so.
+    """
+
+    def __call__(self, reward: np.ndarray) -> np.ndarray:
+        return (reward / self.unit).clip(-CLIP, CLIP)
+
+    @property
+    def unit(self) -> float:
+        return math.sqrt(float(self.moments.variance) + 1e-8)
+
+    def _moments_of(self, returns: np.ndarray) -> Moments:
+        return Moments.of(returns)
+
+    def _winsorized(self, reward: np.ndarray) -> tuple[np.ndarray, Extremes]:
+        return reward, Extremes.of(reward)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, PlainSerializer, field_validator
 
@@ -22,7 +22,8 @@ from parl_agents.settings.base import (
 )
 from parl_agents.settings.models import ModelSettings, NetworkSettings
 
-OPTIMIZERS = ("adam", "adamw", "rmsprop")
+_OptimizerName = Literal["adam", "adamw", "rmsprop", "tf_rmsprop", "dqn_rmsprop"]
+OPTIMIZERS = get_args(_OptimizerName)
 
 
 def _in_order(pieces: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -41,7 +42,7 @@ def _function(given: Any) -> Any:
 _Function = Annotated[Any, AfterValidator(_function)]
 _BY_NAME = PlainSerializer(lambda given: name_of(given) if callable(given) else given, when_used="json")
 _Pieces = Annotated[list[tuple[NonNegative, NonNegative]], AfterValidator(_in_order)]
-_Optimizer = Annotated[Literal["adam", "adamw", "rmsprop"] | _Function, _BY_NAME]
+_Optimizer = Annotated[_OptimizerName | _Function, _BY_NAME]
 Schedule = Annotated[Literal["constant", "linear", "cosine"] | _Pieces | _Function, _BY_NAME]
 
 
@@ -61,7 +62,7 @@ class AlgorithmSettings(Settings):
     learning_rate_warmup: Fraction = 0.0
     """Fraction of `steps` over which a further factor on the rate rises linearly from 0 to 1."""
     optimizer: _Optimizer = "adam"
-    """`adam`, `adamw`, `rmsprop`, or a [factory](algorithms.md#optimisers) of any Paddle optimiser."""
+    """`adam`, `adamw`, `rmsprop`, `tf_rmsprop`, `dqn_rmsprop`, or a [factory](algorithms.md#optimisers)."""
     optimizer_epsilon: Positive = 1e-8
     """ε of Adam, AdamW and RMSProp."""
     weight_decay: NonNegative | None = None
@@ -113,8 +114,8 @@ class OnPolicySettings(AlgorithmSettings):
     """The schedule of `entropy_coeff`, in the same forms as `learning_rate_schedule`."""
     vf_loss_coeff: NonNegative = 0.5
     """Coefficient of the value loss, which is half the squared error."""
-    normalize_advantages: bool = False
-    """Centre the advantages in each minibatch, and divide them by their running standard deviation."""
+    normalize_advantages: bool | Literal["batch"] = False
+    """Centre each minibatch's advantages, and divide by their running deviation, or with `batch` its own."""
 
 
 class A2CSettings(OnPolicySettings):
@@ -151,6 +152,8 @@ class IMPALASettings(_MinibatchSettings):
     """V-trace's ρ̄: truncation of the importance weights in the value targets."""
     clip_pg_rho_threshold: Positive = 1.0
     """Truncation of the importance weights in the policy gradient."""
+    sum_loss: bool = False
+    """Follow the gradient of the loss summed over a minibatch's steps, as the paper does, not of its mean."""
 
 
 class PPOSettings(_MinibatchSettings):
@@ -158,12 +161,14 @@ class PPOSettings(_MinibatchSettings):
 
     epochs: Count = Field(4, le=10_000)
     """Passes over each rollout."""
-    normalize_advantages: bool = True
-    """Centre the advantages in each minibatch, and divide them by their running standard deviation."""
+    normalize_advantages: bool | Literal["batch"] = True
+    """Centre each minibatch's advantages, and divide by their running deviation, or with `batch` its own."""
     gae_lambda: Fraction = 0.95
     """λ of generalised advantage estimation."""
     clip_range: Positive = 0.2
     """PPO's ε: the probability ratio is clipped to 1 ± ε."""
+    clip_schedule: Schedule = "constant"
+    """The schedule of `clip_range`, in the same forms as `learning_rate_schedule`."""
     value_clip_range: Positive | None = None
     """Value clipping: the loss also counts the value clipped to this range around its old one."""
     target_kl: Positive | None = None
@@ -177,7 +182,7 @@ class REINFORCESettings(OnPolicySettings):
 
     whole_episodes = True
 
-    normalize_advantages: bool = True
+    normalize_advantages: bool | Literal["batch"] = True
     """Centre the returns, less any baseline, in each batch, and divide them by their running deviation."""
     baseline: bool = False
     """Subtract a learned state-value baseline from each return."""

@@ -14,6 +14,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from parl_agents import _spaces as spaces
 from parl_agents._references import NOT_IMPORTABLE, name_of
+from parl_agents.errors import unknown
 from parl_agents.settings.base import (
     Address,
     Argument,
@@ -30,10 +31,15 @@ from parl_agents.settings.base import (
     Settings,
 )
 
+PRESETS = ("paper", "cleanrl", "atari100k", "machado")
+"""In the order in which they apply, whichever order they are given in."""
+
 
 class RunSettings(Settings):
     """The settings of the run."""
 
+    preset: str | None = None
+    """[Published settings](presets.md): `paper` or `cleanrl`, `atari100k`, `machado`. One name or a list."""
     steps: Count = Field(1_000_000, le=10**18)
     """Environment steps to train for, rounded up to a whole rollout. Schedules span them."""
     minutes: Positive | None = None
@@ -60,6 +66,16 @@ class RunSettings(Settings):
     """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
     track: Literal["wandb", "mlflow"] | None = None
     """Also log the settings, the metrics and a video to this [tracker](trackers.md)."""
+
+    @field_validator("preset", mode="before")
+    @classmethod
+    def _are_known(cls, given: Any) -> str | None:
+        """Join the names with commas, in the order of `PRESETS`."""
+        parts = given if isinstance(given, (list, tuple)) else [] if given is None else [given]
+        names = set(",".join(map(str, parts)).lower().replace(",", " ").split()) - {"none"}
+        if odd := sorted(names - {*PRESETS}):
+            raise ValueError(str(unknown("preset", odd[0], PRESETS)))
+        return ",".join(name for name in PRESETS if name in names) or None
 
 
 CLUSTER_SETTINGS = ("cluster", "cluster_key", "cluster_files")
@@ -236,8 +252,8 @@ class AgentSettings(Settings):
     """Standardise Box observations other than images by their running mean and variance."""
     observation_scale: Positive = Field(1.0, le=10)
     """The standard deviation that `normalize_observations` gives them, at most 10."""
-    scale_rewards: bool = False
-    """Divide rewards by the running [size of the discounted return](algorithms.md#units)."""
+    scale_rewards: bool | Literal["std"] = False
+    """Divide rewards by the [size of the discounted return](algorithms.md#units), or by its `std`."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
     """uint8 images stay as they are, are divided by 255, or are centred on random play's mean frame."""
 

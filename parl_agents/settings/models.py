@@ -15,7 +15,7 @@ from parl_agents.settings.groups import AgentSettings
 class NetworkSettings(Settings):
     """The settings of every built-in model."""
 
-    encoder: Literal["auto", "mlp", "small", "nature", "resnet", "grid", "attention"] = "auto"
+    encoder: Literal["auto", "mlp", "small", "a3c", "nature", "resnet", "grid", "attention"] = "auto"
     """For images, `auto` is `nature` from 64 pixels, else `small`. `grid` is for boards, `attention` sets."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
     """Layer widths of the MLP."""

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to
-from parl_agents.config import env_counts, policy_mapping, recipes
+from parl_agents.config import env_counts, policy_mapping, presets, recipes
 from parl_agents.config.config import NAMES, Config, check_names, overridden_arguments, part_of
 from parl_agents.config.recipes import Recipe
 from parl_agents.config.trust import named
@@ -38,7 +38,7 @@ _CHANGEABLE = {
     *ActorSettings.model_fields,
     *("compile", "log_info", "autoreset_mode"),
     *("eval_env_kwargs", "eval_opponent", "opponent_pool", "pool_share"),
-} - {"seed", "init_from"}
+} - {"seed", "init_from", "preset"}
 """The settings that a resume may change."""
 
 
@@ -49,12 +49,13 @@ def plan(
     settings: Mapping[str, Any],
     data_spaces: tuple[Any, Any] | None = None,
 ) -> tuple[Config, Any]:
-    """Return the config and the environment of a new run, with the user's `settings` over the recipe.
+    """Return the config and the environment of a new run, from the user's `settings` and the defaults.
 
     A run without an environment gives the `data_spaces` of its dataset, and gets an `EnvironmentSpec`.
     """
     recipe = recipes.of(algorithm)
     given = _as_given(settings, recipe)
+    presets.check(presets.names(given), recipe)
     has_own_model = model is not None or recipe.model_settings is None
     if has_own_model and (unused := part_of(given, recipe.groups["network"])):
         raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
@@ -69,9 +70,9 @@ def plan(
         probe = _probe(env, hidden, given)
     _check_fit(recipe, probe, given)
 
-    sections = recipes.section_names(probe.kinds, given.get("memory"), has_own_model)
-    tuned = {key: one for key, one in recipe.settings_for(sections).items() if key in recipe.setting_names}
-    tuned = recipe.family.defaults(recipe, tuned, given, probe)
+    tuned = _defaults(recipe, probe, given, has_own_model)
+    if "env_kwargs" in tuned and "env_kwargs" in given:
+        given["env_kwargs"] = tuned["env_kwargs"] | probe.settings.env_kwargs
     tuned |= TeamSettings().model_dump() if probe.agents else {}
     names = {"algorithm": recipe.name, "env": name_of(env), "model": name_of(model)}
     flat = env_counts.fitted(tuned | given | names, {*given, *(["num_envs"] if probe.own_copies else [])})
@@ -131,7 +132,7 @@ def replan(
 def check_effects(config: Config, environment: EnvironmentSpec, given: Mapping[str, Any]) -> None:
     """Refuse the settings that the user has `given`, and that the rest of the run leaves without effect.
 
-    A value that is the class's default or the recipe's passes, since a config that a run wrote has them all.
+    A value that is the class's default or a recipe's or preset's passes, since a run's config has them all.
     """
     parts = config.run, config.actors, config.learner, config.network, config.agent, config.environment
     fields = {key: one for part in parts for key, one in type(part).model_fields.items()}
@@ -139,6 +140,8 @@ def check_effects(config: Config, environment: EnvironmentSpec, given: Mapping[s
     memory = None if values.get("memory") == "none" else values.get("memory")
     names = recipes.section_names(environment.kinds, memory, config.has_own_model)
     sections = [config.recipe.sections.get(name, {}) for name in names]
+    chosen = presets.names(values)
+    sections.append(presets.settings_for(chosen, config.recipe, environment.kinds, config.has_own_model))
 
     def is_own(key: str) -> bool:
         default = fields[key].get_default(call_default_factory=True)
@@ -156,6 +159,23 @@ def check_effects(config: Config, environment: EnvironmentSpec, given: Mapping[s
     for keys, reason in found:
         if odd := [key for key in keys.split() if key in given and key in fields and is_own(key)]:
             raise InputError(f"{', '.join(odd)}: that has no effect {reason}. Leave it out.")
+
+
+def _defaults(
+    recipe: Recipe, environment: EnvironmentSpec, given: Mapping[str, Any], has_own_model: bool
+) -> dict[str, Any]:
+    """Return the presets' settings over the recipe's, adapted to the environment and to what is `given`."""
+    chosen = presets.names(given)
+    published = presets.settings_for(chosen, recipe, environment.kinds, has_own_model)
+    if "repeat_action_probability" in environment.settings.env_kwargs:  # It is ALE's name for the same.
+        published.pop("sticky_actions", None)
+    sections = recipes.section_names(environment.kinds, given.get("memory"), has_own_model)
+    tuned = {} if presets.replaces_recipe(chosen) else recipe.settings_for(sections)
+    tuned = {key: one for key, one in tuned.items() if key in recipe.setting_names}
+    adapted = recipe.family.defaults(recipe, tuned | published, given, environment)
+    # A family may enlarge a recipe's run, as for data_parallel, but not a published one.
+    fixed = ["steps"] if environment.is_vector or environment.is_instance else ["steps", "num_envs"]
+    return adapted | {key: published[key] for key in fixed if key in published}
 
 
 def _as_given(settings: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import safetensors.numpy
 from gymnasium.spaces import Box
 
 from parl_agents import _spaces as spaces
+from parl_agents.config import presets
 from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
@@ -30,6 +31,7 @@ from parl_agents.training import cloned
 
 _log = logging.getLogger(__name__)
 _Weights = dict[str, np.ndarray]
+_OF_REWARDS = re.compile(f"preprocessing/({RETURN}|{REWARD})/")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class WarmStart:
     def inherited(self, recipe: Recipe, has_own_model: bool, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings under which the weights are the policy that they were.
 
-        After learning from a dataset, the recipe's section `cloned` comes on top.
+        After learning from a dataset, the recipe's section `cloned` comes on top, unless a preset replaces it.
         """
         stored, is_whole = self._stored_settings()
         kind = None if has_own_model or "hidden_sizes" not in stored else recipe.model_settings
@@ -77,7 +79,8 @@ class WarmStart:
         found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
         check_alike(found, given, f"{self.path} (init_from)")
         found |= {key: stored[key] for key in OF_THE_FRAMES if stored.get(key)}
-        return found | (recipe.sections.get("cloned", {}) if self.state.get("offline") else {})
+        is_cloned = self.state.get("offline") and not presets.replaces_recipe(presets.names(given))
+        return found | (recipe.sections.get("cloned", {}) if is_cloned else {})
 
     def weights_for(self, config: Config, environment: EnvironmentSpec) -> _Weights:
         """Return the weights that carry over: not a frozen agent's, nor another Atari game's statistics."""
@@ -90,6 +93,8 @@ class WarmStart:
                 )
             if not environment.agents:
                 weights = cloned.fitted(weights, self.path, self.state, self.run_settings, environment)
+        if ((self.run_settings or {}).get("scale_rewards") == "std") != (config.agent.scale_rewards == "std"):
+            weights = {name: weights[name] for name in weights if not _OF_REWARDS.search(name)}
         games = {_game((self.run_settings or {}).get("env")), _game(config.env)}
         is_another = len(games) == 2 and None not in games
         return {name: weights[name] for name in weights if not (is_another and _is_normalizer(name))}
@@ -139,7 +144,7 @@ def _acts(name: str) -> bool:
 
     The scale of rewards is measured anew where it is missing.
     """
-    return name != SETTINGS and not re.search(f"preprocessing/({RETURN}|{REWARD})/", name)
+    return name != SETTINGS and not _OF_REWARDS.search(name)
 
 
 def _is_normalizer(name: str) -> bool:
