@@ -163,7 +163,7 @@ class DefaultModel(BuiltIn):
         elif self.trunk is None and self.belief is None:
             features = obs
         values = self.critic.head(run.apply("critic", self.critic.encoder, self.critic.memory, features))
-        return values.squeeze(-1) if run.first is None else values.reshape(run.first.shape)
+        return (values if run.first is None else split_time(values, run.first.shape)).squeeze(-1)
 
 
 class Tower(Model):

@@ -35,6 +35,8 @@ class Network:
     """Calls a model that has `unroll`. Observations are [T, B, ...], and `first` is [T, B]."""
 
     has_critic = True
+    value_outputs = 1
+    """With an output for each task, values are [T, B, tasks]."""
 
     def __init__(self, model: nn.Layer) -> None:
         self.model, self.hooks = model, Hooks(model)
@@ -59,7 +61,9 @@ class Network:
     def unroll(self, obs: Nest, first: Tensor, state: Nest) -> Unrolled:
         """Run both the actor and the critic."""
         output, values, state, *info = self.model.unroll(obs, first, state)
-        return Unrolled(_read_unrolled(output), _read_values(values, first.shape, first), state, dict(*info))
+        return Unrolled(
+            _read_unrolled(output), self._read_values(values, first.shape, first), state, dict(*info)
+        )
 
     def policy(self, obs: Nest, first: Tensor, state: Nest, *, greedy: bool = False) -> Unrolled:
         """Run the actor. Unless the caller is `greedy`, the critic's recurrent state has to advance too."""
@@ -79,6 +83,12 @@ class Network:
         )
         return "unroll_policy" in nearest
 
+    def _read_values(self, values: Any, batch: list[int], first: Tensor) -> Tensor:
+        """Shape like `first` the values that a model gave for `batch`. A last axis of 1 is dropped."""
+        each = [self.value_outputs] if self.value_outputs > 1 else []
+        check_shape("values", values, [*batch, *each], [*batch, self.value_outputs])
+        return values.reshape([*first.shape, *each])
+
 
 class _FlatNetwork(Network):
     """Calls a PARL-style model, which has `policy(obs)` and `value(obs)` on a flat batch, and no memory."""
@@ -96,14 +106,14 @@ class _FlatNetwork(Network):
         flat, both = merge_time(obs), self.hooks.policy_and_value
         output, values = both(flat) if both else (self.model.policy(flat), self.model.value(flat))
         return Unrolled(
-            self._read_policy(output, first), _read_values(values, [_rows(first)], first), state, {}
+            self._read_policy(output, first), self._read_values(values, [_rows(first)], first), state, {}
         )
 
     def policy(self, obs: Nest, first: Tensor, state: Nest, *, greedy: bool = False) -> Unrolled:
         return Unrolled(self._read_policy(self.model.policy(merge_time(obs)), first), None, state, {})
 
     def values(self, obs: Nest, first: Tensor, state: Nest) -> Tensor:
-        return _read_values(self.model.value(merge_time(obs)), [_rows(first)], first)
+        return self._read_values(self.model.value(merge_time(obs)), [_rows(first)], first)
 
     def _read_policy(self, output: Any, first: Tensor) -> Distribution:
         """Read what `policy(obs)` gave. Without an action space, a tensor is a Discrete action's logits."""
@@ -183,12 +193,6 @@ def _read_unrolled(output: Any) -> Distribution:
         )
 
     return combine(nests.map_leaves(read, output))
-
-
-def _read_values(values: Any, batch: list[int], first: Tensor) -> Tensor:
-    """Shape like `first` the values that a model gave for `batch`, with or without a last axis of 1."""
-    check_shape("values", values, list(batch), [*batch, 1])
-    return values.reshape(list(first.shape))
 
 
 def read_losses(losses: Any, batch: list[int]) -> dict[str, Tensor]:

@@ -70,7 +70,7 @@ class WarmStart:
     def inherited(self, recipe: Recipe, has_own_model: bool, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the settings under which the weights are the policy that they were.
 
-        After learning from a dataset, the recipe's section `cloned` comes on top, unless a preset replaces it.
+        After learning from a dataset, the recipe's section `cloned` comes on top, if the recipe applies.
         """
         stored, is_whole = self._stored_settings()
         kind = None if has_own_model or "hidden_sizes" not in stored else recipe.model_settings
