@@ -27,8 +27,12 @@ class A2C(OnPolicy[A2CSettings]):
     def loss(self, batch: Rollout) -> LossOutput:
         new = self.evaluate_actions(batch)
         steps = self.transitions(batch, new.values, new.state)
-        estimate = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
+        estimate = self.gae(steps)
         return self.policy_gradient_loss(new, estimate, batch.valid)
+
+    def gae(self, steps: returns.Transitions) -> returns.Estimate:
+        """Return the generalised advantages and the value targets."""
+        return returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
 
     # PARL's calls, on flat batches.
     learn = parl_calls.learn_a2c

@@ -27,17 +27,9 @@ class DQN(OffPolicy[DQNSettings]):
     compilable = True
 
     def loss(self, batch: TransitionBatch) -> LossOutput:
-        """Return the TD loss.
-
-        In double Q-learning (van Hasselt et al., 2016), the online network picks the next action.
-        """
+        """Return the TD loss. Quantiles, if there are any, lead: then the same lines serve each of them."""
         with self.inference():
-            next_q = self.target(batch.next_obs)
-            picking = self.action_values(batch.next_obs) if self.settings.double else _mean(next_q)
-            # Quantiles, if there are any, lead: then the same lines serve each of them.
-            y = batch.reward + batch.discount * losses.greedy_value(
-                _leading(next_q), picking, batch.next_mask
-            )
+            y = self.td_target(batch)
         q = losses.action_value(_leading(self.model(batch.obs)), batch.action)
         if q.ndim == 1:
             errors = (losses.huber if self.settings.huber_loss else losses.value_error)(q, y)
@@ -45,6 +37,15 @@ class DQN(OffPolicy[DQNSettings]):
             errors, q, y = quantile_huber(q, y), q.mean(0), y.mean(0)
         loss = batch.mean(errors)
         return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, q - y)
+
+    def td_target(self, batch: TransitionBatch) -> Tensor:
+        """Return the reward plus the discounted value of the best next action, as [N] or [quantiles, N].
+
+        In double Q-learning (van Hasselt et al., 2016), the online network picks that action.
+        """
+        next_q = self.target(batch.next_obs)
+        picking = self.action_values(batch.next_obs) if self.settings.double else _mean(next_q)
+        return batch.reward + batch.discount * losses.greedy_value(_leading(next_q), picking, batch.next_mask)
 
     def train_step(self, batch: TransitionBatch) -> None:
         self.minimize(batch, model=self.loss)

@@ -75,11 +75,15 @@ class PPO(OnPolicy[PPOSettings]):
             else:
                 _, log_prob, values, state, _ = self.evaluate_actions(rollout)
         steps = self.transitions(rollout, values, state)
-        advantages, targets = returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
+        advantages, targets = self.gae(steps)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
         old = _old(log_prob, values, rollout.extras["log_prob"])
         taken = obs, first, rollout.action, rollout.valid
         return Batch(*taken, advantages, targets, mask, old, rollout.state, rollout.reward)
+
+    def gae(self, steps: returns.Transitions) -> returns.Estimate:
+        """Return the generalised advantages and the value targets."""
+        return returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
         """Yield several epochs of minibatches, as in algorithm 1."""

@@ -53,12 +53,16 @@ class SAC(ContinuousActorCritic[SACSettings]):
         return squashed_sample(*self.model.policy(obs))
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Return J_Q, equations 3 and 5."""
+        """Return J_Q, equation 5."""
         with self.inference():
-            action, log_prob = self.sample_action(batch.next_obs)
-            soft_value = losses.soft_value(min_q(self.target, batch.next_obs, action), log_prob, self.alpha)
-            y = batch.reward + batch.discount * soft_value
+            y = self.td_target(batch)
         return self.bellman_error(batch, y)
+
+    def td_target(self, batch: TransitionBatch) -> Tensor:
+        """Return the reward plus the discounted soft value of the next state, equation 3."""
+        action, log_prob = self.sample_action(batch.next_obs)
+        soft_value = losses.soft_value(min_q(self.target, batch.next_obs, action), log_prob, self.alpha)
+        return batch.reward + batch.discount * soft_value
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
         """Return J_π, equation 9, plus J_α, with which it shares its sample and its optimiser."""

@@ -27,12 +27,16 @@ class TD3(ContinuousActorCritic[TD3Settings]):
     compilable = True
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
-        """Return the loss of clipped double Q-learning (equation 10) with a smoothed target (equation 14)."""
-        s = self.settings
+        """Return the critics' squared errors against their common target."""
         with self.inference():
-            action = losses.noisy(self.target.policy(batch.next_obs), s.target_noise, s.target_noise_clip)
-            y = batch.reward + batch.discount * min_q(self.target, batch.next_obs, action)
+            y = self.td_target(batch)
         return self.bellman_error(batch, y)
+
+    def td_target(self, batch: TransitionBatch) -> Tensor:
+        """Return the target of clipped double Q-learning (equation 10), smoothed by noise (equation 14)."""
+        s = self.settings
+        action = losses.noisy(self.target.policy(batch.next_obs), s.target_noise, s.target_noise_clip)
+        return batch.reward + batch.discount * min_q(self.target, batch.next_obs, action)
 
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
         """Return the loss of the deterministic policy gradient, through the first critic."""

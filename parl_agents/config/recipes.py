@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parl_agents._references import resolve, resolved
+from parl_agents._references import reference_to, resolve, resolved
 from parl_agents.config import config_file
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.base import Settings
@@ -137,7 +137,7 @@ def _of_class(algorithm: Any) -> Recipe:
     family = resolved(algorithm.family)()
     read = _read(nearest.name if nearest else family.recipe)
     network = model.settings_class if isinstance(model, type) and issubclass(model, BuiltIn) else None
-    name = f"{algorithm.__module__}:{algorithm.__qualname__}"
+    name = reference_to(algorithm) or f"{algorithm.__module__}:{algorithm.__qualname__}"
     ancestor = nearest.name if nearest and issubclass(algorithm, nearest.algorithm) else None
 
     built_in = {kind for one in originals for kind in one.settings_class.mro()}

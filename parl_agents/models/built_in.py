@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any, ClassVar
 
 from paddle import nn
 
 from parl_agents.backend.layers import allow_bfloat16
 from parl_agents.core.bases import Model
-from parl_agents.models.encoders import AttentionEncoder
+from parl_agents.errors import InputError
+from parl_agents.models.encoders import AttentionEncoder, make_encoder
 from parl_agents.settings.models import NetworkSettings
 
 
@@ -16,6 +18,20 @@ class BuiltIn(Model):
     """A model that is made from the two spaces, and from the settings of `settings_class` as keywords."""
 
     settings_class: ClassVar[type[NetworkSettings]]
+    encoder_class: ClassVar[Any] = None
+    """In a subclass, this makes a layer with a `width` from an observation space. It replaces `encoder`."""
+
+    def _encoder(self, space: Any, settings: NetworkSettings, mlp: bool = True) -> Any:
+        """Make an encoder of observations: the subclass's own, or the one that the settings name."""
+        if (own := type(self).encoder_class) is None:
+            return make_encoder(space, settings, mlp)
+        encoder = own(space)
+        if not (isinstance(encoder, nn.Layer) and isinstance(getattr(encoder, "width", None), Integral)):
+            raise InputError(
+                f"encoder_class gave a {type(encoder).__name__}; expected a Paddle layer whose attribute "
+                "width is the number of its features."
+            )
+        return encoder
 
     def _finish(self, settings: Any, has_user_layers: bool = False) -> None:
         """Complete the model. A constructor calls this once it has added all layers."""

@@ -29,7 +29,7 @@ class MemberModel(ReplayModel):
         s = self.settings_class.parse({"activation": "relu"} | settings)
         self.critic_only = tuple(s.critic_only)
         space, s = self._add_memory(split_critic_only(observation_space, self.critic_only)[0], s)
-        self.network = EncodedMLP(space, 0, spaces.width(action_space), 0.1, s)
+        self.network = self._network(space, 0, spaces.width(action_space), 0.1, s)
         self._finish(s)
 
     def recall(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Nest, Nest]:

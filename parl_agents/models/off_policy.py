@@ -14,7 +14,7 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.backend.modes import has_hooks
 from parl_agents.models.built_in import BuiltIn
-from parl_agents.models.encoders import Encoder, make_encoder, split_critic_only, without_keys
+from parl_agents.models.encoders import make_encoder, split_critic_only, without_keys
 from parl_agents.models.heads import action_vectors
 from parl_agents.models.layers import MLP, linear, over_time, side_by_side
 from parl_agents.models.memory import MEMORIES
@@ -27,15 +27,18 @@ _DEFAULTS = {"hidden_sizes": [256, 256], "activation": "relu"}
 class EncodedMLP(nn.Layer):
     """Maps observations, and vectors of `extra` numbers in all, through an MLP to `outputs` numbers."""
 
-    def __init__(self, space: Any, extra: int, outputs: int, gain: float, s: NetworkSettings) -> None:
+    def __init__(
+        self, space: Any, extra: int, outputs: int, gain: float, s: NetworkSettings, make: Any = make_encoder
+    ) -> None:
         super().__init__()
-        self.encoder = make_encoder(space, s, mlp=False)
-        if self.encoder.has_only_images and not extra:  # An image's encoder already ends in a wide layer.
+        self.encoder = make(space, s, mlp=False)
+        # An image's encoder already ends in a wide layer. Of a user's, only the width is known.
+        if getattr(self.encoder, "has_only_images", True) and not extra:
             self.head = linear(self.encoder.width, outputs, gain)
         else:
             last = linear(s.hidden_sizes[-1], outputs, gain)
             self.head = MLP(self.encoder.width + extra, s.hidden_sizes, s.activation, last)
-            if self.encoder.may_be_zero:
+            if getattr(self.encoder, "may_be_zero", False):
                 self.head.spread_biases()
 
     def forward(self, obs: Nest, *extra: Tensor) -> Tensor:
@@ -49,12 +52,14 @@ class EncodedMLP(nn.Layer):
 class Recall(nn.Layer):
     """An encoder and a memory. Its output is a dict in `space`, with the `critic_only` keys as they came."""
 
-    def __init__(self, observation_space: Any, settings: Any, critic_only: tuple[str, ...]) -> None:
+    def __init__(
+        self, observation_space: Any, settings: Any, critic_only: tuple[str, ...], make: Any
+    ) -> None:
         super().__init__()
         public, private = split_critic_only(observation_space, critic_only)
         self._critic_only = critic_only
         one_layer = settings.model_copy(update={"hidden_sizes": settings.hidden_sizes[:1]})
-        self.encoder = make_encoder(public, one_layer)
+        self.encoder = make(public, one_layer)
         self.core = MEMORIES[settings.memory](self.encoder.width, settings)
         features = Box(-np.inf, np.inf, (self.encoder.width + self.core.width,))
         self.space = Dict([("recalled", features), *(private.items() if private else ())])
@@ -73,10 +78,15 @@ class ReplayModel(BuiltIn):
 
     def _add_memory(self, space: Any, s: Any, critic_only: tuple[str, ...] = ()) -> tuple[Any, Any]:
         """Add the memory, if any. Return the input space and the settings of the networks after it."""
-        self.memory = None if s.memory == "none" else Recall(space, s, critic_only)
+        self.memory = None if s.memory == "none" else Recall(space, s, critic_only, self._encoder)
         if self.memory is None:
             return space, s
         return self.memory.space, s.model_copy(update={"encoder": "auto"})
+
+    def _network(self, space: Any, extra: int, outputs: int, gain: float, s: Any) -> EncodedMLP:
+        """Make a network on the observations, or on the features of the memory, which has encoded them."""
+        make = self._encoder if self.memory is None else make_encoder
+        return EncodedMLP(space, extra, outputs, gain, s, make)
 
     def initial_state(self, batch: int) -> Nest:
         return () if self.memory is None else self.memory.core.initial_state(batch)
@@ -99,7 +109,7 @@ class QModel(ReplayModel):
         space, s = self._add_memory(observation_space, s)
         self._dueling, self._quantiles = s.dueling, s.quantiles
         self._outputs = spaces.options(action_space) + s.dueling
-        self.network = EncodedMLP(space, 0, self._outputs * s.quantiles, 0.1, s)
+        self.network = self._network(space, 0, self._outputs * s.quantiles, 0.1, s)
         self._finish(s)
 
     @paddle.jit.not_to_static
@@ -125,8 +135,8 @@ class _ControlModel(ReplayModel):
         self.critic_only = tuple(s.critic_only)
         space, s = self._add_memory(observation_space, s, self.critic_only)
         public, _ = split_critic_only(space, self.critic_only)
-        self.actor = EncodedMLP(public, 0, self._outputs_per_action * size, 0.01, s)
-        self.critics = nn.LayerList([EncodedMLP(space, size, 1, 1.0, s) for _ in range(s.critics)])
+        self.actor = self._network(public, 0, self._outputs_per_action * size, 0.01, s)
+        self.critics = nn.LayerList([self._network(space, size, 1, 1.0, s) for _ in range(s.critics)])
         self._finish(s)
 
     def value(self, obs: Nest, action: Tensor) -> list[Tensor]:
@@ -182,7 +192,7 @@ class IQLModel(DefaultModel):
         s = self.settings_class.parse(settings)
         self._action_spaces = nests.leaves(spaces.as_nest(action_space))
         plain = s.model_copy(update={"encoder": "auto"}) if s.encoder == "attention" else s
-        self.q_encoder = Encoder(observation_space, plain, mlp=False)
+        self.q_encoder = self._encoder(observation_space, plain, mlp=False)
         inputs = self.q_encoder.width + sum(map(spaces.width, self._action_spaces))
         self.q_heads = nn.LayerList(
             [MLP(inputs, s.hidden_sizes, s.activation, linear(s.hidden_sizes[-1], 1, 1.0)) for _ in range(2)]

@@ -11,6 +11,7 @@ import paddle.nn.functional as F
 from gymnasium.spaces import Box
 from paddle import Tensor, nn
 
+from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.backend.layers import Linear
@@ -22,7 +23,6 @@ from parl_agents.models.distributions import Distribution, Gaussian, OverTime
 from parl_agents.models.encoders import (
     AttentionEncoder,
     Encoder,
-    make_encoder,
     split_critic_only,
     without_keys,
 )
@@ -58,21 +58,23 @@ class DefaultModel(BuiltIn):
         encoder: Any
         width = 0  # Of the shared features.
         if s.memory == "latent":
+            if type(self).encoder_class is not None:
+                raise InputError("memory=latent encodes in its filter, so it cannot take an encoder_class.")
             self.belief = Belief(LearnedFilter(public, action_space, s) if filter is None else filter, public)
             self.noise_size, width = self.belief.noise_size, self.belief.width
             encoder = _hidden_layer(width, s)
         elif filter is not None:
             raise InputError(f"A filter is for memory=latent, not memory={s.memory}. Leave out one of them.")
         else:
-            encoder = make_encoder(public, s)
-            if _is_shared(encoder, s):
+            encoder = self._encoder(public, s)
+            if _is_shared(encoder, public, s):
                 self.trunk, encoder = encoder, None
                 self.memory = Recall(self.trunk.width, s) if s.memory_for == "shared" else None
                 width = (self.memory or self.trunk).width
         self.actor = Tower("actor", encoder, width, s, lambda inputs: PolicyHead(inputs, action_space, s))
 
         if not width:
-            encoder = make_encoder(observation_space, s)
+            encoder = self._encoder(observation_space, s)
         elif private:
             self.privileged = Encoder(private, s.model_copy(update={"encoder": "auto"}))
             encoder = _hidden_layer(width + self.privileged.width, s)
@@ -223,10 +225,14 @@ class _ForwardPass:
         return x
 
 
-def _is_shared(encoder: Any, settings: ModelSettings) -> bool:
+def _is_shared(encoder: Any, space: Any, settings: ModelSettings) -> bool:
     if settings.shared_encoder is not None:
         return settings.shared_encoder
-    return settings.memory_for == "shared" or (isinstance(encoder, Encoder) and len(encoder.pictures) > 0)
+    if settings.memory_for == "shared":
+        return True
+    if isinstance(encoder, (Encoder, AttentionEncoder)):
+        return len(getattr(encoder, "pictures", ())) > 0
+    return any(map(spaces.image_shape, nests.leaves(spaces.as_nest(space))))
 
 
 def _hidden_layer(inputs: int, settings: ModelSettings) -> MLP:

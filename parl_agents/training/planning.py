@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
-from parl_agents._references import NOT_IMPORTABLE, name_of, reference_to
+from parl_agents._references import NOT_IMPORTABLE, comparable, name_of, reference_to
 from parl_agents.config import env_counts, policy_mapping, presets, recipes
 from parl_agents.config.config import NAMES, Config, check_names, overridden_arguments, part_of
 from parl_agents.config.recipes import Recipe
@@ -97,7 +97,7 @@ def replan(
     """Return the config with which a run goes on from where it stands. A limit that was reached is lifted."""
     check_names(changes, config.recipe)
     flat, s = config.flat(), config.run
-    changeable = _CHANGEABLE | {key for key, value in flat.items() if value == NOT_IMPORTABLE}
+    changeable = _CHANGEABLE | {key for key, value in flat.items() if comparable(value) == NOT_IMPORTABLE}
     # A setting that names code may be given as it stands, which is how the user names it again.
     again = changes.keys() & {key.partition(".")[0] for key in named(flat)}
     changeable |= {key for key in again if _as_stored(key, changes[key]) == flat[key]}
