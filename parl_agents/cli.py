@@ -132,9 +132,11 @@ def _check_trust(
 
 def _resume(arguments: argparse.Namespace) -> None:
     from parl_agents.storage.stored_run import StoredRun
-    from parl_agents.tools import seed_group
+    from parl_agents.tools import seed_group, study_index
 
     settings, run = _settings(arguments, {}, "dataset"), StoredRun(arguments.dir)
+    if (run.folder.root / study_index.FILE).exists():
+        raise InputError(f"{arguments.dir} holds a study. To go on, run its `parl-agents study` command again.")
     for key in sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
         if not run.exists() or settings[key] != run.settings.get(key, ...):
             raise InputError(f"{key} cannot change within a run.")
@@ -321,6 +323,23 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
         "--y", metavar="KEY", action="append", help="return, length, info/KEY or any metric; may be repeated"
     )
     plot.add_argument("--health", action="store_true", help="one run's losses, entropy, lag and use of time")
+
+    study = tool("study", "train each algorithm, environment, variant and seed of one file")
+    study.add_argument("file", metavar="FILE", help="YAML with algorithms, envs, seeds, settings and variants")
+    study.add_argument("--out", metavar="DIR", required=True, help="for the runs; a study there goes on")
+    study.add_argument(
+        "--jobs", metavar="N", help="runs side by side (default: as cores and memory allow); 0: in this process"
+    )
+    _add_settings(study, "cluster", "cluster_key", "cluster_files")
+    _add_trust(study)
+
+    report = tool("report", "compare runs over tasks and seeds, in tables and figures")
+    report.add_argument("dirs", metavar="DIR", nargs="+", help="a study, a run, or any folder with runs")
+    report.add_argument("--out", metavar="DIR", required=True, help="for CSV, Markdown, LaTeX, PNG and PDF")
+    report.add_argument("--y", metavar="KEY", help="the score, such as eval_return (default: return)")
+    report.add_argument("--steps", metavar="N", help="compare here (default: where the first run has ended)")
+    report.add_argument("--episodes", metavar="N", help="a score is the mean of so many (default: 20)")
+    report.add_argument("--baselines", metavar="FILE", help="YAML with `TASK: [LOW, HIGH]`, to normalise by")
 
     doctor = tool("doctor", "check the installation, and perhaps an environment")
     doctor.add_argument("env", metavar="ENV", nargs="?")

@@ -18,10 +18,13 @@ _WRITTEN_BESIDE = {"config.yaml": "checkpoints", "best.yaml": "study.db"}
 """The configs that this package writes, and what it leaves next to them."""
 
 
-def read(path: str | os.PathLike[str], stored: bool = False) -> dict[str, Any]:
+def read(
+    path: str | os.PathLike[str], stored: bool = False, nested: Mapping[str, int] | None = None, has_names: bool = False
+) -> dict[str, Any]:
     """Read the settings in a YAML or JSON file, in UTF-8 or UTF-16. An empty file has none.
 
-    One that a run or a search `stored` may be of any size.
+    One that a run or a search `stored` may be of any size. The keys in `nested` hold settings in their turn,
+    below so many levels of names. If the file `has_names` in place of settings, they keep their spelling.
     """
     file = Path(path)
     stored |= file.name in _WRITTEN_BESIDE and file.with_name(_WRITTEN_BESIDE[file.name]).exists()
@@ -35,12 +38,16 @@ def read(path: str | os.PathLike[str], stored: bool = False) -> dict[str, Any]:
             raise InputError(f"a config may have at most {_MOST_BYTES:,} bytes.")
         text = data.decode(json.detect_encoding(data))
         if file.suffix.lower() == ".json" and text.strip():
-            settings = json.loads(text, object_pairs_hook=_without_repeats)
+            settings, root = json.loads(text, object_pairs_hook=_without_repeats), None
         else:
-            settings = _parse_config(text, path, stored)
+            # Only aliases can make more values, or more levels, than there are characters.
+            limits = (_MOST_VALUES + len(text), len(text)) if stored else (_MOST_VALUES, _DEEPEST)
+            settings, root = yaml_text.parse(text, *limits)
         if settings is not None and not isinstance(settings, dict):
             raise InputError("expected lines of `setting: value`.")
-        return normalized(settings or {})
+        if has_names:
+            return {str(name): value for name, value in (settings or {}).items()}
+        return _settings(settings or {}, root, path if stored else None, nested or {})
     except RecursionError:
         raise InputError(f"{path}: a config may nest {_DEEPEST} levels deep at most.") from None
     except ValueError as error:
@@ -90,21 +97,36 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return settings
 
 
-def _parse_config(text: str, path: str | os.PathLike[str], stored: bool) -> Any:
-    # Only aliases can make more values, or more levels, than there are characters.
-    limits = (_MOST_VALUES + len(text), len(text)) if stored else (_MOST_VALUES, _DEEPEST)
-    document, root = yaml_text.parse(text, *limits)
-    if root is None or not isinstance(document, dict):
-        return document
-    nodes = {key.value: node for key, node in root.value if isinstance(key.value, str)}
+def _settings(
+    document: dict[Any, Any], root: Any, stored: str | os.PathLike[str] | None, nested: Mapping[str, int]
+) -> dict[str, Any]:
+    """Read settings by how they were written, which the YAML node `root` tells. `stored` is a run's file."""
+    nodes = {_normal_key(key.value): node for key, node in root.value} if root else {}
     for key, node in nodes.items():
         # These values go to the user's code, so no type says what a word means.
-        if _normal_key(key) in PRIVATE and (ambiguity := next(yaml_text.ambiguities(node), None)):
+        if key in PRIVATE and (ambiguity := next(yaml_text.ambiguities(node), None)):
             # Every release that has log_seconds quotes such a word, so there it comes from an edit.
             if not stored or "log_seconds" in nodes:
                 raise InputError(f"{key}: {ambiguity}")
-            warnings.warn(f"{path}: {key}: {ambiguity}", stacklevel=2)
-    return {key: _as_written(nodes.get(key), value) for key, value in document.items()}
+            warnings.warn(f"{stored}: {key}: {ambiguity}", stacklevel=2)
+    return {
+        key: _below(value, nodes.get(key), nested[key]) if key in nested else _as_written(nodes.get(key), value)
+        for key, value in normalized(document).items()
+    }
+
+
+def _below(value: Any, node: Any, levels: int) -> Any:
+    """Read the settings below `levels` of names. A name stays as it was written, even if it is `1e-3`."""
+    if isinstance(value, list):
+        items = node.value if node else [None] * len(value)
+        return [_below(one, item, levels) for one, item in zip(value, items, strict=True)]
+    if not isinstance(value, dict):
+        return value
+    if not levels:
+        return _settings(value, node, None, {})
+    written = {key.value: item for key, item in node.value} if node else dict.fromkeys(value)
+    pairs = zip(written.items(), value.values(), strict=True)
+    return {name: _below(one, item, levels - 1) for (name, item), one in pairs}
 
 
 def _as_written(node: Any, value: Any) -> Any:

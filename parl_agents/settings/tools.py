@@ -74,6 +74,19 @@ class GroupSettings(Settings):
         return seeds
 
 
+class StudySettings(Settings):
+    """The argument of `parl-agents study`."""
+
+    jobs: Natural | None
+
+
+class ReportSettings(Settings):
+    """The arguments of `parl-agents report`."""
+
+    steps: Count | None
+    episodes: Count
+
+
 class TuneSettings(Settings):
     """The arguments of `parl-agents tune`. `seeds` is the number of runs in each trial."""
 

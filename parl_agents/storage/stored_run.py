@@ -46,6 +46,11 @@ class StoredRun:
         """The content of `summary.json`. It is empty for a run that is under way, or was killed."""
         return self.folder.read_summary()
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether it has reached one of its limits: `steps`, `until_return` or `minutes`."""
+        return self.summary.get("status") in ("finished", "reached_return", "out_of_time")
+
     def config(self, algorithm: Any = None, trust: bool = False) -> Config:
         """Return its config. `algorithm` stands in for a class that cannot be imported by name."""
         config = stored_config(self._as_written, self.folder.root, trust, algorithm)

@@ -44,6 +44,18 @@ def checked_path(out: str | os.PathLike[str], *endings: str) -> Path:
         raise InputError(f"Cannot write {path}: it is a folder.")
     if not path.absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}: its folder does not exist.")
+    return _unowned(path)
+
+
+def checked_folder(out: str | os.PathLike[str]) -> Path:
+    """Return `out` as an absolute path, if a tool may write files in it. It need not exist yet."""
+    path = Path(out).expanduser()
+    if (nearest := next(one for one in (path, *path.absolute().parents) if one.exists())).is_file():
+        raise InputError(f"Cannot write in {path}: {nearest} is a file.")
+    return _unowned(path / "*").parent
+
+
+def _unowned(path: Path) -> Path:
     if owner := _owner(path.resolve()):
         raise InputError(f"Cannot write {path}: that place belongs to {owner}. Choose another.")
     return path.absolute()  # An environment may change the working directory.

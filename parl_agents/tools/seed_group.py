@@ -23,7 +23,6 @@ from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import progress
 from parl_agents.training.executor import Result, Task, execute, without_cluster
 
-_ENDED = ("finished", "reached_return", "out_of_time")
 _LIMITS = {"steps", "minutes", "until_return"}
 
 
@@ -66,7 +65,7 @@ def resume(path: str, changes: Mapping[str, Any], trust: bool = False) -> None:
     group = RunFolder(path)
     runs = _runs(group)
     if not changes.keys() & _LIMITS:
-        runs = [run for run in runs if StoredRun(run).summary.get("status") not in _ENDED]
+        runs = [run for run in runs if not StoredRun(run).has_ended]
     if not runs:
         progress.say(f"Every run in {group.path} has ended.")
     _finish(group, runs, changes, trust)

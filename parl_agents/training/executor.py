@@ -27,7 +27,7 @@ from parl_agents.cluster.host import ClusterHost
 from parl_agents.cluster.shipping import Shipment
 from parl_agents.config import trust
 from parl_agents.config.config import Config
-from parl_agents.errors import InputError, TrainingError
+from parl_agents.errors import TrainingError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, ActorSettings
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
@@ -82,6 +82,7 @@ def execute(
     *,
     processes: int = 0,
     quiet: bool = False,
+    survives_errors: bool = False,
 ) -> None:
     """Train each task's run. Bad input, Ctrl-C or an exception in `on_end` saves and ends them all.
 
@@ -91,22 +92,33 @@ def execute(
         where: Settings. If they name a `cluster`, each run takes one of its jobs.
         processes: Without a cluster, how many runs go side by side. With 0 they run in this process.
         quiet: Whether to print no progress.
+        survives_errors: Whether every exception in a run, even bad input, only goes to `on_end`.
     """
+
+    def report(task: Task, result: Result) -> None:
+        if result.error and not (survives_errors or isinstance(result.error, TrainingError)):
+            raise result.error
+        on_end(task, result)
+
     if not (where.get("cluster") or processes):
         for task in tasks:
-            on_end(task, _train_here(task, quiet))
+            report(task, _train_here(task, quiet))
         return
     tasks = iter(tasks)
     if (first := next(tasks, None)) is None:
         return
-    given = {**without_cluster(first.settings), **where}
-    names = (*CLUSTER_SETTINGS, "max_restarts", "cluster_timeout")
-    s = ActorSettings.parse({"actors": 1} | {name: given[name] for name in names if name in given})
+    s = host_settings({**without_cluster(first.settings), **where})
     host: Host = ProcessHost()
     if s.cluster:
-        _import_named_modules(_checked_config(first.folder, without_cluster(first.settings), first.trust))
+        import_named_modules(checked_config(first.folder, without_cluster(first.settings), first.trust))
         host = ClusterHost(s.cluster, s.cluster_key, Shipment(s.cluster_files))
-    _SideBySide(host, s, processes, quiet).run(itertools.chain([first], tasks), on_end)
+    _SideBySide(host, s, processes, quiet).run(itertools.chain([first], tasks), report)
+
+
+def host_settings(given: Mapping[str, Any]) -> ActorSettings:
+    """Validate those of the settings that say where runs go, and what happens if a worker is lost."""
+    names = (*CLUSTER_SETTINGS, "max_restarts", "cluster_timeout")
+    return ActorSettings.parse({"actors": 1} | {name: given[name] for name in names if name in given})
 
 
 def without_cluster(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,7 +145,7 @@ def _train_here(task: Task, quiet: bool) -> Result:
 
     try:
         return Result(_train(task, ask_task if task.should_stop else None, quiet))
-    except TrainingError as error:
+    except Exception as error:
         return Result(error=error)
 
 
@@ -187,8 +199,6 @@ class _SideBySide:
                     if not self._supervisor.slots:
                         return
                     if ended := self._poll():
-                        if isinstance(ended[1].error, InputError):
-                            raise ended[1].error
                         on_end(*ended)
             finally:
                 self._interrupt_all()
@@ -201,8 +211,8 @@ class _SideBySide:
     def _start(self, slot: _RunSlot) -> None:
         folder, has_begun = slot.task.folder, slot.task.has_begun()
         settings = without_cluster(slot.changes if has_begun else slot.task.settings)
-        config = _checked_config(folder, settings, slot.task.trust)
-        settings = settings | _NO_CLUSTER if has_begun else _for_one_cpu(settings)
+        config = checked_config(folder, settings, slot.task.trust)
+        settings = settings | _NO_CLUSTER if has_begun else for_one_cpu(settings)
         files: _Files | None = None
         if self._settings.cluster:
             files, share = {}, config.actors.actors
@@ -402,7 +412,7 @@ def _unpack(folder: Path, files: _Files, earlier: set[str]) -> None:
         trust.Trust().seal(run.settings, folder)
 
 
-def _for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
+def for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out the recipe's worker processes, and make paths absolute for hosts that share a file system."""
 
     def absolute(path: Any) -> Any:
@@ -419,20 +429,20 @@ def _for_one_cpu(settings: Mapping[str, Any]) -> dict[str, Any]:
     return own if own.get("data_parallel") not in (None, False) else {"actors": 0} | own
 
 
-def _checked_config(folder: RunFolder, settings: dict[str, Any], is_trusted: bool) -> Config:
+def checked_config(folder: RunFolder, settings: dict[str, Any], is_trusted: bool) -> Config:
     """Return a run's config, so that bad input is refused in this process. The worker gives the warnings."""
     if (run := StoredRun(folder)).exists():
         config = run.config(trust=is_trusted)
         unused = ["init_from"] if folder.checkpoints.exist() else []
         config.trust.without(*settings, *CLUSTER_SETTINGS, *unused).check_all()
         return config
-    settings = _for_one_cpu(settings)
+    settings = for_one_cpu(settings)
     with warnings.catch_warnings(), exit_as_error():
         warnings.simplefilter("ignore")
         return plan(settings["algorithm"], settings["env"], settings.get("model"), settings)[0]
 
 
-def _import_named_modules(config: Config) -> None:
+def import_named_modules(config: Config) -> None:
     """Import the trusted modules that `config` names, as only imported modules are sent to a cluster."""
     used = [value for key, value in trust.named(config.flat()).items() if key not in config.trust.doubts]
     for name in trust.texts(used):

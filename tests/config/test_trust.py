@@ -14,7 +14,7 @@ import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.config import config_file, trust
 from parl_agents.storage.checkpoints import Checkpoints
-from parl_agents.tools import plot
+from parl_agents.tools import histories, plot
 
 TINY = {"steps": 4, "num_envs": 1, "rollout_steps": 4}
 THEIRS = """
@@ -66,7 +66,7 @@ def test_a_strangers_code_runs_only_if_it_is_trusted_or_named_again(train, hand_
     for command in (["eval", run], ["resume", run], record, ["train", "--config", run / "config.yaml"]):
         assert main(list(map(str, command))) == 2
         assert f"{key}: 'theirs:" in capsys.readouterr().err
-    assert plot.read_history(plot.find_runs([run])[0], "updates") and "theirs" not in sys.modules
+    assert histories.read(histories.find_runs([run])[0], "updates") and "theirs" not in sys.modules
     assert main(["eval", str(run), "--episodes", "1", "--trust"]) == 0
     assert pa.resume(run, 8, quiet=True, **{key: value}).summary["steps"] == 8
     assert pa.evaluate(run, 1).returns  # The user has trained it now.
@@ -186,7 +186,7 @@ def test_a_secret_is_in_the_config_alone(train, tmp_path, capsys):
     assert isinstance(
         Checkpoints(runs[0] / "checkpoints").read().state["settings"]["env_kwargs"], str
     )  # No CRC.
-    labels = plot.grouped([plot.read_history(one) for one in plot.find_runs(runs)])
+    labels = plot.grouped([histories.read(one)[0] for one in histories.find_runs(runs)])
     with pytest.raises(pa.InputError) as refusal:
         train("a2c", with_account, env_kwargs={"api_key": "hunter2", "map": np.zeros(1)})
     assert len(labels) == 2 and "hunter" not in f"{list(labels)} {refusal.value} {capsys.readouterr()}"

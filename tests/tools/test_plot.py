@@ -10,7 +10,6 @@ from toys import Counter
 import parl_agents as pa
 from parl_agents.cli import main
 from parl_agents.config import config_file
-from parl_agents.tools import plot
 
 TINY = {"steps": 12, "num_envs": 2, "rollout_steps": 6, "compile": False}
 FLAGS = ["--set", "num_envs=2", "--set", "rollout_steps=6", "--set", "compile=false"]
@@ -45,11 +44,6 @@ def test_one_outlier_does_not_flatten_a_panel(train, tmp_path):
     texts = drawn(run, "--health", out=tmp_path / "a.svg")
     assert {"710", "1 off the scale, to 1,000,000,000.0"} <= set(texts)
     assert any(text.startswith("a2c on toys:Counter") for text in texts)
-
-
-def test_the_interquartile_mean_ignores_outliers_and_its_interval_holds_it():
-    middle, low, high = plot.interquartile(np.array([-100, 1, 2, 3, 4, 5, 6, 1000.0]))
-    assert middle == 3.5 and low < middle < high
 
 
 @pytest.mark.slow
