@@ -29,12 +29,40 @@ _SETTING_FLAGS = {
     "cluster_key": ("FILE", "the cluster's key file (default: the one that `cluster start` makes)"),
     "cluster_files": ("PATTERN", "data files to send to the cluster with the code; may be repeated"),
 }
+_NO_SETTINGS = {"out", "quiet", "callback", "trust"}
+"""These are arguments of `train`, but no settings."""
 _NAMING_FLAGS = ("algorithm", "env", "model", "init_from", "dataset")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its status: 0 done, 1 a failed run, 2 bad input, 130 interrupted."""
-    arguments = _parser().parse_args(argv)
+    return _run(_parser().parse_args(argv), is_program=argv is None)
+
+
+def train_with_flags(algorithm: Any, env: Any, **defaults: Any) -> None:
+    """Call `train` with a script's arguments, and with the flags of its command line over them."""
+
+    def train(arguments: argparse.Namespace) -> None:
+        save = arguments.save and Path(arguments.save).expanduser().absolute()
+        others = {key: defaults.pop(key) for key in defaults.keys() & _NO_SETTINGS}
+        settings = _settings(arguments, defaults | {"env": env}, "env", "init_from", "out")
+        run = parl_agents.train(**others | {"algorithm": algorithm} | settings)
+        if save:
+            run.agent.save(save)
+
+    parser = argparse.ArgumentParser(
+        description=sys.modules["__main__"].__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.set_defaults(command=train)
+    parser.add_argument("--env", help=f"default: {env}")
+    _add_settings(parser, *_SETTING_FLAGS)
+    _add_folders(parser)
+    parser.add_argument("--save", metavar="FILE", help="also write the final weights to this file")
+    if status := _run(parser.parse_args(), is_program=True):
+        sys.exit(status)
+
+
+def _run(arguments: argparse.Namespace, is_program: bool) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `module:name`, as under `python -m`.
     try:
@@ -44,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        if argv is not None or interrupt.args:
+        if not is_program or interrupt.args:
             return 130
         # A shell ends its loop only if the command dies of SIGINT. Python does so after it has cleaned up.
         sys.excepthook = lambda *_: None
@@ -136,7 +164,9 @@ def _resume(arguments: argparse.Namespace) -> None:
 
     settings, run = _settings(arguments, {}, "dataset"), StoredRun(arguments.dir)
     if (run.folder.root / study_index.FILE).exists():
-        raise InputError(f"{arguments.dir} holds a study. To go on, run its `parl-agents study` command again.")
+        raise InputError(
+            f"{arguments.dir} holds a study. To go on, run its `parl-agents study` command again."
+        )
     for key in sorted(settings.keys() & {"algorithm", "env", "model", "fixed_agents", "run"}):
         if not run.exists() or settings[key] != run.settings.get(key, ...):
             raise InputError(f"{key} cannot change within a run.")
@@ -151,8 +181,7 @@ def _settings(arguments: argparse.Namespace, from_file: dict[str, Any], *flags: 
     from parl_agents.config import config_file
 
     settings = config_file.with_assignments(from_file, arguments.set)
-    # These are arguments of `train`, but no settings.
-    if misplaced := sorted(settings.keys() & {"out", "quiet", "callback", "trust"}):
+    if misplaced := sorted(settings.keys() & _NO_SETTINGS):
         raise InputError(f"Unknown setting {misplaced[0]!r}.")
     given = {name: getattr(arguments, name, None) for name in (*flags, *_SETTING_FLAGS)}
     return settings | {name: value for name, value in given.items() if value is not None}
@@ -199,12 +228,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = command("train", _train, "train an agent")
     _add_new_run(train, *_SETTING_FLAGS)
-    train.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
-    train.add_argument(
-        "--init-from",
-        metavar="PATH",
-        help="begin with the weights of a run, a checkpoint or an agent.save file",
-    )
+    _add_folders(train)
     train.add_argument("--seeds", metavar="S,S,...", help="a run for each, in DIR/seed-S")
 
     resume = command("resume", _resume, "go on with a run; --steps is a new total")
@@ -227,6 +251,15 @@ def _parser() -> argparse.ArgumentParser:
     recipes.add_argument("--preset", metavar="NAME,...", help=_SETTING_FLAGS["preset"][1])
     _add_tools(command)
     return parser
+
+
+def _add_folders(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument(
+        "--init-from",
+        metavar="PATH",
+        help="begin with the weights of a run, a checkpoint or an agent.save file",
+    )
 
 
 def _add_task(parser: argparse.ArgumentParser) -> None:
@@ -325,10 +358,14 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
     plot.add_argument("--health", action="store_true", help="one run's losses, entropy, lag and use of time")
 
     study = tool("study", "train each algorithm, environment, variant and seed of one file")
-    study.add_argument("file", metavar="FILE", help="YAML with algorithms, envs, seeds, settings and variants")
+    study.add_argument(
+        "file", metavar="FILE", help="YAML with algorithms, envs, seeds, settings and variants"
+    )
     study.add_argument("--out", metavar="DIR", required=True, help="for the runs; a study there goes on")
     study.add_argument(
-        "--jobs", metavar="N", help="runs side by side (default: as cores and memory allow); 0: in this process"
+        "--jobs",
+        metavar="N",
+        help="runs side by side (default: as cores and memory allow); 0: in this process",
     )
     _add_settings(study, "cluster", "cluster_key", "cluster_files")
     _add_trust(study)

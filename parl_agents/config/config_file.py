@@ -19,7 +19,10 @@ _WRITTEN_BESIDE = {"config.yaml": "checkpoints", "best.yaml": "study.db"}
 
 
 def read(
-    path: str | os.PathLike[str], stored: bool = False, nested: Mapping[str, int] | None = None, has_names: bool = False
+    path: str | os.PathLike[str],
+    stored: bool = False,
+    nested: Mapping[str, int] | None = None,
+    has_names: bool = False,
 ) -> dict[str, Any]:
     """Read the settings in a YAML or JSON file, in UTF-8 or UTF-16. An empty file has none.
 
@@ -110,7 +113,9 @@ def _settings(
                 raise InputError(f"{key}: {ambiguity}")
             warnings.warn(f"{stored}: {key}: {ambiguity}", stacklevel=2)
     return {
-        key: _below(value, nodes.get(key), nested[key]) if key in nested else _as_written(nodes.get(key), value)
+        key: _below(value, nodes.get(key), nested[key])
+        if key in nested
+        else _as_written(nodes.get(key), value)
         for key, value in normalized(document).items()
     }
 

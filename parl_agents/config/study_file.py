@@ -76,7 +76,9 @@ class StudyFile:
             shared = _without(self.settings, lacking)
             for variant, changes in self.variants_of(algorithm).items():
                 for env, of_env in self.envs.items():
-                    yield Cell(algorithm, variant, env, _merged(shared, own, _without(of_env, lacking), changes))
+                    yield Cell(
+                        algorithm, variant, env, _merged(shared, own, _without(of_env, lacking), changes)
+                    )
 
     def lacking(self, algorithm: str) -> list[str]:
         """Return the shared settings that another algorithm of the study has, and this one does not."""
@@ -137,7 +139,9 @@ def _settings(given: Any, place: str) -> dict[str, Any]:
 def _seeds(given: Any) -> list[int]:
     if type(given) is int:
         if not 0 < given <= _MOST_SEEDS:
-            raise InputError(f"seeds is their number, from 1 to {_MOST_SEEDS:,}, or a list such as [{given}].")
+            raise InputError(
+                f"seeds is their number, from 1 to {_MOST_SEEDS:,}, or a list such as [{given}]."
+            )
         return list(range(given))
     if not given:
         raise InputError("seeds is empty. Give their number, or a list such as [0, 1, 2].")

@@ -145,7 +145,9 @@ class Comparison:
             raise InputError("no episode has ended yet" if metric == "return" else f"it has no {metric}")
         settings, summary, root = found[0].settings, run.summary, run.folder.root.resolve()
         steps = summary.get("steps") or max(
-            *(int(one.points[-1, 0]) for one in found), 0, *(one["steps"] for one in histories.read_metrics(run))
+            *(int(one.points[-1, 0]) for one in found),
+            0,
+            *(one["steps"] for one in histories.read_metrics(run)),
         )
         planned = settings.get("steps")
         limit = (min(steps, planned) if isinstance(planned, int) else steps) if run.has_ended else None
@@ -159,7 +161,8 @@ class Comparison:
         task = Path(str(settings.get("dataset"))).name if env == NO_ENV else env
         status, is_offline = summary.get("status", "unfinished"), "held_out" in settings
         return [
-            Score(one, method, one.task or task, metric, seed, status, steps, limit, is_offline) for one in found
+            Score(one, method, one.task or task, metric, seed, status, steps, limit, is_offline)
+            for one in found
         ]
 
     def _set_budgets(self, steps: int | None) -> None:
@@ -219,7 +222,9 @@ class Comparison:
         self._note("Runs on one task are scored by different metrics, unless --y names one", mixed)
         self._note("Not normalised, and in no aggregate", without)
         known = set(map(_alias, self.tasks))
-        self._note("No run is on these tasks of --baselines", (task for task in baselines if task not in known))
+        self._note(
+            "No run is on these tasks of --baselines", (task for task in baselines if task not in known)
+        )
         return scales
 
     def _suite(self, scale: str) -> Suite:
@@ -239,9 +244,13 @@ class Comparison:
         return Suite(scale, kept, scores)
 
     def _note_gaps(self, runs: Sequence[StoredRun]) -> None:
-        counts = {(method, task): len(self.scored(method, task)) for method in self.methods for task in self.tasks}
+        counts = {
+            (method, task): len(self.scored(method, task)) for method in self.methods for task in self.tasks
+        }
         usual = max(statistics.multimode(filter(None, counts.values())))
-        self._note("No score", (f"{method} on {task}" for (method, task), count in counts.items() if not count))
+        self._note(
+            "No score", (f"{method} on {task}" for (method, task), count in counts.items() if not count)
+        )
         self._note(
             f"Most cells have {usual} runs, and these differ. Each task still has the same weight",
             (f"{method} on {task} has {n}" for (method, task), n in counts.items() if n not in (0, usual)),

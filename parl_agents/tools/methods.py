@@ -33,7 +33,9 @@ def name_methods(members: Sequence[Member]) -> list[str]:
             for index in own:
                 if (value := values[index].get(key, "None")) in telling:
                     shown = members[index].settings.get(key)
-                    labels[index].append(f"{key}={f'#{telling.index(value) + 1}' if key in PRIVATE else shown}")
+                    labels[index].append(
+                        f"{key}={f'#{telling.index(value) + 1}' if key in PRIVATE else shown}"
+                    )
     return [" ".join(words) for words in labels]
 
 

@@ -93,7 +93,9 @@ class _Files:
 
     def finish(self, meaning: str, notes: Sequence[str]) -> None:
         listed = "".join(f"- {as_markdown(note)}\n" for note in notes)
-        self._write(self._page.name, "\n".join(filter(None, [_TITLE, f"{meaning}\n", listed, *self._sections])))
+        self._write(
+            self._page.name, "\n".join(filter(None, [_TITLE, f"{meaning}\n", listed, *self._sections]))
+        )
 
     def _paths(self, name: str) -> list[Path]:
         return [self._folder / f"{name}.{ending}" for ending in ("png", "pdf")]
@@ -143,7 +145,9 @@ def _write_scores(found: Comparison, files: _Files) -> None:
     spread = "The mean ± the standard deviation over runs, and the number of runs."
     scales = " ".join(_SCALES[suite.scale] for suite in found.suites)
 
-    def write(name: str, title: str, caption: str, value: Callable[[Score], float], kind: Callable[[Score], str]) -> None:
+    def write(
+        name: str, title: str, caption: str, value: Callable[[Score], float], kind: Callable[[Score], str]
+    ) -> None:
         """`kind` says what sort of number a run's `value` is."""
         rows, texts, labels = [], {}, dict[str, tuple[dict[str, None], dict[str, None]]]()
         for runs in cells:
@@ -165,7 +169,13 @@ def _write_scores(found: Comparison, files: _Files) -> None:
         files.table(name, title, table, is_printed=name == "scores")
 
     write("scores", "Final scores", spread, lambda one: one.value, lambda one: one.metric)
-    write("normalized", "Normalised scores", f"{spread} {scales}", lambda one: one.normalized, lambda one: found.scales[one.task])
+    write(
+        "normalized",
+        "Normalised scores",
+        f"{spread} {scales}",
+        lambda one: one.normalized,
+        lambda one: found.scales[one.task],
+    )
 
 
 def _write_aggregates(found: Comparison, files: _Files) -> None:
@@ -192,7 +202,10 @@ def _write_improvement(found: Comparison, files: _Files) -> None:
     pairs, rows = {}, []
     for pair in itertools.combinations(found.methods, 2):
         if tasks := [task for task in found.scales if all(found.scored(method, task) for method in pair)]:
-            xs, ys = ([np.array([one.value for one in found.scored(method, task)]) for task in tasks] for method in pair)
+            xs, ys = (
+                [np.array([one.value for one in found.scored(method, task)]) for task in tasks]
+                for method in pair
+            )
             pairs[pair] = aggregates.improvement(xs, ys)
             rows.append((*pair, len(tasks), *pairs[pair]))
     files.csv("improvement", "x y tasks probability low high", rows)
@@ -211,7 +224,8 @@ def _write_profiles(found: Comparison, files: _Files) -> None:
         low, high = np.percentile(pooled, [2, 90])  # On Atari, a few games score a hundred times a human.
         thresholds = np.linspace(min(0, low), max(1, high), _THRESHOLDS)
         profiles[suite.scale] = {
-            method: (thresholds, aggregates.profile(scores, thresholds)) for method, scores in suite.scores.items()
+            method: (thresholds, aggregates.profile(scores, thresholds))
+            for method, scores in suite.scores.items()
         }
     rows = (
         (method, scale, *point)

@@ -38,8 +38,14 @@ def draw_curves(paths: Sequence[Path], found: Comparison, curves: Mapping[tuple[
             runs = [one for method in methods for one in found.cells[method, task]]
             for budget in {one.budget for one in runs if one.steps > 1.05 * one.budget}:
                 axes.axvline(budget, color="grey", linestyle=":")
-            units = {"updates" if one.is_offline else "steps" + " of all tasks" * bool(one.history.task) for one in runs}
-            axes.set(xlabel=" or ".join(sorted(units)), ylabel=_wrapped(" or ".join(sorted({one.metric for one in runs}))))
+            units = {
+                "updates" if one.is_offline else "steps" + " of all tasks" * bool(one.history.task)
+                for one in runs
+            }
+            axes.set(
+                xlabel=" or ".join(sorted(units)),
+                ylabel=_wrapped(" or ".join(sorted({one.metric for one in runs}))),
+            )
             axes.set_title(_wrapped(task), size=10)
             axes.locator_params(axis="x", nbins=5)
             tidy(axes)
@@ -63,7 +69,9 @@ def draw_aggregates(
             part.supxlabel(_scale_label(suite.scale, suite.tasks), size=10)
 
 
-def draw_improvement(paths: Sequence[Path], found: Comparison, pairs: Mapping[tuple[str, str], Estimate]) -> None:
+def draw_improvement(
+    paths: Sequence[Path], found: Comparison, pairs: Mapping[tuple[str, str], Estimate]
+) -> None:
     """Draw the probability of improvement for each pair of methods, or for the first of very many."""
     shown = list(pairs)[:_MOST_PAIRS]
     rows = {f"P({x} > {y})": pairs[x, y] for x, y in shown}
@@ -74,7 +82,9 @@ def draw_improvement(paths: Sequence[Path], found: Comparison, pairs: Mapping[tu
         axes.set(xlim=(-0.02, 1.02), xlabel=f"probability of improvement{part}")
 
 
-def draw_profiles(paths: Sequence[Path], found: Comparison, profiles: Mapping[str, Mapping[str, Curve]]) -> None:
+def draw_profiles(
+    paths: Sequence[Path], found: Comparison, profiles: Mapping[str, Mapping[str, Curve]]
+) -> None:
     """Draw a panel for each scale. `profiles` are by scale and method."""
     width = 6 * len(profiles)
     with figure(paths, width, 3.8 + _legend_shape(found.methods, width)[1], _DPI) as page:

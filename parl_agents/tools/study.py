@@ -110,7 +110,9 @@ def _startable(task: Task) -> Task:
     folder = task.folder
     if folder.checkpoints.exist("best") and not (folder.checkpoints.exist() or folder.read_summary()):
         with folder.claimed():
-            (folder.root / "checkpoints").rename(folder.root / f"checkpoints-{time.strftime('%Y%m%d-%H%M%S')}")
+            (folder.root / "checkpoints").rename(
+                folder.root / f"checkpoints-{time.strftime('%Y%m%d-%H%M%S')}"
+            )
     return task
 
 

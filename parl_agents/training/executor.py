@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import itertools
 import logging
 import math
@@ -21,13 +20,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from parl_agents._files import open_atomic
+from parl_agents._references import import_module
 from parl_agents._runtime import cores, limit_cores
 from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.cluster.host import ClusterHost
 from parl_agents.cluster.shipping import Shipment
 from parl_agents.config import trust
 from parl_agents.config.config import Config
-from parl_agents.errors import TrainingError
+from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, ActorSettings
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
@@ -447,5 +447,5 @@ def import_named_modules(config: Config) -> None:
     used = [value for key, value in trust.named(config.flat()).items() if key not in config.trust.doubts]
     for name in trust.texts(used):
         if match := re.fullmatch(r"([A-Za-z_][\w.]*):[A-Za-z_]\S*", name):
-            with contextlib.suppress(ImportError):  # The job names it, if it is a module at all.
-                importlib.import_module(match[1])
+            with contextlib.suppress(InputError):  # The job names it, if it is a module at all.
+                import_module(match[1])

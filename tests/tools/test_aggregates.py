@@ -26,7 +26,9 @@ def every_resample(scores):
 
 def assert_interval(estimate, distribution):
     assert np.percentile(distribution, 1.5) - 1e-9 <= estimate.low <= np.percentile(distribution, 3.5) + 1e-9
-    assert np.percentile(distribution, 96.5) - 1e-9 <= estimate.high <= np.percentile(distribution, 98.5) + 1e-9
+    assert (
+        np.percentile(distribution, 96.5) - 1e-9 <= estimate.high <= np.percentile(distribution, 98.5) + 1e-9
+    )
 
 
 @pytest.mark.parametrize("name", NAIVE)

@@ -53,7 +53,12 @@ def table(tmp_path):
     def table(name, *columns):
         with (tmp_path / "out" / f"{name}.csv").open() as file:
             rows = [[row[key] for key in columns] for row in csv.DictReader(file)]
-        return [tuple(round(float(one), 6) if one[-1:].isdigit() and one[0] in "-0123456789" else one for one in row) for row in rows]
+        return [
+            tuple(
+                round(float(one), 6) if one[-1:].isdigit() and one[0] in "-0123456789" else one for one in row
+            )
+            for row in rows
+        ]
 
     return table
 
@@ -77,7 +82,12 @@ def test_each_scale_is_aggregated_apart(write, report, table, tmp_path):
             write(f"{algorithm}/cart/{seed}", algorithm, "CartPole-v1", [cart + 20 * seed], seed)
     report()
     iqm = {row[:3] for row in table("aggregates", "method", "scale", "value", "statistic") if row[3] == "IQM"}
-    assert iqm == {("ppo", "human", 1), ("dqn", "human", 0), ("ppo", "min-max", 0.75), ("dqn", "min-max", 0.25)}
+    assert iqm == {
+        ("ppo", "human", 1),
+        ("dqn", "human", 0),
+        ("ppo", "min-max", 0.75),
+        ("dqn", "min-max", 0.25),
+    }
     assert table("improvement", "x", "y", "tasks", "probability") == [("dqn", "ppo", 2, 0.0625)]
     (tmp_path / "ends.yaml").write_text("CartPole-v1: [0, 200]")
     report("--baselines", tmp_path / "ends.yaml", "--episodes", 25)
@@ -91,7 +101,9 @@ def test_runs_are_compared_at_one_budget_and_whatever_is_left_out_is_named(write
     write("begun", "dqn", "A", [50] * 3, seed=1, status=None, steps=200)
     write("elsewhere", "dqn", "B", [1, 3], status=None, steps=200)
     write("farther", "dqn", "B", [3, 5, 70], seed=1, status="failed", steps=200)
-    shutil.copytree(short := write("empty", "dqn", "A", [], seed=2, steps=200).with_name("short"), f"{short}2")
+    shutil.copytree(
+        short := write("empty", "dqn", "A", [], seed=2, steps=200).with_name("short"), f"{short}2"
+    )
     (write("damaged", "dqn", "A", [1], seed=3) / "episodes.csv").write_text("steps,seconds,return\n1,2\n")
     page = report()
     assert set(table("scores", "method", "task", "steps", "runs", "mean")) == {
@@ -99,7 +111,13 @@ def test_runs_are_compared_at_one_budget_and_whatever_is_left_out_is_named(write
         ("dqn", "A", 200, 1, 2),
         ("dqn", "B", 20, 2, 3),
     }
-    for note in ("their end: ppo on A at 200", "30 of 200 steps", "B at 20 steps", "a method lacks: B", "a copy of"):
+    for note in (
+        "their end: ppo on A at 200",
+        "30 of 200 steps",
+        "B at 20 steps",
+        "a method lacks: B",
+        "a copy of",
+    ):
         assert note in page
     assert "empty (no episode" in page and "Cannot read line 2" in page and "No score: ppo on B" in page
     report("--steps", 30)
@@ -147,17 +165,27 @@ def test_every_file_is_written_and_names_stay_text(write, report, table, tmp_pat
     for seed in (0, 1):
         write(f"a{seed}", "_theirs:Algo", odd, [seed, 2], seed)
         write(f"b{seed}", "ppo", odd, [seed, 3], seed)
-    monkeypatch.setattr(report_figures, "figure", lambda paths, *rest: drawn.append(paths[0].stem) or figure([*paths, paths[0].with_suffix(".svg")], *rest))
+    monkeypatch.setattr(
+        report_figures,
+        "figure",
+        lambda paths, *rest: (
+            drawn.append(paths[0].stem) or figure([*paths, paths[0].with_suffix(".svg")], *rest)
+        ),
+    )
     report(draws=True)
     out = tmp_path / "out"
     assert "_theirs" not in sys.modules and len(drawn) == 4
     for name in drawn:
-        assert (out / f"{name}.png").read_bytes()[:4] == b"\x89PNG" and (out / f"{name}.pdf").read_bytes()[:4] == b"%PDF"
+        assert (out / f"{name}.png").read_bytes()[:4] == b"\x89PNG" and (out / f"{name}.pdf").read_bytes()[
+            :4
+        ] == b"%PDF"
         assert "_theirs:Algo" in (out / f"{name}.svg").read_text().replace("<!--", "")
     assert r"=a|b $\x^$ &lt;i&gt;&amp;50%_" in (out / "curves.svg").read_text()
     assert table("scores", "task")[0] == (f"'{odd}",)
     assert r"| =a\|b \$\\x^\$ &lt;i&gt;&amp;50%\_ |" in (out / "scores.md").read_text()
-    latex = r"=a\textbar{}b \$\textbackslash{}x\textasciicircum{}\$ \textless{}i\textgreater{}\&50\%\_ & return"
+    latex = (
+        r"=a\textbar{}b \$\textbackslash{}x\textasciicircum{}\$ \textless{}i\textgreater{}\&50\%\_ & return"
+    )
     assert latex in (out / "scores.tex").read_text()
     for name in ("a0", "a1", "b1"):
         shutil.rmtree(tmp_path / "runs" / name)

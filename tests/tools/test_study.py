@@ -70,7 +70,7 @@ def test_a_setting_goes_to_the_algorithms_that_have_it_and_the_nearest_value_win
         ("steps: 5", "goes under `settings`"),
         ("envs: A, B", "is ambiguous"),
         ("envs: [A, A]", "A stands twice"),
-        ("seeds: [1, 1]", "A seed stands twice"),
+        ("seeds: [1, 1]", "a seed stands twice"),
         ("settings: {seed: 1}", "seed cannot stand here"),
         ("settings: {steps: 500.000}", "ambiguous"),
         ("variants: {a: {env_kwargs: {hard: no}}}", "no is ambiguous"),
@@ -117,7 +117,9 @@ def test_an_interrupted_study_ends_as_an_unbroken_one_does(monkeypatch):
     assert study(**content) == 130
     runs = Path("a2c/toys-Counter")
     assert json.loads(("out" / runs / "seed-1/summary.json").read_text())["status"] == "interrupted"
-    assert "has not begun these runs: 1 of a2c" in str(Comparison(histories.find_runs(["out"]), None, None, 20, {}).notes)
+    assert "has not begun these runs: 1 of a2c" in str(
+        Comparison(histories.find_runs(["out"]), None, None, 20, {}).notes
+    )
     assert study(**content) == 0
     for seed in ("seed-1", "seed-2"):
         assert same_weights(*(pa.load(out / runs / seed).get_weights() for out in ("out", "unbroken")))
