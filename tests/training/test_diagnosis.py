@@ -12,7 +12,7 @@ from paddle import nn
 import parl_agents as pa
 from parl_agents.models.dormancy import dormant_share
 
-SHORT = {"steps": 256, "num_envs": 4, "rollout_steps": 16, "log_seconds": 0}
+SHORT = {"steps": 256, "num_envs": 4, "rollout_steps": 16, "log_seconds": 0, "normalize_observations": False}
 
 
 class Paying(gymnasium.Env):
