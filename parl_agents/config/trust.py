@@ -102,8 +102,8 @@ def named(flat: Mapping[str, Any]) -> dict[str, Any]:
         found["algorithm"] = name
     if _is_reference(name := flat.get("model")) and not _is_class_of("parl_agents.models", name):
         found["model"] = name
-    if _is_reference(name := flat.get("env")) and not _is_known_id(str(name)):
-        found["env"] = name
+    if any(_is_reference(one) and not _is_known_id(one) for one in _items(flat.get("env"))):
+        found["env"] = flat["env"]
     for group in ENV_ARGUMENTS:
         for key, value in _entries(flat.get(group)):
             if texts(value) if "env" in found else not is_plain(value):
@@ -144,6 +144,11 @@ def _entries(mapping: Any) -> Iterator[tuple[Any, Any]]:
     yield from mapping.items() if isinstance(mapping, dict) else ()
 
 
+def _items(value: Any) -> list[str]:
+    """Return all text in `value`, cut at its commas, which separate the tasks of an `env`."""
+    return [one.strip() for text in texts(value) for one in text.split(",")]
+
+
 def _is_reference(value: Any) -> bool:
     return any(":" in text for text in texts(value))
 
@@ -177,7 +182,7 @@ def _are_stock_wrappers(wrappers: Any) -> bool:
 
 
 def _scripts_in(value: Any) -> list[str]:
-    return [name for name in map(script_in, texts(value)) if name]
+    return [name for name in map(script_in, _items(value)) if name]
 
 
 def _read_scripts(value: Any, folder: Path) -> dict[str, str]:

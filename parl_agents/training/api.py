@@ -34,7 +34,8 @@ def train(
 
     `algorithm` is a built-in one's name, or a class of your own, or its `module:Class`.
     `env` is a Gymnasium or PettingZoo id, `module:name`, an environment or vector environment, or a callable
-    that makes one. `model` is a factory `(observation_space, action_space) -> Model`, or its `module:name`;
+    that makes one. A list of them, or `A,B`, trains one policy on several tasks.
+    `model` is a factory `(observation_space, action_space) -> Model`, or its `module:name`;
     it may also return a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops
     the run by returning True. Ctrl-C saves a checkpoint before it is raised.
 
