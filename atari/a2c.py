@@ -1,69 +1,76 @@
-"""A2C on an Atari game, wired by hand.
+"""A2C, the synchronous form of Mnih et al. (2016), on an Atari game.
 
-python atari/a2c.py --steps 1500000
+    python atari/a2c.py --out runs/a2c
+    python atari/a2c.py --env ALE/Breakout-v5 --seed 1 --set gamma=0.995
+
+Copy this file anywhere, and change it. `parl-agents recipes a2c ENV` prints its settings.
 """
 
-import argparse
-import collections
-import statistics
+import numpy as np
 
-from model import AtariModel
-
-from parl_agents.actors import start_actors
+import parl_agents as pa
+from parl_agents import algorithms
 from parl_agents.agents import PolicyAgent
-from parl_agents.algorithms import A2C
-from parl_agents.envs import Environment
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--env", default="PongNoFrameskip-v4")
-parser.add_argument("--steps", type=int, default=1_500_000)
-parser.add_argument("--actors", type=int, default=0)
-parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
-parser.add_argument("--key", help="the cluster's key file, if it is not the default one")
-parser.add_argument("--no-key", dest="key", action="store_const", const=False, help="the cluster has no key")
-parser.add_argument("--save", help="where to write the weights at the end")
-args = parser.parse_args()
-
-env = Environment(args.env, frame_size=42, clip_rewards=True, terminal_on_life_loss=True)
+from parl_agents.algorithms import losses, returns
+from parl_agents.cli import train_with_flags
+from parl_agents.models import ConvEncoder, allow_bfloat16, linear
 
 
-def make_agent() -> PolicyAgent:
-    model = AtariModel(env.action_space.n)
-    algorithm = A2C(
-        model,
-        gamma=0.98,
-        gae_lambda=0.92,
-        vf_loss_coeff=4.0,
-        learning_rate=1e-3,
-        learning_rate_schedule="linear",
-        normalize_advantages=True,
-        max_grad_norm=0.5,
-    )
-    return PolicyAgent(algorithm, env.observation_space, env.action_space, frame_normalization="mean")
+class Model(pa.Model):
+    """A policy and a value function, which share an encoder of stacked frames."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        convolutions = [(16, 4, 2), (32, 4, 2)]  # Filters, kernel and stride.
+        self.encoder = ConvEncoder(observation_space.shape, convolutions, width=256, layer_norm=True)
+        self.actor = linear(self.encoder.width, action_space.n, gain=0.01)
+        self.critic = linear(self.encoder.width, 1, gain=0.1)
+        allow_bfloat16(self)
+
+    def policy(self, obs):
+        return self.actor(self.encoder(obs))  # The logits.
+
+    def value(self, obs):
+        return self.critic(self.encoder(obs))
+
+    def policy_and_value(self, obs):
+        features = self.encoder(obs)
+        return self.actor(features), self.critic(features)
 
 
-agent = make_agent()
-steps, scores = 0, collections.deque(maxlen=20)
-with start_actors(
-    agent,
-    make_agent,
-    env,
-    actors=args.actors or int(bool(args.cluster)),
-    cluster=args.cluster,
-    cluster_key=args.key,
-    num_envs=16,
-    rollout_steps=16,
-) as actors:
-    while steps < args.steps:
-        agent.alg.set_progress(steps / args.steps)
-        actors.publish(agent.get_weights(), agent.alg.progress)
-        experience = actors.next()
-        metrics = agent.update(experience)
+class Agent(PolicyAgent):
+    """It acts on NumPy arrays, and hands each rollout to the algorithm as normalised tensors."""
 
-        steps += experience.steps
-        scores.extend(episode.score for episode in experience.episodes)
-        if steps % 10_000 < experience.steps or steps >= args.steps:
-            score = f"{statistics.mean(scores):.1f}" if scores else "-"
-            print(f"{steps} steps, return {score}, entropy {metrics['entropy']:.2f}")
-if args.save:
-    agent.save(args.save)
+    def learn_from(self, experience):
+        metrics = super().learn_from(experience)
+        if found := [np.mean(rollout.reward != 0) for rollout in experience.rollouts]:
+            metrics["rewarded_steps"] = float(np.mean(found))  # It is logged with the other metrics.
+        return metrics
+
+
+class A2C(algorithms.A2C):
+    """It takes one gradient step on each rollout."""
+
+    agent_class = Agent
+    compilable = True
+
+    def loss(self, rollout):
+        """Every tensor here is [steps, environments]."""
+        s, new = self.settings, self.evaluate_actions(rollout)
+        advantages, targets = self.gae(self.transitions(rollout, new.values, new.state))
+
+        pi_loss = -new.log_prob * self.normalized(advantages, rollout.valid)
+        vf_loss = losses.value_error(new.values, targets)
+        entropy = new.policy.entropy()
+        total = pi_loss + s.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
+
+        metrics = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
+        metrics |= self.advantage_terms(advantages)  # `normalized` learns its scale from these.
+        return self.mean_loss(total, new, rollout.valid, targets, **metrics)
+
+    def gae(self, steps):
+        return returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
+
+
+if __name__ == "__main__":
+    train_with_flags(A2C, "PongNoFrameskip-v4", model=Model, frame_normalization="mean")

@@ -1,72 +1,81 @@
-"""IMPALA on an Atari game, wired by hand. An actor collects while the learner learns.
+"""IMPALA (Espeholt et al., 2018) on an Atari game.
 
-python atari/impala.py --steps 1000000
+    python atari/impala.py --out runs/impala
+    python atari/impala.py --env ALE/Breakout-v5 --seed 1 --set gamma=0.995
+
+Copy this file anywhere, and change it. `parl-agents recipes impala ENV` prints its settings.
 """
 
-import argparse
-import collections
-import statistics
+import numpy as np
 
-from model import AtariModel
-
-from parl_agents.actors import start_actors
+import parl_agents as pa
+from parl_agents import algorithms
 from parl_agents.agents import PolicyAgent
-from parl_agents.algorithms import IMPALA
-from parl_agents.envs import Environment
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--env", default="PongNoFrameskip-v4")
-parser.add_argument("--steps", type=int, default=1_000_000)
-parser.add_argument("--actors", type=int, default=1)
-parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
-parser.add_argument("--key", help="the cluster's key file, if it is not the default one")
-parser.add_argument("--no-key", dest="key", action="store_const", const=False, help="the cluster has no key")
-parser.add_argument("--save", help="where to write the weights at the end")
-args = parser.parse_args()
-
-env = Environment(args.env, frame_size=42, clip_rewards=True, terminal_on_life_loss=True)
+from parl_agents.algorithms import losses, returns
+from parl_agents.cli import train_with_flags
+from parl_agents.models import ConvEncoder, allow_bfloat16, linear
 
 
-def make_agent() -> PolicyAgent:
-    model = AtariModel(env.action_space.n)
-    algorithm = IMPALA(
-        model,
-        gamma=0.98,
-        vtrace_lambda=0.92,
-        vf_loss_coeff=4.0,
-        epochs=2,
-        minibatch_size=128,
-        learning_rate=6e-4,
-        learning_rate_schedule="linear",
-        normalize_advantages=True,
-        max_grad_norm=0.5,
-    )
-    return PolicyAgent(algorithm, env.observation_space, env.action_space, frame_normalization="mean")
+class Model(pa.Model):
+    """A policy and a value function, which share an encoder of stacked frames."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        convolutions = [(16, 4, 2), (32, 4, 2)]  # Filters, kernel and stride.
+        self.encoder = ConvEncoder(observation_space.shape, convolutions, width=256, layer_norm=True)
+        self.actor = linear(self.encoder.width, action_space.n, gain=0.01)
+        self.critic = linear(self.encoder.width, 1, gain=0.1)
+        allow_bfloat16(self)
+
+    def policy(self, obs):
+        return self.actor(self.encoder(obs))  # The logits.
+
+    def value(self, obs):
+        return self.critic(self.encoder(obs))
+
+    def policy_and_value(self, obs):
+        features = self.encoder(obs)
+        return self.actor(features), self.critic(features)
 
 
-agent = make_agent()
-steps, scores = 0, collections.deque(maxlen=20)
-with start_actors(
-    agent,
-    make_agent,
-    env,
-    actors=args.actors,
-    cluster=args.cluster,
-    cluster_key=args.key,
-    num_envs=16,
-    rollout_steps=32,
-    overlap=True,
-) as actors:
-    while steps < args.steps:
-        agent.alg.set_progress(steps / args.steps)
-        actors.publish(agent.get_weights(), agent.alg.progress)
-        experience = actors.next()
-        metrics = agent.update(experience)
+class Agent(PolicyAgent):
+    """It acts on NumPy arrays, and hands each rollout to the algorithm as normalised tensors."""
 
-        steps += experience.steps
-        scores.extend(episode.score for episode in experience.episodes)
-        if steps % 10_000 < experience.steps or steps >= args.steps:
-            score = f"{statistics.mean(scores):.1f}" if scores else "-"
-            print(f"{steps} steps, return {score}, entropy {metrics['entropy']:.2f}")
-if args.save:
-    agent.save(args.save)
+    def learn_from(self, experience):
+        metrics = super().learn_from(experience)
+        if found := [np.mean(rollout.reward != 0) for rollout in experience.rollouts]:
+            metrics["rewarded_steps"] = float(np.mean(found))  # It is logged with the other metrics.
+        return metrics
+
+
+class IMPALA(algorithms.IMPALA):
+    """The actors' policy μ lags behind the learner's π, and V-trace corrects for that."""
+
+    agent_class = Agent
+    compilable = True
+
+    def loss(self, rollout):
+        """Every tensor here is [steps, environments]."""
+        s, new = self.settings, self.evaluate_actions(rollout)
+        log_rho = new.log_prob.detach() - rollout.extras["log_prob"]  # log(π / μ)
+        advantages, targets = self.vtrace(self.transitions(rollout, new.values, new.state), log_rho)
+
+        pi_loss = -new.log_prob * self.normalized(advantages, rollout.valid)
+        vf_loss = losses.value_error(new.values, targets)
+        entropy = new.policy.entropy()
+        total = pi_loss + s.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
+
+        metrics = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
+        metrics["kl"] = losses.sampled_kl(log_rho)
+        metrics |= self.advantage_terms(advantages)  # `normalized` learns its scale from these.
+        return self.mean_loss(total, new, rollout.valid, targets, **metrics)
+
+    def vtrace(self, steps, log_rho):
+        s = self.settings
+        return returns.vtrace(
+            steps, log_rho, s.gamma, s.vtrace_lambda, s.clip_rho_threshold, s.clip_pg_rho_threshold
+        )
+
+
+if __name__ == "__main__":
+    train_with_flags(IMPALA, "PongNoFrameskip-v4", model=Model, frame_normalization="mean")

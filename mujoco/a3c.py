@@ -1,71 +1,78 @@
-"""A3C with its classic model on a MuJoCo task, wired by hand. The actors send gradients.
+"""A3C (Mnih et al., 2016) on a MuJoCo task.
 
-python mujoco/a3c.py --steps 1000000
+    python mujoco/a3c.py --out runs/a3c
+    python mujoco/a3c.py --env Hopper-v5 --seed 1 --set gamma=0.995
+
+Copy this file anywhere, and change it. `parl-agents recipes a3c ENV` prints its settings.
 """
 
-import argparse
-import collections
-import statistics
+import numpy as np
+from paddle import nn
 
-from parl_agents.actors import start_actors
+import parl_agents as pa
+from parl_agents import algorithms
 from parl_agents.agents import PolicyAgent
-from parl_agents.algorithms import A3C
-from parl_agents.envs import Environment
-from parl_agents.models import ClassicA3CModel
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--env", default="HalfCheetah-v5")
-parser.add_argument("--steps", type=int, default=1_000_000)
-parser.add_argument("--actors", type=int, default=2)
-parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
-parser.add_argument("--key", help="the cluster's key file, if it is not the default one")
-parser.add_argument("--no-key", dest="key", action="store_const", const=False, help="the cluster has no key")
-parser.add_argument("--save", help="where to write the weights at the end")
-args = parser.parse_args()
-
-env = Environment(args.env)
+from parl_agents.algorithms import losses, returns
+from parl_agents.cli import train_with_flags
+from parl_agents.models import MLP, linear
 
 
-def make_agent() -> PolicyAgent:
-    model = ClassicA3CModel(env.observation_space, env.action_space)
-    algorithm = A3C(
-        model,
-        gae_lambda=0.95,
-        entropy_coeff=0.005,
-        learning_rate=1e-4,
-        critic_learning_rate=1e-3,
-        optimizer_epsilon=1e-5,
-        learning_rate_schedule="linear",
-        normalize_advantages=True,
-        max_grad_norm=0.5,
-    )
-    return PolicyAgent(
-        algorithm, env.observation_space, env.action_space, normalize_observations=True, scale_rewards=True
-    )
+def network(inputs, outputs, gain):
+    hidden = MLP(inputs, [64, 64], "tanh")
+    hidden.spread_biases()
+    return nn.Sequential(hidden, linear(hidden.width, outputs, gain))
 
 
-agent = make_agent()
-steps, scores = 0, collections.deque(maxlen=20)
-with start_actors(
-    agent,
-    make_agent,
-    env,
-    actors=args.actors,
-    cluster=args.cluster,
-    cluster_key=args.key,
-    num_envs=16,
-    rollout_steps=16,
-) as actors:
-    while steps < args.steps:
-        agent.alg.set_progress(steps / args.steps)
-        actors.publish(agent.get_weights(), agent.alg.progress)
-        experience = actors.next()
-        metrics = agent.update(experience)
+class Model(pa.Model):
+    """A Gaussian policy and a value function, which share no layer."""
 
-        steps += experience.steps
-        scores.extend(episode.score for episode in experience.episodes)
-        if steps % 10_000 < experience.steps or steps >= args.steps:
-            score = f"{statistics.mean(scores):.1f}" if scores else "-"
-            print(f"{steps} steps, return {score}, mean scale {metrics['mean_scale']:.2f}")
-if args.save:
-    agent.save(args.save)
+    compilable = True
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.actor = network(observation_space.shape[0], action_space.shape[0], gain=0.01)
+        self.critic = network(observation_space.shape[0], 1, gain=1.0)
+
+    def policy(self, obs):
+        return self.actor(obs)  # The mean. The algorithm adds a learned scale, unless this is (mean, scale).
+
+    def value(self, obs):
+        return self.critic(obs)
+
+
+class Agent(PolicyAgent):
+    """Each actor has one. It acts on NumPy arrays, and turns each rollout into a gradient for the learner."""
+
+    def to_experience(self, rollout, episodes):
+        experience = super().to_experience(rollout, episodes)
+        for gradient in experience.batches:  # This is logged with the other metrics.
+            gradient.metrics["mean_abs_action"] = float(np.abs(rollout.action).mean())
+        return experience
+
+
+class A3C(algorithms.A3C):
+    """The actors compute this loss on their own weights, and the learner applies their gradients."""
+
+    agent_class = Agent
+    compilable = True
+
+    def loss(self, rollout):
+        """Every tensor here is [steps, environments]."""
+        s, new = self.settings, self.evaluate_actions(rollout)
+        advantages, targets = self.gae(self.transitions(rollout, new.values, new.state))
+
+        pi_loss = -new.log_prob * self.normalized(advantages, rollout.valid)
+        vf_loss = losses.value_error(new.values, targets)
+        entropy = new.policy.entropy()
+        total = pi_loss + s.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
+
+        metrics = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
+        metrics |= self.advantage_terms(advantages)  # `normalized` learns its scale from these.
+        return self.mean_loss(total, new, rollout.valid, targets, **metrics)
+
+    def gae(self, steps):
+        return returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
+
+
+if __name__ == "__main__":
+    train_with_flags(A3C, "HalfCheetah-v5", model=Model)

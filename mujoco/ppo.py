@@ -1,83 +1,87 @@
-"""PPO on a MuJoCo task, wired by hand, with two plain Paddle layers as actor and critic.
+"""PPO (Schulman et al., 2017) on a MuJoCo task.
 
-python mujoco/ppo.py --steps 1000000
+    python mujoco/ppo.py --out runs/ppo
+    python mujoco/ppo.py --env Hopper-v5 --seed 1 --set gamma=0.995
+
+Copy this file anywhere, and change it. `parl-agents recipes ppo ENV` prints its settings.
 """
 
-import argparse
-import collections
-import statistics
-
+import numpy as np
+import paddle
 from paddle import nn
 
-from parl_agents.actors import start_actors
+import parl_agents as pa
+from parl_agents import algorithms
 from parl_agents.agents import PolicyAgent
-from parl_agents.algorithms import PPO
-from parl_agents.envs import Environment
-from parl_agents.models import ActorCritic
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--env", default="HalfCheetah-v5")
-parser.add_argument("--steps", type=int, default=1_000_000)
-parser.add_argument("--actors", type=int, default=2)
-parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
-parser.add_argument("--key", help="the cluster's key file, if it is not the default one")
-parser.add_argument("--no-key", dest="key", action="store_const", const=False, help="the cluster has no key")
-parser.add_argument("--save", help="where to write the weights at the end")
-args = parser.parse_args()
-
-env = Environment(args.env)
+from parl_agents.algorithms import losses, returns
+from parl_agents.cli import train_with_flags
+from parl_agents.models import MLP, linear
 
 
-def network(outputs: int, gain: float) -> nn.Layer:
-    """As an actor, this gives a Gaussian's mean. The agent adds a learned scale."""
-    hidden = nn.initializer.Orthogonal(2**0.5)
-    return nn.Sequential(
-        nn.Linear(env.observation_space.shape[0], 64, weight_attr=hidden),
-        nn.Tanh(),
-        nn.Linear(64, 64, weight_attr=hidden),
-        nn.Tanh(),
-        nn.Linear(64, outputs, weight_attr=nn.initializer.Orthogonal(gain)),
-    )
+def network(inputs, outputs, gain):
+    hidden = MLP(inputs, [64, 64], "tanh")
+    hidden.spread_biases()
+    return nn.Sequential(hidden, linear(hidden.width, outputs, gain))
 
 
-def make_agent() -> PolicyAgent:
-    model = ActorCritic(network(env.action_space.shape[0], gain=0.01), network(1, gain=1.0))
-    algorithm = PPO(
-        model,
-        epochs=10,
-        minibatch_size=256,
-        entropy_coeff=0.0,
-        learning_rate=6e-4,
-        learning_rate_schedule="linear",
-        max_grad_norm=0.5,
-    )
-    return PolicyAgent(
-        algorithm, env.observation_space, env.action_space, normalize_observations=True, scale_rewards=True
-    )
+class Model(pa.Model):
+    """A Gaussian policy and a value function, which share no layer."""
+
+    compilable = True
+
+    def __init__(self, observation_space, action_space):
+        super().__init__()
+        self.actor = network(observation_space.shape[0], action_space.shape[0], gain=0.01)
+        self.critic = network(observation_space.shape[0], 1, gain=1.0)
+
+    def policy(self, obs):
+        return self.actor(obs)  # The mean. The algorithm adds a learned scale, unless this is (mean, scale).
+
+    def value(self, obs):
+        return self.critic(obs)
 
 
-agent = make_agent()
-steps, scores = 0, collections.deque(maxlen=20)
-with start_actors(
-    agent,
-    make_agent,
-    env,
-    actors=args.actors,
-    cluster=args.cluster,
-    cluster_key=args.key,
-    num_envs=32,
-    rollout_steps=64,
-) as actors:
-    while steps < args.steps:
-        agent.alg.set_progress(steps / args.steps)
-        actors.publish(agent.get_weights(), agent.alg.progress)
-        experience = actors.next()
-        metrics = agent.update(experience)
+class Agent(PolicyAgent):
+    """It acts on NumPy arrays, and hands each rollout to the algorithm as normalised tensors."""
 
-        steps += experience.steps
-        scores.extend(episode.score for episode in experience.episodes)
-        if steps % 10_000 < experience.steps or steps >= args.steps:
-            score = f"{statistics.mean(scores):.1f}" if scores else "-"
-            print(f"{steps} steps, return {score}, mean scale {metrics['mean_scale']:.2f}")
-if args.save:
-    agent.save(args.save)
+    def learn_from(self, experience):
+        metrics = super().learn_from(experience)
+        if found := [np.abs(rollout.action).mean() for rollout in experience.rollouts]:
+            metrics["mean_abs_action"] = float(np.mean(found))  # It is logged with the other metrics.
+        return metrics
+
+
+class PPO(algorithms.PPO):
+    """It estimates each rollout's advantages once, and then takes several epochs of minibatch steps."""
+
+    agent_class = Agent
+    compilable = True
+
+    def gae(self, steps):
+        return returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
+
+    def loss(self, batch):
+        """`old` is the policy before this update. Its importance weights are 1 unless the actors lag."""
+        s, old, new = self.settings, batch.old, self.evaluate_actions(batch)
+        log_ratio = new.log_prob - old["log_prob"]
+        advantages = old["importance"] * self.normalized(batch.advantages, batch.valid)
+
+        ratio = log_ratio.exp()
+        clipped = ratio.clip(1 - self.clip_range, 1 + self.clip_range)
+        pi_loss = -paddle.minimum(ratio * advantages, clipped * advantages)
+        if s.value_clip_range is None:
+            vf_loss = losses.value_error(new.values, batch.targets)
+        else:
+            vf_loss = losses.clipped_value_error(new.values, old["values"], batch.targets, s.value_clip_range)
+        entropy = new.policy.entropy()
+        total = pi_loss + s.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
+
+        metrics = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy}
+        metrics["kl"] = losses.sampled_kl(log_ratio)
+        metrics["clip_fraction"] = (ratio != clipped).astype("float32")
+        metrics |= self.advantage_terms(batch.advantages)  # `normalized` learns its scale from these.
+        return self.mean_loss(total, new, batch.valid, batch.targets, **metrics)
+
+
+if __name__ == "__main__":
+    train_with_flags(PPO, "HalfCheetah-v5", model=Model)

@@ -1,91 +1,100 @@
-"""SAC on a MuJoCo task, wired by hand, with a model in PARL's style.
+"""Soft actor-critic (Haarnoja et al., 2018) on a MuJoCo task.
 
-python mujoco/sac.py --steps 100000
+    python mujoco/sac.py --out runs/sac
+    python mujoco/sac.py --env Hopper-v5 --seed 1 --set gamma=0.995
+
+Copy this file anywhere, and change it. `parl-agents recipes sac ENV` prints its settings.
 """
 
-import argparse
-import collections
-import statistics
-
+import numpy as np
 import paddle
 from paddle import nn
 
 import parl_agents as pa
-from parl_agents.actors import start_actors
+from parl_agents import algorithms
 from parl_agents.agents import ReplayAgent
-from parl_agents.algorithms import SAC
-from parl_agents.envs import Environment
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--env", default="HalfCheetah-v5")
-parser.add_argument("--steps", type=int, default=100_000)
-parser.add_argument("--actors", type=int, default=0)
-parser.add_argument("--cluster", help="HOST:PORT of an xparl master, on whose cluster the actors run")
-parser.add_argument("--key", help="the cluster's key file, if it is not the default one")
-parser.add_argument("--no-key", dest="key", action="store_const", const=False, help="the cluster has no key")
-parser.add_argument("--save", help="where to write the weights at the end")
-args = parser.parse_args()
-
-env = Environment(args.env)
+from parl_agents.algorithms import LossOutput, losses
+from parl_agents.cli import train_with_flags
+from parl_agents.models import MLP, allow_bfloat16, linear
 
 
-def network(inputs: int, outputs: int) -> nn.Layer:
-    return nn.Sequential(
-        nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, outputs)
-    )
+def network(inputs, outputs, gain):
+    layers = MLP(inputs, [256, 256], "relu", last=linear(256, outputs, gain))
+    layers.spread_biases()
+    return layers
 
 
 class Model(pa.Model):
-    """Actions lie between -1 and 1. The algorithm stretches them to the task's bounds."""
+    """A Gaussian actor, whose tanh is the action, and two Q-networks. Actions lie between -1 and 1."""
 
-    def __init__(self, obs_size: int, action_size: int) -> None:
+    compilable = True
+
+    def __init__(self, observation_space, action_space):
         super().__init__()
-        self.actor = network(obs_size, 2 * action_size)
-        self.critics = nn.LayerList([network(obs_size + action_size, 1) for _ in range(2)])
+        inputs, actions = observation_space.shape[0], action_space.shape[0]
+        self.actor = network(inputs, 2 * actions, gain=0.01)
+        self.critics = nn.LayerList([network(inputs + actions, 1, gain=1.0) for _ in range(2)])
+        allow_bfloat16(self)
 
-    def policy(self, obs: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-        mean, log_scale = self.actor(obs).chunk(2, -1)
+    def policy(self, obs):
+        mean, log_scale = self.actor(obs).chunk(2, 1)
         return mean, log_scale.clip(-20.0, 2.0)
 
-    def value(self, obs: paddle.Tensor, action: paddle.Tensor) -> list[paddle.Tensor]:
-        return [critic(paddle.concat([obs, action], -1)) for critic in self.critics]
+    def value(self, obs, action):
+        x = paddle.concat([obs, action], 1)
+        return [q.flatten() for q in MLP.each(self.critics, [x, x])]  # Side by side, on two cores.
 
-    def get_actor_params(self) -> list[paddle.Tensor]:
+    def get_actor_params(self):
         return self.actor.parameters()
 
-    def get_critic_params(self) -> list[paddle.Tensor]:
+    def get_critic_params(self):
         return self.critics.parameters()
 
 
-def make_agent() -> ReplayAgent:
-    model = Model(env.observation_space.shape[0], env.action_space.shape[0])
-    algorithm = SAC(
-        model, minibatch_size=128, updates_per_step=0.5, tau=0.01, learning_starts=min(5000, args.steps // 2)
-    )
-    return ReplayAgent(algorithm, env.observation_space, env.action_space)
+class Agent(ReplayAgent):
+    """It acts on NumPy arrays, keeps the replay buffer, and hands minibatches from it to the algorithm."""
+
+    def learn_from(self, experience):
+        metrics = super().learn_from(experience)
+        if found := [np.abs(rollout.action).mean() for rollout in experience.rollouts]:
+            metrics["mean_abs_action"] = float(np.mean(found))  # It is logged with the other metrics.
+        return metrics
 
 
-agent = make_agent()
-steps, scores = 0, collections.deque(maxlen=4)
-with start_actors(
-    agent,
-    make_agent,
-    env,
-    actors=args.actors,
-    cluster=args.cluster,
-    cluster_key=args.key,
-    num_envs=4,
-    rollout_steps=16,
-) as actors:
-    while steps < args.steps:
-        actors.publish(agent.get_weights())
-        experience = actors.next()
-        metrics = agent.update(experience)  # Into the replay buffer, and then the updates that are due.
+class SAC(algorithms.SAC):
+    """It maximises the return plus α times the policy's entropy, and learns the temperature α too."""
 
-        steps += experience.steps
-        scores.extend(episode.score for episode in experience.episodes)
-        if steps % 4000 < experience.steps or steps >= args.steps:
-            score = f"{statistics.mean(scores):.1f}" if scores else "-"
-            print(f"{steps} steps, return {score}, {metrics['gradient_updates']} updates")
-if args.save:
-    agent.save(args.save)
+    agent_class = Agent
+    compilable = True
+
+    def td_target(self, batch):
+        """`reward` sums n steps, and `discount` is γⁿ, or 0 where the episode has terminated."""
+        action, log_prob = self.sample_action(batch.next_obs)
+        next_q = paddle.minimum(*self.target.value(batch.next_obs, action))
+        return batch.reward + batch.discount * (next_q - self.alpha * log_prob)
+
+    def critic_loss(self, batch):
+        with self.inference():
+            y = self.td_target(batch)
+        q1, q2 = self.model.value(batch.obs, self.unit_action(batch.action))
+        loss = batch.mean(losses.value_error(q1, y) + losses.value_error(q2, y))
+        return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, td_error=q1 - y)
+
+    def actor_loss(self, batch):
+        action, log_prob = self.sample_action(batch.obs)
+        q = paddle.minimum(*self.model.value(batch.obs, action))
+        alpha, entropy = self.alpha, -log_prob.mean()
+        pi_loss = (alpha * log_prob - q).mean()
+        loss = pi_loss + self.temperature_loss(entropy.detach())
+        return LossOutput(loss, {"pi_loss": pi_loss, "entropy": entropy, "temperature": alpha})
+
+    def train_step(self, batch):
+        if self.updates % self.settings.policy_delay == 0:
+            self.minimize(batch, critic=self.critic_loss, actor=self.actor_loss)
+        else:
+            self.minimize(batch, critic=self.critic_loss)
+        self.target.soft_update(self.settings.tau)
+
+
+if __name__ == "__main__":
+    train_with_flags(SAC, "HalfCheetah-v5", model=Model, normalize_observations=True)

@@ -1,42 +1,82 @@
-"""The hand-wired scripts, and the examples in the manual."""
+"""The scripts in atari/ and mujoco/, and the examples in the manual."""
 
+import json
 import re
 import runpy
 import subprocess
 import sys
 
 import numpy as np
-import paddle
 import pytest
 from toys import ROOT
 
+import parl_agents as pa
+from parl_agents.cli import main
+from parl_agents.config import config_file
+from parl_agents.core.weights import read_weights
+from parl_agents.settings.models import OF_THE_NETWORK
+
+SCRIPTS = [
+    path.relative_to(ROOT).as_posix() for one in ("atari", "mujoco") for path in ROOT.glob(f"{one}/*.py")
+]
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "script", ["atari/impala.py", "atari/a2c.py", "mujoco/ppo.py", "mujoco/a3c.py", "mujoco/sac.py"]
-)
-@pytest.mark.usefixtures("inline_workers")
-def test_a_script_trains(script, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("script", sorted(SCRIPTS))
+def test_a_script_has_its_recipes_settings_and_learns_the_same_weights(script, tmp_path, monkeypatch, train):
+    folder, algorithm = script.removesuffix(".py").split("/")
+    tiny = {"steps": 96, "actors": 0, "num_envs": 2, "rollout_steps": 16, "compile": False}
+    tiny |= {"learning_starts": 64, "buffer_size": 1000} if algorithm in ("dqn", "sac", "td3") else {}
+    flags = [f"--set={key}={value}" for key, value in tiny.items()]
+    monkeypatch.setattr("parl_agents.actors.hosts._STEPS", 200)  # Those that measure the mean frame.
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [script, "--steps", "1000", "--save", "weights"])
-    monkeypatch.syspath_prepend((ROOT / script).parent)
-    try:
-        runpy.run_path(str(ROOT / script), run_name="__main__")
-    finally:
-        sys.modules.pop("model", None)  # The Atari scripts import their neighbour of this name.
-    assert int(capsys.readouterr().out.split()[0]) >= 1000
-    weights = paddle.load(str(tmp_path / "weights"), return_numpy=True)
-    assert all(
-        np.abs(array).max() > 0 for name, array in weights.items() if name.endswith("bias")
-    )  # They start at 0.
+    monkeypatch.setattr(sys, "argv", [script, *flags, "--out", "own", "--save", "weights"])
+    runpy.run_path(str(ROOT / script), run_name="__main__")
+    built_in = train(algorithm, "PongNoFrameskip-v4" if folder == "atari" else "HalfCheetah-v5", **tiny)
+
+    own, recipe = (config_file.read(run / "config.yaml") for run in (tmp_path / "own", built_in.dir))
+    assert {key for key in own if own[key] != recipe[key]} == {"algorithm", "model"}
+    assert not own.keys() & OF_THE_NETWORK
+    # The layers have other names, so they are paired by shape and value.
+    ours, theirs = read_weights("weights"), built_in.agent.get_weights()
+    assert sum(ours[name].size for name in ours if name != "settings.json") == sum(
+        map(np.size, theirs.values())
+    )
+    for name, array in theirs.items():
+        assert any(
+            one.shape == array.shape and np.allclose(one, array, atol=2e-5) for one in ours.values()
+        ), name
 
 
 @pytest.mark.slow
-def test_a_script_runs_as_a_program_whose_actor_is_another_process(tmp_path):
-    command = [sys.executable, ROOT / "mujoco/a3c.py", "--steps", "500", "--actors", "1"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+def test_the_commands_take_the_run_of_a_changed_copy_from_another_folder(tmp_path, monkeypatch):
+    changed = (ROOT / "mujoco/a3c.py").read_text().replace("[64, 64]", "[24]")
+    (script := tmp_path / "mine.py").write_text(changed.replace('"entropy": entropy', '"mine": entropy'))
+    command = [
+        sys.executable,
+        script,
+        "--env",
+        "InvertedPendulum-v5",
+        "--steps",
+        "256",
+        "--actors",
+        "1",
+        "--out",
+        "run",
+    ]
+    result = subprocess.run(
+        [*command, "--set", "compile=false"], capture_output=True, text=True, cwd=tmp_path
+    )
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout.split()[0]) >= 500
+    script.unlink()
+    monkeypatch.chdir(tmp_path.parent)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    run = tmp_path / "run"
+    assert main(["resume", str(run), "--steps", "768", "--actors", "0"]) == 0
+    assert main(["eval", str(run), "--episodes", "1"]) == 0
+    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["steps"] == 768 and {"mine", "mean_abs_action"} <= last.keys()
+    assert pa.load(run).alg.model.critic[1].weight.shape == [24, 1]
 
 
 PAGES = [

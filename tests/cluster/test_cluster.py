@@ -461,7 +461,7 @@ def test_trials_run_there_and_their_folders_arrive(on_keyed):
 
 @pytest.mark.parametrize("script", ["atari/impala.py", "mujoco/a3c.py", "mujoco/sac.py"])
 def test_a_script_trains_on_a_default_cluster(on_keyed, script):
-    assert re.search(r"^1024 steps", on_keyed[1][script], re.MULTILINE)
+    assert re.search(r"^Finished after .*: 1,024 steps", on_keyed[1][script], re.MULTILINE)
 
 
 def test_a_remote_method_that_lacks_a_module_names_the_cure_and_its_line(on_keyed):
