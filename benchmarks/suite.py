@@ -4,10 +4,12 @@
     python benchmarks/suite.py tasks td3 Pendulum --set steps=20000 --units own shifted large small
     python benchmarks/suite.py tasks ppo small --seeds 0 --sb3 benchmarks/.peer/bin/python
     python benchmarks/suite.py atari ppo impala --seeds 0 1 --figure docs/atari-curves.png
+    python benchmarks/suite.py multi_task --steps 3000000 --seeds 0
 
 Tune on seeds from 100 on, so that the others stay held out.
 """
 
+import csv
 import functools
 import json
 import math
@@ -134,7 +136,7 @@ GAMES = {
     "Qbert": Published(164, 683, 2087),
     "MsPacman": Published(307, 1081, 1763),
 }
-PUBLISHED_STEPS, PROBE_EVERY, WINDOW = 1_000_000, 50_000, 20
+PUBLISHED_STEPS, PROBE_EVERY, WINDOW, RANDOM_GAMES = 1_000_000, 50_000, 20, 50
 Curves = dict[str, dict[str, list[np.ndarray]]]
 """The training episodes of each seed, by game and then by algorithm."""
 
@@ -192,16 +194,21 @@ def atari(
         _draw(curves, figure)
 
 
-def _train_on_game(algorithm: str, game: str, seed: int, settings: Settings, runs: Path) -> np.ndarray:
-    out = runs / algorithm / game / str(seed)
-    options = {"quiet": True, "callback": DeadUnits(out)}
+def _train_or_resume(
+    algorithm: str, env: Any, seed: int, settings: Settings, out: Path, callback: Any = None
+) -> None:
     if not out.exists():
-        pa.train(algorithm, f"ALE/{game}-v5", seed=seed, out=out, **options, **settings)
+        pa.train(algorithm, env, seed=seed, out=out, quiet=True, callback=callback, **settings)
     stored = yaml.safe_load((out / "config.yaml").read_text())
     if different := [key for key, value in settings.items() if stored.get(key) != value]:
         raise SystemExit(f"{out} has another {different[0]}. Name a new folder with --runs.")
     if read_summary(out).get("status") != "finished":
-        pa.resume(out, **options)
+        pa.resume(out, quiet=True, callback=callback)
+
+
+def _train_on_game(algorithm: str, game: str, seed: int, settings: Settings, runs: Path) -> np.ndarray:
+    out = runs / algorithm / game / str(seed)
+    _train_or_resume(algorithm, f"ALE/{game}-v5", seed, settings, out, DeadUnits(out))
     episodes = _read_episodes(out)
     if len(episodes) < WINDOW:
         raise SystemExit(f"Only {len(episodes)} games ended in {out}, too few for a score. Raise steps.")
@@ -244,6 +251,52 @@ def _draw(curves: Curves, path: Path) -> None:
         legend["random play"] = axes.axhline(published.random, color="grey", linestyle=":")
     page.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
     page.savefig(path, dpi=90)
+
+
+@commands.add(
+    option("--algorithm", "the algorithm to train", default="impala", choices=["impala", "ppo"]),
+    option("--games", "the games of the one agent", default=["Breakout", "SpaceInvaders", "MsPacman"]),
+    option("--steps", "over all games together", default=3_000_000),
+    option("--popart", "one run for each", default=["true", "false"], choices=["true", "false"]),
+    SEEDS,
+    SET,
+    option("--runs", "where the runs stay", default=Path("runs/multi-task")),
+)
+def multi_task(
+    algorithm: str,
+    games: list[str],
+    steps: int,
+    popart: list[str],
+    seeds: list[int],
+    changes: Settings,
+    runs: Path,
+) -> None:
+    """Train one agent on several Atari games, with and without PopArt, beside random play.
+
+    A score is the mean of the training games that ended in the last tenth of a run. Rewards are not clipped.
+    Random play is measured here, with the same 18 actions. A run that is in --runs goes on where it stopped.
+    """
+    envs = [f"ALE/{game}-v5" for game in games]
+    scores: dict[str, list[dict[str, float]]] = {choice: [] for choice in popart}
+    for seed in seeds:
+        for choice in popart:
+            out = runs / algorithm / "-".join(games) / f"popart-{choice}" / str(seed)
+            settings = {"steps": steps, "popart": choice == "true", "clip_rewards": False} | changes
+            _train_or_resume(algorithm, envs, seed, settings, out)
+            scores[choice].append(_last_tenth(out, envs))
+    print_header("game", "random play", *(f"popart={choice}" for choice in popart))
+    for game, env in zip(games, envs, strict=True):
+        cells = [listed([run[env] for run in scores[choice]], ",.1f") for choice in popart]
+        print_row(game, f"{random_play(pa.make_env(out, env=env), RANDOM_GAMES):,.1f}", *cells)
+
+
+def _last_tenth(run: Path, tasks: list[str]) -> dict[str, float]:
+    """Return each task's mean over the episodes that ended in the last tenth of a run, or NaN if none did."""
+    start = 0.9 * read_summary(run)["steps"]
+    with (run / "episodes.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if int(row["steps"]) >= start]
+    returns = {task: [float(row["return"]) for row in rows if row["task"] == task] for task in tasks}
+    return {task: statistics.fmean(own or [math.nan]) for task, own in returns.items()}
 
 
 if __name__ == "__main__":

@@ -64,7 +64,10 @@ class Collector:
         episodes, rollouts = self._play(), {}
         for name, record in self._records.items():
             origin = self._origins[name]
-            rollouts[name] = record.rollout(environment.settings.clip_rewards, version=version, origin=origin)
+            task = None if runner.task is None else np.tile(runner.task, (len(record.over), 1))
+            rollouts[name] = record.rollout(
+                environment.settings.clip_rewards, version=version, origin=origin, task=task
+            )
             if name in self._late_rewards:
                 rollouts[name] = self._late_rewards[name].credit(rollouts[name], record.states, record.over)
             self._origins[name] = np.add(origin, [0, len(rollouts[name].reward)])

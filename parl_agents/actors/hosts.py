@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -45,9 +46,12 @@ def start_actors(
     shares = np.array_split(env_seeds(seed, Stream.TRAINING, s.num_envs), max(1, s.actors))
     threads = 1 if s.cluster else max(1, cores() // len(shares))
     common = {"collector": family.collector(agent), "overlaps": s.overlap and s.actors > 0}
+    starts = itertools.accumulate(map(len, shares), initial=0)
     specs = [
-        ActorSpec(make_agent, environment, share.tolist(), s.rollout_steps, threads, **common)
-        for share in shares
+        ActorSpec(
+            make_agent, environment.starting_at(start), own.tolist(), s.rollout_steps, threads, **common
+        )
+        for own, start in zip(shares, starts, strict=False)
     ]
     return family.make_actors(agent, specs, _host(s, environment), s)
 
@@ -91,7 +95,7 @@ _MOST_ENVS, _STEPS, _STEPS_AT_ONCE = 4, 3200, 200
 def fit_mean_frame(
     agent: LearningAgent, environment: Environment, seed: int, num_envs: int = _MOST_ENVS
 ) -> None:
-    """Play 3,200 steps if the agent needs a mean frame. They are not learned from, and not counted.
+    """Play 3,200 steps of each task if the agent needs a mean frame. They are not learned from, or counted.
 
     `num_envs` is how many environments a process has in training: a simulator may allow no more.
     """
@@ -104,9 +108,11 @@ def fit_mean_frame(
         return
     # An untrained policy is close to uniform, and unlike a space's own samples it obeys masks.
     count = _MOST_ENVS if environment.is_stock_atari else min(num_envs, _MOST_ENVS)
+    count = 1 if environment.tasks and environment.is_instance else count
     seeds = env_seeds(seed, Stream.RANDOM_PLAY, count)
-    with contextlib.closing(open_runner(agent, environment, seeds, cores())) as runner:
-        for _ in range(_STEPS // _STEPS_AT_ONCE):
-            steps = [runner.step()[1] for _ in range(_STEPS_AT_ONCE // count)]
-            for name in filter(steps[0].__contains__, needy):  # In a turn-based game, one for each policy.
-                needy[name].fit_frames(nests.concatenate([step[name].observed.obs for step in steps]))
+    for task in environment.tasks.values() or [environment]:
+        with contextlib.closing(open_runner(agent, task, seeds, cores())) as runner:
+            for _ in range(_STEPS // _STEPS_AT_ONCE):
+                steps = [runner.step()[1] for _ in range(_STEPS_AT_ONCE // count)]
+                for name in filter(steps[0].__contains__, needy):  # A turn-based game has one of each policy.
+                    needy[name].fit_frames(nests.concatenate([step[name].observed.obs for step in steps]))

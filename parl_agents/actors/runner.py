@@ -69,6 +69,8 @@ class EnvRunner:
         from parl_agents.agents.policy_map import PolicyMap  # It loads Paddle.
 
         self._agent, self._envs, self._count = agent, envs, count
+        self.task = envs.task
+        """With several tasks, the number of each environment's, [B]."""
         self.steps = 0
         """The number of environment steps in which some agent acted."""
         try:
@@ -113,7 +115,8 @@ class EnvRunner:
         rows = zip(self.observed, self._scores[:, i].tolist(), self._took_part[:, i], strict=True)
         scores = {name: score for name, score, took_part in rows if took_part}
         if SOLO in scores:
-            return Episode(scores[SOLO], int(self._lengths[i]))
+            task = None if self.task is None else self._envs.task_names[self.task[i]]
+            return Episode(scores[SOLO], int(self._lengths[i]), task=task)
         # In a zero-sum game the mean over all agents is always 0. Substitutes may play for all learners.
         counted = [
             scores[name] for name in scores if name in self._agent.policy_of or not self._agent.policy_of

@@ -19,6 +19,7 @@ from parl_agents import schedules
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
 from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in, means, scheduled
+from parl_agents.algorithms.popart import Statistics, TaskValues, tasks_of
 from parl_agents.algorithms.returns import Estimate, Transitions
 from parl_agents.backend import modes
 from parl_agents.backend.graphs import builder
@@ -61,6 +62,7 @@ class Batch:
     """What the model said of these steps before the update."""
     state: Nest = ()
     reward: Tensor | None = None
+    task: Tensor | None = None
 
     def map_steps(self, function: Callable[[Any], Any], state: Nest = ()) -> Batch:
         """Apply `function` to each [T, B, ...] tensor, and take `state` with the result."""
@@ -163,6 +165,11 @@ class OnPolicy(PolicyLearner[_Settings]):
     """Whether the actors compute the gradients, and the learner applies each as it comes."""
     learns_in_eval_mode: ClassVar[bool] = True
     """A loss that compares the policy with the one that acted needs both in the same mode."""
+    tasks: tuple[str, ...] = ()
+    """The names of the tasks, if there are several. The family sets them before `setup`."""
+    task_values: TaskValues | None = None
+    value_statistics: Statistics | None = None
+    """PopArt's, if `popart` is set."""
 
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model, **settings)
@@ -172,6 +179,13 @@ class OnPolicy(PolicyLearner[_Settings]):
             raise InputError(
                 f"{type(self).__name__} needs a model with value(obs), which {type(model).__name__} lacks."
             )
+
+    def setup(self, action_space: Any, obs: Nest, first: Tensor, state: Nest) -> None:
+        uses_popart, count = getattr(self.settings, "popart", False), len(self.tasks) or 1
+        if self.task_values is None and (uses_popart or self.tasks):
+            self.task_values = TaskValues(self.network, count)
+            self.value_statistics = Statistics.initial(count) if uses_popart else None
+        super().setup(action_space, obs, first, state)
 
     @property
     def needs_critic(self) -> bool:
@@ -210,7 +224,7 @@ class OnPolicy(PolicyLearner[_Settings]):
         if own_losses := self.network.hooks.auxiliary_losses:
             given = Steps(obs, first, steps.action, steps.reward, steps.state)
             auxiliary = outputs.read_losses(own_losses(given, info), list(first.shape))
-        policy = masked(policy, mask)
+        policy, values = masked(policy, mask), self._of_task(values, steps.task)
         return ActionEvaluation(policy, policy.log_prob(steps.action), values, state, auxiliary)
 
     def transitions(self, rollout: Rollout, values: Tensor, last_state: Nest) -> Transitions:
@@ -218,11 +232,12 @@ class OnPolicy(PolicyLearner[_Settings]):
         with self.inference():
             if self.engine.depends_on_mode and not self.learns_in_eval_mode:  # These are train mode's.
                 _, values, last_state, _ = self.network.unroll(*_acted_on(rollout)[:2], rollout.state)
+                values = self._of_task(values, rollout.task)
             v_tm1 = values.detach()
             last = self.network.values(
                 nests.index(rollout.obs, slice(-1, None)), rollout.first[-1:], last_state
             )
-            v_t = paddle.concat([v_tm1, last])[1:]
+            v_t = paddle.concat([v_tm1, self._of_task(last, nests.index(rollout.task, slice(-1, None)))])[1:]
             if (final := self._final_values(rollout)) is not None:
                 v_t = paddle.where(rollout.truncated, final, v_t)
         return Transitions(v_tm1, v_t, rollout.reward, rollout.terminated, rollout.truncated)
@@ -303,12 +318,12 @@ class OnPolicy(PolicyLearner[_Settings]):
     def update(self, rollout: Any) -> dict[str, float]:
         """Learn from a rollout, and return the means of the metrics over its gradient steps."""
         with self._learning_from(rollout):
-            return self._descend(self.loss, self.batches(rollout))
+            return self._descend(self.loss, self.batches(self._in_task_units(rollout)))
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         """Learn from steps whose advantages and targets came from elsewhere."""
         with self._learning_from(batch):
-            return self._descend(self._loss_on_batch, [batch])
+            return self._descend(self._loss_on_batch, [self._in_task_units(batch)])
 
     def rollout_gradient(self, rollout: Rollout) -> tuple[np.ndarray, dict[str, float]]:
         """Return the gradient of `loss` and its metrics, which an asynchronous actor sends."""
@@ -328,17 +343,61 @@ class OnPolicy(PolicyLearner[_Settings]):
     def _descend(self, loss: Loss, batches: Iterable[Any]) -> dict[str, float]:
         if self.engine.keeps_statistics or not (isinstance(batches, list) and len(batches) == 1):
             self.engine.snapshot()
-        seen, valid = [], []
+        seen, valid, tasks = [], [], []
         for batch in batches:
             [(output, gradient)] = self.gradients(self._of_fixed_form(batch), model=loss)
             output.metrics["grad_norm"] = self.apply(gradient)
             seen.append(output)
             valid += [batch.valid.numpy()] if isinstance(batch, (Rollout, Batch)) else []
+            tasks += [tasks_of(batch)] if self.value_statistics else []
             if self.stops_early(output, batch):
                 break
         metrics = means(seen, valid)
         self.track_advantages(metrics)
-        return metrics
+        return metrics | self._move_popart(seen, valid, tasks)
+
+    def _of_task(self, values: Tensor, task: Tensor | None) -> Tensor:
+        """Return the value [T, B] of each step's own task, from what the critic gives."""
+        if self.tasks and task is None:
+            raise InputError("With several tasks, a Batch needs the rollout's task. Pass it on as task=.")
+        return values if self.task_values is None else self.task_values(values, task)
+
+    def _in_task_units(self, rollout: Any) -> Any:
+        """Return the rollout with each task's own recorded values, and with PopArt's rewards."""
+        if self.task_values is None:
+            return rollout
+        if not isinstance(rollout, Rollout):
+            raise InputError("popart and several tasks need rollouts, not a flat batch. Use update.")
+        if "value" in rollout.extras:
+            with paddle.no_grad():
+                own = {"value": self._of_task(rollout.extras["value"], rollout.task)}
+            rollout = dataclasses.replace(rollout, extras=rollout.extras | own)
+        if self.value_statistics is None:
+            return rollout
+        reward, valid, task = rollout.reward.numpy(), rollout.valid.numpy(), tasks_of(rollout)
+        self.value_statistics = self.value_statistics.with_units(reward[valid], task[valid], self._total)
+        discount = self.settings.gamma * ~rollout.terminated.numpy()
+        normalized = self.value_statistics.normalized_rewards(reward, discount, task)
+        return dataclasses.replace(rollout, reward=to_tensor(normalized))
+
+    def _move_popart(
+        self, seen: list[LossOutput], valid: list[np.ndarray], tasks: list[np.ndarray]
+    ) -> dict[str, float]:
+        """Move PopArt's statistics after an update's gradient steps, and return them as metrics."""
+        if self.value_statistics is None or self.task_values is None or not seen:
+            return {}
+        if any(one.targets is None for one in seen):
+            raise InputError("popart needs the value targets. Pass them to mean_loss, or set popart=false.")
+        targets, mask, task = (
+            np.concatenate(parts, axis=None) for parts in ([one.targets for one in seen], valid, tasks)
+        )
+        old = self.value_statistics
+        self.value_statistics = old.moved(targets[mask], task[mask], self._total)
+        self.task_values.preserve_outputs(self.model, old, self.value_statistics)
+        return self.value_statistics.metrics(self.tasks)
+
+    def _total(self, sums: np.ndarray) -> np.ndarray:
+        return self.peers.mesh.all_gather(sums).sum(0) if self.peers else sums
 
     def _loss_on_batch(self, batch: Batch) -> LossOutput:
         return self.policy_gradient_loss(
@@ -372,7 +431,8 @@ class OnPolicy(PolicyLearner[_Settings]):
         obs = nests.map_leaves(lambda leaf: leaf.unsqueeze(0), rollout.final_obs)
         with self.inference():
             final = self.network.values(obs, paddle.zeros([1, len(where)], "bool"), rollout.final_state)
-        return paddle.scatter_nd(where, final[0], rollout.truncated.shape)
+            values = paddle.scatter_nd(where, final[0], [*rollout.truncated.shape, *final.shape[2:]])
+            return self._of_task(values, rollout.task)
 
     def _of_fixed_form(self, batch: Any) -> Any:
         """Replace a rollout's final observations, whose number varies, by their values, for a graph."""

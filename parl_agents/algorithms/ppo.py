@@ -79,7 +79,7 @@ class PPO(OnPolicy[PPOSettings]):
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
         old = _old(log_prob, values, rollout.extras["log_prob"])
         taken = obs, first, rollout.action, rollout.valid
-        return Batch(*taken, advantages, targets, mask, old, rollout.state, rollout.reward)
+        return Batch(*taken, advantages, targets, mask, old, rollout.state, rollout.reward, rollout.task)
 
     def gae(self, steps: returns.Transitions) -> returns.Estimate:
         """Return the generalised advantages and the value targets."""

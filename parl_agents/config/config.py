@@ -12,11 +12,12 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from parl_agents._references import NOT_IMPORTABLE, name_of, resolve
+from parl_agents._references import NOT_IMPORTABLE, comparable, name_of, resolve
 from parl_agents.config import recipes
 from parl_agents.config.recipes import Recipe
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
 from parl_agents.envs import lookup
+from parl_agents.envs.adapters.tasks import FULL_ACTIONS, are_games
 from parl_agents.envs.environment import Environment
 from parl_agents.envs.spec import NO_ENV
 from parl_agents.errors import InputError
@@ -53,6 +54,8 @@ class Config:
     """None with one agent."""
     trust: Trust = dataclasses.field(default_factory=Trust, compare=False)
     """Whatever imports, calls or contacts what a setting names has to ask this first."""
+    tasks: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """The names of several tasks. They are no setting, and are filled in where an agent is to be made."""
 
     @staticmethod
     def parse(flat: Mapping[str, Any], recipe: Recipe | None = None) -> Config:
@@ -97,11 +100,13 @@ class Config:
 
         The `env_kwargs` that are passed win.
         """
-        kwargs, is_other = self.environment.env_kwargs, given is not None and name_of(given) != self.env
+        kwargs, own = self.environment.env_kwargs, comparable(self.env)
+        given = lookup.joined(given)
+        is_other = given is not None and comparable(name_of(given)) not in (own, *lookup.split(own))
         passed = EnvSettings.parse({"env_kwargs": {} if env_kwargs is None else env_kwargs}).env_kwargs
         if is_other:
             kwargs = _arguments_for_another(given, kwargs, passed)
-        elif given is not None and self.env == NOT_IMPORTABLE:
+        elif given is not None and own == NOT_IMPORTABLE:
             kwargs = _open_arguments(given, kwargs)
         self.trust.check("wrappers")
         if not names_code(given):
@@ -164,14 +169,17 @@ def check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:
 def _open_arguments(env: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments that `env` takes, and has not set itself as a partial or an id does."""
     maker = lookup.find(env)
+    if isinstance(maker, lookup.Tasks):
+        return functools.reduce(lambda kept, task: _open_arguments(task, kept), maker, dict(stored))
     if not isinstance(maker, EnvSpec):
         return {key: value for key, value in stored.items() if _is_open(maker, key)}
     entry: Any = (
         load_env_creator(maker.entry_point) if isinstance(maker.entry_point, str) else maker.entry_point
     )
     bound = functools.partial(entry, **maker.kwargs)
-    # `gymnasium.make` takes the time limit itself.
-    return {key: value for key, value in stored.items() if key == "max_episode_steps" or _is_open(bound, key)}
+    # `gymnasium.make` takes the time limit itself, and a policy needs its set of actions in every game.
+    always = "max_episode_steps", *[FULL_ACTIONS] * are_games(env)
+    return {key: value for key, value in stored.items() if key in always or _is_open(bound, key)}
 
 
 def overridden_arguments(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from parl_agents._references import comparable
 from parl_agents.config import config_file, seals
 from parl_agents.config.config import Config
 from parl_agents.errors import InputError
@@ -74,7 +75,7 @@ def edited(config: Config, state: Mapping[str, Any]) -> list[str]:
 
 def _crc(key: str, value: Any) -> int:
     if (known := (key, repr(value))) not in _CRCS:  # Writing YAML takes a millisecond for each setting.
-        _CRCS[known] = zlib.crc32(config_file.dumps({key: value}).encode())
+        _CRCS[known] = zlib.crc32(config_file.dumps({key: comparable(value)}).encode())
     return _CRCS[known]
 
 

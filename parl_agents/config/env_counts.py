@@ -9,7 +9,7 @@ from typing import Any
 from parl_agents.envs.lookup import EVALUATION
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
-from parl_agents.settings.groups import ActorSettings
+from parl_agents.settings.groups import ActorSettings, RunSettings
 
 _SHORTEST_ROLLOUT = 8
 
@@ -53,6 +53,17 @@ def from_environment(
     return chosen
 
 
+def for_tasks(
+    environment: EnvironmentSpec, recipe: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the recipe's `num_envs`, rounded up to equal shares for the tasks, and its `steps` for each."""
+    if not (tasks := len(environment.tasks)):
+        return {}
+    least = 1 if environment.is_instance else max(count(recipe, "num_envs"), count(given, "actors"))
+    steps = RunSettings.parse({"steps": recipe["steps"]} if "steps" in recipe else {}).steps
+    return {"num_envs": tasks * math.ceil(least / tasks), "steps": tasks * steps}
+
+
 def for_whole_episodes(environment: EnvironmentSpec, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `rollout_steps` at which a rollout holds a whole episode, by its declared time limit."""
     return {"rollout_steps": max(count(recipe, "rollout_steps"), environment.time_limit or 0)}
@@ -63,8 +74,14 @@ def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
     size, num_envs, actors = environment.most_copies, count(flat, "num_envs"), count(flat, "actors")
     if environment.is_vector and environment.settings.stagger_episodes:
         raise InputError("stagger_episodes pauses single environments, which a vector environment cannot do.")
+    if (tasks := len(environment.tasks)) and num_envs % tasks:
+        raise InputError(
+            f"num_envs={num_envs} cannot be shared equally among {tasks} tasks. "
+            f"Give a multiple of {tasks}, such as {tasks * math.ceil(num_envs / tasks)}."
+        )
     if environment.is_instance:
         what = f"a vector environment of {size}" if environment.is_vector else "one environment"
+        what = f"one environment of each of {tasks} tasks" if tasks else what
         remedy = "Pass a callable that makes a new one each time, or leave that setting out."
         if actors > 1:
             raise InputError(f"The instance is {what}, and cannot be split over actors={actors}. {remedy}")

@@ -22,6 +22,7 @@ _TIME_MAJOR = (
     "valid",
     "extras",
     "action_mask",
+    "task",
 )
 _FINAL = ("final_obs", "final_state", "final_mask")
 _STATES = ("state", "last_state", "origin")
@@ -37,12 +38,13 @@ class Rollout:
     """
 
     obs: Nest
-    """[T+1, B, ...], raw. The last row only bootstraps, and opens the next rollout."""
+    """[T+1, B, ...]: raw from an actor, and normalised in a loss. The last row only bootstraps."""
     first: Any
     """[T+1, B]: this observation opens an episode."""
     action: Nest
     """[T, B, ...], as sampled: flat, counted from zero, not clipped."""
     reward: Any
+    """[T, B]: after `clip_rewards`, and in a loss also after `scale_rewards`."""
     terminated: Any
     truncated: Any
     valid: Any
@@ -67,6 +69,8 @@ class Rollout:
     """[N, options]: the action masks that go with `final_obs`."""
     origin: Any = None
     """[B, 2]: a name for each column, and its steps so far. By them a rollout finds the one before."""
+    task: Any = None
+    """[T, B]: the number of each step's task, if there are several."""
 
     def select(self, steps: _Function, state: _Function, finals: _Function | None) -> Rollout:
         """Apply a function to the time-major arrays, one to the state, and one to the final rows."""
@@ -136,6 +140,8 @@ class Episode:
     """In a turn-based game: 1 if the learner's return beat all others, -1 if one beat it, and else 0."""
     opponent: int | None = None
     """In self-play, the number of the earlier policy that it was played against throughout."""
+    task: str | None = None
+    """The name of its task, if there are several."""
 
 
 class Trial(NamedTuple):

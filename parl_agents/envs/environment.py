@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from parl_agents.envs import calls, lookup
-from parl_agents.envs.adapters import Adapter, atari, native, parallel, single, turn_based
+from parl_agents.envs.adapters import Adapter, atari, native, parallel, single, tasks, turn_based
 from parl_agents.envs.calls import WarnOnce
 from parl_agents.envs.spec import EnvironmentSpec, Trained
 from parl_agents.envs.vector import MultiAgentVectorEnv
@@ -25,10 +26,15 @@ class Environment(EnvironmentSpec):
     The constructor opens it once, to check it and to fill in the `EnvironmentSpec`.
 
     Args:
-        env: A Gymnasium or PettingZoo id, `module:Id`, a callable or an instance.
+        env: A Gymnasium or PettingZoo id, `module:Id`, a callable or an instance. A list of
+            those, or the text `A,B`, stands for several tasks.
         warn, critic_only, trained: As in `EnvironmentSpec`.
         settings: The environment's settings, such as `env_kwargs` or `frame_size`.
     """
+
+    name: str
+    """What the metrics call it if it is one of several tasks."""
+    _first_env = 0
 
     def __init__(
         self,
@@ -42,20 +48,36 @@ class Environment(EnvironmentSpec):
         self._maker = maker = lookup.find(env)
         parsed = atari.resolve_vectorize(maker, EnvSettings.parse(settings), trained == "here")
         super().__init__(parsed, warn, critic_only, trained)
+        if isinstance(maker, lookup.Tasks):
+            if tasks.are_games(maker):
+                settings["env_kwargs"] = {tasks.FULL_ACTIONS: True} | parsed.env_kwargs
+            self.tasks = tasks.open_each(
+                maker, lambda one: Environment(one, self.warn, critic_only, trained, **settings)
+            )
+            tasks.describe(self)
+            return
         self.is_instance = isinstance(maker, lookup.Instance)
         size = {"num_envs": 2} if lookup.needs_size(maker, parsed) else {}
         with contextlib.closing(lookup.make(maker, parsed, **size)) as made:
             self._is_reused = calls.was_seen(made)
             self._adapter = _adapter_class(made)(self, maker)
             self._adapter.examine(made)
+            self.name = lookup.import_name(env) or _own_name(env, made)
 
     @property
     def is_stock_atari(self) -> bool:
         """Whether it is one of ALE's games as they come, of which any number can be open."""
+        if self.tasks:
+            return all(task.is_stock_atari for task in self.tasks.values())
         return isinstance(self._adapter, atari.AtariAdapter) and atari.is_stock(self._maker, self.settings)
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
         """Make a single environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
+        if self.tasks:
+            raise InputError(
+                f"This needs one environment, and there are several tasks: {', '.join(self.tasks)}. "
+                "Choose one, with env= or --set env=."
+            )
         return self._adapter.make(**kwargs)
 
     def make_vector(
@@ -69,7 +91,15 @@ class Environment(EnvironmentSpec):
         """
         if self.most_copies and len(seeds) > self.most_copies:
             raise InputError(f"The environment has num_envs={self.most_copies}, and {len(seeds)} are needed.")
+        if self.tasks:
+            return tasks.TaskVector(self.tasks, self._first_env, seeds, threads, step_limit)
         return self._adapter.make_vector(seeds, threads, step_limit)
+
+    def starting_at(self, first_env: int) -> Environment:
+        """Return it for an actor whose parallel environments follow `first_env` others of the run."""
+        share = copy.copy(self)
+        share._first_env = first_env  # noqa: SLF001
+        return share
 
     def vector_of(
         self, make: Callable[[], Any], seeds: Sequence[int], step_limit: int | None = None
@@ -92,10 +122,21 @@ class Environment(EnvironmentSpec):
             yield Environment(env, self.warn, self.critic_only, self.trained, **settings)
 
     def check_duplicate(self, user: str) -> None:
-        if isinstance(self._maker, lookup.Instance):
+        if self.tasks:
+            for task in self.tasks.values():
+                task.check_duplicate(user)
+        elif isinstance(self._maker, lookup.Instance):
             self._maker.duplicate(user)
         elif self._is_reused:
             raise InputError(f"{user} would reset the environment in which training plays. {calls.SAME}")
+
+
+def _own_name(env: Any, made: Any) -> str:
+    """Name what cannot be imported: by the function's name, or else by the id or the class that it makes."""
+    if (name := getattr(env, "__name__", "")).isidentifier():
+        return name
+    simulator = calls.innermost(made)
+    return getattr(getattr(simulator, "spec", None), "id", None) or type(simulator).__name__
 
 
 def _adapter_class(env: Any) -> type[Adapter]:

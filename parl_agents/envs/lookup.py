@@ -21,7 +21,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, find_highest_version, parse_env_id
 from gymnasium.vector import VectorEnv
 
-from parl_agents._references import import_module, resolve
+from parl_agents._references import import_module, reference_to, resolve
 from parl_agents.envs.calls import OLD_API, SAME
 from parl_agents.errors import InputError, unknown
 from parl_agents.settings.groups import EnvSettings
@@ -43,8 +43,51 @@ _lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """Maps the id of an instance that is in use to the wrapper in which it was lent."""
 
 
+class Tasks(tuple[Any, ...]):
+    """Several environments on which one policy trains, each in any form that a single one may have."""
+
+    def __call__(self) -> Any:
+        raise InputError("Several tasks cannot be made as one environment.")
+
+
+def split(env: Any) -> list[Any]:
+    """Return the tasks in a list or in the text `A,B`. Anything else is one task."""
+    if isinstance(env, str):
+        env = [name.strip() for name in env.split(",") if name.strip()] if "," in env else [env]
+    elif isinstance(env, (list, tuple)):
+        env = [task for one in env for task in split(one)]
+    else:
+        return [env]
+    if not env:
+        raise InputError("The list of environments is empty. Give at least one.")
+    return env
+
+
+def joined(env: Any) -> Any:
+    """Return several tasks as the text `A,B` if all have names, or else as `Tasks`. One stays as it is."""
+    if len(tasks := split(env)) == 1:
+        return tasks[0]
+    names = list(filter(None, map(import_name, tasks)))
+    return ",".join(names) if len(names) == len(tasks) else Tasks(tasks)
+
+
+def import_name(env: Any) -> str | None:
+    """Return the id or the `module:name` of one environment, if it has one outside the running script."""
+    if isinstance(env, str):
+        return env
+    return None if getattr(env, "__module__", None) == "__main__" else reference_to(env)
+
+
+def makers(env: Any) -> list[Maker]:
+    """Return the maker of each task in `env`."""
+    return list(map(find, split(env)))
+
+
 def find(env: object) -> Maker:
     """Return the registry's entry for an id or `module:Id`, or a callable that makes the environment."""
+    if len(tasks := split(env)) > 1:
+        return Tasks(tasks)
+    [env] = tasks
     if not isinstance(env, str):
         if is_environment(env):
             return Instance(env)
@@ -298,8 +341,8 @@ def _quiet_mujoco(maker: Maker) -> Iterator[None]:
 
 
 def lent(env: Any, seeds: Sequence[int]) -> Any:
-    """Prepare an instance for one use, whose episodes will have these seeds. Anything else stays as it is."""
-    return Instance(env, seeds) if is_environment(env) else env
+    """Prepare each instance in `env` for one use, whose episodes will have these seeds, and join tasks."""
+    return joined([Instance(one, seeds) if is_environment(one) else one for one in split(env)])
 
 
 class Instance:
@@ -325,6 +368,12 @@ class Instance:
             return _borrowed(self.duplicate(EVALUATION), _Resets())
         _lent[id(self._env.unwrapped)] = wrapper = _borrowed(self._env, self._resets)
         return wrapper
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Instance) and other._env is self._env
+
+    def __hash__(self) -> int:
+        return id(self._env)
 
     def duplicate(self, user: str) -> Any:
         """Return a pickled copy. `user` says what needs it, and begins the error message."""

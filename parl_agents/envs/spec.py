@@ -66,6 +66,8 @@ class EnvironmentSpec:
         """The names of the agents, if there are several."""
         self.masked_agents: list[str] = []
         """The agents that get an action mask apart from their observation."""
+        self.tasks: dict[str, Any] = {}
+        """The `Environment` of each task by its name, if there are several."""
 
     @staticmethod
     def of_spaces(

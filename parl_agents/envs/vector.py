@@ -77,6 +77,10 @@ class EnvStep(NamedTuple):
 class MultiAgentVectorEnv(abc.ABC):
     """B parallel environments that reset in the step in which they end. Results are dicts by agent."""
 
+    task_names: Sequence[str] = ()
+    task: Any = None
+    """With several tasks, each environment's index into `task_names`, [B]."""
+
     @abc.abstractmethod
     def reset_all(self) -> dict[str, Observed]:
         """Seed the environments and open their first episodes."""

@@ -51,16 +51,23 @@ class Family:
         each = list(space.values()) if environment.agents else [space]
         if odd := [part for part in each if not settings.takes(part)]:
             return f"{recipe.name} needs {settings.action_kind}, not {odd[0]}"
+        if environment.tasks and not self.learns_tasks(recipe):
+            return f"{recipe.name} learns one task, and cannot take a list of {len(environment.tasks)}"
         network = recipe.model_settings
         if environment.settings.central_critic and network and "critic_only" not in network.model_fields:
             return f"{recipe.name} has no separate critic, so it cannot have a central one"
         return None
 
+    def learns_tasks(self, recipe: Recipe) -> bool:
+        """Return whether the algorithm of `recipe` can train one policy on several tasks."""
+        return False
+
     def defaults(
         self, recipe: Recipe, tuned: Mapping[str, Any], given: Mapping[str, Any], environment: EnvironmentSpec
     ) -> dict[str, Any]:
         """Adapt the recipe's `tuned` settings to the environment, and to those that the user has `given`."""
-        return dict(tuned) | env_counts.from_environment(environment, tuned, given)
+        adapted = dict(tuned) | env_counts.from_environment(environment, tuned, given)
+        return adapted | env_counts.for_tasks(environment, adapted, given)
 
     def resumed(self, config: Config, changes: Mapping[str, Any], flat: dict[str, Any]) -> dict[str, Any]:
         """Adapt a resumed run's settings `flat`, which are those of `config` with the user's `changes`."""

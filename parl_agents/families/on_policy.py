@@ -17,6 +17,7 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.families.base import Family
+from parl_agents.settings.algorithms import PPOSettings
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
 
@@ -30,6 +31,9 @@ class OnPolicyFamily(Family):
     recipe = "_on_policy"
     agent_class = "parl_agents.agents:PolicyAgent"
 
+    def learns_tasks(self, recipe: Recipe) -> bool:
+        return "popart" in recipe.settings_class.model_fields
+
     def defaults(
         self, recipe: Recipe, tuned: Mapping[str, Any], given: Mapping[str, Any], environment: EnvironmentSpec
     ) -> dict[str, Any]:
@@ -39,7 +43,17 @@ class OnPolicyFamily(Family):
         )
         if recipe.settings_class.whole_episodes:
             adapted |= env_counts.for_whole_episodes(environment, tuned)
+        if self.learns_tasks(recipe):
+            asked = {"popart": given.get("popart", bool(environment.tasks))}
+            if PPOSettings.parse(asked).popart:  # It takes the place of the one scale of all rewards.
+                adapted |= {"popart": True, "scale_rewards": False}
         return adapted
+
+    def make_algorithm(self, config: Config, model: Any) -> Any:
+        algorithm = super().make_algorithm(config, model)
+        if config.tasks:
+            algorithm.tasks = config.tasks
+        return algorithm
 
     def least_rollout_steps(self, config: Config) -> int:
         return 1 if config.learner.whole_episodes else config.actors.rollout_steps

@@ -10,6 +10,7 @@ import json
 import math
 import numbers
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -52,7 +53,9 @@ class Logs:
         """Add a row to `episodes.csv` for each episode."""
         with self._writing():
             for episode in episodes:
-                further = _named(episode.scores, episode.info)
+                further = ({"task": episode.task} if episode.task else {}) | _named(
+                    episode.scores, episode.info
+                )
                 if further.keys() - self._further:
                     self._episodes.close()
                     self._open_episodes([*_COLUMNS, *further])
@@ -67,7 +70,8 @@ class Logs:
             self._metrics.write(json.dumps(line) + "\n")
             for name, value in line.items():
                 if value is not None and name != "steps":
-                    self._add_event(metrics["steps"], summary=scalar(name, value))
+                    tag = re.sub(r"[^-/\w.]", "_", name)  # Or tensorboardX does, with a message each time.
+                    self._add_event(metrics["steps"], summary=scalar(tag, value))
             for file in (self._episodes, self._metrics, self._events):
                 file.flush()
 

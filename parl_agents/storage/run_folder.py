@@ -58,7 +58,7 @@ class RunFolder:
 
         Nothing is made yet.
         """
-        stem = re.sub(r"[^\w.]+", "-", f"{algorithm}-{env}-{time.strftime('%Y%m%d-%H%M%S')}")
+        stem = re.sub(r"[^\w.]+", "-", f"{algorithm}-{env[:80]}-{time.strftime('%Y%m%d-%H%M%S')}")
         folder = RunFolder(Path("runs", stem) if out is None else out, cwd)
         if out is None:
             folder._spare_names = (Path("runs", f"{stem}-{n}") for n in itertools.count(2))

@@ -138,6 +138,8 @@ def _extra(extra: str) -> str:
 
 def _environment(environment: Environment) -> str:
     """Play at random twice from one seed, under the checks that training makes."""
+    if environment.tasks:
+        return "".join(f"\n  {name}: {_environment(task)}" for name, task in environment.tasks.items())
     first_checksum, _, _ = _random_play(environment)
     checksum, episodes, seconds = _random_play(environment)
     repeats = "repeats from a seed"

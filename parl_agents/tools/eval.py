@@ -35,13 +35,19 @@ def evaluator_from_flags(
 
 
 def _as_json(result: Evaluation) -> str:
+    return json.dumps(_fields(result))
+
+
+def _fields(result: Evaluation) -> dict[str, Any]:
     fields = {name: getattr(result, name) for name in ("mean_return", "std_return", "returns", "lengths")}
     for name in ("agent_returns", "success_rate", "outcomes", "win_rate"):
         if (value := getattr(result, name)) not in (None, [], {}):
             fields[name] = value
     for key, values in result.info.items():
         fields.setdefault("info", {})[key] = [None if math.isnan(one) else one for one in values]
-    return json.dumps(fields)
+    if result.tasks:
+        fields["tasks"] = {name: _fields(one) for name, one in result.tasks.items()}
+    return fields
 
 
 def _as_text(result: Evaluation) -> str:
@@ -57,4 +63,5 @@ def _as_text(result: Evaluation) -> str:
     if result.success_rate is not None:
         lines.append(f"success rate: {result.success_rate:.1%}")
     lines += [f"info/{key}: {value:.6g}" for key, value in result.mean_info.items()]
+    lines += [f"{name}: {_as_text(one)}".replace("\n", "\n  ") for name, one in result.tasks.items()]
     return "\n  ".join(lines)

@@ -68,6 +68,7 @@ class AgentFactory:
             "critic_only": self.config.critic_only,
         }
         trained |= {"takes_turns": True} if self.takes_turns else {}
+        trained |= {"tasks": list(self.config.tasks)} if self.config.tasks else {}
         return described | trained | ({"frozen": frozen} if frozen else {})
 
     @staticmethod
@@ -78,7 +79,7 @@ class AgentFactory:
         scripts: policy_mapping.Scripts = None,
     ) -> AgentFactory:
         """Make the factory again from what `describe` gave, and from the run's config."""
-        trust = config.trust
+        config, trust = dataclasses.replace(config, tasks=tuple(described.get("tasks", ()))), config.trust
         trust.check(*type(config.learner).model_fields)  # A schedule or an optimiser may be code.
         frozen = {
             name: AgentFactory.from_description(

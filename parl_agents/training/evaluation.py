@@ -8,7 +8,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -161,6 +161,21 @@ class Evaluation:
     """Maps `is_success` and each key of `log_info` to its last value in each episode, or to NaN."""
     outcomes: list[int] = field(default_factory=list)
     """A turn-based game gives 1 for a win, 0 for a draw and -1 for a loss of the agent's side."""
+    tasks: dict[str, Evaluation] = field(default_factory=dict)
+    """With several tasks, this has the result of each. The lists above hold one task after another."""
+
+    @property
+    def score(self) -> float | dict[str, float]:
+        """What the best checkpoint goes by: `mean_return`, or with several tasks that of each."""
+        return {name: one.mean_return for name, one in self.tasks.items()} or self.mean_return
+
+    def metrics(self) -> dict[str, float]:
+        """Return the means by the names under which a run logs them after `eval_`, with `NAME/TASK`."""
+        found = {"return": self.mean_return, "success_rate": self.success_rate, "win_rate": self.win_rate}
+        found |= {f"info/{key}": mean for key, mean in self.mean_info.items()}
+        for task, one in self.tasks.items():
+            found |= {f"{name}/{task}": value for name, value in one.metrics().items()}
+        return {name: value for name, value in found.items() if value is not None}
 
     @property
     def success_rate(self) -> float | None:
@@ -216,8 +231,16 @@ class Evaluator:
     ) -> Evaluation:
         """Play each episode from a seed of its own to its end, so that short ones are not favoured.
 
-        The global random streams are left as they were.
+        With several tasks, each gets that many `episodes`. The global random streams are left as they were.
         """
+        by_task = {
+            name: replace(self, environment=task)._play(episodes, seed, greedy, stream)  # noqa: SLF001
+            for name, task in self.environment.tasks.items()
+        }
+        played = list(itertools.chain(*by_task.values())) or self._play(episodes, seed, greedy, stream)
+        return replace(self._summed(played), tasks={name: self._summed(own) for name, own in by_task.items()})
+
+    def _play(self, episodes: int, seed: int, greedy: bool, stream: Stream) -> list[Episode]:
         options: Any = {"greedy": self.is_greedy(stochastic=not greedy), "opponents": self.opponents}
         seeds = env_seeds(seed, stream, episodes)
         width = min(self.most_envs, _MOST_ENVS, self.environment.most_copies or _MOST_ENVS)
@@ -241,7 +264,7 @@ class Evaluator:
                 f"{cut} of {episodes} episodes were cut off after {most:,} steps, and scored so far.",
                 stacklevel=2,
             )
-        return self._summed(played)
+        return played
 
     def _summed(self, played: list[Episode]) -> Evaluation:
         environment = self.environment

@@ -17,7 +17,7 @@ from parl_agents.storage.checkpoints import Checkpoint, Checkpoints, join_arrays
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training.callbacks import EnvCalls
-from parl_agents.training.stats import RunStats
+from parl_agents.training.stats import RunStats, Score
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -48,11 +48,11 @@ class Saver:
         self.mark_position()
         split_arrays(self._position["actors"], {})  # What cannot be saved is refused before training.
 
-    def keep_if_best(self, score: float | None) -> None:
+    def keep_if_best(self, score: Score | None) -> None:
         """Keep the present weights if their `score` is known, and is the best so far."""
         stats = self.stats
-        if score is not None and (stats.best_return is None or score > stats.best_return):
-            stats.best_return = score
+        if score is not None and stats.is_best(score):
+            stats.set_best(score)
             self._best = self._snapshot()
             self._best.state.update(_criterion(self.config, stats))
 
@@ -94,8 +94,8 @@ class Saver:
 
 
 def return_to_beat(
-    run: StoredRun, config: Config, stats: RunStats, score: Callable[[Checkpoint], float]
-) -> float | None:
+    run: StoredRun, config: Config, stats: RunStats, score: Callable[[Checkpoint], Score]
+) -> Score | None:
     """Return the return of the best checkpoint, by the measure that the resumed run will use.
 
     If it was chosen by another metric, on other episodes or on another task, `score` plays it again, and
@@ -105,7 +105,7 @@ def return_to_beat(
         return None
     state, now = best.state, _criterion(config, stats)
     if now.items() <= state.items() and not edits.of_the_task(config, state):
-        return state["tally"]["best_return"]
+        return RunStats.of(best).best
     run.folder.checkpoints.copy_best()
     if now["best_by"] == "rating":  # A rating is against the pool of its time, so no game can give it again.
         return state["tally"].get("rating") or stats.rating

@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parl_agents._references import NOT_IMPORTABLE, name_of
+from parl_agents._references import NOT_IMPORTABLE, comparable, name_of
 from parl_agents._signals import exit_as_error
 from parl_agents.config import edits, env_counts, policy_mapping, recipes
-from parl_agents.config.config import Config, overridden_arguments
+from parl_agents.config.config import Config, overridden_arguments, part_of
 from parl_agents.config.trust import ENV_ARGUMENTS, Trust, names_code
 from parl_agents.data.dataset import Dataset
+from parl_agents.envs.adapters.tasks import FULL_ACTIONS, are_games
 from parl_agents.envs.environment import Stream, env_seeds
-from parl_agents.envs.lookup import lent
+from parl_agents.envs.lookup import joined, lent
 from parl_agents.envs.spec import NO_ENV, EnvironmentSpec
 from parl_agents.errors import InputError
+from parl_agents.settings.groups import EnvSettings
 from parl_agents.storage import dataset_files
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.run_folder import RunFolder, working_directory
@@ -63,6 +65,7 @@ class RunSpec:
         if (source := settings.get("init_from")) and isinstance(source, (str, os.PathLike)):
             warm_start = WarmStart.read(Path(source).expanduser())
             completed = warm_start.inherited(recipe, model is not None, settings) | completed
+            completed |= _inherited_actions(warm_start, env, settings)
         if env is None or (isinstance(env, str) and env == NO_ENV):
             data, data_spaces = recipe.family.read_spaces(recipe, data)
             if odd := [key for key in (*ENV_ARGUMENTS, "wrappers") if settings.get(key)]:
@@ -85,6 +88,7 @@ class RunSpec:
     ) -> RunSpec:
         """Plan the rest of a stored run, with `changes` to its settings. The caller holds its lock."""
         folder, config = run.folder, run.config(algorithm, trust)
+        given = given._replace(env=joined(given.env))
         checkpoint = run.checkpoint() if folder.checkpoints.exist() else None
         stats, family = RunStats.of(checkpoint), config.recipe.family
         config = replan(config, _storable(changes), stats.steps, stats.seconds, stats.full_mean_return)
@@ -125,6 +129,16 @@ def _storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict(settings) | ({} if source is None else {"dataset": dataset_files.name_of(source)})
 
 
+def _inherited_actions(source: WarmStart, env: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `env_kwargs` with which Atari games keep the full action set, if the `source` had it."""
+    stored = (source.run_settings or {}).get("env_kwargs")
+    if not (
+        isinstance(stored, dict) and stored.get(FULL_ACTIONS) and env not in (None, NO_ENV) and are_games(env)
+    ):
+        return {}
+    return {"env_kwargs": {FULL_ACTIONS: True} | EnvSettings.parse(part_of(settings, EnvSettings)).env_kwargs}
+
+
 def _trusted(config: Config, given: Given, has_checkpoint: bool) -> Config:
     """Refuse a resume that needs anything which the user neither trusts nor has passed again.
 
@@ -134,6 +148,8 @@ def _trusted(config: Config, given: Given, has_checkpoint: bool) -> Config:
     stored = _by_setting(config.env, config.model, config.team.fixed_agents if config.team else None)
     trust = config.trust.without(*ENV_ARGUMENTS) if names_code(given.env) else config.trust
     trust.without(*passed, *(["init_from"] if has_checkpoint else [])).check_all()
+    if "model" in passed and comparable(config.model) == NOT_IMPORTABLE:  # The script may have been edited.
+        config, stored["model"] = dataclasses.replace(config, model=passed["model"]), passed["model"]
     named_again = [key for key in passed if passed[key] == stored[key]]
     return dataclasses.replace(config, trust=trust.without(*named_again))
 

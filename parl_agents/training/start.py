@@ -27,12 +27,12 @@ from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
-from parl_agents.training import opponents, saver, warm_start
+from parl_agents.training import opponents, saver, tracking, warm_start
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
 from parl_agents.training.evaluation import Evaluator, check_spaces
 from parl_agents.training.spec import Given, RunSpec, source_seed
-from parl_agents.training.stats import WINDOW, RunStats
+from parl_agents.training.stats import WINDOW, RunStats, Score
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -51,6 +51,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
     if callback is not None and not callable(callback):
         raise InputError("callback must be a function of one argument.")
     with _one_at_a_time(), contextlib.ExitStack() as stack:
+        check_memory(config, spec.environment)
         factory, weights = _checked_factory(spec)
         earlier_calls = stored_calls(checkpoint, config.trust, callback is not None) if checkpoint else []
         held_out = _held_out(spec)
@@ -92,6 +93,17 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
         yield Trainer(spec, state, validation, callback, quiet)
 
 
+def rehearse(spec: RunSpec) -> None:
+    """Build the run's agent once, on the CPU, so that bad input is refused now. Nothing is written."""
+    factory, weights = _checked_factory(spec)
+    held_out = _held_out(spec)
+    with without_collector():
+        from parl_agents.backend.tensors import choose_device
+
+        choose_device("cpu", factory.models)
+    _validation(spec, _agent(spec, factory, weights), held_out)
+
+
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
     if not _training.acquire(blocking=False):
@@ -108,9 +120,10 @@ def _one_at_a_time() -> Iterator[None]:
 def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]]:
     """Return what makes the agent, and the weights that come from other runs. Paddle is not loaded."""
     config, environment, (_, model, scripts, _) = spec.config, spec.environment, spec.given
+    tracking.check_installed(config)
     env_counts.check(config.flat(), environment)
-    check_memory(config, environment)
     both = environment.observation_space, environment.action_space
+    config = dataclasses.replace(config, tasks=tuple(environment.tasks))
     factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
     weights = spec.warm_start.weights_for(config, environment) if spec.warm_start else {}
     fixed = config.team.fixed_agents if config.team else {}
@@ -127,6 +140,12 @@ def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]
             weights |= taken
     if spec.checkpoint:
         factory = AgentFactory.from_description(spec.checkpoint.state, config, model, scripts)
+        if factory.config.tasks != config.tasks:
+            had, has = (", ".join(one.tasks) or "a single one" for one in (factory.config, config))
+            raise InputError(
+                f"The run's tasks are {had}, and cannot change to {has}. "
+                "Begin a new run with init_from set to this one."
+            )
         check_spaces(factory, environment)
     if config.actors.cluster:
         check_master(config.actors.cluster, config.actors.cluster_key)
@@ -178,8 +197,9 @@ def _validation(spec: RunSpec, agent: LearningAgent, environment: Environment) -
 def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunStats:
     """Return the run's counters, with the score that a new best checkpoint has to beat."""
     stats, s = RunStats.of(spec.checkpoint), spec.config.run
+    stats.tasks = stats.tasks or {name: RunStats() for name in spec.environment.tasks}
 
-    def score(best: Checkpoint) -> float:
+    def score(best: Checkpoint) -> Score:
         """Play `best` in the run's evaluation if it has one, and else as training would."""
         with streams_preserved(), exit_as_error():
             agent = factory()
@@ -187,12 +207,13 @@ def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunSt
             evaluator = _validation(spec, agent, held_out if s.eval_every else spec.environment)
             episodes = s.eval_episodes if s.eval_every else WINDOW
             greedy = bool(s.eval_every) or not agent.alg.can_sample
-            return evaluator.evaluate(episodes, s.seed, greedy, Stream.VALIDATION).mean_return
+            return evaluator.evaluate(episodes, s.seed, greedy, Stream.VALIDATION).score
 
     if spec.checkpoint:
         if edits.of_the_task(spec.config, spec.checkpoint.state):
-            stats.recent_returns = []  # Those of the old task must not choose the best checkpoint.
-        stats.best_return = saver.return_to_beat(StoredRun(spec.folder), spec.config, stats, score)
+            for one in (stats, *stats.tasks.values()):
+                one.recent_returns, one.extremes = [], []  # The old task must not choose the best checkpoint.
+        stats.set_best(saver.return_to_beat(StoredRun(spec.folder), spec.config, stats, score))
     return stats
 
 

@@ -13,6 +13,8 @@ from parl_agents.storage.checkpoints import Checkpoint
 
 WINDOW = 20
 """`mean_return`, and every other mean over episodes, is over this many of the last."""
+Score = float | Mapping[str, float]
+"""What the best checkpoint goes by: one number, or the mean return of each task."""
 
 
 @dataclass
@@ -36,11 +38,17 @@ class RunStats:
     """In self-play."""
     held_out: dict[str, float] = field(default_factory=dict)
     """The latest metrics of evaluation, and of held-out data."""
+    tasks: dict[str, RunStats] = field(default_factory=dict)
+    """With several tasks, the episodes of each. The run's means are then the means of theirs."""
+    extremes: list[float] = field(default_factory=list)
+    """The lowest and the highest return of a task's episodes so far."""
 
     @staticmethod
     def of(checkpoint: Checkpoint | None) -> RunStats:
         """Return the counters in a checkpoint, or those of a new run."""
-        return RunStats(**checkpoint.state["tally"]) if checkpoint else RunStats()
+        tally = checkpoint.state["tally"] if checkpoint else {}
+        tasks = {name: RunStats(**own) for name, own in tally.get("tasks", {}).items()}
+        return RunStats(**tally | {"tasks": tasks})
 
     def add(self, experience: Experience, seconds: float) -> None:
         """Count an update that took this many `seconds`."""
@@ -48,13 +56,19 @@ class RunStats:
         self.updates += 1
         self.seconds += seconds
         self.lag_sum += experience.lag
-        self.recent_returns = [*self.recent_returns, *(episode.score for episode in experience.episodes)][
-            -WINDOW:
-        ]
         for episode in experience.episodes:
+            self.add_episode(episode)
+
+    def add_episode(self, episode: Episode) -> None:
+        """Count an episode that has ended."""
+        if own := self.tasks.get(episode.task or ""):
+            own.add_episode(episode)
+            own.extremes = [min([episode.score, *own.extremes]), max([episode.score, *own.extremes])]
+        else:
+            self.recent_returns = [*self.recent_returns, episode.score][-WINDOW:]
             _append(self.agent_returns, episode.scores)
             _append(self.recent_figures, self._metrics(episode))
-            self.episodes += 1
+        self.episodes += 1
 
     def _metrics(self, episode: Episode) -> dict[str, float]:
         metrics = {f"info/{key}": value for key, value in episode.info.items() if key != SUCCESS}
@@ -69,18 +83,52 @@ class RunStats:
 
     @property
     def mean_return(self) -> float | None:
-        """The mean return of the recent episodes, or None before the first."""
+        """The mean return of the recent episodes, or None before the first of each task."""
+        if self.tasks:
+            means: list[Any] = [one.mean_return for one in self.tasks.values()]
+            return None if None in means else statistics.fmean(means)
         return sum(self.recent_returns) / len(self.recent_returns) if self.recent_returns else None
 
     @property
     def full_mean_return(self) -> float | None:
-        """The mean return, or None until the window of episodes is full."""
-        return self.mean_return if len(self.recent_returns) >= WINDOW else None
+        """The mean return, or None until the window of episodes is full, for each task."""
+        is_full = all(len(one.recent_returns) >= WINDOW for one in self.tasks.values() or [self])
+        return self.mean_return if is_full else None
 
     @property
-    def score(self) -> float | None:
+    def score(self) -> Score | None:
         """What the best checkpoint goes by, unless there are evaluations."""
+        if self.tasks and self.full_mean_return is not None:
+            return {name: statistics.fmean(one.recent_returns) for name, one in self.tasks.items()}
         return self.full_mean_return if self.rating is None else self.rating
+
+    @property
+    def best(self) -> Score | None:
+        """The score of the best checkpoint."""
+        by_task = {name: one.best_return for name, one in self.tasks.items() if one.best_return is not None}
+        return by_task or self.best_return
+
+    def set_best(self, score: Score | None) -> None:
+        """Take note of the best checkpoint's score."""
+        by_task = score if isinstance(score, Mapping) else {}
+        for name, one in self.tasks.items():
+            one.best_return = by_task.get(name)
+        self.best_return = statistics.fmean(score.values()) if isinstance(score, Mapping) else score
+
+    def is_best(self, score: Score) -> bool:
+        """Return whether `score` beats the best checkpoint's.
+
+        Each task's gain or loss counts as a share of the range of its returns, so its units do not matter.
+        """
+        if not isinstance(score, Mapping):
+            return self.best_return is None or score > self.best_return
+        gain = 0.0
+        for name, one in self.tasks.items():
+            if one.best_return is None:
+                return True
+            seen = [score[name], one.best_return, *one.extremes]
+            gain += (score[name] - one.best_return) / (max(seen) - min(seen) or 1.0)
+        return gain > 0
 
     def rate(self, rating: float, decides_best: bool) -> None:
         """Take note of the agent's rating."""
@@ -94,8 +142,6 @@ class RunStats:
 
     def summary(self) -> dict[str, Any]:
         """Return the counters and the means under the names that the logs give them."""
-        windows = {f"mean_return/{agent}": scores for agent, scores in self.agent_returns.items()}
-        means = {name: statistics.fmean(values) for name, values in (windows | self.recent_figures).items()}
         return {
             "steps": self.steps,
             "seconds": self.seconds,
@@ -105,9 +151,19 @@ class RunStats:
             "updates": self.updates,
             "policy_lag": self.lag_sum / max(1, self.updates),
             "saving_seconds": self.saving_seconds,
-            **means,
+            **self.means(),
             **({} if self.rating is None else {"rating": self.rating}),
         }
+
+    def means(self) -> dict[str, float]:
+        """Return the means over recent episodes other than `mean_return`, with each task's as `NAME/TASK`."""
+        windows = {f"mean_return/{agent}": scores for agent, scores in self.agent_returns.items()}
+        for task, one in self.tasks.items():
+            windows |= {f"mean_return/{task}": one.recent_returns} if one.recent_returns else {}
+            for name, mean in one.means().items():
+                windows[f"{name}/{task}"] = [mean]
+                windows.setdefault(name, []).append(mean)
+        return {name: statistics.fmean(values) for name, values in (windows | self.recent_figures).items()}
 
 
 def _append(windows: dict[str, list[float]], values: Mapping[str, float]) -> None:

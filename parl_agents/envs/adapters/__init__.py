@@ -7,6 +7,8 @@
 | `native` | `NativeAdapter` | a `gymnasium.vector.VectorEnv` |
 | `parallel` | `ParallelAdapter`, `AgentListsAdapter` | several agents that act at once |
 | `turn_based` | `TurnBasedAdapter` | a PettingZoo AEC game |
+
+`tasks` joins several environments with one agent, of any of these kinds, into one.
 """
 
 from __future__ import annotations
