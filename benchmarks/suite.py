@@ -255,7 +255,7 @@ def _draw(curves: Curves, path: Path) -> None:
 
 @commands.add(
     option("--algorithm", "the algorithm to train", default="impala", choices=["impala", "ppo"]),
-    option("--games", "the games of the one agent", default=["Breakout", "SpaceInvaders", "MsPacman"]),
+    option("--games", "the games of the one agent", default=["Breakout", "Seaquest", "MsPacman"]),
     option("--steps", "over all games together", default=3_000_000),
     option("--popart", "one run for each", default=["true", "false"], choices=["true", "false"]),
     SEEDS,

@@ -38,7 +38,7 @@ class TaskValues(nn.Layer):
     def __init__(self, network: Network, tasks: int) -> None:
         super().__init__()
         self.tasks, self.linear = tasks, None
-        if type(network.model) is DefaultModel:
+        if _has_built_in_critic(network.model):
             head, network.value_outputs = network.model.critic.head, tasks
             first = get_weights(head)
         else:
@@ -60,6 +60,14 @@ class TaskValues(nn.Layer):
         weight = last["weight"] * old.scale / new.scale
         bias = (old.scale * last["bias"] + old.mean - new.mean) / new.scale
         set_weights(head, {"weight": weight, "bias": bias})
+
+
+def _has_built_in_critic(model: nn.Layer) -> bool:
+    """Tell whether the model's values are sure to be the output of the linear layer `critic.head`."""
+    methods = "value", "policy_and_value", "unroll", "_values"
+    if any(getattr(type(model), name, None) is not getattr(DefaultModel, name) for name in methods):
+        return False
+    return isinstance(getattr(model.critic, "head", None), nn.Linear)
 
 
 class Statistics(NamedTuple):
