@@ -3,5 +3,6 @@ algorithms: [ppo, dqn]
 envs: [CartPole-v1, Acrobot-v1, MountainCar-v0]
 seeds: 3
 settings:
-  steps: 4096
+  steps: 8192
+  num_envs: 4
   checkpoint_seconds: 0.5

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import io
 import logging
 import os
 import re
@@ -63,6 +64,8 @@ def train_with_flags(algorithm: Any, env: Any, **defaults: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace, is_program: bool) -> int:
+    if is_program and isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # For `module:name`, as under `python -m`.
     try:

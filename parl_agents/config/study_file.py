@@ -137,6 +137,8 @@ def _settings(given: Any, place: str) -> dict[str, Any]:
 
 
 def _seeds(given: Any) -> list[int]:
+    if isinstance(given, str) and given.strip().isdecimal():
+        given = int(given)
     if type(given) is int:
         if not 0 < given <= _MOST_SEEDS:
             raise InputError(

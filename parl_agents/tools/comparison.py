@@ -23,7 +23,7 @@ from parl_agents.tools import histories
 from parl_agents.tools.atari_scores import random_and_human
 from parl_agents.tools.histories import History
 from parl_agents.tools.methods import Member, name_methods
-from parl_agents.tools.study_index import StudyIndex
+from parl_agents.tools.study_index import Entry, StudyIndex
 
 _RETURNS = ("return", "eval_return")
 _WITHOUT_SCALE = ("held_out_loss", "rating")
@@ -51,6 +51,13 @@ class Score:
     value: float = math.nan
     """It is NaN if the run has no score at the budget."""
     normalized: float = math.nan
+
+    @property
+    def curve(self) -> History:
+        """Its history, whose last value holds up to the run's last step."""
+        points = self.history.points
+        last = np.array([[self.steps, *points[-1, 1:]]])[: int(self.steps > points[-1, 0])]
+        return dataclasses.replace(self.history, points=np.vstack([points, last]))
 
 
 class Suite(NamedTuple):
@@ -111,7 +118,7 @@ class Comparison:
 
     def _read(self, runs: Sequence[StoredRun], metric: str | None, window: int) -> list[Score]:
         scores, left_out, seen = [], [], {}
-        for run in runs:
+        for run in sorted(runs, key=lambda run: self._entry(run)[0]):
             try:
                 own = self._scores_of(run, metric, window)
             except InputError as error:
@@ -139,11 +146,19 @@ class Comparison:
             one.method = method
         return scores
 
+    def _entry(self, run: StoredRun) -> tuple[float, Entry | None]:
+        """Return the place and the entry that the run has in a study, if one has made it."""
+        cell = run.folder.root.resolve().parent
+        for place, entry in enumerate(self._index(cell.parent.parent).entries):
+            if (entry.method_folder, entry.task_folder) == (cell.parent.name, cell.name):
+                return place, entry
+        return math.inf, None
+
     def _scores_of(self, run: StoredRun, metric: str | None, window: int) -> list[Score]:
         metric = metric or histories.default_metrics(run)[0]
         if not (found := histories.read(run, metric, window)):
-            raise InputError("no episode has ended yet" if metric == "return" else f"it has no {metric}")
-        settings, summary, root = found[0].settings, run.summary, run.folder.root.resolve()
+            raise InputError("no episode has ended" if metric == "return" else f"it has no {metric}")
+        settings, summary = found[0].settings, run.summary
         steps = summary.get("steps") or max(
             *(int(one.points[-1, 0]) for one in found),
             0,
@@ -151,9 +166,7 @@ class Comparison:
         )
         planned = settings.get("steps")
         limit = (min(steps, planned) if isinstance(planned, int) else steps) if run.has_ended else None
-        entries = self._index(study := root.parent.parent.parent).entries
-        folders = root.parent.relative_to(study).parts
-        entry = next((one for one in entries if (one.method_folder, one.task_folder) == folders), None)
+        _, entry = self._entry(run)
         # A preset stands for many settings, which would otherwise all be in the name.
         words = [entry.method] if entry else texts([settings.get("algorithm"), settings.get("preset")])
         method = " ".join(words + ["multi-task"] * bool(found[0].task))
@@ -191,7 +204,7 @@ class Comparison:
         if all(math.isnan(one.value) for one in self.scores):
             raise InputError(f"No run has a score at its task's budget: {short[0]}.")
         self._note("No run has ended, so runs are scored as far as all have come", early)
-        self._note("For equal budgets, these are scored before their end", cut)
+        self._note("For equal budgets, which --steps can set, these are scored before their end", cut)
         self._note("These have no score at the budget, and are left out of all tables but runs.csv", short)
         self._note("Whole rollouts take these beyond the budget", rounded)
         both = (task for task, is_offline in peers if is_offline and (task, False) in peers)
@@ -252,8 +265,12 @@ class Comparison:
             "No score", (f"{method} on {task}" for (method, task), count in counts.items() if not count)
         )
         self._note(
-            f"Most cells have {usual} runs, and these differ. Each task still has the same weight",
+            f"The usual number of runs is {usual}. Each task has the same weight, although",
             (f"{method} on {task} has {n}" for (method, task), n in counts.items() if n not in (0, usual)),
+        )
+        self._note(
+            "The intervals do not cover the chance in these cells, which have one run",
+            (f"{method} on {task}" for (method, task), count in counts.items() if count == 1 < usual),
         )
         missing = []
         for study in dict.fromkeys(run.folder.root.resolve().parent.parent.parent for run in runs):

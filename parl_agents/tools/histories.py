@@ -148,7 +148,7 @@ def _read_episodes(run: StoredRun, metric: str, window: int) -> dict[str, np.nda
         if count := len(points := points[np.isfinite(points[:, 2])]):
             sums = np.convolve(points[:, 2] > 0 if is_rate else points[:, 2], np.ones(min(window, count)))
             points[:, 2] = sums[:count] / np.arange(1, count + 1).clip(max=window)
-            by_task[key] = points
+            by_task[key] = points[np.diff(points[:, 0], append=np.inf) != 0]  # One row for each update.
     return by_task
 
 

@@ -31,7 +31,10 @@ _HEALTH = (
     "entropy",
     "kl",
     "explained_variance",
+    "clip_fraction",
+    "clipped_rho",
     "grad_norm",
+    "dormant_units",
     "policy_lag",
 )
 _LONGEST_LABEL, _OUTLIER_RANGES = 60, 5
@@ -181,20 +184,22 @@ def _draw_health(run: StoredRun, path: Path, unit: str) -> None:
         return np.array([line.get(key) for line in lines], float)
 
     keys, x = dict.fromkeys(key for line in lines for key in line), series(unit)
-    with figure([path], 12, 8) as page:
+    # With several policies, agents or tasks, each has a line.
+    lines_of = {
+        name: [key for key in keys if name in (key.rpartition("/")[2], key.partition("/")[0])]
+        for name in _HEALTH
+    }
+    lines_of["mean_return"] += ["eval_return"] * ("eval_return" in keys)
+    lines_of = {name: shown for name, shown in lines_of.items() if shown}
+    rows = len(lines_of) // 3 + 1
+    with figure([path], 12, 2.7 * rows) as page:
         page.suptitle(f"{_task(run.settings)}: {printable(run.folder.path)}")
-        *panels, last = page.subplots(3, 3).flat
-        for name, axes in zip(_HEALTH, panels, strict=True):
-            # With several policies or agents, each has a line.
-            shown = [key for key in keys if name in (key.rpartition("/")[2], key.partition("/")[0])]
-            if name == "mean_return" and "eval_return" in keys:
-                shown.append("eval_return")
+        *panels, last = (page.add_subplot(rows, 3, place + 1) for place in range(len(lines_of) + 1))
+        for (name, shown), axes in zip(lines_of.items(), panels, strict=True):
             for y in map(series, shown):
                 axes.plot(x[np.isfinite(y)], y[np.isfinite(y)], ".-", ms=3)
             if len(shown) > 1:
                 axes.legend(axes.lines, [f" {printable(key)}" for key in shown], fontsize=7)
-            if not shown:
-                axes.text(0.5, 0.5, "not of this algorithm", ha="center", transform=axes.transAxes)
             _leave_out_outliers(axes)
             axes.set(title=name.replace("_", " "), xlabel=unit)
             tidy(axes)

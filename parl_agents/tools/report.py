@@ -122,7 +122,7 @@ def _read_baselines(path: str) -> dict[str, tuple[float, float]]:
 def _write_curves(found: Comparison, files: _Files) -> None:
     curves = {}
     for cell, runs in found.cells.items():
-        steps, each = histories.binned([one.history for one in found.scored(*cell) or runs])
+        steps, each = histories.binned([one.curve for one in found.scored(*cell) or runs])
         curves[cell] = steps, aggregates.interquartile(each)
     rows = ((*cell, *point) for cell, (x, y) in curves.items() for point in zip(x, *y, strict=True))
     files.csv("curves", "method task steps iqm low high", rows)

@@ -47,6 +47,7 @@ def draw_curves(paths: Sequence[Path], found: Comparison, curves: Mapping[tuple[
                 ylabel=_wrapped(" or ".join(sorted({one.metric for one in runs}))),
             )
             axes.set_title(_wrapped(task), size=10)
+            axes.set_xlim(left=0)
             axes.locator_params(axis="x", nbins=5)
             tidy(axes)
         _add_legend(page, {method: lines[method] for method in found.methods})

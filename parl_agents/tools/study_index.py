@@ -1,4 +1,4 @@
-"""`study.json`, which says whose runs each folder of a study holds."""
+"""`study-index.json`, which says whose runs each folder of a study holds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from parl_agents._files import write_atomic
 from parl_agents.errors import InputError
 
-FILE = "study.json"
+FILE = "study-index.json"
 _LONGEST_NAME = 60
 
 

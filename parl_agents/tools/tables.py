@@ -15,7 +15,6 @@ _MARKDOWN = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=ww
 _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _LATEX = str.maketrans(
     {one: f"\\{one}" for one in "&%$#_{}"}
-    | {one: f"{{{one}}}" for one in "[]*`"}  # After the end of a row, `[` and `*` would be its arguments.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
 )
@@ -76,4 +75,5 @@ def as_markdown(text: str) -> str:
 
 
 def _as_latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", printable(text).translate(_LATEX))
+    """Escape `text`. Empty braces prevent ligatures, and keep `[` or `*` from continuing the row above."""
+    return re.sub(r"^(?=\s*[\[*])|(?<=-)(?=-)|(?=`)", "{}", printable(text).translate(_LATEX))

@@ -494,6 +494,15 @@ def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed
     assert pa.resume(folder, steps + 4, quiet=True).summary["updates"] == steps // 4 + 1
 
 
+def test_a_study_runs_there_with_the_modules_of_every_cell(keyed, tmp_path):
+    study = "algorithms: a2c\nenvs: [CartPole-v1, 'mine:Mine']\nsettings: {steps: 64, compile: false}"
+    write(tmp_path, {"study.yaml": study, "mine.py": "from toys import Counter\nclass Mine(Counter): pass"})
+    command = [*CLI, "study", "study.yaml", "--out", "out"]
+    output = keyed.learner.run(*command, "--cluster", keyed.master, cwd=tmp_path, **OWN_MODULES)
+    assert re.search(r"mine-Mine/seed-0 on [\d.]+: finished", output)
+    assert "Ended: 2. To train: 0." in keyed.learner.run(*command, cwd=tmp_path, **OWN_MODULES)
+
+
 def test_remote_objects_outlast_a_minute_and_end_with_their_causes(stock, parl_program):
     process, output = parl_program
     assert process.wait(600) == 0, output.read_text()

@@ -76,7 +76,7 @@ def test_seeds_are_grouped_a_run_may_be_under_way_and_odd_names_stay_text(tmp_pa
     assert rows[2].split() == [f"{tmp_path}/a\\x1b[2J", "1", "12", "6.0", "-"]
     assert any(text.endswith("_$x^$ <b>&") for text in texts(tmp_path / "a.svg"))
     assert cli("plot", lone, "--health", "--out", tmp_path / "b.svg") == 0
-    assert {"entropy", "kl", "explained variance", "policy lag", "learning"} <= set(texts(tmp_path / "b.svg"))
+    assert {"entropy", "kl", "clip fraction", "policy lag", "learning"} <= set(texts(tmp_path / "b.svg"))
 
 
 def test_attention_is_drawn_for_each_agent(tmp_path):

@@ -98,13 +98,13 @@ def test_a_study_grows_and_keeps_its_runs_but_refuses_changed_settings(capsys):
     assert first.items() < after.items() and len(after) == 6
     assert {Path(name).parts[0] for name in after} == {"a2c", "a2c-..-x", "a2c-X"}
     found = Comparison(histories.find_runs(["out"]), None, None, 20, {})
-    assert set(found.methods) == {"a2c base", "a2c ../x", "a2c X"} and not found.notes
+    assert found.methods == ["a2c base", "a2c ../x", "a2c X"] and not found.notes
 
-    index = Path("out/study.json").read_text()
+    index = Path("out/study-index.json").read_text()
     assert study(seeds=[5], variants=variants | {"X": {"gamma": 0.7, "env_kwargs": {"reward": 1234}}}) == 2
     error = capsys.readouterr().err
     assert "a2c X on toys:Counter: Its runs have gamma=0.6, not 0.7; another env_kwargs" in error
-    assert "1234" not in error and ended() == after and Path("out/study.json").read_text() == index
+    assert "1234" not in error and ended() == after and Path("out/study-index.json").read_text() == index
     assert main(["resume", "out"]) == 2 and "holds a study" in capsys.readouterr().err
 
 
