@@ -58,14 +58,18 @@ def describe(spec: EnvironmentSpec) -> None:
                 f"The task {name} is a vector environment of a fixed size, so it cannot take its share of "
                 "num_envs. Pass a callable with a parameter num_envs."
             )
-        if differences := _differences(first, task):
+        both = f"One policy cannot play both {first_name} and {name}, which differ in"
+        if differences := _space_differences(first, task):
             cure = "Give them the same spaces: pad the observations, and mask the actions that some lack."
             if "atari" in first.kinds and "atari" in task.kinds:
-                cure = f"Make Atari games with {FULL_ACTIONS}=True, and give a setting that differs yourself."
-            raise InputError(
-                f"One policy cannot play both {first_name} and {name}. They differ in "
-                f"{'; and in '.join(differences)}. {cure}"
-            )
+                cure = f"Make all games with {FULL_ACTIONS}=True, and with the same frames."
+            raise InputError(f"{both} {'; and in '.join(differences)}. {cure}")
+        if first.masked_agents != task.masked_agents:
+            raise InputError(f"{both} that only one gives action masks. Let the other give a mask of ones.")
+        for (key, ours), (_, theirs) in zip(first.settings, task.settings, strict=True):
+            # An environment fills in some numbers. Its arguments and wrappers are the same for all.
+            if not isinstance(ours, (dict, list)) and ours != theirs:
+                raise InputError(f"{both} {key}: {ours} and {theirs}. Give that setting, for all of them.")
     spec.settings, spec.masked_agents = first.settings, first.masked_agents
     spec.observation_space, spec.source_space = first.observation_space, first.source_space
     spec.action_space = first.action_space
@@ -75,7 +79,7 @@ def describe(spec: EnvironmentSpec) -> None:
         spec.is_instance, spec.most_copies, spec.own_copies = True, len(each), len(each)
 
 
-def _differences(one: EnvironmentSpec, other: EnvironmentSpec) -> list[str]:
+def _space_differences(one: EnvironmentSpec, other: EnvironmentSpec) -> list[str]:
     found = []
     for kind in ("observation", "action"):
         both = getattr(one, f"{kind}_space"), getattr(other, f"{kind}_space")
@@ -85,13 +89,7 @@ def _differences(one: EnvironmentSpec, other: EnvironmentSpec) -> list[str]:
             for path in ours | theirs
             if not _are_alike(ours.get(path), theirs.get(path), any_bounds=kind == "observation")
         ]
-    if one.masked_agents != other.masked_agents:
-        found.append("action masks, which only one of them gives")
-    return found + [
-        f"the setting {key}, which is {ours} and {theirs}"
-        for (key, ours), (_, theirs) in zip(one.settings, other.settings, strict=True)
-        if ours != theirs and not isinstance(ours, (dict, list))  # Those are given, and never filled in.
-    ]
+    return found
 
 
 def _are_alike(one: Any, other: Any, any_bounds: bool) -> bool:
