@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
@@ -70,7 +71,7 @@ def plan(
         probe = _probe(env, hidden, given)
     _check_fit(recipe, probe, given)
 
-    tuned = _defaults(recipe, probe, given, has_own_model)
+    tuned = _defaults(recipe, env, probe, given, has_own_model)
     if "env_kwargs" in tuned and "env_kwargs" in given:
         given["env_kwargs"] = tuned["env_kwargs"] | probe.settings.env_kwargs
     tuned |= TeamSettings().model_dump() if probe.agents else {}
@@ -162,20 +163,43 @@ def check_effects(config: Config, environment: EnvironmentSpec, given: Mapping[s
 
 
 def _defaults(
-    recipe: Recipe, environment: EnvironmentSpec, given: Mapping[str, Any], has_own_model: bool
+    recipe: Recipe, env: Any, environment: EnvironmentSpec, given: Mapping[str, Any], has_own_model: bool
 ) -> dict[str, Any]:
     """Return the presets' settings over the recipe's, adapted to the environment and to what is `given`."""
     chosen = presets.names(given)
     published = presets.settings_for(chosen, recipe, environment.kinds, has_own_model)
     if "repeat_action_probability" in environment.settings.env_kwargs:  # It is ALE's name for the same.
         published.pop("sticky_actions", None)
+    if "env_kwargs" in published and not _are_ids(env):
+        del published["env_kwargs"]
+        _check_all_actions(environment)
     sections = recipes.section_names(environment.kinds, given.get("memory"), has_own_model)
     tuned = {} if presets.replaces_recipe(chosen) else recipe.settings_for(sections)
     tuned = {key: one for key, one in tuned.items() if key in recipe.setting_names}
     adapted = recipe.family.defaults(recipe, tuned | published, given, environment)
-    # A family may enlarge a recipe's run, as for data_parallel, but not a published one.
-    fixed = ["steps"] if environment.is_vector or environment.is_instance else ["steps", "num_envs"]
-    return adapted | {key: published[key] for key in fixed if key in published}
+    if "data_parallel" in given:  # It enlarges a recipe's run, but a published one keeps its size.
+        alone = recipe.family.defaults(
+            recipe, tuned | published, {**given, "data_parallel": False}, environment
+        )
+        adapted |= {key: alone[key] for key in ("steps", "num_envs") if key in published}
+    return adapted
+
+
+def _are_ids(env: Any) -> bool:
+    """Tell whether `env`, or each task of it, is a registered id, which takes keyword arguments."""
+    return all(isinstance(maker, EnvSpec) for maker in lookup.makers(env))
+
+
+def _check_all_actions(game: EnvironmentSpec) -> None:
+    """Refuse a game that a preset cannot give the full action set, unless it has it or the user chose."""
+    if (
+        0 < (count := spaces.options(game.action_space)) < 18
+        and "full_action_space" not in game.settings.env_kwargs
+    ):
+        raise InputError(
+            f"The preset plays with all 18 actions, and this game has {count}. "
+            "Make it with full_action_space=True, or name it by its id."
+        )
 
 
 def _as_given(settings: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:

@@ -210,6 +210,9 @@ def test_protocols_combine_in_any_order_and_the_user_wins():
         assert game(preset=given) == [100_000, 0.25, False, 84, full]
     own = {"repeat_action_probability": 0.5}
     assert game(preset="machado", steps=7, env_kwargs=own) == [7, 0.5, False, 42, full | own]
+    with pytest.raises(pa.InputError, match="all 18 actions, and this game has 6"):
+        planned("ppo", lambda: gymnasium.make(PONG), preset="machado")
+    assert not planned("ppo", lambda: gymnasium.make(PONG, **full), preset="machado")["env_kwargs"]
 
 
 class WiderSettings(PPOSettings):
