@@ -260,7 +260,7 @@ def _check_fit(recipe: Recipe, environment: EnvironmentSpec, given: Mapping[str,
         others = [recipes.of(name) for name in recipes.algorithms()]
         alike = [one for one in others if one.family.needs_environment == recipe.family.needs_environment]
         able = [one.name for one in alike if not one.family.objection(one, environment)]
-        raise InputError(f"{reason}. These would work: {', '.join(able)}.")
+        raise InputError(f"{reason}." + f" These would work: {', '.join(able)}." * bool(able))
 
 
 def _check_cluster(config: Config, given: Mapping[str, Any]) -> None:

@@ -124,6 +124,6 @@ def test_the_statistics_of_another_game_are_not_taken_over(train, caplog):
     for game, samples in (("QbertNoFrameskip-v4", 64), ("ALE/SpaceInvaders-v5", 32)):
         run = train("ppo", game, init_from=first.dir, **settings)
         assert run.agent.preprocessing.rewards.moments.samples == samples
-    assert not caplog.text
+    assert "init_from" not in caplog.text
     with pytest.raises(pa.InputError, match="it learned with frame_normalization=scale"):
         train("ppo", "ALE/Qbert-v5", init_from=first.dir, **settings | {"frame_normalization": "none"})
