@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 from gymnasium.spaces import Box, Discrete
+from teams import Signs
 
 import parl_agents as pa
 from parl_agents import cli
@@ -166,6 +167,7 @@ def test_instances_are_one_parallel_environment_each(tmp_path):
         ("ppo", ["CartPole-v1", "CartPole"], {}, "Tasks 1 and 2 are the same"),
         ("ppo", [small, large, small], {}, "Tasks 1 and 3 are the same"),
         ("ppo", [], {}, "empty"),
+        ("ppo", [Signs, small], {}, "teams:Signs has several agents"),
         ("ppo", [small, "Nope-v0"], {}, "Nope"),
         ("ppo", [small, large], {"num_envs": 5}, "such as 6"),
         ("dqn", [small, large], {}, "dqn learns one task.*These would work: impala, ppo"),

@@ -130,7 +130,7 @@ class TaskVector(VectorEnv):
         return self._joined(part.reset_all()[SOLO] for _, part in self._parts)
 
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
-        steps, info = [], {}
+        steps, info = [], dict[int, dict[str, float]]()
         for rows, part in self._parts:
             step = part.step_all({SOLO: nests.index(actions, rows)}, nests.index(active, rows))[SOLO]
             info |= {rows.start + i: metrics for i, metrics in (step.info or {}).items()}
