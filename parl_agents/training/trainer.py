@@ -19,6 +19,7 @@ from parl_agents.training.evaluation import Evaluator
 from parl_agents.training.progress import Display
 from parl_agents.training.saver import RunState, Saver
 from parl_agents.training.spec import RunSpec
+from parl_agents.training.stats import Score
 from parl_agents.training.tracking import Tracker
 
 _log = logging.getLogger(__name__)
@@ -126,21 +127,15 @@ class Trainer:
         self._saver.mark_position()  # It may have drawn random numbers.
         return any(name not in shown or value is not shown[name] for name, value in self._metrics.items())
 
-    def _evaluate(self, new_steps: int) -> float | None:
+    def _evaluate(self, new_steps: int) -> Score | None:
         """Evaluate if that is due or the run is at its end, always on the same episodes."""
         s, steps = self._settings, self._stats.steps
         assert s.eval_every
         if steps % s.eval_every >= new_steps and steps < s.steps:
             return None
         result = self._validation.evaluate(s.eval_episodes, s.seed, True, Stream.VALIDATION)
-        found = {
-            "return": result.mean_return,
-            "success_rate": result.success_rate,
-            "win_rate": result.win_rate,
-            **{f"info/{key}": mean for key, mean in result.mean_info.items()},
-        }
-        self._metrics |= {f"eval_{name}": value for name, value in found.items() if value is not None}
-        return result.mean_return
+        self._metrics |= {f"eval_{name}": value for name, value in result.metrics().items()}
+        return result.score
 
     def _limit_reached(self) -> str | None:
         s, stats = self._settings, self._stats
