@@ -102,10 +102,19 @@ def test_the_commands_resume_it_under_the_same_names_and_begin_anew_from_its_con
 
 
 def test_a_resume_with_the_classes_of_an_edited_script_keeps_those(run_script):
-    run_script(GUARDED.replace("A2C", "PPO"))
-    edited = DEFINITIONS.replace("A2C", "PPO").replace("7.0", "9.0").replace('v1")', 'v1", render_mode=None)')
+    run_script(GUARDED)
+    edited = DEFINITIONS.replace("7.0", "9.0")
     run = run_script(edited + GUARD + 'pa.resume("run", 8, algorithm=Mine, env=env, model=Model, quiet=True)')
     assert value_of(run) == 9
+
+
+@pytest.mark.filterwarnings("ignore:The run ends before learning_starts")
+@pytest.mark.parametrize("guard", ["", GUARD])
+def test_an_env_that_is_passed_again_is_the_same_task_whatever_its_name_was(run_script, guard):
+    run_script(DEFINITIONS + guard + 'pa.train("dqn", env, out="run", buffer_size=2000, **TINY)')
+    edited = DEFINITIONS.replace('v1")', 'v1", render_mode=None)')
+    run = run_script(edited + GUARD + 'pa.resume("run", 8, env=env, quiet=True)')  # It keeps its buffer.
+    assert config_of(run)["steps"] == 8
 
 
 def test_the_copy_finds_the_modules_and_files_beside_its_script(run_script, tmp_path, monkeypatch):
