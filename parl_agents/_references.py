@@ -53,7 +53,10 @@ def reference_to(target: object) -> str | None:
     if module not in sys.modules or "<" in name:
         return None
     if _scripts.is_script(home := sys.modules[module]):
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home) != target:
+        found: Any = home
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found != target:
             return None
         return (module := _scripts.module_of(home, name)) and f"{module}:{name}"
     reference = f"{module}:{name}"
