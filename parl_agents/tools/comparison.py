@@ -117,7 +117,7 @@ class Comparison:
             self.notes.append(f"{text}: {'; '.join(listed[:_MOST_LISTED])}{more}.")
 
     def _read(self, runs: Sequence[StoredRun], metric: str | None, window: int) -> list[Score]:
-        scores, left_out, seen = [], [], {}
+        scores, left_out, seen = [], [], dict[object, StoredRun]()
         for run in sorted(runs, key=lambda run: self._entry(run)[0]):
             try:
                 own = self._scores_of(run, metric, window)
@@ -209,6 +209,8 @@ class Comparison:
         self._note("Whole rollouts take these beyond the budget", rounded)
         both = (task for task, is_offline in peers if is_offline and (task, False) in peers)
         self._note("Offline runs count updates, so their budget is not that of the other runs", both)
+        shared = (one.method for one in self.scores if one.history.task)
+        self._note("The budget of these methods counts the steps on all their tasks together", shared)
 
     def _normalize(self, baselines: Mapping[str, tuple[float, float]]) -> dict[str, str]:
         """Normalise each task's scores, and return the name of its scale."""

@@ -135,13 +135,15 @@ def _read_episodes(run: StoredRun, metric: str, window: int) -> dict[str, np.nda
         return None
     column, task = columns.index(name), columns.index("task") if "task" in columns else None
     cells = collections.defaultdict[str, list[float]](list)
+    line = 1
     try:
-        for row in filter(None, rows):
-            if row[column].strip() or is_rate:  # An environment may report only its successes.
+        for row in rows:
+            line += 1
+            if row and (row[column].strip() or is_rate):  # An environment may report only its successes.
                 point = float(row[0]), float(row[1]), float(row[column].strip() or 0)
                 cells["" if task is None else row[task]] += point
     except (ValueError, IndexError, csv.Error) as error:
-        raise InputError(f"Cannot read line {rows.line_num} of {run.folder.episodes}: {error}.") from None
+        raise InputError(f"Cannot read line {line} of {run.folder.episodes}: {error}.") from None
     by_task = {}
     for key, values in cells.items():
         points = np.reshape(values, (-1, 3))
@@ -152,7 +154,7 @@ def _read_episodes(run: StoredRun, metric: str, window: int) -> dict[str, np.nda
     return by_task
 
 
-def _rows(run: StoredRun) -> Any:
+def _rows(run: StoredRun) -> Iterator[list[str]]:
     data = io.BytesIO(_whole_lines(run.folder.episodes))
     return csv.reader(io.TextIOWrapper(data, "utf-8-sig", "replace", newline=""))
 

@@ -51,7 +51,8 @@ def plot(dirs: Sequence[str], out: str, x: str, health: bool, y: Sequence[str] |
     if health:
         _draw_health(runs[0], path, _X_AXES[x][1])
     else:
-        names, panels = y or [name for run in runs for name in histories.default_metrics(run)], {}
+        names = y or [name for run in runs for name in histories.default_metrics(run)]
+        panels: dict[str, dict[str, list[History]]] = {}
         for name in dict.fromkeys(names):
             panels |= _panels(runs, name, name in (y or names[:1]))
         heights = [4.2 + 0.25 * (1 + len(groups)) for groups in panels.values()]

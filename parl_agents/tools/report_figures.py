@@ -118,7 +118,7 @@ def _scale_label(scale: str, tasks: Sequence[str]) -> str:
     return f"{scale}-normalised score on {len(tasks)} task{'s' * (len(tasks) > 1)}"
 
 
-def _style(found: Comparison, method: str) -> dict[str, str]:
+def _style(found: Comparison, method: str) -> dict[str, Any]:
     round_, colour = divmod(found.methods.index(method), 10)
     return {"color": f"C{colour}", "linestyle": _DASHES[round_ % len(_DASHES)]}
 

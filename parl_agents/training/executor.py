@@ -155,6 +155,8 @@ class _Report(NamedTuple):
     curve: list[tuple[int, float | None]]
     """The steps and the mean return after each update."""
     warnings: list[str]
+    logged: list[str]
+    """What the run has logged about itself. It is shown with the name of its folder."""
     files: _Files | None = None
     """A job sends its copy of the run's folder at the start, after each checkpoint, and at the end."""
     has_new_checkpoint: bool = False
@@ -283,7 +285,7 @@ class _SideBySide:
             slot.losses = 0
         if report.files:
             self._store(slot, report.files)
-        for line in report.warnings:
+        for line in (*report.warnings, *(f"{slot.task.folder.path}: {one}" for one in report.logged)):
             warnings.warn(line, stacklevel=1)
         if report.curve and time.monotonic() - slot.shown_at >= _SECONDS_BETWEEN_LINES:
             self._show(slot, "under way", *report.curve[-1])
@@ -325,7 +327,7 @@ class _RunWorker(logging.Handler):
         super().__init__(logging.WARNING)
         self._task, files, share = spec
         self._commands, self._reports = queue.SimpleQueue[_Command](), queue.SimpleQueue[_Report]()
-        self._next_report, self._report_due = _Report([], []), 0.0
+        self._next_report, self._report_due = _Report([], [], []), 0.0
         self._is_copy = files is not None
         self._stamps: dict[Path, tuple[int, int]] = {}
         limit_cores(share)
@@ -334,7 +336,8 @@ class _RunWorker(logging.Handler):
             _unpack(self._task.folder.root, files, set())
             _pack(self._task.folder.root, self._stamps)  # The caller has these files already.
         self._checkpoints = self._list_checkpoints()
-        logging.getLogger("parl_agents").addHandler(self)
+        (logger := logging.getLogger("parl_agents")).addHandler(self)
+        logger.propagate = False  # The caller shows it.
         warnings.showwarning = lambda message, *_, **__: self._next_report.warnings.append(str(message))
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -343,7 +346,7 @@ class _RunWorker(logging.Handler):
         return self._reports.get()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._next_report.warnings.append(record.getMessage())
+        self._next_report.logged.append(record.getMessage())
 
     def _run(self) -> None:
         self._commands.get()
@@ -371,7 +374,7 @@ class _RunWorker(logging.Handler):
 
     def _finish_report(self, with_files: bool) -> _Report:
         """Begin a new report and return the last. It has the files also if there is a new checkpoint."""
-        report, self._next_report = self._next_report, _Report([], [])
+        report, self._next_report = self._next_report, _Report([], [], [])
         earlier, self._checkpoints = self._checkpoints, self._list_checkpoints()
         if self._is_copy and (with_files or earlier != self._checkpoints):
             report = report._replace(files=_pack(self._task.folder.root, self._stamps))
