@@ -143,7 +143,9 @@ class Graph:
             names = (f"input_{i}" for i in range(len(recording.inputs)))
             slots = {i: self._scope.var(name).get_tensor() for i, name in enumerate(names) if name in is_read}
             self._arguments = [(i, slots[start + i]) for i in range(len(leaves)) if start + i in slots]
-            self._sources = [[slots[i], one, None] for i, one in recording.sources.items() if i in slots]
+            self._sources: list[Any] = [
+                [slots[i], one, None] for i, one in recording.sources.items() if i in slots
+            ]
             stream = paddle.get_rng_state("cpu")
             self.feed(leaves)
             before = paddle.get_rng_state("cpu")[0].__getstate__()

@@ -17,7 +17,8 @@ import paddle
 
 from parl_agents.backend.recording import Value
 
-Program = Operation = Any
+Program = Any
+Operation = Any
 CONSTANT, COMMON, REST = "constant", "common", "rest"
 """The names of a program's parts that run once, before its branches, and after them."""
 

@@ -136,7 +136,8 @@ class Copier:
     def __init__(self, name: str, run: StoredRun) -> None:
         self._kind, self._run = {"wandb": Wandb, "mlflow": Mlflow}[name], run
         self._file = run.folder.root / f"{name}.json"
-        self._sent = json.loads(self._file.read_bytes()) if self._file.exists() else {"id": None, "steps": 0}
+        self._sent: dict[str, Any] = {"id": None, "steps": 0}
+        self._sent |= json.loads(self._file.read_bytes()) if self._file.exists() else {}
         self._record: Record | None = None
         self._position = 0
 
@@ -176,7 +177,7 @@ class Copier:
 
 def _film(run: StoredRun, file: Path) -> bool:
     """Write a video of the latest policy, and return whether the environment allowed that."""
-    command = ["video", run.folder.root, "--out", file, "--seconds", str(_SECONDS_OF_VIDEO), "--trust"]
+    command = ["video", str(run.folder.root), f"--out={file}", f"--seconds={_SECONDS_OF_VIDEO}", "--trust"]
     return not subprocess.run([sys.executable, "-m", "parl_agents", *command]).returncode
 
 
