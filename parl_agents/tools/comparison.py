@@ -28,7 +28,7 @@ from parl_agents.tools.study_index import Entry, StudyIndex
 _RETURNS = ("return", "eval_return")
 _WITHOUT_SCALE = ("held_out_loss", "rating")
 """Each algorithm has its own loss, and each run of self-play its own ratings."""
-_ROUNDING, _MOST_LISTED = 1.05, 12
+_ROUNDING, _MOST_LISTED, _LONGEST_DIFFERENCE = 1.05, 12, 60
 
 
 @dataclasses.dataclass
@@ -142,8 +142,12 @@ class Comparison:
             Member(one.method, one.task, one.history.settings | ({} if one.history.task else {"env": None}))
             for one in scores
         ]
+        short: dict[str, str] = {}
         for one, method in zip(scores, name_methods(members), strict=True):
-            one.method = method
+            if len(method) > len(one.method) + _LONGEST_DIFFERENCE:
+                short.setdefault(method, f"{one.method} #{len(short) + 1}")
+            one.method = short.get(method, method)
+        self.notes += [f"{name} stands for {method}." for method, name in short.items()]
         return scores
 
     def _entry(self, run: StoredRun) -> tuple[float, Entry | None]:
@@ -196,7 +200,8 @@ class Comparison:
                 elif one.steps > _ROUNDING * budget:
                     rounded.append(f"{one.method} on {task} has {one.steps:,} steps for {budget:,}")
                 if one.steps < budget or not len(points):
-                    short.append(f"{one.history.path} ({one.status}, {one.steps:,} of {budget:,} steps)")
+                    why = f"{one.steps:,} of" if one.steps < budget else f"no {one.metric} in the first"
+                    short.append(f"{one.history.path} ({one.status}, {why} {budget:,} steps)")
                     continue
                 one.value = float(points[-1, 2])
                 if one.limit is not None and one.limit > budget:

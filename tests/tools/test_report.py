@@ -151,6 +151,14 @@ def test_a_run_on_several_tasks_has_a_score_and_a_plot_for_each(write, report, t
     assert "return on B" in lines[2] and [lines[i].split()[-2] for i in (1, 3)] == ["2.0", "200.0"]
 
 
+def test_a_long_name_gets_a_number_and_a_preset_names_its_settings(write, report, table):
+    many = {"learning_rate": 0.123456789, "entropy_coeff": 0.123456789, "hidden_sizes": [123, 456]}
+    write("a", "ppo", "A", [1], **many)
+    write("b", "ppo", "A", [2])
+    write("c", "ppo", "A", [3], preset="paper", epochs=3)
+    assert "stands for ppo " in report() and {("ppo #1",), ("ppo paper",)} < set(table("scores", "method"))
+
+
 def test_a_method_is_named_by_the_settings_that_differ_within_a_task():
     runs = [("A", 1, 4), ("A", 9, 4), ("B", 2, 8), ("B", 9, 8), ("C", 3, 16)]
     members = [Member("ppo", task, {"rate": rate, "epochs": epochs}) for task, rate, epochs in runs]
