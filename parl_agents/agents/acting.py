@@ -16,8 +16,10 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.base import LearningAgent
+from parl_agents.agents.bonuses import IntrinsicReward
 from parl_agents.agents.preprocessing import PREFIX, Preprocessing
 from parl_agents.algorithms.learner import Learner
+from parl_agents.algorithms.state import under
 from parl_agents.backend.tensors import to_array, to_tensor
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import Weights
@@ -31,6 +33,7 @@ from parl_agents.preprocessors import actions
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked
+from parl_agents.settings.algorithms import uses_bonus
 from parl_agents.settings.groups import AgentSettings
 from parl_agents.settings.models import SETTINGS
 
@@ -40,6 +43,7 @@ NO_MASK = (
 )
 _JUMP = 5.0
 """If the unit of rewards grows by this factor at once, gradients of earlier updates are no guide any more."""
+_INTRINSIC = "intrinsic_reward:"
 _RECORDED = ("log_prob", "dist_params", "value")
 
 
@@ -75,6 +79,9 @@ class ActingAgent(LearningAgent):
         noise_size = self.hooks.noise_size
         self.filter_inputs = None if noise_size is None else FilterInputs(action_space, noise_size)
         self._noise = CorrelatedNoise(algorithm.settings.noise_steps, self._correlated_share)
+        self.intrinsic_reward: IntrinsicReward | None = None
+        if uses_bonus(algorithm.settings):
+            self.intrinsic_reward = IntrinsicReward(algorithm.settings, observation_space, action_space)
         self._check_model()
 
     @property
@@ -141,7 +148,11 @@ class ActingAgent(LearningAgent):
             if rewards and rewards.unit > _JUMP * unit:  # A rare large reward has just proved to recur.
                 self._forget_gradients()
             with self.alg.updating():
-                return self.learn_from(experience)
+                if not (intrinsic := self.intrinsic_reward):
+                    return self.learn_from(experience)
+                rollouts = [intrinsic.added(one, self.alg.progress) for one in experience.rollouts]
+                metrics = self.learn_from(dataclasses.replace(experience, rollouts=rollouts))
+                return metrics | {"mean_bonus": intrinsic.mean}
 
     def get_weights(self) -> Weights:
         """Return the model's weights, and the normalisers' statistics."""
@@ -153,6 +164,15 @@ class ActingAgent(LearningAgent):
             {name: array for name, array in weights.items() if not name.startswith((PREFIX, SETTINGS))}
         )
         self.preprocessing.set_weights(weights)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        own = self.intrinsic_reward.get_state() if self.intrinsic_reward else {}
+        return self.alg.get_state() | {_INTRINSIC + name: array for name, array in own.items()}
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.alg.set_state({name: state[name] for name in state if not name.startswith(_INTRINSIC)})
+        if self.intrinsic_reward:
+            self.intrinsic_reward.set_state(under(state, _INTRINSIC))
 
     # The rest is for the package's actors and training loop.
 

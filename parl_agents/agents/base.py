@@ -108,14 +108,14 @@ class LearningAgent(Agent):
         return {
             _prefix(name) + key: array
             for name, policy in self.policies.items()
-            for key, array in policy.alg.get_state().items()
+            for key, array in policy.get_state().items()
         }
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Take what `get_state` gave."""
         for name, policy in self.policies.items():
             prefix = _prefix(name)
-            policy.alg.set_state({key[len(prefix) :]: state[key] for key in state if key.startswith(prefix)})
+            policy.set_state({key[len(prefix) :]: state[key] for key in state if key.startswith(prefix)})
 
 
 def _prefix(policy: str) -> str:

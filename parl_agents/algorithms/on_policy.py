@@ -25,7 +25,7 @@ from parl_agents.backend import modes
 from parl_agents.backend.graphs import builder
 from parl_agents.backend.python_values import machinery
 from parl_agents.backend.tensors import minibatches, to_tensor
-from parl_agents.data.rollout import Rollout, final_rows
+from parl_agents.data.rollout import BONUS, Rollout, final_rows
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.distributions import Distribution, masked
@@ -318,7 +318,7 @@ class OnPolicy(PolicyLearner[_Settings]):
     def update(self, rollout: Any) -> dict[str, float]:
         """Learn from a rollout, and return the means of the metrics over its gradient steps."""
         with self._learning_from(rollout):
-            return self._descend(self.loss, self.batches(self._in_task_units(rollout)))
+            return self._descend(self.loss, self.batches(_with_bonus(self._in_task_units(rollout))))
 
     def update_on_batch(self, batch: Batch) -> dict[str, float]:
         """Learn from steps whose advantages and targets came from elsewhere."""
@@ -442,6 +442,12 @@ class OnPolicy(PolicyLearner[_Settings]):
         extras = batch.extras | {"final_value": paddle.zeros_like(batch.reward) if final is None else final}
         finals = dict.fromkeys(("final_obs", "final_state", "final_mask"))
         return dataclasses.replace(batch, extras=extras, version=0, is_current=False, **finals)
+
+
+def _with_bonus(rollout: Any) -> Any:
+    """Add any exploration bonus to the rewards, which must already be in the units of learning."""
+    bonus = rollout.extras.get(BONUS) if isinstance(rollout, Rollout) else None
+    return rollout if bonus is None else dataclasses.replace(rollout, reward=rollout.reward + bonus)
 
 
 def _acted_on(steps: Rollout | Batch) -> tuple[Nest, Tensor, Tensor | None]:

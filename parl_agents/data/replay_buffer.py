@@ -12,10 +12,11 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import NO_ROW, TRAJECTORY_FIELDS, Fields, RingStorage
-from parl_agents.data.rollout import Rollout, final_rows
+from parl_agents.data.rollout import BONUS, Rollout, final_rows
 from parl_agents.data.samplers import PrioritizedSampler, UniformSampler
 from parl_agents.data.transitions import NSteps, Scaler, SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
+from parl_agents.settings.algorithms import uses_bonus
 from parl_agents.settings.off_policy import OffPolicySettings
 
 _BYTES_IN_A_DRAW = 500_000
@@ -70,9 +71,8 @@ class ReplayBuffer:
         more: Fields | None = None,
     ) -> None:
         self.settings = settings
-        self.storage = RingStorage(
-            observation_space, action_space, settings.buffer_size, frame_stack, more or {}
-        )
+        more = (more or {}) | ({BONUS: ((), np.float32)} if uses_bonus(settings) else {})
+        self.storage = RingStorage(observation_space, action_space, settings.buffer_size, frame_stack, more)
         sampler_class = PrioritizedSampler if settings.prioritized else UniformSampler
         self.sampler = sampler_class(self.storage, settings)
         self.seek(Cursor())
@@ -182,6 +182,7 @@ class ReplayBuffer:
     def _store(self, rollout: Rollout, steps: NewSteps) -> None:
         """Write all fields of the new steps but their observations. A subclass adds its own."""
         fields = {name: getattr(rollout, name)[steps.at] for name in ("action", "reward", "terminated")}
+        fields |= {BONUS: rollout.extras[BONUS][steps.at]} if BONUS in rollout.extras else {}
         self.storage.put(steps.row, next=steps.next_row, **fields)
 
     def _store_trajectories(self, steps: NewSteps, opens: np.ndarray) -> None:

@@ -12,6 +12,8 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 
+BONUS = "bonus"
+"""The extra, and the field of a replay buffer, that holds each step's exploration bonus."""
 _TIME_MAJOR = (
     "obs",
     "first",

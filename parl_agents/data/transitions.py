@@ -10,6 +10,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import NO_ROW, RingStorage
+from parl_agents.data.rollout import BONUS
 from parl_agents.errors import InputError
 
 Scaler = Callable[[np.ndarray], np.ndarray] | None
@@ -83,6 +84,8 @@ class NSteps:
     def sum_up(self, gamma: float, scaled: Scaler) -> TransitionBatch:
         """Return transitions with the reward Σ γ^k r_k. Their `obs` and `next_obs` are row numbers."""
         rewards = scaled(self.reward) if scaled else self.reward
+        if BONUS in self._storage.arrays:
+            rewards = rewards + self._storage.get(BONUS, self.rows)
         start = last = self.rows[0]
         total, discount = np.zeros(rewards.shape[1:], np.float32), np.ones(len(start), np.float32)
         for rows, taken, reward, ended in zip(self.rows, self.taken, rewards, self.terminated, strict=True):

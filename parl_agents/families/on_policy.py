@@ -17,7 +17,7 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.families.base import Family
-from parl_agents.settings.algorithms import PPOSettings
+from parl_agents.settings.algorithms import PPOSettings, uses_bonus
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
 
@@ -63,6 +63,11 @@ class OnPolicyFamily(Family):
             super().check_actors(agent, settings)
         if not settings.data_parallel:
             return
+        if uses_bonus(agent.alg.settings):
+            raise InputError(
+                "intrinsic_reward needs one learner that sees all steps, and data_parallel has none. "
+                "Set data_parallel=false: actors can still collect."
+            )
         if settings.overlap:
             raise InputError(
                 "With data_parallel the actors do the learning, so nothing overlaps. Set overlap=false."

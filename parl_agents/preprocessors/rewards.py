@@ -11,7 +11,7 @@ from parl_agents.preprocessors.moments import CLIP, Moments
 
 RETURN, REWARD = "return", "reward"
 """The paths of the returns' `Moments` and of the rewards' `Extremes`, beside those of the observations."""
-_TYPICAL_RETURN = 3.0
+TYPICAL_RETURN = 3.0
 """The size of scaled returns. It is well above what an untrained critic gives."""
 _OCCURRENCES = 3
 """A size of reward counts as part of the task, rather than as a bad reading, once it has come this often."""
@@ -62,12 +62,12 @@ class RewardScaler:
     def __call__(self, reward: np.ndarray) -> np.ndarray:
         size = self._size()
         limit = _LIMIT * max(size, self.extremes.recurring)
-        return reward.clip(-limit, limit) / (size / _TYPICAL_RETURN)
+        return reward.clip(-limit, limit) / (size / TYPICAL_RETURN)
 
     @property
     def unit(self) -> float:
         """The number that rewards are divided by."""
-        return self._size() / _TYPICAL_RETURN
+        return self._size() / TYPICAL_RETURN
 
     def measure(
         self, reward: np.ndarray, first: np.ndarray, valid: np.ndarray

@@ -101,6 +101,25 @@ class AlgorithmSettings(Settings):
                     )
 
 
+class BonusSettings(AlgorithmSettings):
+    """The settings of the algorithms that can add an exploration bonus to their rewards."""
+
+    intrinsic_reward: Annotated[bool | Literal["counts", "episodic"] | _Function, _BY_NAME] = False
+    """Add [a bonus for new states](exploration.md): `true`, `counts`, `episodic`, or a `Bonus` class."""
+    intrinsic_coeff: Positive = 0.5
+    """At first, the discounted sum of that bonus is about this share of a typical return."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        if not self.intrinsic_reward:
+            yield "intrinsic_coeff", "without intrinsic_reward"
+
+
+def uses_bonus(settings: AlgorithmSettings) -> bool:
+    """Return whether an algorithm with these settings adds an exploration bonus to its rewards."""
+    return isinstance(settings, BonusSettings) and settings.intrinsic_reward is not False
+
+
 class OnPolicySettings(AlgorithmSettings):
     """The settings of every on-policy algorithm."""
 
@@ -134,7 +153,7 @@ class A3CSettings(A2CSettings):
     """Learning rate of the parameters under `model.critic`. Unset: `learning_rate`."""
 
 
-class _MinibatchSettings(OnPolicySettings):
+class _MinibatchSettings(OnPolicySettings, BonusSettings):
     epochs: Count = Field(1, le=10_000)
     """Passes over each rollout."""
     minibatch_size: Count | None = None

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pydantic import Field, ValidationInfo, field_validator
 
 from parl_agents import _spaces as spaces
-from parl_agents.settings.algorithms import AlgorithmSettings
+from parl_agents.settings.algorithms import AlgorithmSettings, BonusSettings
 from parl_agents.settings.base import (
     Count,
     Fraction,
@@ -108,7 +108,7 @@ class QLearningSettings(OffPolicySettings):
         return isinstance(action_space, Discrete)
 
 
-class DQNSettings(QLearningSettings):
+class DQNSettings(QLearningSettings, BonusSettings):
     """The settings of DQN."""
 
     huber_loss: bool = True

@@ -104,8 +104,8 @@ class Diagnosis:
         return f"its entropy is {latest['entropy']:.1g}" if is_low else None
 
     def _how_to_explore(self) -> str:
-        names = self._config.recipe.setting_names
-        hints = [hint for name, hint in _FOR_REWARDS.items() if name in names][:2]
+        own = dict(self._config.learner)
+        hints = [hint for name, hint in _FOR_REWARDS.items() if own.get(name, True) is not True][:2]
         return f"Check the environment's rewards. Then try {'; or '.join([*hints, 'more steps'])}."
 
 
