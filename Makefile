@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := cluster,datasets,dev,export,mlflow,plot,tune,video,wandb
+EXTRAS := cluster,datasets,dev,export,mlflow,plot,tables,tune,video,wandb
 
 .PHONY: setup pong cluster test test-quick resolve lowest lint docs
 
@@ -41,7 +41,7 @@ lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --compile-bytecode \
-		--resolution lowest-direct -r pyproject.toml --extra datasets --extra export --extra plot --extra tune --extra video
+		--resolution lowest-direct -r pyproject.toml --extra datasets --extra export --extra plot --extra tables --extra tune --extra video
 	$(LOWEST)/bin/python -m pip install --quiet -e . hypothesis mpe2 psutil pytest pytest-timeout tensorboard
 	$(LOWEST)/bin/pytest $(or $(TESTS),--ignore tests/cluster --ignore tests/compat --ignore tests/algorithms/test_parl_parity.py)
 
