@@ -343,15 +343,24 @@ class SquashedGaussian(_Bounded):
         return self._base.parameters()
 
 
-def squashed_sample(loc: Tensor, log_scale: Tensor) -> tuple[Tensor, Tensor]:
+def squash(x: Tensor, clips: bool = False) -> Tensor:
+    """Bring `x` between -1 and 1, by tanh or by clipping."""
+    return x.clip(-1.0, 1.0) if clips else x.tanh()
+
+
+def squashed_sample(loc: Tensor, log_scale: Tensor, clips: bool = False) -> tuple[Tensor, Tensor]:
     """Draw from a `SquashedGaussian` on [-1, 1], with a gradient. Return the action and its log density.
 
-    With the noise at hand, that takes a third of the operations of `log_prob`.
+    With the noise at hand, that takes a third of the operations of `log_prob`. If it `clips`, the action is
+    the Gaussian's sample within the bounds. That has no density, so the one of its tanh stands in, whose
+    entropy draws a mean back from beyond a bound.
     """
     epsilon = noise.normal(loc.shape, recording.randn)
-    action = (loc + log_scale.exp() * epsilon).tanh()
+    sample = loc + log_scale.exp() * epsilon
+    action = sample.tanh()
     log_slope = (1 + _EDGE - action.square()).log()
-    return action, (-0.5 * epsilon.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)
+    log_density = (-0.5 * epsilon.square() - _HALF_LOG_TWO_PI - log_scale - log_slope).sum(-1)
+    return squash(sample, clips) if clips else action, log_density
 
 
 class Beta(_Bounded):

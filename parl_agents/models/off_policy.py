@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import paddle
@@ -19,7 +19,12 @@ from parl_agents.models.heads import action_vectors
 from parl_agents.models.layers import MLP, linear, over_time, side_by_side
 from parl_agents.models.memory import MEMORIES
 from parl_agents.models.on_policy import DefaultModel
-from parl_agents.settings.models import ControlModelSettings, NetworkSettings, QModelSettings
+from parl_agents.settings.models import (
+    ControlModelSettings,
+    NetworkSettings,
+    QModelSettings,
+    SACModelSettings,
+)
 
 _DEFAULTS = {"hidden_sizes": [256, 256], "activation": "relu"}
 
@@ -127,7 +132,6 @@ class _ControlModel(ReplayModel):
     """An actor and its critics, which share no layer but a memory. Actions are between -1 and 1."""
 
     settings_class = ControlModelSettings
-    _outputs_per_action: ClassVar[int]
 
     def __init__(self, observation_space: Any, action_space: Any, **settings: Any) -> None:
         super().__init__()
@@ -135,9 +139,15 @@ class _ControlModel(ReplayModel):
         self.critic_only = tuple(s.critic_only)
         space, s = self._add_memory(observation_space, s, self.critic_only)
         public, _ = split_critic_only(space, self.critic_only)
-        self.actor = self._network(public, 0, self._outputs_per_action * size, 0.01, s)
-        self.critics = nn.LayerList([self._network(space, size, 1, 1.0, s) for _ in range(s.critics)])
+        self.actor, of_critics = self._actor(public, size, s)
+        self.critics = nn.LayerList(
+            [self._network(space, size, 1, 1.0, of_critics) for _ in range(s.critics)]
+        )
         self._finish(s)
+
+    def _actor(self, space: Any, size: int, s: Any) -> tuple[nn.Layer, Any]:
+        """Make the actor for actions of this size, and return it with the settings of the critics."""
+        return self._network(space, 0, size, 0.01, s), s
 
     def value(self, obs: Nest, action: Tensor) -> list[Tensor]:
         """Return each critic's value of the action, as [N, 1]."""
@@ -158,11 +168,21 @@ class _ControlModel(ReplayModel):
 class SACModel(_ControlModel):
     """The model of SAC and OAC: a Gaussian actor and its critics. Keywords are model settings."""
 
+    settings_class = SACModelSettings
     compilable = True
-    _outputs_per_action = 2
+
+    def _actor(self, space: Any, size: int, s: Any) -> tuple[nn.Layer, Any]:
+        self.clips_actions = s.cloned_actor == "gaussian"
+        if not s.cloned_actor:
+            return super()._actor(space, 2 * size, s)
+        encoder = self._encoder(space, s)
+        return nn.Sequential(("encoder", encoder), ("head", linear(encoder.width, 2 * size, 0.01))), _of_q(s)
 
     def policy(self, obs: Nest) -> tuple[Tensor, Tensor]:
-        """Return the mean and the log scale of a Gaussian, whose tanh is the action."""
+        """Return the mean and the log scale of a Gaussian.
+
+        The action is its tanh, or with `clips_actions` the nearest number between -1 and 1.
+        """
         loc, log_scale = self.actor(without_keys(obs, self.critic_only)).chunk(2, 1)
         return loc, log_scale.clip(-20.0, 2.0)
 
@@ -171,7 +191,6 @@ class TD3Model(_ControlModel):
     """The model of TD3 and DDPG: a deterministic actor and its critics. Keywords are model settings."""
 
     compilable = True
-    _outputs_per_action = 1
 
     def policy(self, obs: Nest) -> Tensor:
         """Return the action."""
@@ -191,8 +210,7 @@ class IQLModel(DefaultModel):
         super().__init__(observation_space, action_space, **settings)
         s = self.settings_class.parse(settings)
         self._action_spaces = nests.leaves(spaces.as_nest(action_space))
-        plain = s.model_copy(update={"encoder": "auto"}) if s.encoder == "attention" else s
-        self.q_encoder = self._encoder(observation_space, plain, mlp=False)
+        self.q_encoder = self._encoder(observation_space, _of_q(s), mlp=False)
         inputs = self.q_encoder.width + sum(map(spaces.width, self._action_spaces))
         self.q_heads = nn.LayerList(
             [MLP(inputs, s.hidden_sizes, s.activation, linear(s.hidden_sizes[-1], 1, 1.0)) for _ in range(2)]
@@ -207,6 +225,11 @@ class IQLModel(DefaultModel):
     def get_q_params(self) -> list[Tensor]:
         """List the parameters of the Q-networks."""
         return self.q_encoder.parameters() + self.q_heads.parameters()
+
+
+def _of_q(s: NetworkSettings) -> NetworkSettings:
+    """Return the settings of IQL's Q-networks, which see sets of entities as flat vectors."""
+    return s.model_copy(update={"encoder": "auto"}) if s.encoder == "attention" else s
 
 
 class CQLModel(BuiltIn):

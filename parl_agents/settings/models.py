@@ -111,6 +111,20 @@ class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """Number of Q-networks. Targets take their minimum."""
 
 
+class SACModelSettings(ControlModelSettings):
+    """The settings of the built-in model of SAC and OAC."""
+
+    cloned_actor: Literal["gaussian", "squashed"] | None = None
+    """Use the networks of BC and IQL, with this `distribution`. `init_from` such a run sets it."""
+
+    @field_validator("cloned_actor")
+    @classmethod
+    def _has_no_memory(cls, form: str | None, others: ValidationInfo) -> str | None:
+        if form and others.data.get("memory") != "none":
+            raise ValueError("The networks of BC and IQL have no memory. Leave out memory, or init_from")
+        return form
+
+
 class MemberModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """The settings of the built-in model of each policy under QMIX and MADDPG."""
 
@@ -130,7 +144,7 @@ OF_THE_INPUTS = [name for name in AgentSettings.model_fields if name != "scale_r
 OF_THE_FRAMES = ["frame_size", "frame_stack", "grayscale"]
 _OF_TRAINING = {"precision", "initial_log_scale", "latent_loss_coeff", "latent_kl_coeff"}
 OF_THE_NETWORK = {
-    name for kind in (ModelSettings, ControlModelSettings, QModelSettings) for name in kind.model_fields
+    name for kind in (ModelSettings, SACModelSettings, QModelSettings) for name in kind.model_fields
 } - _OF_TRAINING
 
 
@@ -141,7 +155,7 @@ def policy_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_alike(stored: Mapping[str, Any], given: Mapping[str, Any], source: str) -> None:
     """Refuse settings under which every array of `source` would still fit, and be another policy."""
-    for key in ("activation", "distribution", "observation_scale", "frame_normalization"):
+    for key in ("activation", "distribution", "cloned_actor", "observation_scale", "frame_normalization"):
         if key in stored and given.get(key, stored[key]) not in (stored[key], str(stored[key])):
             raise InputError(
                 f"Cannot use {source}: it learned with {key}={stored[key]}, and with {key}={given[key]} the "
