@@ -14,7 +14,7 @@ from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.actors.late_rewards import LateRewards
 from parl_agents.actors.runner import open_runner
-from parl_agents.data.rollout import ActionOutput, Episode, Experience, Rollout
+from parl_agents.data.rollout import COST, ActionOutput, Episode, Experience, Rollout
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import SOLO, EnvStep, Observed
 from parl_agents.preprocessors.rewards import RewardScaler
@@ -191,6 +191,8 @@ class _Record:
             valid = valid & self._present
         self._seen.append((step.observed.obs, first, step.observed.action_mask))
         extras = move.info | extras
+        if step.cost is not None:
+            extras[COST] = step.cost
         self._taken.append((move.sampled, step.reward, step.terminated, step.truncated, valid, extras))
         if step.final_obs is not None:
             self._finals.append((step.final_obs, nests.index(move.state, step.truncated), step.final_mask))

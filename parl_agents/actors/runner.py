@@ -64,6 +64,7 @@ class EnvRunner:
     _scores: np.ndarray
     _took_part: np.ndarray
     _lengths: np.ndarray
+    _costs: np.ndarray | None
 
     def __init__(self, agent: Any, envs: MultiAgentVectorEnv, count: int, **mode: bool) -> None:
         from parl_agents.agents.policy_map import PolicyMap  # It loads Paddle.
@@ -100,6 +101,8 @@ class EnvRunner:
             self._took_part[k] |= True if inputs[name].present is None else inputs[name].present
             self.observed[name], self.state[name] = step.observed, outputs[name].state
             self.first[name] = step.terminated | step.truncated | ~counted
+        if self._costs is not None:
+            self._costs += step.cost * counted[:, None]
         self._lengths += (moved := counted & _anyone(inputs.values()))
         self.steps += int(moved.sum())
         episodes = {
@@ -108,6 +111,8 @@ class EnvRunner:
         }
         if episodes:
             self._scores[:, step.over], self._took_part[:, step.over], self._lengths[step.over] = 0, False, 0
+            if self._costs is not None:
+                self._costs[step.over] = 0
         return outputs, steps, episodes
 
     def episode(self, i: int) -> Episode:
@@ -116,7 +121,9 @@ class EnvRunner:
         scores = {name: score for name, score, took_part in rows if took_part}
         if SOLO in scores:
             task = None if self.task is None else self._envs.task_names[self.task[i]]
-            return Episode(scores[SOLO], int(self._lengths[i]), task=task)
+            sums = [] if self._costs is None else self._costs[i].tolist()
+            costs = dict(zip(self._envs.cost_keys, sums, strict=True))
+            return Episode(scores[SOLO], int(self._lengths[i]), task=task, costs=costs)
         # In a zero-sum game the mean over all agents is always 0. Substitutes may play for all learners.
         counted = [
             scores[name] for name in scores if name in self._agent.policy_of or not self._agent.policy_of
@@ -129,11 +136,11 @@ class EnvRunner:
 
     def snapshot(self) -> dict[str, Any]:
         """Return what `restore` needs to go on within the open episodes."""
-        held = [self.first, self.state, self._scores.copy(), self._took_part.copy(), self._lengths.copy()]
+        sums = nests.map_leaves(np.array, (self._scores, self._took_part, self._lengths, self._costs))
         return {
             "envs": self._envs.snapshot(),
             "observed": nests.leaves(self.observed),
-            "held": nests.leaves(held),
+            "held": nests.leaves([self.first, self.state, sums]),
         }
 
     def restore(self, snapshot: dict[str, Any]) -> bool:
@@ -143,9 +150,9 @@ class EnvRunner:
             return False
         if not all(map(np.array_equal, nests.leaves(observed), snapshot["observed"])):
             return self.restore({"envs": None})
-        form = [self.first, self.state, self._scores, self._took_part, self._lengths]
+        form = [self.first, self.state, self._scores, self._took_part, self._lengths, self._costs]
         held = nests.refill(form, map(np.array, snapshot["held"]))
-        self.first, self.state, self._scores, self._took_part, self._lengths = held
+        self.first, self.state, self._scores, self._took_part, self._lengths, self._costs = held
         self.observed = observed
         return True
 
@@ -158,6 +165,7 @@ class EnvRunner:
         self.first = {name: np.ones(self._count, bool) for name in observed}
         self._scores, self._lengths = np.zeros((len(observed), self._count)), np.zeros(self._count, np.int64)
         self._took_part = np.zeros(self._scores.shape, bool)
+        self._costs = np.zeros((self._count, len(self._envs.cost_keys))) if self._envs.cost_keys else None
 
 
 def _anyone(inputs: Iterable[PolicyInput]) -> Any:

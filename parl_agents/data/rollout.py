@@ -14,6 +14,8 @@ from parl_agents._nests import Nest
 
 BONUS = "bonus"
 """The extra, and the field of a replay buffer, that holds each step's exploration bonus."""
+COST = "cost"
+"""The extra, and the field of a replay buffer, that holds each step's cost for each key of `cost_limits`."""
 _TIME_MAJOR = (
     "obs",
     "first",
@@ -144,6 +146,8 @@ class Episode:
     """In self-play, the number of the earlier policy that it was played against throughout."""
     task: str | None = None
     """The name of its task, if there are several."""
+    costs: Mapping[str, float] = field(default_factory=dict)
+    """The sum over its steps for each key of `cost_limits`."""
 
 
 class Trial(NamedTuple):

@@ -55,6 +55,7 @@ class Environment(EnvironmentSpec):
                 maker, lambda one: Environment(one, self.warn, critic_only, trained, **settings)
             )
             tasks.describe(self)
+            self._check_limits()
             return
         self.is_instance = isinstance(maker, lookup.Instance)
         size = {"num_envs": 2} if lookup.needs_size(maker, parsed) else {}
@@ -63,6 +64,14 @@ class Environment(EnvironmentSpec):
             self._adapter = _adapter_class(made)(self, maker)
             self._adapter.examine(made)
             self.name = lookup.import_name(env) or _own_name(env, made)
+        self._check_limits()
+
+    def _check_limits(self) -> None:
+        if self.settings.cost_limits and (self.agents or self.tasks):
+            raise InputError(
+                "cost_limits is for one agent in one task, and this environment has several "
+                f"{'tasks' if self.tasks else 'agents'}. Leave it out, and put the costs into the rewards."
+            )
 
     @property
     def is_stock_atari(self) -> bool:

@@ -72,11 +72,15 @@ class EnvStep(NamedTuple):
     """With goals, these are the true last observations of the terminated environments, if there are any."""
     infos: Sequence[Mapping[str, Any]] = ()
     """With goals, this is each environment's `info` of this step, not of the reset after it."""
+    cost: np.ndarray | None = None
+    """With `cost_limits`, the cost for each of its keys, as [B, keys]."""
 
 
 class MultiAgentVectorEnv(abc.ABC):
     """B parallel environments that reset in the step in which they end. Results are dicts by agent."""
 
+    cost_keys: Sequence[str] = ()
+    """The keys of `cost_limits`, in the order of a step's `cost`."""
     task_names: Sequence[str] = ()
     task: Any = None
     """With several tasks, each environment's index into `task_names`, [B]."""
@@ -166,13 +170,15 @@ class AgentReader:
 class StepBuilder:
     """Collects one agent's step in `count` parallel environments, and builds its `EnvStep`.
 
-    The caller writes `reward`, and reports the ends of episodes in the order of the environments. It may
-    also write `terminated` itself, unless `has_goals` asks for terminal observations and `infos`.
+    The caller writes `reward` and any `cost`, and reports the ends of episodes in the order of the
+    environments. It may also write `terminated` itself, unless `has_goals` asks for terminal observations
+    and `infos`.
     """
 
     def __init__(self, reader: AgentReader, count: int, has_goals: bool = False) -> None:
         self._reader, self._has_goals = reader, has_goals
         self.reward = np.zeros(count)
+        self.cost: np.ndarray | None = None
         self.terminated, self.truncated = np.zeros(count, bool), np.zeros(count, bool)
         self.infos: list[Mapping[str, Any]] = [{}] * count if has_goals else []
         self._terminal_obs: list[Nest] = []
@@ -204,7 +210,7 @@ class StepBuilder:
         final = self._reader.batch(self._final_rows) if self._final_rows else self._final
         terminal = self._reader.observations.batch(self._terminal_obs) if self._terminal_obs else None
         flags = self.terminated, self.truncated, over
-        return EnvStep(observed, self.reward, *flags, *final, metrics, terminal, self.infos or ())
+        return EnvStep(observed, self.reward, *flags, *final, metrics, terminal, self.infos or (), self.cost)
 
 
 class Masks:
@@ -360,7 +366,7 @@ class Metrics:
             self._number(info, key)
 
     def _number(self, info: Mapping[Any, Any], key: str) -> float | None:
-        if (value := _find(info, key)) is None:
+        if (value := find(info, key)) is None:
             return None
         try:
             number = np.asarray(value).item()
@@ -378,8 +384,9 @@ class Metrics:
         )
 
 
-def _find(info: Any, key: str) -> Any:
+def find(info: Any, key: str) -> Any:
+    """Return the value of a key of `info`, or None. `a/b` is a key of a nested dict."""
     if key in info:
         return info[key]
     outer, _, rest = key.partition("/")
-    return _find(info[outer], rest) if rest and isinstance(info.get(outer), Mapping) else None
+    return find(info[outer], rest) if rest and isinstance(info.get(outer), Mapping) else None

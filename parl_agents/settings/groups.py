@@ -161,6 +161,8 @@ class EnvSettings(Settings):
     """The keys of a Dict observation to use. Unset: all of them."""
     log_info: list[str] = Field(default_factory=list)
     """Keys of an episode's last `info`, logged as `info/KEY`. `is_success` always gives `success_rate`."""
+    cost_limits: dict[str, Number] = Field(default_factory=dict)
+    """PPO and SAC: for each key of `info`, [a limit](limits.md) on the mean of its sum over an episode."""
     clip_rewards: bool = False
     """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
     stagger_episodes: bool = False
@@ -190,6 +192,14 @@ class EnvSettings(Settings):
     @classmethod
     def _in_any_spelling(cls, mode: Any) -> Any:
         return mode if mode is None else autoreset_name(mode)
+
+    @field_validator("cost_limits", mode="before")
+    @classmethod
+    def _in_one_order(cls, limits: Any) -> Any:
+        """Sort the keys, as costs are stored by their place. None stands for no limits."""
+        if limits is not None and not isinstance(limits, Mapping):
+            raise ValueError("Input should give a limit for each key of info, such as {fuel: 25}")
+        return {key: limits[key] for key in sorted(limits or (), key=str)}
 
     @field_validator("env_kwargs", "eval_env_kwargs")
     @classmethod

@@ -129,7 +129,7 @@ def resolve_vectorize(maker: Any, s: EnvSettings, as_trained: bool) -> EnvSettin
 def _vector_arguments(maker: Any, settings: EnvSettings) -> dict[str, Any] | None:
     """Return the arguments for `AtariVector`, or None if it cannot play this game."""
     # It gives no last info: at an episode's end, its info is already of the next.
-    if not is_stock(maker, settings) or maker.max_episode_steps or settings.log_info:
+    if not is_stock(maker, settings) or maker.max_episode_steps or settings.log_info or settings.cost_limits:
         return None
     game = maker.kwargs | settings.env_kwargs
     limit = game.get("max_num_frames_per_episode") or 0

@@ -16,7 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.envs import calls, lookup, vector
+from parl_agents.envs import calls, costs, lookup, vector
 from parl_agents.envs.adapters.single import GymnasiumAdapter
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.envs.vector import MASK_METHOD, EnvStep, Masks, Observed, StepBuilder, VectorEnv
@@ -124,6 +124,7 @@ class NativeVector(VectorEnv):
         self._final_masks = Masks(env.single_action_space)
         self._ask = _mask_method(env) if spaces.options(env.single_action_space) else None
         self._metrics = vector.Metrics(spec.settings.log_info, spec.warn)
+        self.cost_keys = list(spec.settings.cost_limits)
 
     def reset(self) -> Observed:
         self._restart(self.seed)
@@ -156,6 +157,8 @@ class NativeVector(VectorEnv):
             else:
                 mask = self._final_masks.copy(vector.mask_in(info), is_final=True)
                 step.truncate(k, (self._observations.copy(obs), mask))
+        if self.cost_keys:
+            step.cost = self._costs(counted)[self._rows]
         if self._has_goals:
             step.infos = [self.last[i][1] if over[i] else self.info_of(i) for i in self._rows.tolist()]
 
@@ -177,6 +180,14 @@ class NativeVector(VectorEnv):
 
     def close(self) -> None:
         self.env.close()
+
+    def _costs(self, counted: np.ndarray) -> np.ndarray:
+        """Return the step's costs [B, keys]. After a reset in the same step, they are in the final info."""
+        found = costs.of_batch(self.info, self.cost_keys, counted)
+        for i, (_, info) in self.last.items():
+            for key, cost in costs.reported(info, self.cost_keys).items():
+                found[i, self.cost_keys.index(key)] = cost
+        return found
 
     def _pad(self, actions: Nest, active: np.ndarray | None) -> tuple[Nest, np.ndarray]:
         """Extend the actions and `active` of the reported environments to the whole batch."""

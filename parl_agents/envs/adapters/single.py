@@ -13,7 +13,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
-from parl_agents.envs import calls, vector
+from parl_agents.envs import calls, costs, vector
 from parl_agents.envs.adapters import Adapter, SerialVector
 from parl_agents.envs.observations import Selected, Selection
 from parl_agents.envs.spec import EnvironmentSpec
@@ -104,7 +104,7 @@ class GymnasiumVector(SerialVector, VectorEnv):
         first = self._envs[0]
         self._reader = AgentReader(first.observation_space, first.action_space)
         self._asks_masks, self._has_goals = spec.asks_masks, spaces.has_goals(first.observation_space)
-        self._logs = list(map(_ActionLog, self._envs))
+        self._logs, self.cost_keys = list(map(_ActionLog, self._envs)), list(spec.settings.cost_limits)
 
     def reset(self) -> Observed:
         self._rows = [self._read(i, *self._logs[i].reset(seed)) for i, seed in enumerate(self._seeds)]
@@ -113,8 +113,11 @@ class GymnasiumVector(SerialVector, VectorEnv):
 
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         step, metrics = StepBuilder(self._reader, len(self._envs), self._has_goals), {}
+        step.cost = cost = np.zeros((len(self._envs), len(self.cost_keys))) if self.cost_keys else None
         for i in self._indices(active):
             obs, step.reward[i], terminated, truncated, info = self._logs[i].step(nests.index(actions, i))
+            if cost is not None:
+                cost[i] = costs.of_step(info, self.cost_keys)
             if self._has_goals:
                 step.infos[i] = dict(info)
             if terminated or LIFE_LOST in info:
@@ -192,14 +195,14 @@ class _ActionLog:
 
 
 class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Repeats each action, adds up its rewards, and preprocesses images if the settings ask.
+    """Repeats each action, adds up its rewards and costs, and preprocesses images if the settings ask.
 
     With `pool`, an image is the maximum of the last two frames.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], settings: EnvSettings, pool: bool = False) -> None:
         super().__init__(env)
-        self._skip, self._pool = settings.frame_skip or 1, pool
+        self._skip, self._pool, self._cost_keys = settings.frame_skip or 1, pool, list(settings.cost_limits)
         self._frames = preprocessor(settings) if changes_images(settings) else None
         self.observation_space = preprocessed_space(env.observation_space, settings)
 
@@ -210,12 +213,16 @@ class FrameWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self._frames.reset(obs) if self._frames else obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total = 0.0
+        total, spent = 0.0, dict[str, float]()
         obs: Any = None
         for _ in range(self._skip):
             previous = obs if self._pool else None
             obs, reward, terminated, truncated, info = calls.step(self.env.step, action)
             total += reward
+            if self._cost_keys:
+                for key, cost in costs.reported(info, self._cost_keys).items():
+                    spent[key] = spent.get(key, 0.0) + cost
+                info = {**info, **spent}
             if terminated or truncated:
                 break
         return self._frames.step(obs, previous) if self._frames else obs, total, terminated, truncated, info

@@ -138,7 +138,7 @@ class TaskVector(VectorEnv):
         results = nests.concatenate([(one.reward, one.terminated, one.truncated, one.over) for one in steps])
         finals = [(one.final_obs, one.final_mask) for one in steps if one.final_obs is not None]
         final = nests.concatenate(finals) if finals else (None, None)
-        return EnvStep._make((self._joined(one.observed for one in steps), *results, *final, info, None, ()))
+        return EnvStep(self._joined(one.observed for one in steps), *results, *final)._replace(info=info)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return list(itertools.chain(*(part.call(name, *args, **kwargs) for _, part in self._parts)))
