@@ -14,6 +14,8 @@ from parl_agents.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from parl_agents.core.bases import Agent, Algorithm, Model
+    from parl_agents.tools.compare import compare
+    from parl_agents.tools.estimate import estimate
     from parl_agents.tools.plot import draw_attention
     from parl_agents.tools.record import record
     from parl_agents.training.api import make_env, resume, train
@@ -26,7 +28,9 @@ __all__ = [
     "InputError",
     "Model",
     "TrainingError",
+    "compare",
     "draw_attention",
+    "estimate",
     "evaluate",
     "load",
     "make_env",
@@ -36,7 +40,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "compare": "tools.compare",
     "draw_attention": "tools.plot",
+    "estimate": "tools.estimate",
     "record": "tools.record",
     "Agent": "core.bases",
     "Algorithm": "core.bases",

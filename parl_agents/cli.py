@@ -33,6 +33,7 @@ _SETTING_FLAGS = {
 _NO_SETTINGS = {"out", "quiet", "callback", "trust"}
 """These are arguments of `train`, but no settings."""
 _NAMING_FLAGS = ("algorithm", "env", "model", "init_from", "dataset")
+_POLICY = "a run's DIR, module:function, or random"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -281,7 +282,7 @@ def _add_new_run(parser: argparse.ArgumentParser, *flags: str) -> None:
     _add_task(parser)
     _add_settings(parser, *flags)
     _add_trust(parser)
-    parser.add_argument("--dataset", metavar="PATH", help="stored steps: Minari, .npz or HDF5")
+    parser.add_argument("--dataset", metavar="PATH", help="stored steps: CSV, Parquet, Minari, .npz or HDF5")
     parser.add_argument(
         "--model", metavar="MODULE:NAME", help="a factory (observation_space, action_space) -> Model"
     )
@@ -327,11 +328,33 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
 
         return command(name, call, description)
 
-    evaluate = tool("eval", "play whole episodes with a trained agent")
+    evaluate = tool("eval", "play whole episodes with a run, a function or random actions")
+    _add_policy(evaluate)
     _add_playing(evaluate, episodes=10)
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    compare = tool("compare", "play several policies on the same episodes, and give their differences")
+    compare.set_defaults(action="command")
+    compare.add_argument("policies", metavar="[NAME=]POLICY", nargs="+", help=_POLICY)
+    compare.add_argument("--env", metavar="ENV", help="default: the runs'")
+    compare.add_argument("--out", metavar="FILE", help="a plot: .png, .svg or .pdf")
+    _add_loading(compare)
+    _add_playing(compare, episodes=50)
+
+    estimate = tool("estimate", "estimate a policy's value from logs, without a simulator")
+    estimate.set_defaults(action="command")
+    estimate.add_argument("policy", metavar="POLICY", help=_POLICY)
+    estimate.add_argument("dataset", metavar="DATASET", nargs="?", help="the logs (default: the run's)")
+    estimate.add_argument("--dataset", dest="dataset_flag", metavar="PATH", help="the same")
+    estimate.add_argument("--gamma", metavar="G", help="the discount (default: the run's, or 0.99)")
+    estimate.add_argument("--horizon", metavar="N", help="count only the first N steps")
+    estimate.add_argument("--config", metavar="FILE", help="for columns, the spaces, dataset and gamma")
+    _add_loading(estimate)
+    _add_acting(estimate, "columns.ROLE, observation_space or action_space")
+    for printing in (evaluate, compare, estimate):
+        printing.add_argument("--json", action="store_true", help="print one JSON object")
 
     video = tool("video", "record a trained agent")
+    _add_checkpoint(video)
     _add_playing(video, episodes=1)
     video.add_argument("--out", metavar="FILE", required=True, help=".mp4 or .gif")
     video.add_argument("--seconds", metavar="S", default=120, help="the longest that it gets (default: 120)")
@@ -343,12 +366,9 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
 
     record = tool("record", "write a Minari dataset from a run, a function or random play")
     record.set_defaults(action="command")
-    record.add_argument("policy", metavar="POLICY", help="a run's DIR, module:function, or random")
-    record.add_argument("env", metavar="ENV", nargs="?", help="default: the run's")
-    _add_trust(record)
+    _add_policy(record)
     record.add_argument("--steps", metavar="N", required=True)
     record.add_argument("--out", metavar="DIR", required=True)
-    record.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
     _add_acting(record)
 
     plot = tool("plot", "draw learning curves, with seeds grouped")
@@ -387,7 +407,6 @@ def _add_tools(command: Callable[[str, Any, str], argparse.ArgumentParser]) -> N
 
 
 def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
-    _add_checkpoint(parser)
     parser.add_argument("--episodes", metavar="N", default=episodes, help=f"default: {episodes}")
     _add_acting(parser)
     parser.add_argument(
@@ -397,20 +416,28 @@ def _add_playing(parser: argparse.ArgumentParser, episodes: int) -> None:
     )
 
 
-def _add_acting(parser: argparse.ArgumentParser) -> None:
+def _add_acting(
+    parser: argparse.ArgumentParser, keys: str = "a setting of the environment, such as env_kwargs.split=test"
+) -> None:
     parser.add_argument("--seed", metavar="S", default=0, help="default: 0")
     parser.add_argument("--stochastic", action="store_true", help="sample actions, rather than act greedily")
     parser.add_argument(
-        "--set",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="a setting of the environment, such as env_kwargs.split=test; may be repeated",
+        "--set", metavar="KEY=VALUE", action="append", default=[], help=f"{keys}; may be repeated"
     )
 
 
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="the run folder")
+    _add_loading(parser)
+
+
+def _add_policy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("policy", metavar="POLICY", help=_POLICY)
+    parser.add_argument("env", metavar="ENV", nargs="?", help="default: the run's")
+    _add_loading(parser)
+
+
+def _add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="the best checkpoint, not the latest")
     _add_trust(parser)
 

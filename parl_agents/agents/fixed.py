@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import paddle
+from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.core.weights import Weights
+from parl_agents.data.columns import is_inside
 from parl_agents.data.rollout import ActionOutput, PolicyInput
 from parl_agents.envs import observations
 from parl_agents.errors import InputError
@@ -68,43 +70,73 @@ class Inactive(Fixed):
 
 
 class Random(Fixed):
-    """Takes any action that is allowed, each as likely as another."""
+    """Takes any action that is allowed, each as likely as another.
+
+    With a `seed` it has a random stream of its own. Otherwise it follows NumPy's global one.
+    """
+
+    def __init__(self, action_space: Any, own: Callable[[Nest], Nest], seed: int | None = None) -> None:
+        super().__init__(action_space, own)
+        self._generator = None if seed is None else np.random.default_rng(seed)
 
     def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         mask = actions.allowed(self._action_space, given.obs, given.action_mask)
-        self._action_space.seed(seed := np.random.randint(2**31))
-        return actions.at_random(self._action_space, mask, np.random.default_rng([seed, 1])), ()
+        if (generator := self._generator) is None:
+            self._action_space.seed(seed := np.random.randint(2**31))
+            generator = np.random.default_rng([seed, 1])
+        return actions.at_random(self._action_space, mask, generator), ()
 
 
 class Scripted(Fixed):
-    """Calls a function that maps one observation and its action mask to one action."""
+    """Calls a function that maps one observation and its action mask to one action, and checks that."""
 
     def __init__(
         self, action_space: Any, own: Callable[[Nest], Nest], script: Callable[[Nest, Any], Nest]
     ) -> None:
         super().__init__(action_space, own)
-        self._script = script
+        self._script, self._casts = script, nests.map_leaves(_cast_to, spaces.as_nest(action_space))
 
     def _select_action(self, given: PolicyInput, greedy: bool) -> tuple[Nest, Nest]:
         space, batch = self._action_space, len(given.first)
         chosen, mask = spaces.blank(space, batch), actions.allowed(space, given.obs, given.action_mask)
         for i in range(batch) if given.present is None else np.flatnonzero(given.present):
-            action = self._script(nests.index(given.obs, i), mask[i])
+            action = self._script(nests.index(given.obs, i), mask[i].copy())
             try:
-                nests.map_leaves(lambda rows, part, i=i: rows.__setitem__(i, part), chosen, action)
-                kept = nests.index(chosen, i)  # A choice would lose a fraction.
-                fits = space.contains(kept) and all(nests.leaves(nests.map_leaves(np.allclose, kept, action)))
+                nests.map_leaves(
+                    lambda rows, cast, part, i=i: rows.__setitem__(i, cast(part)), chosen, self._casts, action
+                )
             except (KeyError, IndexError, TypeError, ValueError):
-                fits = False
-            if not fits or action is None:
-                raise InputError(f"A scripted agent chose {action!r}, which is not in {space}.")
+                raise InputError(
+                    f"The function chose {action!r}, which is not in {space}. Let it return one action of "
+                    "that space, clipped to any bounds."
+                ) from None
         asked = slice(None) if given.present is None else given.present
         if not _are_allowed(space, chosen, mask)[asked].all():
             raise InputError(
-                "A scripted agent chose an action that its mask forbids. Give its function a parameter "
-                "action_mask, and let it choose among the actions that this allows."
+                "The function chose an action that its mask forbids. Give it a parameter action_mask, and "
+                "let it choose among the actions that this allows."
             )
         return chosen, ()
+
+
+def _cast_to(space: Any) -> Callable[[Any], np.ndarray]:
+    """Return a function that gives a value the shape and dtype of a simple space, or raises `ValueError`.
+
+    It clips a value that is a little outside the bounds. One number stands for all entries.
+    """
+    is_near = is_inside(space)
+
+    def cast(value: Any) -> np.ndarray:
+        given = np.asarray(value)
+        given = given.reshape(space.shape) if given.ndim else np.broadcast_to(given, space.shape)
+        if not (is_near(given) & np.isfinite(given)).all():
+            raise ValueError
+        given = given.clip(space.low, space.high) if isinstance(space, Box) else given
+        if space.dtype.kind != "f" and (given % 1).any():
+            raise ValueError
+        return given.astype(space.dtype)
+
+    return cast
 
 
 def _are_allowed(space: Any, action: Nest, mask: np.ndarray) -> np.ndarray:

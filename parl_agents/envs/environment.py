@@ -117,18 +117,21 @@ class Environment(EnvironmentSpec):
         return self._adapter.vector_of(make, seeds, step_limit)
 
     @contextlib.contextmanager
-    def kept_open(self, count: int) -> Iterator[Environment]:
+    def kept_open(self, count: int, seeds: Sequence[int] = ()) -> Iterator[Environment]:
         """Yield this environment such that all its vectors, of size up to `count`, are one that stays open.
 
         A vector environment may ignore the seed of `reset`, as EnvPool's do. Each new one would then play
-        the same episodes.
+        the same episodes. With the `seeds` of the coming episodes, a single environment stays open too, and
+        plays them in turn. An Atari game obeys its seed, and is left as it is.
         """
-        if self.is_instance or not self.is_vector:
+        if self.is_instance or not (self.is_vector or (seeds and "atari" not in self.kinds)):
             yield self
             return
         with contextlib.closing(self._adapter.make_bare(count)) as env:
             settings: dict[str, Any] = self.settings.model_dump() | {"env_kwargs": {}, "wrappers": []}
-            yield Environment(env, self.warn, self.critic_only, self.trained, **settings)
+            yield Environment(
+                lookup.Instance(env, seeds), self.warn, self.critic_only, self.trained, **settings
+            )
 
     def check_duplicate(self, user: str) -> None:
         if self.tasks:

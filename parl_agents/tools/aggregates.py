@@ -2,6 +2,8 @@
 
 A resample is a row of weights, which say how often each run was drawn. So each statistic is a weighted one,
 and is computed for all resamples at once. Every task has the same weight, however many runs it has.
+
+Means over episodes get Student's interval instead, since the bootstrap's is too narrow for a few of them.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ Scores = Sequence[np.ndarray]
 
 
 class Estimate(NamedTuple):
-    """A statistic and its 95% percentile interval, whose ends are NaN if no task has a second run."""
+    """A statistic and its 95% interval, whose ends are NaN without a second run or episode."""
 
     value: Any
     low: Any
@@ -56,6 +58,26 @@ def interquartile(runs: np.ndarray) -> Estimate:
     """Return the interquartile mean over the first axis, which holds the runs of one task."""
     [weights] = _resample([runs], _CURVE_RESAMPLES)
     return _estimate(_interquartile_mean(runs.T, weights), [runs])
+
+
+def mean(values: np.ndarray, others: np.ndarray | None = None) -> Estimate:
+    """Return the mean with Student's interval, or less that of independent `others`, with Welch's."""
+    samples = [values] if others is None else [values, -others]
+    value, sizes = sum(float(one.mean()) for one in samples), np.array(list(map(len, samples)))
+    if sizes.min() < 2:
+        return Estimate(value, np.nan, np.nan)
+    variances = np.array([one.var(ddof=1) for one in samples]) / sizes
+    if not (total := variances.sum()):
+        return Estimate(value, value, value)
+    half = _student_quantile(1 / np.sum((variances / total) ** 2 / (sizes - 1))) * float(np.sqrt(total))
+    return Estimate(value, value - half, value + half)
+
+
+def _student_quantile(freedom: float) -> float:
+    """Return the 97.5% quantile. With t = √freedom · tan θ, the density of θ is cos θ ^ (freedom - 1)."""
+    edges = np.linspace(0, min(np.pi / 2, 10 / np.sqrt(freedom)), 2001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
 
 
 def _resample(scores: Scores, count: int, seed: int = 0) -> list[np.ndarray]:

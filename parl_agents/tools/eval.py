@@ -16,37 +16,41 @@ from parl_agents.training.evaluation import Evaluation, Evaluator, format_return
 from parl_agents.training.trained import open_evaluator
 
 
-def eval(dir: str, episodes: Any, seed: Any, stochastic: bool, json: bool, **flags: Any) -> None:
-    """Evaluate the run in `dir`, and print the result. The arguments are the command's flags."""
+def eval(policy: str, env: str | None, episodes: Any, seed: Any, json: bool, **flags: Any) -> None:
+    """Evaluate a run, a function or random play, and print the result. The arguments are the flags."""
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
-    with evaluator_from_flags(dir, **flags) as evaluator:
-        result = evaluator.evaluate(s.episodes, s.seed, greedy=not stochastic)
+    with evaluator_from_flags(policy, env=env, seed=s.seed, **flags) as evaluator:
+        result = evaluator.evaluate(s.episodes, s.seed, greedy=not flags["stochastic"])
     print(_as_json(result) if json else _as_text(result))
 
 
-def evaluator_from_flags(
-    dir: str, best: bool, opponent: str | None, set: Sequence[str], trust: bool = False
-) -> contextlib.AbstractContextManager[Evaluator]:
+def evaluator_from_flags(policy: str, **flags: Any) -> contextlib.AbstractContextManager[Evaluator]:
     """Open the evaluator that the flags of `eval` or `video` describe."""
+    return open_evaluator(policy, **keywords(**flags))
+
+
+def keywords(set: Sequence[str], env: str | None = None, **flags: Any) -> dict[str, Any]:
+    """Return the flags of a command that plays, with those of `--set`, as keywords of `evaluate`."""
     settings = config_file.with_assignments({}, set)
-    if flags := sorted(settings.keys() & {"best", "opponent", "episodes", "seed", "stochastic", "trust"}):
-        raise InputError(f"{flags[0]} is no setting. Use --{flags[0]}.")
-    return open_evaluator(dir, best=best, opponent=opponent, trust=trust, **settings)
+    if odd := sorted(settings.keys() & {"best", "opponent", "episodes", "seed", "stochastic", "trust"}):
+        raise InputError(f"{odd[0]} is no setting. Use --{odd[0]}.")
+    return settings | flags | ({} if env is None else {"env": env})
 
 
 def _as_json(result: Evaluation) -> str:
-    return json.dumps(_fields(result))
+    return json.dumps(json_fields(result))
 
 
-def _fields(result: Evaluation) -> dict[str, Any]:
+def json_fields(result: Evaluation) -> dict[str, Any]:
+    """Return what `--json` prints of an evaluation."""
     fields = {name: getattr(result, name) for name in ("mean_return", "std_return", "returns", "lengths")}
-    for name in ("agent_returns", "success_rate", "outcomes", "win_rate"):
+    for name in ("agent_returns", "success_rate", "outcomes", "win_rate", "costs"):
         if (value := getattr(result, name)) not in (None, [], {}):
             fields[name] = value
     for key, values in result.info.items():
         fields.setdefault("info", {})[key] = [None if math.isnan(one) else one for one in values]
     if result.tasks:
-        fields["tasks"] = {name: _fields(one) for name, one in result.tasks.items()}
+        fields["tasks"] = {name: json_fields(one) for name, one in result.tasks.items()}
     return fields
 
 
@@ -62,6 +66,7 @@ def _as_text(result: Evaluation) -> str:
             lines.append(f"{agent}: took no part")
     if result.success_rate is not None:
         lines.append(f"success rate: {result.success_rate:.1%}")
+    lines += [f"cost/{key}: {statistics.fmean(sums):.6g}" for key, sums in result.costs.items()]
     lines += [f"info/{key}: {value:.6g}" for key, value in result.mean_info.items()]
     lines += [f"{name}: {_as_text(one)}".replace("\n", "\n  ") for name, one in result.tasks.items()]
     return "\n  ".join(lines)

@@ -1,4 +1,4 @@
-"""The figures of a report. A method has the same colour in all of them."""
+"""The figures of `report` and `compare`. A method or a policy has the same colour throughout."""
 
 from __future__ import annotations
 
@@ -97,6 +97,28 @@ def draw_profiles(
             axes.set_ylabel("share of runs with a score above τ")
             axes.grid()
         _add_legend(page, lines)
+
+
+def draw_policies(
+    path: Path,
+    title: str,
+    means: Mapping[str, Mapping[str, Estimate]],
+    differences: Mapping[str, Mapping[tuple[str, str], Estimate]],
+) -> None:
+    """Draw a row for each metric, with the policies' means on the left and their differences on the right."""
+    colours = {name: f"C{k % 10}" for k, name in enumerate(next(iter(means.values())))}
+    pairs = {metric: list(found.items())[:_MOST_PAIRS] for metric, found in differences.items()}
+    gaps = {metric: {f"{x} - {y}": one for (x, y), one in found} for metric, found in pairs.items()}
+    heights = [0.7 + max(_rows_height(list(means[one])), _rows_height(list(gaps[one]))) for one in means]
+    with figure([path], 10, 0.4 + sum(heights), _DPI) as page:
+        page.suptitle(title, size=10)
+        panels = page.subplots(len(means), 2, squeeze=False, height_ratios=heights)
+        for (left, right), metric in zip(panels, means, strict=True):
+            _draw_intervals(left, means[metric], [colours[name] for name in means[metric]])
+            _draw_intervals(right, gaps[metric], ["dimgrey"] * len(gaps[metric]))
+            right.axvline(0, color="black", linestyle=":")
+            left.set_xlabel(_wrapped(metric))
+            right.set_xlabel(_wrapped(f"difference in {metric}"))
 
 
 def _draw_intervals(axes: Any, rows: Mapping[str, Estimate], colours: Sequence[str]) -> None:

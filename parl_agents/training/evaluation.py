@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
 import statistics
@@ -20,12 +21,10 @@ from parl_agents._nests import Nest
 from parl_agents._runtime import cores, seed_everything, streams_preserved
 from parl_agents.actors.runner import open_runner
 from parl_agents.config.policy_mapping import with_mask
-from parl_agents.data.columns import is_inside
-from parl_agents.data.rollout import ActionOutput, Episode, PolicyInput
+from parl_agents.data.rollout import ActionOutput, Episode
 from parl_agents.envs.environment import Environment, Stream, env_seeds
-from parl_agents.envs.vector import SOLO, SUCCESS, EnvStep
+from parl_agents.envs.vector import SOLO, SUCCESS, EnvStep, Observed
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.preprocessors import actions
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -40,10 +39,15 @@ A longer time limit that the environment declares takes its place.
 
 
 class Played(NamedTuple):
-    """One step of `play`: each agent's `EnvStep`, and by environment the episodes that ended in it."""
+    """One step of `play`."""
 
     steps: dict[str, EnvStep]
     episodes: dict[int, Episode]
+    """Maps each environment whose episode has ended in this step to that episode."""
+    outputs: dict[str, ActionOutput]
+    """What each agent did."""
+    seen: dict[str, Observed]
+    """What each agent saw before it acted."""
 
 
 def play(
@@ -63,89 +67,78 @@ def play(
         options: Keywords of `open_runner`, such as `greedy`, `opponents` or `make`.
     """
     with contextlib.closing(open_runner(agent, environment, seeds, cores(), **options)) as runner:
-        yield Played({}, {})
+        yield Played({}, {}, {}, {})
+        is_new = True
         active = None if most_steps is None else np.ones(len(seeds), bool)
         for count in itertools.count(1):
-            _, steps, episodes = runner.step(active)
+            if is_new and isinstance(agent, StandIn):
+                agent.begin_episode()
+            seen = dict(runner.observed)
+            outputs, steps, episodes = runner.step(active)
+            is_new = bool(episodes)
             if active is not None:
                 active[list(episodes)] = False
                 if count == most_steps:
                     episodes |= {i: runner.episode(i) for i in np.flatnonzero(active).tolist()}
                     active[:] = False
-            yield Played(steps, episodes)
+            yield Played(steps, episodes, outputs, seen)
             if active is not None and not active.any():
                 return
 
 
 class StandIn:
-    """Takes an agent's place in `play`, with a rule for each of the environment's agents and no network.
+    """Takes an agent's place in `play`, with a fixed agent for each of the environment's and no network.
 
-    `choose(action_space, obs, action_mask)` returns a batch of actions.
+    A function may have state, so a stand-in plays in one parallel environment.
+
+    Args:
+        make: It makes the fixed agent for an agent's name and action space.
+        begin_episode: `play` calls it before the first action of each episode.
     """
 
-    def __init__(self, environment: Environment, choose: Callable[[Any, Nest, np.ndarray], Nest]) -> None:
+    def __init__(
+        self,
+        environment: Environment,
+        make: Callable[[str, Any], Any],
+        begin_episode: Callable[[], Any] = lambda: None,
+    ) -> None:
         by_agent = environment.action_space.spaces if environment.agents else {SOLO: environment.action_space}
-        self.fixed = {name: _Rule(space, choose) for name, space in by_agent.items()}
+        with streams_preserved():  # A fixed agent makes a layer, which draws its first weights.
+            self.fixed = {name: make(name, space) for name, space in by_agent.items()}
         self.policies: dict[str, Any] = {}
         self.policy_of: dict[str, str] = {}
+        self.begin_episode = begin_episode
 
     @staticmethod
     def random(environment: Environment, seed: int) -> StandIn:
         """Return a player that draws uniformly among the actions that the mask allows."""
-        generator = np.random.default_rng(seed)
-        environment.action_space.seed(seed)
-        return StandIn(environment, lambda space, obs, mask: actions.at_random(space, mask, generator))
+        from parl_agents.agents.fixed import Random  # It loads Paddle.
+
+        seeds = itertools.count(seed, 1 << 64)  # One for each agent.
+
+        def make(name: str, space: Any) -> Fixed:
+            own_seed = next(seeds)
+            (own := copy.deepcopy(space)).seed(own_seed)
+            return Random(own, _itself, own_seed)
+
+        return StandIn(environment, make)
 
     @staticmethod
     def of_function(environment: Environment, function: Callable[..., Nest]) -> StandIn:
-        """Return a player for a lone agent that asks `function(obs)`, or `function(obs, action_mask)`."""
-        ask = with_mask(function)
-        casts = nests.map_leaves(_cast_to, spaces.as_nest(environment.action_space))
+        """Return a player that asks `function(obs)` or `function(obs, action_mask)` for each agent.
 
-        def as_element(space: Any, action: Any) -> Nest:
-            try:
-                return nests.map_leaves(lambda cast, given: cast(given), casts, action)
-            except (KeyError, IndexError, TypeError, ValueError):
-                raise InputError(f"The function chose {action!r}, which is not in {space}.") from None
+        If the function has a method `reset`, that is called as each episode begins.
+        """
+        from parl_agents.agents.fixed import Scripted  # It loads Paddle.
 
-        def choose(space: Any, obs: Nest, masks: np.ndarray) -> Nest:
-            chosen = (ask(nests.index(obs, i), mask) for i, mask in enumerate(masks))
-            return nests.stack([as_element(space, action) for action in chosen])
-
-        return StandIn(environment, choose)
+        if isinstance(function, type):
+            raise InputError(f"{function.__name__} is a class. Pass an instance of it, or a function.")
+        ask, reset = with_mask(function), getattr(function, "reset", lambda: None)
+        return StandIn(environment, lambda _, space: Scripted(space, _itself, ask), reset)
 
 
-class _Rule(NamedTuple):
-    """Acts for one agent, as a `Fixed` policy does."""
-
-    space: Any
-    choose: Callable[[Any, Nest, np.ndarray], Nest]
-
-    def initial_state(self, batch: int) -> Nest:
-        return ()
-
-    def act(self, given: PolicyInput, greedy: bool) -> ActionOutput:
-        mask = actions.allowed(self.space, given.obs, given.action_mask)
-        return ActionOutput(self.choose(self.space, given.obs, mask), (), (), {})
-
-
-def _cast_to(space: Any) -> Callable[[Any], np.ndarray]:
-    """Return a function that gives a value the shape and dtype of a simple space, or raises `ValueError`.
-
-    It clips a value that is a little outside the bounds.
-    """
-    is_near = is_inside(space)
-
-    def cast(value: Any) -> np.ndarray:
-        given = np.reshape(value, space.shape)
-        if not (is_near(given) & np.isfinite(given)).all():
-            raise ValueError
-        given = given.clip(space.low, space.high) if isinstance(space, Box) else given
-        if not np.allclose(own := np.array(given, space.dtype), given):
-            raise ValueError
-        return own
-
-    return cast
+def _itself(obs: Nest) -> Nest:
+    return obs
 
 
 @dataclass(frozen=True)
@@ -163,36 +156,46 @@ class Evaluation:
     """A turn-based game gives 1 for a win, 0 for a draw and -1 for a loss of the agent's side."""
     tasks: dict[str, Evaluation] = field(default_factory=dict)
     """With several tasks, this has the result of each. The lists above hold one task after another."""
+    costs: dict[str, list[float]] = field(default_factory=dict)
+    """Maps each key of `cost_limits` to its sum in each episode."""
 
     @property
     def score(self) -> float | dict[str, float]:
         """What the best checkpoint goes by: `mean_return`, or with several tasks that of each."""
         return {name: one.mean_return for name, one in self.tasks.items()} or self.mean_return
 
+    def by_episode(self) -> dict[str, Sequence[float]]:
+        """Return each metric's value in each episode, or NaN, by the name that its mean is logged under."""
+        found: dict[str, Sequence[float]] = {"return": self.returns}
+        if SUCCESS in self.info:
+            found["success_rate"] = [one > 0 for one in self.info[SUCCESS]]
+        if self.outcomes:
+            found["win_rate"] = [one == 1 for one in self.outcomes]
+        found |= {f"cost/{key}": sums for key, sums in self.costs.items()}
+        return found | {f"info/{key}": self.info[key] for key in self.mean_info}
+
     def metrics(self) -> dict[str, float]:
         """Return the means by the names under which a run logs them after `eval_`, with `NAME/TASK`."""
-        found = {"return": self.mean_return, "success_rate": self.success_rate, "win_rate": self.win_rate}
-        found |= {f"info/{key}": mean for key, mean in self.mean_info.items()}
+        found = {name: _mean_of_known(values) for name, values in self.by_episode().items()}
         for task, one in self.tasks.items():
             found |= {f"{name}/{task}": value for name, value in one.metrics().items()}
-        return {name: value for name, value in found.items() if value is not None}
+        return found
 
     @property
     def success_rate(self) -> float | None:
         """The share of episodes that succeeded, or None if the environment gives no `is_success`."""
-        return statistics.fmean(one > 0 for one in self.info[SUCCESS]) if SUCCESS in self.info else None
+        return self.metrics().get("success_rate")
 
     @property
     def win_rate(self) -> float | None:
         """The share of games that the agent won, or None unless they are turn-based."""
-        return self.outcomes.count(1) / len(self.outcomes) if self.outcomes else None
+        return self.metrics().get("win_rate")
 
     @property
     def mean_info(self) -> dict[str, float]:
         """The mean of each key of `log_info`, over the episodes that have it."""
-        known = {key: [one for one in values if not math.isnan(one)] for key, values in self.info.items()}
-        known.pop(SUCCESS, None)
-        return {key: statistics.fmean(values) for key, values in known.items() if values}
+        known = (key for key, values in self.info.items() if not all(map(math.isnan, values)))
+        return {key: _mean_of_known(self.info[key]) for key in known if key != SUCCESS}
 
     @property
     def mean_return(self) -> float:
@@ -205,19 +208,28 @@ class Evaluation:
         return statistics.pstdev(self.returns)
 
 
+def _mean_of_known(values: Sequence[float]) -> float:
+    known = [one for one in values if not math.isnan(one)]
+    return statistics.fmean(known) if known else math.nan
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """An agent, and what it is evaluated on."""
 
-    agent: LearningAgent
+    agent: LearningAgent | StandIn
     environment: Environment
     most_envs: int
     """At most so many parallel environments are open at once."""
     opponents: Mapping[str, Fixed] = field(default_factory=dict)
     """In a turn-based game, they move for each player on whose side the agent is not."""
+    watch: Callable[[Played], None] = lambda _: None
+    """It is called after each step."""
 
     def is_greedy(self, stochastic: bool) -> bool:
         """Tell whether the agent will act greedily. If it cannot sample as asked, a warning says so."""
+        if isinstance(self.agent, StandIn):
+            return True
         if stochastic and not self.agent.alg.can_sample:
             warnings.warn(
                 f"A policy of {type(self.agent.alg).__name__} has no noise, so it plays greedily.",
@@ -248,8 +260,9 @@ class Evaluator:
         played: list[Episode] = []
         with streams_preserved(), contextlib.ExitStack() as stack:
             seed_everything(seed, *([] if stream == Stream.EVALUATION else [stream]))
+            in_turn = seeds if isinstance(self.agent, StandIn) else ()
             with _opening(stream):
-                environment = stack.enter_context(self.environment.kept_open(min(width, episodes)))
+                environment = stack.enter_context(self.environment.kept_open(min(width, episodes), in_turn))
             for start in range(0, episodes, width):
                 batch = seeds[start : start + width]
                 with contextlib.closing(
@@ -257,7 +270,10 @@ class Evaluator:
                 ) as steps:
                     with _opening(stream):
                         next(steps)
-                    ended = {i: episode for step in steps for i, episode in step.episodes.items()}
+                    ended: dict[int, Episode] = {}
+                    for step in steps:
+                        ended |= step.episodes
+                        self.watch(step)
                 played += [ended[i] for i in range(len(batch))]
         if most != self.environment.time_limit and (cut := sum(one.length >= most for one in played)):
             warnings.warn(
@@ -275,6 +291,7 @@ class Evaluator:
             {name: [one.scores[name] for one in played if name in one.scores] for name in environment.agents},
             {key: [one.info.get(key, math.nan) for one in played] for key in keys},
             [one.outcome for one in played if one.outcome is not None],
+            costs={key: [one.costs[key] for one in played] for key in environment.settings.cost_limits},
         )
 
 

@@ -48,11 +48,12 @@ def of(
     given = policy_mapping.RANDOM if given is None else agent if given == policy_mapping.SELF else given
     with streams_preserved():
         if hasattr(given, "policy_of"):
-            return {name: _in_memory(environment, name, given) for name in players}
+            return {name: in_memory(environment, name, given) for name in players}
         return {name: _from_role(agent, environment, name, given, trust) for name in players}
 
 
-def _in_memory(environment: Environment, player: str, other: LearningAgent) -> Fixed:
+def in_memory(environment: Environment, player: str, other: LearningAgent) -> Fixed:
+    """Return the policy with which the agent `other` moves for `player`."""
     from parl_agents.agents.fixed import Frozen
 
     policy = other.policies[other.policy_of.get(player, next(iter(other.policies)))]

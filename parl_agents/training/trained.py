@@ -1,4 +1,4 @@
-"""Loads a trained agent, and evaluates it in the environment that the caller asks for."""
+"""Loads a trained agent, and evaluates it or a rule in the environment that the caller asks for."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from parl_agents._references import NOT_IMPORTABLE
+from parl_agents._references import NOT_IMPORTABLE, resolve
 from parl_agents._runtime import streams_preserved
 from parl_agents.config.config import Config
-from parl_agents.config.policy_mapping import Scripts
+from parl_agents.config.policy_mapping import RANDOM, SELF, Scripts
 from parl_agents.config.trust import Trust
+from parl_agents.envs import costs
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.lookup import lent
 from parl_agents.errors import InputError, unknown
@@ -25,14 +27,16 @@ from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.stored_run import Folder, StoredRun
 from parl_agents.training import opponents
 from parl_agents.training.build import AgentFactory
-from parl_agents.training.evaluation import Evaluation, Evaluator, check_spaces
+from parl_agents.training.evaluation import Evaluation, Evaluator, StandIn, check_spaces
 from parl_agents.training.spec import Given
 from parl_agents.training.start import TRAINED_WITH
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
+    from parl_agents.agents.fixed import Fixed
 
-_LOAD_KEYWORDS = ("best", "device", "algorithm", "model", "fixed_agents")
+LOAD_KEYWORDS = ("best", "device", "algorithm", "model", "fixed_agents")
+"""The keywords of an evaluation that apply to a run's folder alone."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ def load(
 
 
 def evaluate(
-    run: Folder | Run | LearningAgent,
+    run: Folder | Run | LearningAgent | Callable[..., Any],
     episodes: int = 10,
     *,
     seed: int = 0,
@@ -107,6 +111,10 @@ def evaluate(
 ) -> Evaluation:
     """Play whole episodes with a run's agent, or with one in memory: greedily, unless `stochastic`.
 
+    With `env`, `run` may also be `"random"`, or a function from one observation to one action, or its
+    `module:name`. The function gets the mask if it has a parameter `action_mask`. It plays one episode
+    after another, and its method `reset`, if it has one, is called before each.
+
     What `env` has set and what `env_kwargs` holds win over the run's own `eval_env_kwargs` and `env_kwargs`.
     Other keywords are settings of the environment, such as `log_info`. In a turn-based game the agent takes
     each side in turn against `opponent`: `random`, `self`, a script, an agent, or a run's folder.
@@ -115,9 +123,23 @@ def evaluate(
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     env = lent(env, env_seeds(s.seed, Stream.EVALUATION, s.episodes))
-    settings |= dict(zip(_LOAD_KEYWORDS, (best, device, algorithm, model, fixed_agents), strict=True))
-    with open_evaluator(run, env, env_kwargs, opponent, trust, **settings) as evaluator:
+    settings |= dict(zip(LOAD_KEYWORDS, (best, device, algorithm, model, fixed_agents), strict=True))
+    with open_evaluator(run, env, env_kwargs, opponent, trust, s.seed, stochastic, **settings) as evaluator:
         return evaluator.evaluate(s.episodes, s.seed, greedy=not stochastic)
+
+
+def resolve_policy(policy: Any) -> Any:
+    """Return the function that a `module:name` names, or the folder of a `Run`. All else stays as it is."""
+    if isinstance(policy, str) and re.fullmatch(r"[\w.]+:[\w.]+", policy) and not os.path.exists(policy):
+        if not callable(function := resolve(policy)):
+            raise InputError(f"{policy} must be a function, not a {type(function).__name__}.")
+        return function
+    return policy.dir if isinstance(policy, Run) else policy
+
+
+def is_rule(policy: Any) -> bool:
+    """Tell whether a result of `resolve_policy` is a function or `random`, rather than a run or an agent."""
+    return callable(policy) or (isinstance(policy, str) and policy == RANDOM)
 
 
 @contextlib.contextmanager
@@ -128,16 +150,32 @@ def open_evaluator(
     env_kwargs: Any = None,
     opponent: Any = None,
     trust: bool = False,
+    seed: int = 0,
+    stochastic: bool = False,
     **settings: Any,
 ) -> Iterator[Evaluator]:
-    """Yield a run's agent with its environment and opponents. The arguments are those of `evaluate`.
+    """Yield a policy with its environment and opponents. The arguments are those of `evaluate`.
 
     Within the block, the agent's device is Paddle's current one.
     """
-    loading = {name: value for name in _LOAD_KEYWORDS if (value := settings.pop(name, None))}
+    loading = {name: value for name in LOAD_KEYWORDS if (value := settings.pop(name, None))}
     if odd := sorted(settings.keys() - EnvSettings.model_fields.keys()):
         raise unknown("setting of an evaluation:", odd[0], ["env", "opponent", *EnvSettings.model_fields])
-    run = run.dir if isinstance(run, Run) else run
+    if is_rule(run := resolve_policy(run)):
+        if loading:
+            raise InputError(
+                f"{', '.join(loading)}: that is for a run's folder, not for a function or random."
+            )
+        if stochastic and callable(run):
+            raise InputError("stochastic is for a run's policy. A function has to add its own noise.")
+        if env is None:
+            raise InputError("A function or random play has no environment. Give one, as env= or as ENV.")
+        environment = _environment(None, env, env_kwargs, settings)
+        _check_keywords(environment, opponent, settings, seed)
+        environment.action_space.seed(seed)  # A function may sample from it.
+        others = _opponents_of_rule(environment, opponent, seed, trust)
+        yield Evaluator(_stand_in(environment, run, seed), environment, 1, others)
+        return
     stored = StoredRun(run) if isinstance(run, (str, os.PathLike)) else None
     config = stored.config(loading.get("algorithm"), trust) if stored else _config_of(run, loading, trust)
     substitutes = loading.get("fixed_agents", ())
@@ -149,10 +187,8 @@ def open_evaluator(
     if config and config.env == NOT_IMPORTABLE and env is None and given.env is not None:
         own = config.environment  # As in training, these win over a partial's.
         env, env_kwargs = given.env, own.env_kwargs | own.eval_env_kwargs | dict(env_kwargs or {})
-    with streams_preserved():
-        environment = _environment(config, env, env_kwargs, settings)
-    if opponent is not None and not environment.is_turn_based:
-        raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")
+    environment = _environment(config, env, env_kwargs, settings)
+    _check_keywords(environment, opponent, settings, seed)
 
     from parl_agents.backend.tensors import device_kept  # It loads Paddle.
 
@@ -167,6 +203,29 @@ def open_evaluator(
                 opponent = given.eval_opponent if callable(given.eval_opponent) else config.team.eval_opponent
             others = opponents.of(agent, environment, opponent, substitutes, trust)
         yield Evaluator(agent, environment, config.actors.envs_per_process if config else 1, others)
+
+
+def _stand_in(environment: Environment, rule: Any, seed: int) -> StandIn:
+    return StandIn.of_function(environment, rule) if callable(rule) else StandIn.random(environment, seed)
+
+
+def _check_keywords(environment: Environment, opponent: Any, settings: Mapping[str, Any], seed: int) -> None:
+    if opponent is not None and not environment.is_turn_based:
+        raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")
+    if settings.get("cost_limits"):  # A misspelt key would cost nothing.
+        with streams_preserved():
+            costs.check_reported(environment, seed)
+
+
+def _opponents_of_rule(environment: Environment, opponent: Any, seed: int, trust: bool) -> dict[str, Fixed]:
+    """Return who moves against a function or random play, by player. The default is random play."""
+    if not environment.is_turn_based or opponent == SELF:
+        return {}
+    if is_rule(opponent := RANDOM if opponent is None else resolve_policy(opponent)):
+        return _stand_in(environment, opponent, seed + 1).fixed
+    other = load(opponent, trust=trust) if isinstance(opponent, (str, os.PathLike)) else opponent
+    with streams_preserved():
+        return {name: opponents.in_memory(environment, name, other) for name in environment.agents}
 
 
 def _check_masks(agent: LearningAgent, environment: Environment) -> None:
@@ -184,8 +243,8 @@ def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | 
 
     if not isinstance(agent, LearningAgent):
         raise InputError(
-            "evaluate takes a run's folder, or an agent such as a PolicyAgent or one from load, "
-            f"not a {type(agent).__name__}."
+            "A policy is a run's folder, an agent such as a PolicyAgent or one from load, a function, or "
+            f"'random', not a {type(agent).__name__}."
         )
     if loading:
         raise InputError(f"{', '.join(loading)}: that is for a run's folder, and this agent is in memory.")
@@ -195,6 +254,7 @@ def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | 
     return dataclasses.replace(agent.config, trust=Trust(is_given=True)) if trust is True else agent.config
 
 
+@streams_preserved()
 def _environment(
     config: Config | None, env: Any, env_kwargs: Any, settings: Mapping[str, Any]
 ) -> Environment:

@@ -293,5 +293,5 @@ def test_a_function_plays_one_episode_in_each_environment_up_to_the_limit():
     player = evaluation.StandIn.of_function(environment, lambda obs: 0)
     for limit, length in [(9, 3), (3, 3), (2, 2)]:
         reset, *steps = evaluation.play(player, environment, [0, 1], limit)
-        assert reset == ({}, {}) and len(steps) == length
+        assert not any(reset) and len(steps) == length
         assert {i: episode.length for i, episode in steps[-1].episodes.items()} == {0: length, 1: length}
