@@ -13,7 +13,7 @@ from parl_agents.algorithms.learner import built_in
 from parl_agents.algorithms.off_policy import q_values
 from parl_agents.algorithms.sac import SAC
 from parl_agents.backend.engine import value_and_grad
-from parl_agents.models.distributions import squashed_sample
+from parl_agents.models.distributions import squash, squashed_sample
 from parl_agents.settings.off_policy import OACSettings
 
 
@@ -27,17 +27,18 @@ class OAC(SAC):
 
     def explore(self, obs: Nest) -> Tensor:
         s, (loc, log_scale) = self.settings, self.model.policy(obs)
-        gradient = upper_bound_gradient(self.model, obs, loc, s.beta)
-        return squashed_sample(loc + optimistic_shift(gradient, log_scale.exp(), s.delta), log_scale)[0]
+        gradient = upper_bound_gradient(self.model, obs, loc, s.beta, self.clips_actions)
+        shifted = loc + optimistic_shift(gradient, log_scale.exp(), s.delta)
+        return squashed_sample(shifted, log_scale, self.clips_actions)[0]
 
 
-def upper_bound_gradient(model: nn.Layer, obs: Nest, loc: Tensor, beta: float) -> Tensor:
-    """Differentiate Q_UB = μ_Q + β σ_Q at the action tanh(`loc`) by `loc`."""
+def upper_bound_gradient(model: nn.Layer, obs: Nest, loc: Tensor, beta: float, clips: bool = False) -> Tensor:
+    """Differentiate Q_UB = μ_Q + β σ_Q at the action `squash(loc, clips)` by `loc`."""
     loc = loc.detach()
     loc.stop_gradient = False
 
     def upper_bound(obs: Nest) -> Tensor:
-        q = paddle.stack(q_values(model, obs, loc.tanh()))
+        q = paddle.stack(q_values(model, obs, squash(loc, clips)))
         return (q.mean(0) + beta * (q.max(0) - q.min(0)) / 2).sum()
 
     with paddle.enable_grad():

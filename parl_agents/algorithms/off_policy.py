@@ -80,6 +80,10 @@ class TransitionLearner(Learner[_AnySettings]):
         """The target network. It begins as a copy of the model at the first update."""
         return TargetNetwork(self.model)
 
+    def target_networks(self) -> list[TargetNetwork]:
+        """Return all copies of the model, and make those that do not exist yet."""
+        return [self.target]
+
     def minimize(self, batch: Any, **losses: Loss) -> None:
         """Step each named optimiser on its loss. All gradients are taken before any weight moves."""
         optimizers = self.engine.optimizers
@@ -135,17 +139,17 @@ class TransitionLearner(Learner[_AnySettings]):
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
-        _ = self.target
+        self.target_networks()
         with super().updating():
             yield
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        _ = self.target
+        self.target_networks()
         super().set_state(state)
 
     def set_weights(self, params: Mapping[str, np.ndarray]) -> None:
         if any(name.startswith(f"{ATTRIBUTES}target/") for name in params):
-            _ = self.target
+            self.target_networks()
         # An offline algorithm may start from the weights of an off-policy one, which count its steps.
         super().set_weights({name: array for name, array in params.items() if name != _STEPS})
 

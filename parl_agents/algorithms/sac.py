@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,12 +13,16 @@ from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
 from parl_agents.algorithms.learner import LossOutput, built_in
 from parl_agents.algorithms.off_policy import ContinuousActorCritic, min_q
+from parl_agents.backend.optimizer import TargetNetwork
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.models.distributions import squashed_sample
+from parl_agents.models.distributions import squash, squashed_sample
 from parl_agents.models.off_policy import SACModel
 from parl_agents.models.outputs import check_shape
 from parl_agents.settings.off_policy import SACSettings
+
+_ANCHOR_TAU = 1e-3
+"""The anchor is the average of the actor over about the inverse of this many of its updates."""
 
 
 @built_in
@@ -33,6 +38,15 @@ class SAC(ContinuousActorCritic[SACSettings]):
         start = paddle.nn.initializer.Constant(math.log(self.settings.entropy_coeff))
         self.log_temperature = paddle.create_parameter([1], "float32", default_initializer=start)
         self.log_temperature.stop_gradient = not self.settings.learn_temperature
+        self.clips_actions = getattr(model, "clips_actions", False)
+
+    @functools.cached_property
+    def anchor(self) -> TargetNetwork:
+        """A slow average of the model, near whose actions `anchor_coeff` keeps the actor."""
+        return TargetNetwork(self.model)
+
+    def target_networks(self) -> list[TargetNetwork]:
+        return super().target_networks() + ([self.anchor] if self.settings.anchor_coeff else [])
 
     @property
     def alpha(self) -> Tensor:
@@ -50,7 +64,7 @@ class SAC(ContinuousActorCritic[SACSettings]):
 
     def sample_action(self, obs: Nest) -> tuple[Tensor, Tensor]:
         """Sample an action by the reparameterisation trick, and return it with its log density."""
-        return squashed_sample(*self.model.policy(obs))
+        return squashed_sample(*self.model.policy(obs), self.clips_actions)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
         """Return J_Q, equation 5."""
@@ -70,7 +84,16 @@ class SAC(ContinuousActorCritic[SACSettings]):
         alpha, entropy = self.alpha, -log_prob.mean()
         pi_loss = -losses.soft_value(min_q(self.model, batch.obs, action), log_prob, alpha).mean()
         loss = pi_loss + self.temperature_loss(entropy.detach())
+        if self.settings.anchor_coeff:
+            loss = loss + self.anchor_loss(batch.obs)
         return LossOutput(loss, {"pi_loss": pi_loss, "entropy": entropy, "temperature": alpha})
+
+    def anchor_loss(self, obs: Nest) -> Tensor:
+        """Return the penalty for leaving the anchor's actions. Its unit is Q's, so it fits any rewards."""
+        with self.inference():
+            anchored = squash(self.anchor.policy(obs)[0], self.clips_actions)
+            size = min_q(self.target, obs, anchored).abs().mean()
+        return self.settings.anchor_coeff * size * (self.predict(obs) - anchored).square().mean()
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
         """Return J_α, equation 18, in log α. The temperature rises while the entropy is below its target."""
@@ -80,14 +103,25 @@ class SAC(ContinuousActorCritic[SACSettings]):
 
     def train_step(self, batch: TransitionBatch) -> None:
         """Follow algorithm 1, but take all gradients at the same weights, so that each can have a core."""
-        if self.updates % self.settings.policy_delay == 0:
+        if self.updates % self.settings.policy_delay == 0 and self.updates > self.settings.critic_warmup:
             self.minimize(batch, critic=self.critic_loss, actor=self.actor_loss)
+            if self.settings.anchor_coeff:
+                self.anchor.soft_update(_ANCHOR_TAU)
         else:
             self.minimize(batch, critic=self.critic_loss)
         self.target.soft_update(self.settings.tau)
 
+    def apply(self, gradient: Tensor, optimizer: str = "model") -> float:
+        """After `critic_warmup`, the actor's rate rises from 0, as Adam's first full steps would undo it."""
+        warmup = self.settings.critic_warmup
+        if optimizer != "actor" or not warmup < self.updates < 2 * warmup:
+            return super().apply(gradient, optimizer)
+        return self.engine.optimizers[optimizer].step(
+            gradient, self.learning_rate * (self.updates / warmup - 1)
+        )
+
     def predict(self, obs: Nest) -> Tensor:
-        return self.model.policy(obs)[0].tanh()
+        return squash(self.model.policy(obs)[0], self.clips_actions)
 
     def explore(self, obs: Nest) -> Tensor:
         return self.sample_action(obs)[0]

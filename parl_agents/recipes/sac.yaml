@@ -10,3 +10,11 @@ sections:
   high-dimensional:
     n_step: 1
     observation_scale: 0.3
+  # With init_from a run that learned from a dataset, whose critics know little of the actions that the data lack.
+  cloned:
+    critic_warmup: 1_000
+    anchor_coeff: 0.5
+    entropy_coeff: 0.05
+    learning_rate: 3.0e-4
+    critic_learning_rate: 1.0e-3
+    correlated_noise: 0.0

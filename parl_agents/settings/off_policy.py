@@ -24,6 +24,7 @@ from parl_agents.settings.models import (
     MemberModelSettings,
     NetworkSettings,
     QModelSettings,
+    SACModelSettings,
 )
 
 
@@ -132,6 +133,8 @@ class ControlSettings(OffPolicySettings):
 class SACSettings(ControlSettings):
     """The settings of SAC."""
 
+    model_settings = SACModelSettings
+
     entropy_coeff: Positive = 0.2
     """Initial temperature α."""
     learn_temperature: bool = True
@@ -140,6 +143,10 @@ class SACSettings(ControlSettings):
     """In nats, of actions between -1 and 1. Unset: minus the action dimension."""
     policy_delay: Count = 1
     """Critic updates for each update of the actor and the temperature."""
+    critic_warmup: Natural = 0
+    """Critic updates before the actor's first. Its learning rate then rises from 0 over as many again."""
+    anchor_coeff: NonNegative = 0.0
+    """Weight of the actor's squared distance from a slow average of itself, as a share of the mean |Q|."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)

@@ -1,7 +1,8 @@
-"""Fits a policy that was learned from a dataset to an environment, whose spaces may be wider."""
+"""Fits a policy that was learned from a dataset to an environment's spaces, and to SAC's model."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from parl_agents.errors import InputError
 
 _UNSEEN = 5.0
 """By how much the logit of an option that the data lacked begins below the others."""
+_FIRST_LOG_SCALE = -2.3
+"""SAC's first spread, whose entropy is about its usual target. The data's own spread may be far wider."""
 
 
 def fitted(
@@ -35,6 +38,12 @@ def fitted(
     for old, new in _pairs(observed, environment.observation_space) if stored["env"] == NO_ENV else ():
         if _options(old) != _options(new):
             raise _misfit(source, old, new)
+    if (
+        isinstance(acted, Box)
+        and isinstance(new := environment.action_space, Box)
+        and acted.shape == new.shape
+    ):
+        weights |= _critics_in_other_units(weights, acted, new) if acted != new else {}
     for i, (old, new) in enumerate(_pairs(acted, environment.action_space)):
         prefix = f"actor.head.parts.{i}."
         head = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
@@ -49,6 +58,32 @@ def fitted(
                 raise _misfit(source, old, new)
             head = _in_other_units(head, old, new) if head else {}
         weights |= {prefix + name: array.astype(np.float32) for name, array in head.items()}
+    return weights
+
+
+def has_actor(weights: Mapping[str, np.ndarray]) -> bool:
+    """Return whether these weights have the built-in actor of BC and IQL."""
+    return any(name.startswith("actor.head.parts.") for name in weights)
+
+
+def has_critics(weights: Mapping[str, np.ndarray]) -> bool:
+    """Return whether these weights have the built-in Q-networks of IQL, or of CQL for a Box."""
+    return any(name.startswith(("q_heads.", "critics.")) for name in weights)
+
+
+def for_sac(learned: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the weights of BC or IQL as `SACModel` has them with `cloned_actor`. V is left out."""
+    weights = {}
+    for name, array in learned.items():
+        if name == "actor.head.parts.0.loc.weight":
+            weights["actor.head.weight"] = np.concatenate([array, np.zeros_like(array)], -1)
+        elif name == "actor.head.parts.0.loc.bias":
+            weights["actor.head.bias"] = np.concatenate([array, np.full_like(array, _FIRST_LOG_SCALE)])
+        elif name.startswith("q_encoder."):
+            weights |= {f"critics.{i}.{name.removeprefix('q_')}": array for i in range(2)}
+        elif not name.startswith(("actor.head.", "critic.", "privileged.")):
+            name = re.sub(r"^q_heads\.(\d+)", r"critics.\1.head", name)
+            weights[re.sub(r"^trunk\.", "actor.encoder.", name)] = array
     return weights
 
 
@@ -78,16 +113,35 @@ def _with_other_options(
     return converted
 
 
-def _in_other_units(head: dict[str, np.ndarray], old: Box, new: Box) -> dict[str, np.ndarray]:
-    """A Gaussian's head works in halves of its action range."""
+def _change_of_units(old: Box, new: Box) -> tuple[np.ndarray, np.ndarray]:
+    """Return the factor and the shift that bring an action from halves of one range to halves of another."""
     from parl_agents.models.heads import middle_and_radius  # It loads Paddle.
 
     (middle, radius), (new_middle, new_radius) = middle_and_radius(old), middle_and_radius(new)
+    return radius / new_radius, (middle - new_middle) / new_radius
+
+
+def _in_other_units(head: dict[str, np.ndarray], old: Box, new: Box) -> dict[str, np.ndarray]:
+    """A Gaussian's head works in halves of its action range."""
+    factor, shift = _change_of_units(old, new)
     return {
-        "loc.weight": head["loc.weight"] * radius / new_radius,
-        "loc.bias": (middle + radius * head["loc.bias"] - new_middle) / new_radius,
-        "log_scale": head["log_scale"] + np.log(np.maximum(radius / new_radius, 0.01)),
+        "loc.weight": head["loc.weight"] * factor,
+        "loc.bias": head["loc.bias"] * factor + shift,
+        "log_scale": head["log_scale"] + np.log(np.maximum(factor, 0.01)),
     }
+
+
+def _critics_in_other_units(weights: dict[str, np.ndarray], old: Box, new: Box) -> dict[str, np.ndarray]:
+    """The last inputs of IQL's Q-networks are the action, in halves of its range."""
+    factor, shift = _change_of_units(new, old)
+    varies = (old.low < old.high).ravel()  # Of an action that was constant, the networks have seen only 0.
+    converted = {}
+    for name in filter(re.compile(r"q_heads\.\d+\.layers\.0\.weight").fullmatch, weights):
+        of_obs, of_action = np.split(weights[name], [-len(factor)])
+        of_action, bias = of_action * varies[:, None], name.replace("weight", "bias")
+        converted[name] = np.concatenate([of_obs, of_action * factor[:, None]])
+        converted[bias] = weights[bias] + shift @ of_action
+    return converted
 
 
 def _misfit(source: Path, old: Any, new: Any) -> InputError:
