@@ -19,6 +19,7 @@ from parl_agents.backend.graphs import builder
 from parl_agents.backend.tensors import split, to_tensor
 from parl_agents.data.hindsight import ACHIEVED, DESIRED, Goals, HindsightBuffer
 from parl_agents.data.replay_buffer import ReplayBuffer, SequenceBuffer
+from parl_agents.data.ring_storage import Fields
 from parl_agents.data.rollout import Episode, Experience, Rollout
 from parl_agents.data.transitions import Scaler, SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
@@ -87,7 +88,7 @@ class ReplayAgent(ActingAgent):
         if self.has_memory:
             return SequenceBuffer(*both, settings, self.state_form, self._frame_stack)
         if not settings.hindsight:
-            return ReplayBuffer(*both, settings, self._frame_stack)
+            return ReplayBuffer(*both, settings, self._frame_stack, self._more_fields())
         if self.goals is None:
             raise InputError("hindsight needs the environment's goals: set agent.goals = Goals(environment).")
         return HindsightBuffer(*both, settings, self.goals)
@@ -111,6 +112,10 @@ class ReplayAgent(ActingAgent):
         for batch in loop.batches(experience.rollouts, outputs):
             outputs += self.alg.update(batch)
         return means(outputs) | {"gradient_updates": self.alg.updates}
+
+    def _more_fields(self) -> Fields:
+        """Return the fields that a subclass needs in each row of the buffer."""
+        return {}
 
     def _preprocessed(self, batch: Any) -> Any:
         observations = self.preprocessing.observations

@@ -10,7 +10,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import NO_ROW, RingStorage
-from parl_agents.data.rollout import BONUS
+from parl_agents.data.rollout import BONUS, COST
 from parl_agents.errors import InputError
 
 Scaler = Callable[[np.ndarray], np.ndarray] | None
@@ -34,6 +34,10 @@ class TransitionBatch(NamedTuple):
     """The importance-sampling weights, under prioritised replay."""
     mask: Any = None
     """The actions that were allowed at `obs`. Only a dataset gives it."""
+    cost: Any = None
+    """With `cost_limits`, the discounted sum of each cost, as [N, costs]. In a buffer, NaN is unknown."""
+    has_cost: Any = None
+    """In a loss, this is 1 where `cost` is known, and 0 for a step of a dataset."""
 
     def mean(self, losses: Any) -> Any:
         """Return the mean of one loss for each transition, under the importance-sampling weights."""
@@ -88,14 +92,19 @@ class NSteps:
             rewards = rewards + self._storage.get(BONUS, self.rows)
         start = last = self.rows[0]
         total, discount = np.zeros(rewards.shape[1:], np.float32), np.ones(len(start), np.float32)
+        cost: Any = 0.0 if COST in self._storage.arrays else None
         for rows, taken, reward, ended in zip(self.rows, self.taken, rewards, self.terminated, strict=True):
             counts = taken & (discount > 0)
+            if cost is not None:
+                cost = cost + (counts * discount)[:, None] * self._storage.get(COST, rows)
             total += (counts * discount * reward.T).T  # A team has a reward for each agent.
             discount[counts] *= gamma * ~ended[counts]
             last = np.where(counts, rows, last)
         reached = self._storage.get("next", last)
         action, mask = self._storage.get("action", start), self._storage.get("mask", reached)
-        return TransitionBatch(start, action, total, discount, reached, None if mask.all() else mask)
+        return TransitionBatch(
+            start, action, total, discount, reached, None if mask.all() else mask, cost=cost
+        )
 
     def transitions(self, gamma: float, scaled: Scaler) -> TransitionBatch:
         """Return what `sum_up` does, with raw observations in place of the row numbers."""

@@ -17,6 +17,7 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.data.dataset import Dataset
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
+from parl_agents.families import limits
 from parl_agents.families.memory_check import Footprint
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.storage.checkpoints import Checkpoint
@@ -56,7 +57,7 @@ class Family:
         network = recipe.model_settings
         if environment.settings.central_critic and network and "critic_only" not in network.model_fields:
             return f"{recipe.name} has no separate critic, so it cannot have a central one"
-        return None
+        return limits.objection(recipe) if environment.settings.cost_limits else None
 
     def learns_tasks(self, recipe: Recipe) -> bool:
         """Return whether the algorithm of `recipe` can train one policy on several tasks."""
@@ -67,6 +68,8 @@ class Family:
     ) -> dict[str, Any]:
         """Adapt the recipe's `tuned` settings to the environment, and to those that the user has `given`."""
         adapted = dict(tuned) | env_counts.from_environment(environment, tuned, given)
+        if environment.settings.cost_limits:
+            adapted |= limits.defaults(adapted, given, environment)
         return adapted | env_counts.for_tasks(environment, adapted, given)
 
     def resumed(self, config: Config, changes: Mapping[str, Any], flat: dict[str, Any]) -> dict[str, Any]:
@@ -81,6 +84,10 @@ class Family:
 
     def check_edits(self, edited: Collection[str], folder: RunFolder) -> None:
         """Refuse to resume if the run in `folder` cannot honour the settings that were `edited` there."""
+
+    def best_by(self, config: Config) -> str | None:
+        """Return the default of the setting `best_by`, or None for the return."""
+        return None
 
     def memory_needs(self, footprint: Footprint) -> dict[str, int]:
         """Return the bytes that the family needs beside the actors and the networks, by what they are for."""
@@ -120,19 +127,19 @@ class Family:
 
     def make_algorithm(self, config: Config, model: Any) -> Any:
         """Make the algorithm by which one policy acts."""
-        return config.recipe.algorithm(model, **dict(config.learner))
+        return limits.algorithm(config)(model, **dict(config.learner))
 
     def make_policy(
         self, config: Config, model: Any, observation_space: Any, action_space: Any
     ) -> ActingAgent:
         """Make the agent of one policy."""
         algorithm = self.make_algorithm(config, model)
-        kind = algorithm.agent_class or resolved(self.agent_class)
+        kind = resolved(algorithm.agent_class or self.agent_class)
         return kind(algorithm, observation_space, action_space, **self.agent_keywords(config))
 
     def agent_keywords(self, config: Config) -> dict[str, Any]:
         """Return the keywords of the agent's constructor."""
-        return dict(config.agent)
+        return dict(config.agent) | limits.agent_keywords(config)
 
     def make_team(self, config: Config, roster: Roster) -> TeamAgent:
         """Make the agent of an environment with several agents that act at the same time."""

@@ -60,6 +60,8 @@ class RunSettings(Settings):
     """Steps between greedy evaluations, on separate environments. They then decide the best checkpoint."""
     eval_episodes: Count = 10
     """Number of episodes in each of those evaluations."""
+    best_by: Annotated[str, Field(pattern=r"^-?[^-\s]")] | None = None
+    """The metric that [chooses the best checkpoint](limits.md#the-best-checkpoint). `-NAME`: the lowest."""
     dataset: str | None = None
     """[Stored steps](datasets.md): what BC, IQL and CQL learn from, or the first in a replay buffer."""
     init_from: str | None = None

@@ -37,7 +37,7 @@ from parl_agents.settings.models import ModelSettings
 _CHANGEABLE = {
     *RunSettings.model_fields,
     *ActorSettings.model_fields,
-    *("compile", "log_info", "autoreset_mode"),
+    *("compile", "log_info", "cost_limits", "autoreset_mode"),
     *("eval_env_kwargs", "eval_opponent", "opponent_pool", "pool_share"),
 } - {"seed", "init_from", "preset"}
 """The settings that a resume may change."""

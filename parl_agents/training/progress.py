@@ -27,6 +27,7 @@ _SHOWN = {
     "win_rate": "wins {:.0%}",
     "rating": "rating {:,.0f}",
     "eval_return": "evaluated {}",
+    "held_out_value": "estimated value {:.4g}",
     "held_out_loss": "held-out loss {:.3g}",
 }
 
@@ -130,7 +131,12 @@ def resume_command(folder: Path) -> str:
 def _status(stats: RunStats) -> str:
     known = {name: value for name, value in (stats.summary() | stats.held_out).items() if value is not None}
     known |= {name: format_return(known[name]) for name in ("mean_return", "eval_return") if name in known}
-    return "  ".join(form.format(known[name]) for name, form in _SHOWN.items() if name in known)
+    costs = [
+        f"{name.removeprefix('cost/')} {value:.3g}"
+        for name, value in known.items()
+        if name.startswith("cost/")
+    ]
+    return "  ".join([form.format(known[name]) for name, form in _SHOWN.items() if name in known] + costs)
 
 
 def _clock(seconds: float) -> str:

@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from parl_agents.actors.base import Source
-from parl_agents.config import config_file, edits, seals
+from parl_agents.config import edits
 from parl_agents.config.config import Config
+from parl_agents.envs.spec import NO_ENV
 from parl_agents.storage.checkpoints import Checkpoint, Checkpoints, join_arrays, split_arrays
 from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.stored_run import StoredRun
+from parl_agents.training.best import Criterion
 from parl_agents.training.callbacks import EnvCalls
-from parl_agents.training.stats import RunStats, Score
+from parl_agents.training.evaluation import Evaluation
+from parl_agents.training.stats import Result, RunStats
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -43,29 +46,50 @@ class Saver:
     ) -> None:
         self.checkpoints, self.config, self.sync_logs = checkpoints, config, sync_logs
         self.agent, self.source, self.stats, self.replay, self.calls, self.description = state
+        self.criterion = Criterion(config)
         self._best: Checkpoint | None = None
         self._saved_steps, self._saved_seconds = self.stats.steps or None, self.stats.seconds
         self.mark_position()
         split_arrays(self._position["actors"], {})  # What cannot be saved is refused before training.
 
-    def keep_if_best(self, score: Score | None) -> None:
-        """Keep the present weights if their `score` is known, and is the best so far."""
-        stats = self.stats
-        if score is not None and stats.is_best(score):
-            stats.set_best(score)
+    def keep_if_best(self, result: Result | None) -> None:
+        """Keep the present weights if their `result` is known, and is the best so far.
+
+        Of two results the one that is nearer to the limits wins, and if both keep them, the higher score.
+        """
+        if result is None:
+            return
+        stats, is_nearer = self.stats, self.stats.is_nearer(result.costs, self.criterion.limits)
+        if stats.is_best(result.score) if is_nearer is None else is_nearer:
+            stats.set_best(result.score)
+            stats.best_costs = dict(result.costs)
             self._best = self._snapshot()
-            self._best.state.update(_criterion(self.config, stats))
+            self._best.state.update(self.criterion.describe(stats))
+
+    def end_with_best(self) -> RunStats | None:
+        """Save with the best weights as the run's policy, give them to the agent, and return their counters.
+
+        The checkpoint keeps the present weights too, so a resumed run goes on as if it had never ended.
+        """
+        if not (best := self._best or self.checkpoints.best()):
+            return None
+        self._saved_steps = None
+        self.save(best.arrays["weights"])
+        self.agent.set_weights(best.arrays["weights"])
+        return RunStats.of(best)
 
     def save_if_due(self) -> None:
         """Save if `checkpoint_seconds` have passed."""
         if self.stats.seconds - self._saved_seconds >= self.config.run.checkpoint_seconds:
             self.save()
 
-    def save(self) -> None:
-        """Write a checkpoint, unless this step has one already."""
+    def save(self, policy: dict[str, np.ndarray] | None = None) -> None:
+        """Write a checkpoint, unless this step has one already. It acts by the weights `policy`, if given."""
         if self._saved_steps == self.stats.steps:
             return
         started, checkpoint = time.perf_counter(), self._snapshot()
+        if policy is not None:
+            checkpoint.arrays.update(weights=policy, learner=checkpoint.arrays["weights"])
         checkpoint.arrays["optimizer"] = self.agent.get_state()
         self.calls.store(checkpoint)
         checkpoint.state["position"] = split_arrays(
@@ -93,36 +117,29 @@ class Saver:
         return Checkpoint({"weights": self.agent.get_weights()}, state)
 
 
-def return_to_beat(
-    run: StoredRun, config: Config, stats: RunStats, score: Callable[[Checkpoint], Score]
-) -> Score | None:
-    """Return the return of the best checkpoint, by the measure that the resumed run will use.
+def result_to_beat(
+    run: StoredRun, config: Config, stats: RunStats, play: Callable[[Checkpoint], Evaluation]
+) -> Result | None:
+    """Return the result of the best checkpoint, by the measure that the resumed run will use.
 
-    If it was chosen by another metric, on other episodes or on another task, `score` plays it again, and
-    a copy of it is kept for good.
+    If it was chosen by another metric, on other episodes or on another task, it is scored anew, with `play`
+    where that can tell, and a copy of it is kept for good.
     """
     if not (best := run.best_checkpoint()):
         return None
-    state, now = best.state, _criterion(config, stats)
+    criterion, then = Criterion(config), RunStats.of(best)
+    state, now = best.state, criterion.describe(stats)
     if now.items() <= state.items() and not edits.of_the_task(config, state):
-        return RunStats.of(best).best
+        return None if then.best is None else Result(then.best, then.best_costs)
     run.folder.checkpoints.copy_best()
     if now["best_by"] == "rating":  # A rating is against the pool of its time, so no game can give it again.
-        return state["tally"].get("rating") or stats.rating
-    return score(best)
-
-
-def _criterion(config: Config, stats: RunStats) -> dict[str, Any]:
-    """Describe how the best checkpoint is chosen."""
-    if not config.run.eval_every:
-        return {"best_by": "mean_return" if stats.rating is None else "rating"}
-    flat = config.flat()
-    held_out = {key: flat[key] for key in ("eval_env_kwargs", "eval_opponent") if flat.get(key)}
-    return {
-        "best_by": "eval_return",
-        "eval_episodes": config.run.eval_episodes,
-        "eval_on": seals.sign(config_file.dumps(held_out)) if held_out else "",
-    }
+        rating = then.rating or stats.rating
+        return None if rating is None else Result(rating)
+    if config.env == NO_ENV and not config.run.eval_every:
+        return criterion.result(then, then.held_out, None)
+    played = play(best)
+    metrics = then.held_out | {f"eval_{name}": value for name, value in played.metrics().items()}
+    return criterion.result(then, metrics, played)
 
 
 def restore_position(source: Source, checkpoint: Checkpoint) -> bool:

@@ -18,8 +18,10 @@ from parl_agents._signals import exit_as_error
 from parl_agents.actors.base import Actors
 from parl_agents.cluster.xparl import check_master
 from parl_agents.config import config_file, edits, env_counts, policy_mapping
+from parl_agents.envs import costs
 from parl_agents.envs.environment import Environment, Stream
 from parl_agents.errors import InputError
+from parl_agents.families import limits
 from parl_agents.families.base import SourceSpec
 from parl_agents.families.memory_check import check_memory
 from parl_agents.settings.models import policy_settings
@@ -28,11 +30,12 @@ from parl_agents.storage.replay_files import ReplayFiles
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import opponents, saver, tracking, warm_start
+from parl_agents.training.best import Criterion
 from parl_agents.training.build import AgentFactory
 from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
-from parl_agents.training.evaluation import Evaluator, check_spaces
+from parl_agents.training.evaluation import Evaluation, Evaluator, check_spaces
 from parl_agents.training.spec import Given, RunSpec, source_seed
-from parl_agents.training.stats import WINDOW, RunStats, Score
+from parl_agents.training.stats import WINDOW, RunStats
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -52,6 +55,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
         raise InputError("callback must be a function of one argument.")
     with _one_at_a_time(), contextlib.ExitStack() as stack:
         check_memory(config, spec.environment)
+        Criterion(config, callback is not None).check(spec.environment)
         factory, weights = _checked_factory(spec)
         earlier_calls = stored_calls(checkpoint, config.trust, callback is not None) if checkpoint else []
         held_out = _held_out(spec)
@@ -95,6 +99,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
 
 def rehearse(spec: RunSpec) -> None:
     """Build the run's agent once, on the CPU, so that bad input is refused now. Nothing is written."""
+    Criterion(spec.config).check(spec.environment)
     factory, weights = _checked_factory(spec)
     held_out = _held_out(spec)
     with without_collector():
@@ -122,6 +127,10 @@ def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]
     config, environment, (_, model, scripts, _) = spec.config, spec.environment, spec.given
     tracking.check_installed(config)
     env_counts.check(config.flat(), environment)
+    limits.check(config, spec.checkpoint.state if spec.checkpoint else None)
+    if config.environment.cost_limits and not spec.checkpoint:
+        with streams_preserved(), exit_as_error():
+            costs.check_reported(environment, config.run.seed)
     both = environment.observation_space, environment.action_space
     config = dataclasses.replace(config, tasks=tuple(environment.tasks))
     factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
@@ -156,7 +165,7 @@ def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]
 def _agent(spec: RunSpec, factory: AgentFactory, weights: dict[str, np.ndarray]) -> LearningAgent:
     agent = factory()
     if spec.checkpoint:
-        agent.set_weights(spec.checkpoint.arrays["weights"])
+        agent.set_weights(spec.checkpoint.arrays.get("learner") or spec.checkpoint.arrays["weights"])
         agent.set_state(spec.checkpoint.arrays["optimizer"])
     elif spec.warm_start:
         agent.set_weights(warm_start.merged(agent.get_weights(), weights, spec.warm_start.path))
@@ -199,7 +208,7 @@ def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunSt
     stats, s = RunStats.of(spec.checkpoint), spec.config.run
     stats.tasks = stats.tasks or {name: RunStats() for name in spec.environment.tasks}
 
-    def score(best: Checkpoint) -> Score:
+    def play(best: Checkpoint) -> Evaluation:
         """Play `best` in the run's evaluation if it has one, and else as training would."""
         with streams_preserved(), exit_as_error():
             agent = factory()
@@ -207,13 +216,15 @@ def _stats(spec: RunSpec, factory: AgentFactory, held_out: Environment) -> RunSt
             evaluator = _validation(spec, agent, held_out if s.eval_every else spec.environment)
             episodes = s.eval_episodes if s.eval_every else WINDOW
             greedy = bool(s.eval_every) or not agent.alg.can_sample
-            return evaluator.evaluate(episodes, s.seed, greedy, Stream.VALIDATION).score
+            return evaluator.evaluate(episodes, s.seed, greedy, Stream.VALIDATION)
 
     if spec.checkpoint:
         if edits.of_the_task(spec.config, spec.checkpoint.state):
             for one in (stats, *stats.tasks.values()):
                 one.recent_returns, one.extremes = [], []  # The old task must not choose the best checkpoint.
-        stats.set_best(saver.return_to_beat(StoredRun(spec.folder), spec.config, stats, score))
+        best = saver.result_to_beat(StoredRun(spec.folder), spec.config, stats, play)
+        stats.set_best(best.score if best else None)
+        stats.best_costs = dict(best.costs) if best else {}
     return stats
 
 
@@ -233,6 +244,7 @@ def _description(spec: RunSpec, factory: AgentFactory) -> dict[str, Any]:
         | {
             "settings": edits.checksums(spec.config),
             "dataset": spec.dataset and spec.dataset.checksum,
+            "cost_keys": list(spec.config.environment.cost_limits),
             "policy_settings": policy_settings(spec.config.flat()),
         }
     )

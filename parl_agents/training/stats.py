@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from parl_agents.data.rollout import Episode, Experience
 from parl_agents.envs.vector import SUCCESS
@@ -15,6 +15,14 @@ WINDOW = 20
 """`mean_return`, and every other mean over episodes, is over this many of the last."""
 Score = float | Mapping[str, float]
 """What the best checkpoint goes by: one number, or the mean return of each task."""
+
+
+class Result(NamedTuple):
+    """How good some weights are."""
+
+    score: Score
+    costs: Mapping[str, float] = {}
+    """For each key of `cost_limits`, the cost that is held against it."""
 
 
 @dataclass
@@ -29,6 +37,7 @@ class RunStats:
     lag_sum: float = 0.0
     recent_returns: list[float] = field(default_factory=list)
     best_return: float | None = None
+    """The best checkpoint's score. With `best_by` it is that metric, negated if lower is better."""
     saving_seconds: float = 0.0
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
     """With several agents, the recent returns of each."""
@@ -42,6 +51,8 @@ class RunStats:
     """With several tasks, the episodes of each. The run's means are then the means of theirs."""
     extremes: list[float] = field(default_factory=list)
     """The lowest and the highest return of a task's episodes so far."""
+    best_costs: dict[str, float] = field(default_factory=dict)
+    """With `cost_limits`, those of the best checkpoint."""
 
     @staticmethod
     def of(checkpoint: Checkpoint | None) -> RunStats:
@@ -72,6 +83,7 @@ class RunStats:
 
     def _metrics(self, episode: Episode) -> dict[str, float]:
         metrics = {f"info/{key}": value for key, value in episode.info.items() if key != SUCCESS}
+        metrics |= {f"cost/{key}": total for key, total in episode.costs.items()}
         metrics["mean_length"] = episode.length
         if SUCCESS in episode.info or "success_rate" in self.recent_figures:
             # An environment may give the key only on success, so the episodes without it have failed.
@@ -129,6 +141,17 @@ class RunStats:
             seen = [score[name], one.best_return, *one.extremes]
             gain += (score[name] - one.best_return) / (max(seen) - min(seen) or 1.0)
         return gain > 0
+
+    def is_nearer(self, costs: Mapping[str, float], limits: Mapping[str, float]) -> bool | None:
+        """Return whether `costs` break the limits by less than the best checkpoint's, or None if as much.
+
+        Each excess counts as a share of its limit, or at a limit of 0 as a share of the larger excess.
+        """
+        gain = 0.0
+        for key, best in self.best_costs.items():
+            ours, theirs = (max(0.0, cost - limits[key]) for cost in (costs[key], best))
+            gain += (theirs - ours) / (abs(limits[key]) or max(ours, theirs) or 1.0)
+        return gain > 0 if gain else None
 
     def rate(self, rating: float, decides_best: bool) -> None:
         """Take note of the agent's rating."""

@@ -6,21 +6,25 @@ import contextlib
 import logging
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.data.rollout import Experience
 from parl_agents.envs.environment import Stream
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.storage.logs import Logs
+from parl_agents.training.best import Criterion
 from parl_agents.training.callbacks import Callback, Update
 from parl_agents.training.diagnosis import Diagnosis
-from parl_agents.training.evaluation import Evaluator
+from parl_agents.training.evaluation import Evaluation, Evaluator
 from parl_agents.training.progress import Display
 from parl_agents.training.saver import RunState, Saver
 from parl_agents.training.spec import RunSpec
-from parl_agents.training.stats import Score
+from parl_agents.training.stats import Result
 from parl_agents.training.tracking import Tracker
+
+if TYPE_CHECKING:
+    from parl_agents.agents.limits import LimitedAgent
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +49,12 @@ class Trainer:
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
         self._diagnosis = Diagnosis(self.agent, config, folder, state.stats)
         self._tracker = Tracker(config.run.track, folder) if config.run.track else None
+        self._criterion, self._is_held_out = (
+            Criterion(config, bool(callback)),
+            config.environment.eval_env_kwargs,
+        )
+        self._played: Evaluation | None = None
+        """The evaluation of the present weights, if they have had one."""
         self._metrics: dict[str, float] = {}
         self._clock: float | None = None
         self._logged_seconds = -math.inf
@@ -55,6 +65,10 @@ class Trainer:
             try:
                 while not (status := self._limit_reached()):
                     self.step()
+                if self._criterion.limits and status != "stopped":
+                    self._end_within_limits()
+                if status == "finished":
+                    self._criterion.watch(self._stats, is_over=True)
             except KeyboardInterrupt:
                 with interrupts.held():
                     self._finish("interrupted")
@@ -82,21 +96,23 @@ class Trainer:
                         transactions.enter_context(buffer.transaction())
                     metrics = agent.update(experience)
                 self._count(experience, metrics, started, collected)
-            score = self._evaluate(experience.steps) if self._settings.eval_every else stats.score
-        stats.held_out |= {
-            name: value
-            for name, value in self._metrics.items()
-            if name.startswith(("eval_", "held_out_")) and math.isfinite(value)
-        }
-        with self._interrupts.held():
-            self._saver.keep_if_best(score)  # Before a callback can change the weights that were scored.
+            self._played, every = None, self._settings.eval_every
+            is_due = every and stats.steps % every < experience.steps
+            if is_due or (every and stats.steps >= self._settings.steps):
+                self._played = self._evaluate()
+            if self._played and is_due and self._criterion.limits and not self._is_held_out:
+                cast("LimitedAgent", agent).evaluated(self._criterion.costs(stats, self._played))
+        result = self._judge()  # Before a callback can change the weights that were scored.
         has_added = self._callback is not None and self._call_back(self._callback, experience)
+        if has_added and result is None:  # It may have added the metric of `best_by`.
+            self._judge()
         with self._interrupts.held():
             is_due = stats.seconds - self._logged_seconds >= self._settings.log_seconds
-            if is_due or has_added or "eval_return" in self._metrics:
+            if is_due or has_added or self._played or self._criterion.is_held_out(self._metrics):
                 self._log_metrics()
             self._saver.save_if_due()
             self._display.show(stats)
+        self._criterion.watch(stats)
 
     def _count(
         self, experience: Experience, metrics: dict[str, float], started: float, collected: float
@@ -127,22 +143,54 @@ class Trainer:
         self._saver.mark_position()  # It may have drawn random numbers.
         return any(name not in shown or value is not shown[name] for name, value in self._metrics.items())
 
-    def _evaluate(self, new_steps: int) -> Score | None:
-        """Evaluate if that is due or the run is at its end, always on the same episodes."""
-        s, steps = self._settings, self._stats.steps
-        assert s.eval_every
-        if steps % s.eval_every >= new_steps and steps < s.steps:
-            return None
-        result = self._validation.evaluate(s.eval_episodes, s.seed, True, Stream.VALIDATION)
-        self._metrics |= {f"eval_{name}": value for name, value in result.metrics().items()}
-        return result.score
+    def _evaluate(self) -> Evaluation:
+        """Evaluate, always on the same episodes."""
+        s = self._settings
+        played = self._validation.evaluate(s.eval_episodes, s.seed, True, Stream.VALIDATION)
+        self._metrics |= {f"eval_{name}": value for name, value in played.metrics().items()}
+        return played
+
+    def _judge(self) -> Result | None:
+        """Keep the present weights if they are the best, and return their result if that is known."""
+        self._stats.held_out |= {
+            name: value
+            for name, value in self._metrics.items()
+            if name.startswith(("eval_", "held_out_")) and value is not None and math.isfinite(value)
+        }
+        result = self._criterion.result(self._stats, self._metrics, self._played)
+        with self._interrupts.held():
+            self._saver.keep_if_best(result)
+        return result
+
+    def _end_within_limits(self) -> None:
+        """Let the run end with its best weights if the last ones are further from keeping the limits."""
+        stats, limits = self._stats, self._criterion.limits
+        if self._settings.eval_every and not self._played:
+            with exit_as_error():
+                self._played = self._evaluate()
+            self._judge()
+        costs = self._criterion.costs(stats, self._played)
+        with self._interrupts.held():
+            self._log_metrics()
+            if costs and stats.is_nearer(costs, limits) is False and (best := self._saver.end_with_best()):
+                _log.info(
+                    f"The last weights break cost_limits, so the run ends with those of step {best.steps:,}."
+                )
+                costs, stats.held_out = best.best_costs, best.held_out | {"policy_steps": best.steps}
+        for key in [key for key in costs if costs[key] > limits[key]]:
+            _log.warning(
+                f"The policy does not keep cost_limits: {key} may be {costs[key]:.3g}, and its limit is "
+                f"{limits[key]:g}. Resume it with more steps, or check that the limits can be kept at all."
+            )
 
     def _limit_reached(self) -> str | None:
         s, stats = self._settings, self._stats
         if self._is_stopped:
             return "stopped"
         if s.until_return is not None and stats.reaches(s.until_return):
-            return "reached_return"
+            costs, limits = self._criterion.costs(stats, self._played), self._criterion.limits
+            if all(costs.get(key, math.inf) <= limit for key, limit in limits.items()):
+                return "reached_return"
         if stats.steps >= s.steps:
             return "finished"
         return "out_of_time" if s.minutes is not None and stats.seconds >= 60 * s.minutes else None

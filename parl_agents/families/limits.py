@@ -1,0 +1,93 @@
+"""What `cost_limits` changes in a run: the algorithm's class, its evaluations, and what is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from parl_agents._references import resolve
+from parl_agents.config import env_counts
+from parl_agents.config.config import Config, part_of
+from parl_agents.config.recipes import Recipe
+from parl_agents.envs.spec import EnvironmentSpec
+from parl_agents.errors import InputError
+from parl_agents.settings.groups import RunSettings
+
+_MODULE = "parl_agents.algorithms.lagrangian"
+_VARIANTS = {"ppo": "LagrangianPPO", "sac": "LagrangianSAC"}
+_EXCLUDED = {
+    "data_parallel": "whose workers would each steer multipliers of their own",
+    "popart": "which leaves the rewards no fixed unit to weigh the costs against",
+    "hindsight": "as the costs of another goal are not known",
+}
+_ENVS = 8
+_EPISODES, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 20, 10, 40
+
+
+def objection(recipe: Recipe) -> str | None:
+    """Return why the algorithm of `recipe` cannot keep limits, or None if it can."""
+    if recipe.ancestor not in _VARIANTS:
+        return f"{recipe.name} cannot keep cost_limits"
+    if recipe.name in _VARIANTS or issubclass(recipe.algorithm, resolve(f"{_MODULE}:Lagrangian")):
+        return None
+    return (
+        f"{recipe.name} cannot keep cost_limits unless it derives from {_MODULE}.{_VARIANTS[recipe.ancestor]}"
+    )
+
+
+def algorithm(config: Config) -> Any:
+    """Return the class of the run's algorithm, which with limits is its Lagrangian variant."""
+    if config.environment.cost_limits and config.algorithm in _VARIANTS:
+        return resolve(f"{_MODULE}:{_VARIANTS[config.algorithm]}")
+    return config.recipe.algorithm
+
+
+def agent_keywords(config: Config) -> dict[str, Any]:
+    """Return what the agent of a run with limits needs, or nothing."""
+    if not (limits := config.environment.cost_limits):
+        return {}
+    return {"cost_limits": limits, "network": config.network, "num_envs": config.actors.num_envs}
+
+
+def defaults(
+    tuned: Mapping[str, Any], given: Mapping[str, Any], environment: EnvironmentSpec
+) -> dict[str, Any]:
+    """Return what limits change in the `tuned` settings, where the user has `given` no others."""
+    fewer = {} if environment.is_vector else _fewer_envs(tuned, given)
+    return fewer | _evaluations({**tuned, **given}, environment)
+
+
+def _fewer_envs(tuned: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Collect as many steps from fewer environments. Episodes then end sooner, and tell their costs."""
+    count = max(_ENVS, env_counts.count({**tuned, **given}, "actors"))
+    if given.keys() & {"num_envs", "rollout_steps", "preset"} or tuned.get("num_envs", 0) <= count:
+        return {}
+    return {"num_envs": count, "rollout_steps": tuned["rollout_steps"] * tuned["num_envs"] // count}
+
+
+def _evaluations(settings: Mapping[str, Any], environment: EnvironmentSpec) -> dict[str, Any]:
+    """Return the evaluations by which a run with these `settings` measures the greedy policy's costs.
+
+    They take at most half as many steps as training does, unless the run is too short for that.
+    """
+    try:
+        env_counts.check_sharing(environment, 0, eval_every=1)
+    except InputError:
+        return {}
+    s = RunSettings.parse({"eval_episodes": _EPISODES} | part_of(settings, RunSettings))
+    affordable = max(s.steps // _MOST_EVALUATIONS, 2 * s.eval_episodes * (environment.time_limit or 0))
+    every = max(1, min(affordable, s.steps // _FEWEST_EVALUATIONS))
+    return {"eval_every": every, "eval_episodes": s.eval_episodes}
+
+
+def check(config: Config, state: Mapping[str, Any] | None) -> None:
+    """Refuse settings that cannot go with the limits, and other keys than those of a checkpoint's `state`."""
+    keys, flat = list(config.environment.cost_limits), config.flat()
+    if state is not None and keys != (had := state.get("cost_keys", [])):
+        raise InputError(
+            f"The run has cost_limits on {', '.join(had) or 'nothing'}, and only their values can change "
+            "within it. For other keys, begin a new run with init_from set to this one."
+        )
+    for name, reason in _EXCLUDED.items():
+        if keys and flat.get(name):
+            raise InputError(f"cost_limits cannot go with {name}, {reason}. Set {name}=false.")
