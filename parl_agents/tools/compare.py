@@ -154,7 +154,7 @@ def compare(
     if settings.get("opponent") == SELF:
         raise InputError("With opponent=self, each policy would have another opponent. Name one for all.")
     seeds = env_seeds(s.seed, Stream.EVALUATION, s.episodes)
-    again, results = seeds[:_REPLAYED], {}
+    again, results = seeds[:_REPLAYED], dict[str, Evaluation]()
     with contextlib.ExitStack() as stack:
         env = lent(env, seeds * len(policies) + again)
         evaluators = _opened(stack, policies, env, s.seed, stochastic, settings)
@@ -250,7 +250,7 @@ def _task_of(runs: Mapping[str, Evaluator], env: Any) -> dict[str, Any]:
     for name, theirs in others:
         kwargs = [{f"env_kwargs.{key}": x for key, x in one["env_kwargs"].items()} for one in (ours, theirs)]
         one, other = ours | kwargs[0], theirs | kwargs[1]
-        keys = ["env", "sticky_actions", *kwargs[0] | kwargs[1]]
+        keys = ["env", "sticky_actions", "vectorize", *kwargs[0] | kwargs[1]]
         if odd := [key for key in keys if repr(one.get(key, ...)) != repr(other.get(key, ...))]:
             raise InputError(
                 f"{first!r} and {name!r} would play different tasks, as their runs differ in "

@@ -262,7 +262,8 @@ def _environment(
     if config is None:
         if env is None:
             raise InputError("This agent comes from no run, so pass its environment as env=.")
-        return Environment(env, env_kwargs=env_kwargs or {}, **settings)
+        own = EnvSettings.parse({"env_kwargs": env_kwargs or {}, **settings})
+        return Environment(env, env_kwargs=own.eval_env_kwargs | own.env_kwargs, **settings)
     own = EnvSettings.parse(config.environment.model_dump() | dict(settings))
     own = own.model_copy(update={"env_kwargs": own.env_kwargs | own.eval_env_kwargs})
     config = dataclasses.replace(config, environment=own, trust=config.trust.without(*settings))
