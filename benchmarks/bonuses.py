@@ -1,18 +1,26 @@
-"""Random network distillation (Burda et al., 2019) as a user's bonus, to compare with the built-in ones."""
+"""What the exploration bonuses learn where rewards are rare, beside random network distillation.
 
+python benchmarks/bonuses.py scores ppo MiniGrid-DoorKey-8x8-v0 --steps 500000
+"""
+
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 import paddle
+from common import SEEDS, SET, Commands, Settings, listed, option, print_header, print_row
 from paddle import nn
 
+import parl_agents as pa
 from parl_agents.agents import Bonus
+
+commands = Commands(__doc__)
 
 
 class Distillation(Bonus):
-    """Pays the error with which a network predicts a fixed random one on the next observation."""
+    """Pays the error with which a network predicts a fixed random one (Burda et al., 2019)."""
 
     def __init__(self, observation_space: Any, action_space: Any) -> None:
         super().__init__(observation_space, action_space)
@@ -50,3 +58,41 @@ class Distillation(Bonus):
 
     def _parameters(self) -> list[paddle.Tensor]:
         return [*self.target.parameters(), *self.predictor.parameters()]
+
+
+BONUSES = {"none": False, "counts": True, "episodic": "episodic", "distillation": Distillation}
+
+
+@commands.add(
+    option("algorithm", "ppo, impala or dqn"),
+    option("envs", "the ids of the tasks", nargs="+"),
+    option("--steps", "of each run", default=200_000),
+    option("--bonuses", "the bonuses to compare", default=list(BONUSES), choices=list(BONUSES)),
+    SEEDS,
+    SET,
+)
+def scores(
+    algorithm: str, envs: list[str], steps: int, bonuses: list[str], seeds: list[int], changes: Settings
+) -> None:
+    """Train with each bonus. A score is the mean return of a run's last 100 training episodes."""
+
+    def score(env: str, bonus: str, seed: int) -> float:
+        returns: list[float] = []
+        with tempfile.TemporaryDirectory() as out:
+            pa.train(
+                algorithm,
+                env,
+                **{"steps": steps, "seed": seed, "intrinsic_reward": BONUSES[bonus]} | changes,
+                callback=lambda update: returns.extend(one.score for one in update.episodes),
+                out=out,
+                quiet=True,
+            )
+        return float(np.mean(returns[-100:]))
+
+    print_header("task", *bonuses)
+    for env in envs:
+        print_row(env, *(listed([score(env, bonus, seed) for seed in seeds], ".3g") for bonus in bonuses))
+
+
+if __name__ == "__main__":
+    commands.run()

@@ -8,6 +8,8 @@ sections:
     normalize_observations: true
     scale_rewards: true
     entropy_coeff: 0.0
+  grid:
+    encoder: grid
   # These are tuned in lockstep.
   mujoco: &lockstep
     stagger_episodes: false
