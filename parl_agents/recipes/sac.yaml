@@ -12,7 +12,7 @@ sections:
     observation_scale: 0.3
   # With init_from a run that learned from a dataset, whose critics know little of the actions that the data lack.
   cloned:
-    critic_warmup: 1_000
+    critic_warmup: 2_000
     anchor_coeff: 0.5
     entropy_coeff: 0.05
     learning_rate: 3.0e-4
