@@ -63,22 +63,26 @@ class Wandb(Record):
     def __init__(self, folder: Path, settings: dict[str, Any], id: str | None) -> None:
         import wandb
 
-        self.id = id or uuid.uuid4().hex[:12]
+        self.id, home = id or uuid.uuid4().hex[:12], Path(os.environ.get("WANDB_DIR", folder))
+        (home / "wandb").mkdir(
+            parents=True, exist_ok=True
+        )  # The client would fall back to a temporary folder.
         # The client would also describe this process, its host and the git repository.
         less = wandb.Settings(x_disable_meta=True, disable_git=True, save_code=False, console="off")
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
             name=os.environ.get("WANDB_NAME", _title(folder)),
-            dir=os.environ.get("WANDB_DIR", folder),
+            dir=home,
             id=self.id,
             resume="allow",
             config=settings,
             allow_val_change=True,
             settings=less,
         )
+        self._run.define_metric("*", step_metric="steps")
 
     def add_metrics(self, metrics: dict[str, float], steps: int) -> None:
-        self._run.log(metrics, step=steps, commit=True)
+        self._run.log(metrics, step=max(steps, self._run.step), commit=True)  # Its own step cannot go back.
 
     def add_video(self, file: Path) -> None:
         import wandb
@@ -131,13 +135,19 @@ class Mlflow(Record):
 
 
 class Copier:
-    """Keeps the record of a run up to date. `NAME.json` in its folder has the record's id and last step."""
+    """Keeps the record of a run up to date, whose logs are whole up to `steps`.
 
-    def __init__(self, name: str, run: StoredRun) -> None:
-        self._kind, self._run = {"wandb": Wandb, "mlflow": Mlflow}[name], run
+    `NAME.json` in the run's folder has the record's id, its last step, and the directory in which it began.
+    """
+
+    def __init__(self, name: str, run: StoredRun, steps: int) -> None:
+        self._kind, self._run, self._cwd = {"wandb": Wandb, "mlflow": Mlflow}[name], run, os.getcwd()
         self._file = run.folder.root / f"{name}.json"
-        self._sent: dict[str, Any] = {"id": None, "steps": 0}
+        self._sent: dict[str, Any] = {"id": None, "steps": 0, "directory": self._cwd}
         self._sent |= json.loads(self._file.read_bytes()) if self._file.exists() else {}
+        self._sent["steps"] = min(self._sent["steps"], steps)  # A killed run takes the later ones anew.
+        if Path(self._sent["directory"], "mlflow.db").exists():  # That is MLflow's default store.
+            os.chdir(self._sent["directory"])
         self._record: Record | None = None
         self._position = 0
 
@@ -162,7 +172,7 @@ class Copier:
         record = self.copy()
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, f"video-{self._sent['steps']}.mp4")
-            if status not in ("failed", "interrupted", "") and _film(self._run, file):
+            if status not in ("failed", "interrupted", "") and _film(self._run, file, self._cwd):
                 record.add_video(file)
             record.close(status)
 
@@ -175,10 +185,10 @@ class Copier:
                     self._position += len(line)
 
 
-def _film(run: StoredRun, file: Path) -> bool:
+def _film(run: StoredRun, file: Path, cwd: str) -> bool:
     """Write a video of the latest policy, and return whether the environment allowed that."""
     command = ["video", str(run.folder.root), f"--out={file}", f"--seconds={_SECONDS_OF_VIDEO}", "--trust"]
-    return not subprocess.run([sys.executable, "-m", "parl_agents", *command]).returncode
+    return not subprocess.run([sys.executable, "-m", "parl_agents", *command], cwd=cwd).returncode
 
 
 def _title(folder: Path) -> str:
@@ -191,10 +201,10 @@ def _mlflow_name(name: str) -> str:
     return re.sub(r"[^\w\-/ ]|(?<![^/])/|/$", "_", name)[:250]
 
 
-def main(name: str, folder: str) -> None:
-    """Copy the run in `folder` to the tracker of this `name`, until standard input ends."""
+def main(name: str, folder: str, steps: str) -> None:
+    """Copy the run in `folder`, which is at `steps`, to the tracker `name` until standard input ends."""
     os.environ.update(_DEFAULTS | os.environ)
-    copier, status = Copier(name, StoredRun(folder)), list[str]()
+    copier, status = Copier(name, StoredRun(folder), int(steps)), list[str]()
     reader = threading.Thread(target=lambda: status.append(sys.stdin.read()), daemon=True)
     reader.start()
     copier.copy()  # If the tracker cannot be reached at all, the run says so at once.

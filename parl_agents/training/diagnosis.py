@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
 from collections.abc import Iterator, Mapping
@@ -40,7 +41,8 @@ class Diagnosis:
         self._agent, self._config, self._folder, self._stats = agent, config, folder, stats
         self._dormant: dict[str, float] = {}
         self._latest: Mapping[str, float] = {}
-        self._has_acted = self._was_rewarded = False
+        self._was_rewarded: dict[str, bool] = {}
+        """By each task that has been played. A single task has the name `""`."""
 
     def observe(self, experience: Experience, metrics: Mapping[str, float]) -> dict[str, float]:
         """Take note of an update that has been counted, and return the latest shares of dormant units.
@@ -52,8 +54,8 @@ class Diagnosis:
             stats.updates.bit_count() == 1 or stats.steps % _STEPS_BETWEEN_MEASUREMENTS < experience.steps
         )
         for name, part in experience.parts().items():
-            self._has_acted |= bool(part.rollouts)
-            self._was_rewarded = self._was_rewarded or any(one.reward.any() for one in part.rollouts)
+            for rollout in part.rollouts:
+                self._note_rewards(rollout)
             if (
                 is_due
                 and part.rollouts
@@ -63,23 +65,41 @@ class Diagnosis:
         return self._dormant
 
     def findings(self) -> Iterator[str]:
-        """Yield what went wrong in the whole run, each with the settings to try."""
+        """Yield what went wrong in the whole run, for each task, with the settings to try."""
+        by_task: dict[str, list[float]] = {task: [] for task in self._was_rewarded}
         with self._folder.episodes.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            returns = np.array([row["return"] for row in csv.DictReader(file)], float)
-        if (self._has_acted or len(returns)) and not (self._was_rewarded or returns.any()):
-            yield f"The agent never saw a reward, so it had nothing to learn from. {self._how_to_explore()}"
-        elif (sign := self._sign_of_collapse()) and _has_not_gained(returns):
-            s = self._config.learner
-            yield (
+            for row in csv.DictReader(file):
+                with contextlib.suppress(KeyError, TypeError, ValueError):  # Someone has edited the file.
+                    score = float(row["return"])
+                    by_task.setdefault(row.get("task") or "", []).append(score)
+        for task, returns in by_task.items():
+            if finding := self._finding(task, np.array(returns)):
+                yield f"{task}: {finding}" if task else finding
+
+    def _finding(self, task: str, returns: np.ndarray) -> str | None:
+        s, began_trained = self._config.learner, bool(self._config.run.init_from)
+        if not (self._was_rewarded.get(task) or returns.any()):
+            return f"The agent never saw a reward, so it had nothing to learn from. {self._how_to_explore()}"
+        if len(returns) < 2 * WINDOW:
+            return None
+        if (sign := self._sign_of_collapse()) and _has_failed(returns, began_trained):
+            return (
                 f"The policy has collapsed: {sign}, so it no longer explores, and its return is little or no "
                 f"better than at the start. Try learning_rate={s.learning_rate / 3:.1g}, or "
                 f"entropy_coeff={max(0.01, 3 * s.entropy_coeff):.1g}."
             )
-        elif len(returns) >= WINDOW and not np.ptp(returns) and not self._config.team:
-            yield (
+        if returns.max() == returns.min() < 0 and not (began_trained or self._config.team):
+            return (
                 f"All {len(returns):,} episodes had the return {returns[0]:g}, so the agent may never have "
                 f"found what pays. {self._how_to_explore()}"
             )
+        return None
+
+    def _note_rewards(self, rollout: Rollout) -> None:
+        for number, task in enumerate(self._config.tasks or [""]):
+            if not self._was_rewarded.get(task):
+                own = rollout.reward if rollout.task is None else rollout.reward[rollout.task == number]
+                self._was_rewarded[task] = bool(own.any())
 
     def _dormant_share(self, name: str, rollout: Rollout) -> float | None:
         policy, (steps, columns) = self._agent.policies[name], rollout.valid.nonzero()
@@ -109,9 +129,13 @@ class Diagnosis:
         return f"Check the environment's rewards. Then try {'; or '.join([*hints, 'more steps'])}."
 
 
-def _has_not_gained(returns: np.ndarray) -> bool:
-    """Return whether the last episodes keep little of what the best ones had gained over the first."""
-    if len(returns) < 2 * WINDOW:
-        return False
+def _has_failed(returns: np.ndarray, began_trained: bool) -> bool:
+    """Return whether the last episodes keep little of the best gain so far, although better is possible.
+
+    A policy that began trained may have had nothing to gain, so it must have fallen.
+    """
     means = np.convolve(returns, np.full(WINDOW, 1 / WINDOW), "valid")
-    return bool(means[-1] - means[0] <= _LEAST_SHARE_OF_GAIN * (means.max() - means[0]))
+    if began_trained:
+        return bool(returns[-WINDOW:].max() < np.median(returns[:WINDOW]))
+    has_kept_little = means[-1] - means[0] <= _LEAST_SHARE_OF_GAIN * (means.max() - means[0])
+    return bool(has_kept_little and returns[-WINDOW:].min() < returns.max())

@@ -25,19 +25,19 @@ def check_installed(config: Config) -> None:
 
 
 class Tracker:
-    """Starts `tools.track` on the run in `folder`, with the tracker of this `name`."""
+    """Starts `tools.track` on the run in `folder`, with the tracker of this `name`. The run is at `steps`."""
 
-    def __init__(self, name: str, folder: RunFolder) -> None:
+    def __init__(self, name: str, folder: RunFolder, steps: int) -> None:
         self._name, self._output = name, folder.root / "tracker.log"
         self._process: subprocess.Popen[bytes] | None = None
         try:
             with self._output.open("ab") as output:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-m", "parl_agents.tools.track", name, folder.root],
+                    [sys.executable, "-m", "parl_agents.tools.track", name, folder.root, str(steps)],
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                     start_new_session=True,  # Ctrl-C is for the run, which then ends this process.
                 )
         except OSError:

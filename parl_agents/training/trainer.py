@@ -48,7 +48,7 @@ class Trainer:
         self._display = Display(config, folder.path, state.stats, quiet, bool(environment.masked_agents))
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
         self._diagnosis = Diagnosis(self.agent, config, folder, state.stats)
-        self._tracker = Tracker(config.run.track, folder) if config.run.track else None
+        self._tracker = Tracker(config.run.track, folder, state.stats.steps) if config.run.track else None
         self._criterion, self._is_held_out = (
             Criterion(config, bool(callback)),
             config.environment.eval_env_kwargs,

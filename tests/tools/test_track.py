@@ -21,7 +21,6 @@ def offline(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/store.db")
 
 
 def interrupt(update):
@@ -29,13 +28,18 @@ def interrupt(update):
         raise KeyboardInterrupt
 
 
-def test_mlflow_gets_one_record_of_a_resumed_run_with_its_video(train, tmp_path):
+def test_mlflow_gets_one_record_of_a_resumed_run_with_its_video(train, tmp_path, monkeypatch):
     mlflow = pytest.importorskip("mlflow")
     out = tmp_path / "cartpole"
     with pytest.raises(KeyboardInterrupt):
         train("a2c", "CartPole-v1", **SHORT | SECRET, out=out, track="mlflow", callback=interrupt)
+    sent = json.loads((out / "mlflow.json").read_text())
+    (out / "mlflow.json").write_text(
+        json.dumps(sent | {"steps": 999})
+    )  # As after a kill past the checkpoint.
+    monkeypatch.chdir(out)
     pa.resume(out, 256, quiet=True, callback=lambda update: update.metrics.update({"a (b)": 1.0}))
-    client = mlflow.MlflowClient()
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     [record] = client.search_runs(client.get_experiment_by_name("parl-agents").experiment_id)
     logged = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     history = client.get_metric_history(record.info.run_id, "entropy")

@@ -83,7 +83,7 @@ def test_a_run_reports_the_units_that_have_died(train):
     ("algorithm", "pay", "message"),
     [
         ("a2c", (0, 0), "never saw a reward.*entropy_coeff"),
-        ("dqn", (0, 0), "never saw a reward.*exploration_steps"),
+        ("dqn", (0, 0), "never saw a reward.*intrinsic_reward=true"),
         ("a2c", (-1, -1), "128 episodes had the return -2"),
     ],
 )
@@ -108,3 +108,20 @@ def test_rewards_before_a_resume_count(train, caplog):
     run = train("a2c", lambda: Paying((0, 1)), **SHORT)
     pa.resume(run.dir, 320, env=lambda: Paying((0, 0)), quiet=True)
     assert "never saw" not in caplog.text
+
+
+def test_each_task_is_judged_by_itself(train, caplog):
+    train("impala", [lambda: Paying((0, 1)), lambda: Paying((0, 0)), lambda: Paying((-1, -1))], steps=400)
+    unpaid, constant = (record.message for record in caplog.records)
+    assert "never saw a reward" in unpaid and "had the return -2" in constant
+    assert unpaid.partition(":")[0] != constant.partition(":")[0]
+
+
+def test_a_policy_that_was_already_perfect_has_not_collapsed(train, caplog):
+    def insist(update):
+        *_, bias = update.agent.alg.model.actor.head.parameters()
+        bias.set_value(np.array([0, 20], "float32"))
+
+    source = train("a2c", lambda: Paying((-2, -1)), **SHORT, callback=insist)
+    assert train("a2c", lambda: Paying((-2, -1)), **SHORT, init_from=source.dir).summary["mean_return"] == -2
+    assert not caplog.text
