@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,9 +16,16 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.errors import InputError
 from parl_agents.preprocessors.actions import flat_mask
+from parl_agents.settings.datasets import SPELLINGS
 
 KEYS = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations", "dones")
 MASKS = ("action_masks", "next_action_masks")
+_SPELLINGS = (
+    {key: key for key in (*KEYS[:-1], *MASKS)} | {"terminations": "terminals", "truncations": "timeouts"},
+    {pattern: key for key, pattern in SPELLINGS.items()},
+    {"states?": "observations", "(next|new)_?states?": "next_observations"},
+)
+"""These patterns match the keys that stand for each array. An earlier table wins over a later one."""
 _BYTES_IN_A_CHUNK = 500_000
 _OVERSHOOT = 0.1
 """A continuous action may pass a bound by this share of its range. It is then clipped."""
@@ -34,6 +43,33 @@ def chunks(nest: Nest) -> Iterator[slice]:
     return (slice(start, min(start + rows, len(leaves[0]))) for start in range(0, len(leaves[0]), rows))
 
 
+def meanings(keys: list[str], name: str) -> dict[str, tuple[str, int]]:
+    """Map each stored key to the array that it stands for, and to its table's number in `_SPELLINGS`."""
+    found: dict[str, tuple[str, int]] = {}
+    for rank, table in enumerate(_SPELLINGS):
+        earlier = {meant for meant, _ in found.values()}
+        for key in keys:
+            text = re.sub("[ -]", "_", key.strip().lower()) if rank else key
+            meant = next((meant for pattern, meant in table.items() if re.fullmatch(pattern, text)), None)
+            if meant and meant not in earlier:
+                if twice := [other for other, (same, _) in found.items() if same == meant]:
+                    raise InputError(f"{name}: {key} stands for {meant}, and so does {twice[0]}. Keep one.")
+                found[key] = meant, rank
+    if any(re.fullmatch("states?", key) and key not in found for key in keys):
+        # Beside observations, states are the simulator's, and so are the next states.
+        return {key: pair for key, pair in found.items() if pair[1] < len(_SPELLINGS) - 1}
+    return found
+
+
+class Origin(NamedTuple):
+    """Where the numbers stood in a table."""
+
+    names: dict[str, list[str]]
+    """The names of each array's columns, by its path."""
+    place: Callable[[int], str]
+    """Names the table's row from which a row came."""
+
+
 class Columns(NamedTuple):
     """The arrays of a dataset, with one row for each step, before they are fitted to any space."""
 
@@ -49,6 +85,14 @@ class Columns(NamedTuple):
     """True for each row that holds only an episode's last observation, in a Minari dataset."""
     renamed: tuple[str, ...] = ()
     """The `arrays` that were stored under another usual name, such as `obs`."""
+    declared: tuple[Any, Any] = (None, None)
+    """The settings `observation_space` and `action_space`."""
+    origin: Origin | None = None
+    """None unless the dataset is a table."""
+    last: np.ndarray | None = None
+    """True for the last row of each episode's id, in a table that has ids."""
+    ends: str | None = None
+    """`terminated` or `truncated`, if the user has said how episodes end where no flag tells."""
 
     @property
     def size(self) -> int:
@@ -62,8 +106,11 @@ class Columns(NamedTuple):
     def check_form(self, needed: tuple[str, ...]) -> None:
         """Raise unless the `needed` keys are there, and all arrays hold numbers in equally many rows."""
         there = {"terminals": self.arrays.get("dones")} | self.arrays
+        if self.origin:  # An id may stand for the flags, which `check_ends` sees to.
+            needed = needed[:3]
         if missing := [key for key in needed if not nests.leaves(there.get(key))]:
-            raise self.error(f"{missing[0]} is missing. It has: {', '.join(self.keys) or 'nothing'}")
+            cure = " Name its column in columns." * bool(self.origin)
+            raise self.error(f"{missing[0]} is missing.{cure} It has: {', '.join(self.keys) or 'nothing'}")
         parts: dict[str, np.ndarray] = {}
         for key in KEYS:
             parts |= nests.named_leaves(self.arrays.get(key), key)
@@ -94,27 +141,65 @@ class Columns(NamedTuple):
         return part.astype(bool, copy=False)
 
     def endings(self, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return which steps terminated, and which were truncated. `dones` may stand for either."""
-        terminal, timeout = self.flags("terminals"), self.flags("timeouts")
-        if "dones" not in self.arrays:
-            return terminal, timeout
-        done = self.flags("dones")
+        """Return which steps terminated, and which were truncated. `dones` and `last` may be either."""
+        terminal, timeout, done = map(self.flags, ("terminals", "timeouts", "dones"))
+        last = np.zeros(self.size, bool) if self.last is None else self.last
         if "terminals" in self.arrays:
-            return terminal, timeout | (done & ~terminal)
-        if "timeouts" not in self.arrays and (lengths := _lengths(done)).max() == time_limit:
-            timeout[done] = lengths[:-1] == time_limit
-        return done & ~timeout, timeout
+            return terminal, timeout | ((done | last) & ~terminal)
+        if "dones" not in self.arrays:
+            done = last if self.ends or self.last is None else self._seem_terminated()
+        if self.ends == "truncated":
+            timeout = timeout | done
+        elif not self.ends and "timeouts" not in self.arrays:
+            lengths = _lengths(ends := done | last)
+            timeout[ends] = (lengths[:-1] == time_limit) & (lengths.max() == time_limit)
+        return done & ~timeout, timeout | (last & ~done)
 
     def check_ends(self, time_limit: int | None) -> None:
-        """Raise if a step may seem to lead to the first row of the next episode."""
-        if self.arrays.keys() & {"timeouts", "next_observations", "dones"}:
+        """Raise if a step may seem to lead into the next episode. Warn if terminations are inferred."""
+        flags = self.arrays.keys() & {"terminals", "timeouts", "dones"}
+        if self.last is not None:
+            if not (self.ends or flags - {"timeouts"}) and (count := self.endings(time_limit)[0].sum()):
+                warnings.warn(
+                    f"{self.name} has no column of terminals. By their lengths and last rewards, {count:,} "
+                    f"of its {self.last.sum():,} episodes are taken to have terminated. Name that column in "
+                    "columns, or add 'ends': 'terminated' there if nothing follows an episode's last row, "
+                    "or 'ends': 'truncated' if the process went on.",
+                    stacklevel=6,
+                )
             return
-        terminal = self.flags("terminals")
-        if not (terminal.any() and _lengths(terminal).max() <= (time_limit or 1)):
+        if self.origin and not flags and self.ends != "truncated":
+            raise self.error(
+                "nothing tells where its episodes end. In columns, name an episode, terminals or dones, or "
+                "add 'ends': 'truncated' if all rows are one unbroken log"
+            )
+        if self.arrays.keys() & {"timeouts", "next_observations", "dones"} or self.ends:
+            return
+        terminal, longest = self.flags("terminals"), time_limit or (self.size if self.origin else 1)
+        if not (terminal.any() and _lengths(terminal).max() <= longest):
             raise self.error(
                 "it has no timeouts and no next_observations, so episodes that were cut off cannot be told "
                 f"apart. Add timeouts, which may be all 0 if none was. It has: {', '.join(self.keys)}"
             )
+
+    def _seem_terminated(self) -> np.ndarray:
+        """Return the last rows of ids that are shorter than the longest, unless only the log's end cut one.
+
+        If the last rewards are unlike all others, they are outcomes, and every episode has terminated.
+        """
+        assert self.last is not None
+        if "timeouts" in self.arrays or self.last.all():
+            return self.last
+        if "rewards" in self.arrays:
+            rewards, others = self.column("rewards"), ~self.last
+            low, high = (pick(rewards[others]) for pick in (np.min, np.max))
+            final = rewards[self.last]
+            if ((final < low) | (final > high)).mean() > (0.5 if low < high else 0):
+                return self.last
+        lengths, ended = _lengths(self.last)[:-1], self.last.copy()
+        ended[self.last] = lengths < lengths.max()
+        ended[-1] &= ended[:-1].any()
+        return ended
 
     def masks(self, key: str, action_space: Any) -> np.ndarray | None:
         """Return action masks as booleans [N, action values], or None if the dataset lacks them."""
@@ -136,7 +221,8 @@ class Columns(NamedTuple):
         for path, part in nests.named_leaves(nest, key).items():
             if (array := stored.get(path)) is None:
                 raise self.error(f"{path} is missing, which {space} needs. It has: {', '.join(stored)}")
-            if array.shape[1:] != part.shape and not array[0].size == spaces.size(part) == 1:
+            is_flat = self.origin or array[0].size == 1
+            if array.shape[1:] != part.shape and not (is_flat and array[0].size == spaces.size(part)):
                 raise self.error(f"{path} has rows of shape {array.shape[1:]}, and {part} has {part.shape}")
             found.append(array := array.reshape(len(array), *part.shape))
             if not isinstance(part, Box):
@@ -170,16 +256,18 @@ class Columns(NamedTuple):
         )
 
     def own_spaces(self) -> tuple[Any, Any]:
-        """Return the observation and action spaces that the dataset names, or else its arrays suggest."""
-        if self.spaces:
-            return self.spaces
+        """Return the spaces that the user has declared, or the dataset names, or else its arrays suggest."""
         following = nests.named_leaves(self.arrays.get("next_observations", {}), "observations")
-        return (
-            _space(
-                self.arrays["observations"], "observations", functools.partial(_observation_space, following)
-            ),
-            _space(self.arrays["actions"], "actions", _action_space),
-        )
+        rules = [functools.partial(_observation_space, following), _action_space]
+        if self.origin:
+            rules = [functools.partial(_table_observation_space, following), _table_action_space]
+
+        def space(i: int) -> Any:
+            if self.declared[i] is not None:
+                return self.declared[i]
+            return self.spaces[i] if self.spaces else _space(self.arrays[KEYS[i]], KEYS[i], rules[i])
+
+        return space(0), space(1)
 
     def check(self, path: str, array: np.ndarray, is_good: Callable[[Any], Any], expected: str) -> None:
         """Raise at the first number that `is_good` rejects, with its row and what was `expected`."""
@@ -188,6 +276,9 @@ class Columns(NamedTuple):
                 place = tuple(np.argwhere(~good)[0])
                 row, value = rows.start + place[0], array[rows][place]
                 value = "NaN" if np.isnan(value) else value
+                if self.origin:
+                    column = np.ravel_multi_index(place[1:], array.shape[1:]) if place[1:] else 0
+                    path = f"the column {self.origin.names[path][column]!r}"
                 raise self.error(f"{path} has {value} in {self._place(row)}, which is not {expected}")
 
     def error(self, cause: str) -> InputError:
@@ -195,6 +286,8 @@ class Columns(NamedTuple):
         return InputError(f"{self.name}: {cause}.")
 
     def _place(self, row: int) -> str:
+        if self.origin:
+            return self.origin.place(row)
         if self.filler is None:
             return f"row {row}"
         earlier = np.flatnonzero(self.filler[:row])
@@ -242,7 +335,7 @@ def _discrete_space(path: str, array: np.ndarray, few: int = _FEW_ACTIONS) -> Di
         raise InputError(
             f"The dataset's {path} has integers from {array.min()} to {array.max()}, and too few of them "
             "occur for a discrete space. Store a quantity as floats, number the values from 0, or pass an "
-            "environment."
+            "environment or the space."
         )
     return Discrete(int(array.max()) + 1 - start, start=start)
 
@@ -280,6 +373,34 @@ def _action_space(path: str, array: np.ndarray) -> Any:
         raise InputError(
             f"The dataset's {path} has values from {low.min():g} to {high.max():g}, though nearly all lie "
             f"between {bottom.min():g} and {top.max():g}, so its bounds cannot be told. Remove the bad rows, "
-            "or pass an environment."
+            "or pass an environment or action_space."
         )
     return Box(np.array(low, np.float32, ndmin=1), np.array(high, np.float32, ndmin=1))
+
+
+def _whole_columns(array: np.ndarray) -> np.ndarray:
+    """Tell for each column whether all its numbers are whole, and so small that float32 tells them apart."""
+    return np.all(
+        [((x := array[rows]) % 1 == 0).all(0) & (abs(x) < 2**24).all(0) for rows in chunks(array)], 0
+    )
+
+
+def _table_observation_space(following: dict[str, np.ndarray], path: str, array: np.ndarray) -> Any:
+    """A table's types tell nothing, so a single column of a few whole numbers is discrete by its values."""
+    if array.ndim == 1:
+        both = np.append(array, following.get(path, array[:0]))
+        if _whole_columns(both) and not _is_sparse(both, _FEW_ACTIONS):
+            return _discrete_space(path, both)
+    return _observation_space({}, path, array)
+
+
+def _table_action_space(path: str, array: np.ndarray) -> Any:
+    """Whole numbers are choices, and fractions are quantities. Whatever could be either is refused."""
+    if not (whole := _whole_columns(array)).any():
+        return _action_space(path, array)
+    if whole.all() and not any(_is_sparse(x, _FEW_ACTIONS) for x in array.reshape(len(array), -1).T):
+        return _action_space(path, array.astype(np.int32))
+    raise InputError(
+        f"The dataset's {path} have a column of whole numbers, which may be choices or quantities. Declare "
+        "action_space, such as Discrete(3) or Box(0, 100, (2,))."
+    )

@@ -36,6 +36,11 @@ def fitted(
         raise InputError("A dataset holds the steps of one agent, and this environment has several.")
     if checkpoint and not checkpoint.state.get("dataset"):
         raise InputError("This run began without a dataset. Begin a new one on it, with init_from.")
+    own = environment.source_space, environment.action_space
+    for key, declared, space in zip(dataset_files.DESCRIPTION[1:], columns.declared, own, strict=True):
+        is_derived = key == "observation_space" and config.env == NO_ENV  # Keys or frames may be left out.
+        if declared is not None and declared != space and not is_derived:
+            raise InputError(f"{key} is {declared}, and the run's is {space}. Leave it out.")
     has_masks = MASKS[0] in columns.arrays
     if config.env == NO_ENV and has_masks and spaces.options(environment.action_space):
         environment.masked_agents = checkpoint.state["masked_agents"] if checkpoint else [SOLO]

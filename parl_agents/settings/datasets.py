@@ -14,7 +14,6 @@ from pydantic import BeforeValidator
 
 from parl_agents import _spaces as spaces
 from parl_agents.errors import unknown
-from parl_agents.settings.base import Settings
 
 SPELLINGS = {
     "observations": "obs?|observations?|obs_t",
@@ -100,14 +99,3 @@ def _literal(node: Any) -> Any:
 
 Roles = Annotated[dict[str, Any], BeforeValidator(_roles)]
 Space = Annotated[dict[str, Any], BeforeValidator(_described)]
-
-
-class DatasetSettings(Settings):
-    """The settings that describe a dataset."""
-
-    columns: Roles | None = None
-    """Which [columns of a table](datasets.md#tables) hold the observations, actions, rewards and episodes."""
-    observation_space: Space | None = None
-    """Without an env: [the space](datasets.md#spaces-without-an-environment) of the observations."""
-    action_space: Space | None = None
-    """Without an env: that of the actions, such as `Discrete(3)` or `Box(-1, 1, (2,))`."""

@@ -30,6 +30,7 @@ from parl_agents.settings.base import (
     RunContext,
     Settings,
 )
+from parl_agents.settings.datasets import Roles, Space
 
 PRESETS = ("paper", "cleanrl", "atari100k", "machado")
 """In the order in which they apply, whichever order they are given in."""
@@ -64,6 +65,12 @@ class RunSettings(Settings):
     """The metric that [chooses the best checkpoint](limits.md#the-best-checkpoint). `-NAME`: the lowest."""
     dataset: str | None = None
     """[Stored steps](datasets.md): what BC, IQL and CQL learn from, or the first in a replay buffer."""
+    columns: Roles | None = None
+    """Which [columns of a table](datasets.md#tables) hold the observations, actions, rewards and episodes."""
+    observation_space: Space | None = None
+    """Without an env: [the space](datasets.md#spaces-without-an-environment) of the observations."""
+    action_space: Space | None = None
+    """Without an env: that of the actions, such as `Discrete(3)` or `Box(-1, 1, (2,))`."""
     init_from: str | None = None
     """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
     track: Literal["wandb", "mlflow"] | None = None

@@ -1,4 +1,4 @@
-"""Reads datasets (Minari's, and D4RL's arrays in .npz, HDF5 or a mapping), and writes Minari datasets."""
+"""Reads datasets (tables, Minari's, and D4RL's arrays in a file or a mapping), and writes Minari's."""
 
 from __future__ import annotations
 
@@ -17,33 +17,21 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Text, Tuple
 
-from parl_agents import _install
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents._references import NOT_IMPORTABLE
-from parl_agents.data.columns import KEYS, MASKS, Columns
+from parl_agents.data.columns import MASKS, Columns, meanings
 from parl_agents.errors import InputError, TrainingError
+from parl_agents.settings.groups import RunSettings
+from parl_agents.storage import table_steps
+from parl_agents.storage.tables import imported, is_table
 
 _MINARI_FILE, _METADATA_FILE = "main_data.hdf5", "metadata.json"
 _EXACT_SPACES = "parl_agents_spaces"
 """Under this key a recording's metadata have its spaces with their true keys. Minari's are all text."""
-_SPELLINGS = (
-    {key: key for key in (*KEYS[:-1], *MASKS)} | {"terminations": "terminals", "truncations": "timeouts"},
-    {
-        "obs?|observations?|obs_t": "observations",
-        "(next|new)_?(obs?|observations?)|(obs?|observations?)_?(next|tp1)|obs2": "next_observations",
-        "acts?|actions?": "actions",
-        "rews?|rewards?": "rewards",
-        "(is_)?terminals?|terminateds?|terminations?": "terminals",
-        r"timeouts?|truncations?|(timelimit\.)?truncateds?": "timeouts",
-        "dones?": "dones",
-        "action_?masks?": MASKS[0],
-        "next_?action_?masks?": MASKS[1],
-    },
-    {"states?": "observations", "(next|new)_?states?": "next_observations"},
-)
-"""These patterns match the keys that stand for each array. An earlier table wins over a later one."""
+DESCRIPTION = ("columns", "observation_space", "action_space")
+"""The settings that describe a dataset."""
 _MAX_DEPTH = 32
 _UNREADABLE = (
     *(OSError, ValueError, KeyError, IndexError, TypeError, EOFError, ImportError, MemoryError),
@@ -61,24 +49,53 @@ def name_of(source: Any) -> str:
     return str(path.absolute()) if path.exists() else os.fspath(source)
 
 
-def read(source: Any) -> Columns:
-    """Read the arrays of a path, a local Minari id, a mapping of arrays, or a `MinariDataset`.
+class Described(NamedTuple):
+    """A dataset that has not been read yet, with what the user has said about it."""
 
-    Nothing is unpickled, and nothing that a file names is imported or called.
+    source: Any
+    columns: dict[str, Any] | None
+    spaces: tuple[Any, Any]
+
+
+def described(source: Any, settings: Mapping[str, Any]) -> Any:
+    """Return `source` as `read` takes it, with those of the `settings` that describe it."""
+    given = {key: settings[key] for key in DESCRIPTION if settings.get(key) is not None}
+    if source is None or not given:
+        return source
+    s = RunSettings.parse(given)
+    observed, acted = (one and spaces.from_json(one) for one in (s.observation_space, s.action_space))
+    return Described(source, s.columns, (observed, acted))
+
+
+def read(source: Any, roles: Mapping[str, Any] | None = None) -> Columns:
+    """Read a path, a local Minari id, a data frame, a mapping of arrays, or a `MinariDataset`.
+
+    `roles` names the columns of a table. Nothing is unpickled, and nothing that a file names is imported.
     """
+    if isinstance(source, Described):
+        return read(source.source, source.columns)._replace(declared=source.spaces)
+    if isinstance(source, Mapping) and roles:
+        cells = {str(key): list(x) if np.ndim(x) > 1 else x for key, x in source.items()}
+        return table_steps.read(cells, "The dataset", roles)
     if isinstance(source, Mapping):
         return _from_mapping(source, "The dataset")
+    if is_table(source) and not isinstance(source, Path):
+        return table_steps.read(source, "The dataset", roles or {})
     if hasattr(source, "iterate_episodes"):
         return _from_minari(source, "The dataset", (source.observation_space, source.action_space))
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(
-            f"dataset is a path, a mapping of arrays or a MinariDataset, not a {type(source).__name__}. "
-            "A DataFrame becomes a mapping by dict(frame)."
+            "dataset is a path, a data frame, a mapping of arrays or a MinariDataset, "
+            f"not a {type(source).__name__}."
         )
     if source == NOT_IMPORTABLE:
         raise InputError("This run's dataset was in memory. In Python, pass it again as dataset=.")
     path = Path(source).expanduser()
     try:
+        if roles and (path.is_dir() or path.suffix.lower() in (".npz", ".h5", ".hdf5", ".xlsx", ".xls")):
+            raise InputError(f"columns is for one CSV or Parquet file, or a data frame, and {path} is none.")
+        if path.is_file() and (roles or is_table(path)):
+            return table_steps.read(path, str(path), roles or {})
         if path.is_file() and path.name != _MINARI_FILE:
             with _opened(path) as arrays:
                 return _from_mapping(arrays, str(path))
@@ -87,14 +104,6 @@ def read(source: Any) -> Columns:
         raise
     except _UNREADABLE as error:
         raise InputError(f"Cannot read the dataset {path}: {str(error) or type(error).__name__}") from error
-
-
-def imported(module: str) -> Any:
-    """Import a module of the extra `datasets`, or raise with the command that installs it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"{error.name} is missing. Run: {_install.command('datasets')}") from error
 
 
 def _opened(path: Path) -> Any:
@@ -108,8 +117,8 @@ def _opened(path: Path) -> Any:
             if file.read(4) == b"\x89HDF":
                 return imported("h5py").File(path, "r")
     raise InputError(
-        f"{path} is no .npz or HDF5 file. A pickle is never opened, since it can run code: "
-        "load it yourself, and pass the arrays as a mapping."
+        f"{path} is no .npz or HDF5 file. For a table, give columns. A pickle is never opened, since it "
+        "can run code: load it yourself, and pass the arrays as a mapping."
     )
 
 
@@ -127,24 +136,6 @@ def _check_hdf5(part: Any, file: Any, name: str) -> None:
                 f"{name}: {part.name} lies in another file, which is not read. Copy it into this one, or "
                 "open the file with h5py and pass a dict of its arrays."
             )
-
-
-def _meanings(keys: list[str], name: str) -> dict[str, tuple[str, int]]:
-    """Map each stored key to the array that it stands for, and to its table's number in `_SPELLINGS`."""
-    found: dict[str, tuple[str, int]] = {}
-    for rank, table in enumerate(_SPELLINGS):
-        earlier = {meant for meant, _ in found.values()}
-        for key in keys:
-            text = re.sub("[ -]", "_", key.strip().lower()) if rank else key
-            meant = next((meant for pattern, meant in table.items() if re.fullmatch(pattern, text)), None)
-            if meant and meant not in earlier:
-                if twice := [other for other, (same, _) in found.items() if same == meant]:
-                    raise InputError(f"{name}: {key} stands for {meant}, and so does {twice[0]}. Keep one.")
-                found[key] = meant, rank
-    if any(re.fullmatch("states?", key) and key not in found for key in keys):
-        # Beside observations, states are the simulator's, and so are the next states.
-        return {key: pair for key, pair in found.items() if pair[1] < len(_SPELLINGS) - 1}
-    return found
 
 
 def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Columns:
@@ -169,20 +160,20 @@ def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Columns:
             ) from None
 
     paths = {key: str(key).split("/") for key in mapping}
-    meanings = _meanings(list(dict.fromkeys(first for first, *_ in paths.values())), name)
+    known = meanings(list(dict.fromkeys(first for first, *_ in paths.values())), name)
     found: dict[str, Any] = {}
     for key, (first, *rest) in paths.items():
-        if first in meanings:
+        if first in known:
             if hasattr(mapping, "userblock_size"):  # An HDF5 file.
                 _check_hdf5(mapping[key], mapping, name)
-            *branches, leaf = meanings[first][0], *rest
+            *branches, leaf = known[first][0], *rest
             holder = found
             for branch in branches:
                 holder = holder.setdefault(branch, {})
             if leaf in holder:
                 raise InputError(f"{name}: {key} stands for {leaf}, which it has already. Keep one of them.")
             holder[leaf] = arrays(mapping, key, str(key))
-    renamed = tuple(meant for meant, rank in meanings.values() if rank)
+    renamed = tuple(meant for meant, rank in known.values() if rank)
     return Columns(name, found, tuple(map(str, mapping)), renamed=renamed)
 
 

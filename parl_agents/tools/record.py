@@ -24,7 +24,8 @@ from parl_agents.envs.observations import Observations, check_rewards
 from parl_agents.envs.vector import EnvMasks
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import RecordSettings
-from parl_agents.storage.dataset_files import RecordedEpisode, Recording, imported
+from parl_agents.storage.dataset_files import RecordedEpisode, Recording
+from parl_agents.storage.tables import imported
 from parl_agents.training.evaluation import StandIn, play
 from parl_agents.training.trained import open_evaluator
 

@@ -39,7 +39,8 @@ def train(
     it may also return a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops
     the run by returning True. Ctrl-C saves a checkpoint before it is raised.
 
-    `bc`, `iql` and `cql` learn from `dataset`, a path or a mapping of arrays, and need no `env`.
+    `bc`, `iql` and `cql` learn from `dataset`, a path, a data frame or a mapping of arrays, and need no
+    `env`. `columns` names those of a table, and `observation_space` and `action_space` declare the spaces.
     `trust` is as in `load`, for the runs of frozen agents and opponents.
     """
     _scripts.running()  # A script that trains outside its guard is never imported.

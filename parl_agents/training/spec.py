@@ -60,7 +60,10 @@ class RunSpec:
     ) -> RunSpec:
         """Plan a new run. The arguments are those of `train`."""
         cwd = working_directory()  # Planning makes an environment, which may change it.
-        recipe, data, completed = recipes.of(algorithm), settings.get("dataset"), _storable(settings)
+        recipe, completed = recipes.of(algorithm), _storable(settings)
+        data = dataset_files.described(settings.get("dataset"), settings)
+        if data is None and (odd := [k for k in dataset_files.DESCRIPTION if settings.get(k) is not None]):
+            raise InputError(f"{odd[0]} describes a dataset, and this run has none. Give dataset too.")
         warm_start, data_spaces = None, None
         if (source := settings.get("init_from")) and isinstance(source, (str, os.PathLike)):
             warm_start = WarmStart.read(Path(source).expanduser())
@@ -95,6 +98,7 @@ class RunSpec:
         policy_mapping.check_unchanged(config.team, given.scripts)
         config = _trusted(config, given, checkpoint is not None)
         data = config.run.dataset if changes.get("dataset") is None else changes["dataset"]
+        data = dataset_files.described(data, dict(config.run))
         if given.env is None and config.env == NO_ENV:
             if checkpoint:
                 data_spaces = checkpoint.spaces
