@@ -1,9 +1,13 @@
 """Learning from stored data. Each command makes the data and the runs that it needs, and keeps them."""
 
+import itertools
+import math
 import sys
 import tempfile
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -165,6 +169,149 @@ def lander(folder: Path, seeds: list[int], steps: int) -> None:
             settings = {"init_from": start, "seed": seed, "steps": steps, "until_return": 200}
             summary = read_summary(_train_once(folder / f"{name}-ppo-{seed}", "ppo", LANDER, **settings))
             print_row(name, seed, summary["status"], f"{summary['steps']:,}")
+
+
+def _pole_rule(noise: float, random: np.random.Generator) -> Any:
+    """Return a rule for CartPole that acts at random in the share `noise` of its steps."""
+    return lambda obs: random.integers(2) if random.random() < noise else int(obs @ [0.02, 0.05, 1, 0.3] > 0)
+
+
+def _swing_rule(noise: float, random: np.random.Generator) -> Any:
+    """Return such a rule for Pendulum, which pumps energy and then balances."""
+
+    def rule(obs: np.ndarray) -> float:
+        x, y, speed = obs.tolist()
+        if random.random() < noise:
+            return random.uniform(-2, 2)
+        lacking = 15 * (1 - x) - speed**2 / 2
+        return max(-2, min(2, -10 * math.atan2(y, x) - 2 * speed if x > 0.85 else lacking * np.sign(speed)))
+
+    return rule
+
+
+def _lake_rule(noise: float, random: np.random.Generator) -> Any:
+    """Return such a rule for FrozenLake."""
+    return lambda obs: random.integers(4) if random.random() < noise else LAKE_ACTIONS[obs]
+
+
+def _exact_lake_value(noise: float, gamma: float) -> float:
+    """Solve the Bellman equation of `_lake_rule`."""
+    moves, rewards = np.zeros((16, 16)), np.zeros(16)
+    for state, by_action in gymnasium.make("FrozenLake-v1").unwrapped.P.items():
+        for action, outcomes in by_action.items():
+            for chance, following, reward, terminated in outcomes:
+                chance *= noise / 4 + (1 - noise) * (action == LAKE_ACTIONS[state])
+                rewards[state] += chance * reward
+                moves[state, following] += chance * (not terminated)
+    return np.linalg.solve(np.eye(16) - gamma * moves, rewards)[0]
+
+
+def _logged(env_id: str, rule: Any, steps: int, seed: int) -> dict[str, np.ndarray]:
+    """Play a rule, and return D4RL's arrays."""
+    env, rows = gymnasium.make(env_id, disable_env_checker=True), []
+    obs, _ = env.reset(seed=seed)
+    for _ in range(steps):
+        action = np.reshape(rule(obs), env.action_space.shape)[()]
+        following, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, terminated, truncated))
+        obs = env.reset()[0] if terminated or truncated else following
+    keys = "observations", "actions", "rewards", "terminals", "timeouts"
+    return {key: np.array(column) for key, column in zip(keys, zip(*rows, strict=True), strict=True)}
+
+
+def _played_value(env_id: str, rule: Any, gamma: float, steps: int) -> float:
+    """Return the mean discounted return of the whole episodes in so many steps."""
+    log = _logged(env_id, rule, steps, seed=1000)
+    episodes = np.split(log["rewards"], np.flatnonzero(log["terminals"] | log["timeouts"]) + 1)[:-1]
+    return np.mean([one @ gamma ** np.arange(len(one)) for one in episodes])
+
+
+LAKE_ACTIONS = 0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0
+JUDGED = {
+    "CartPole-v1": (_pole_rule, 0.6, (0, 0.4, 0.6, 0.8, 1), 20_000),
+    "Pendulum-v1": (_swing_rule, 0.5, (0, 0.3, 0.5, 0.7, 1), 20_000),
+    "FrozenLake-v1": (_lake_rule, 0.2, (0, 0.05, 0.1, 0.2, 0.3), 300_000),
+}
+"""For each task: its rule, the noise of the logged policy and of five others, and the logged steps."""
+
+
+@commands.add(SEEDS, option("--tasks", "those to run", default=list(JUDGED)))
+def estimates(seeds: list[int], tasks: list[str]) -> None:
+    """Estimate five policies from the logs of a noisy rule, and compare with their true values.
+
+    On FrozenLake those are exact. Elsewhere they are the mean returns of 40,000 steps of play.
+    """
+    gamma = 0.99
+    print_header(
+        "task", "seed", "estimates", "rank correlation", "largest error", "covered", "CPU seconds each"
+    )
+    for env_id in tasks:
+        (rule, logged, noises, steps), is_exact = JUDGED[env_id], env_id == "FrozenLake-v1"
+        random = np.random.default_rng(1000)
+        true = np.array(
+            [
+                _exact_lake_value(one, gamma)
+                if is_exact
+                else _played_value(env_id, rule(one, random), gamma, 40_000)
+                for one in noises
+            ]
+        )
+        print_row(env_id, "true", ", ".join(f"{one:.3g}" for one in true), *[""] * 4)
+        for seed in seeds:
+            random = np.random.default_rng(seed)
+            log, started = _logged(env_id, rule(logged, random), steps, seed), time.process_time()
+            found = [pa.estimate(rule(one, random), log, gamma=gamma, seed=seed) for one in noises]
+            pairs = [
+                (e.value, e.interval) if is_exact else (e.episode_return, e.episode_interval) for e in found
+            ]
+            values, (low, high) = (np.transpose(part) for part in zip(*pairs, strict=True))
+            print_row(
+                env_id,
+                seed,
+                ", ".join(f"{x:.3g} ({a:.3g} to {b:.3g})" for x, a, b in zip(values, low, high, strict=True)),
+                f"{np.corrcoef(values.argsort().argsort(), true.argsort().argsort())[0, 1]:.2f}",
+                f"{np.abs(values / true - 1).max():.1%}",
+                f"{((low <= true) & (true <= high)).sum()} of 5",
+                f"{(time.process_time() - started) / 5:.1f}",
+            )
+
+
+@commands.add(option("--rows", "the sizes of the files", default=[1_000_000, 10_000_000]))
+def tables(rows: list[int]) -> None:
+    """Measure the time and the memory that it takes to open a table, whose 100 episodes are interleaved.
+
+    It has eight observations, an action and a reward. Each file is opened in a new process, and the peak is
+    the growth of its resident memory, which includes DuckDB's.
+    """
+    import duckdb
+
+    print_header("rows", "format", "CPU seconds", "peak over the arrays' size")
+    numbers = ", ".join(f"((i * {7919 + k}) % 1000 / 8)::FLOAT AS x{k}" for k in range(10))
+    for count, suffix in itertools.product(rows, ("csv", "parquet")):
+        with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            for name, size in (("small", 1000), ("large", count)):
+                table = duckdb.sql(f"SELECT i % 100 AS episode, {numbers} FROM range({size}) AS t(i)")
+                getattr(table, f"write_{suffix}")(f"{scratch}/{name}.{suffix}")
+                seconds, growth = pool.submit(_open_table, f"{scratch}/{name}.{suffix}").result()
+            print_row(f"{count:,}", suffix, f"{seconds:.1f}", f"{growth / (40 * count):.2f}")
+
+
+def _open_table(path: str) -> tuple[float, int]:
+    """Open a table as `pa.train` does, and return the CPU seconds and the growth of the peak of memory."""
+    from parl_agents.training.spec import RunSpec
+
+    def kilobytes(key: str) -> int:
+        return int(Path("/proc/self/status").read_text().partition(key)[2].split()[0])
+
+    columns = {
+        "observations": [f"x{k}" for k in range(8)],
+        "actions": "x8",
+        "rewards": "x9",
+        "ends": "truncated",
+    }
+    started, before = time.process_time(), kilobytes("VmRSS:")
+    RunSpec.new("iql", None, None, f"{path}-run", False, {"dataset": path, "columns": columns})
+    return time.process_time() - started, 1024 * (kilobytes("VmHWM:") - before)
 
 
 @commands.add(option("--rows", "the sizes of the files", default=[1_000_000, 10_000_000]))

@@ -12,7 +12,8 @@ from parl_agents.agents.acting import ActingAgent
 from parl_agents.algorithms.learner import LossOutput, means
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.data.dataset import Dataset
-from parl_agents.data.rollout import Experience
+from parl_agents.data.policy_value import held_out_value
+from parl_agents.data.rollout import Experience, PolicyInput
 from parl_agents.data.transitions import TransitionBatch
 
 
@@ -20,8 +21,11 @@ class OfflineAgent(ActingAgent):
     """Learns from minibatches of a dataset. Keywords are preprocessing settings."""
 
     def learn_from(self, experience: Experience) -> dict[str, float]:
-        """Take a gradient step on each minibatch. The experience has the dataset, and the rows of each."""
-        [(dataset, minibatches)], outputs = experience.batches, list[LossOutput]()
+        """Take a gradient step on each minibatch.
+
+        The experience has the dataset, the rows of each minibatch, and whether an estimate is due.
+        """
+        [(dataset, minibatches, is_judged)], outputs = experience.batches, list[LossOutput]()
         self.alg.engine.snapshot()
         for rows in minibatches:
             outputs += self.alg.update(self._batch(dataset, rows))
@@ -29,7 +33,14 @@ class OfflineAgent(ActingAgent):
         if len(dataset.held_out_rows):
             with streams_preserved():
                 metrics |= self.alg.validate(self._batch(dataset, dataset.held_out_rows))
+        if is_judged:
+            with streams_preserved():
+                metrics["held_out_value"] = held_out_value(dataset, self._greedy, self.alg.settings.gamma)
         return metrics
+
+    def _greedy(self, obs: Nest, mask: np.ndarray | None) -> Nest:
+        first = np.ones(len(nests.leaves(obs)[0]), bool)
+        return self.step_function(greedy=True, value=False)(PolicyInput(obs, first, (), mask)).action
 
     def _batch(self, dataset: Dataset, rows: np.ndarray) -> TransitionBatch:
         batch, given = dataset.transitions(rows, self.alg.settings.gamma), self.preprocessing

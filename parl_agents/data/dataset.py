@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from parl_agents.data.samplers import draw_until
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.preprocessors import actions as action_forms
 
-_MOST_HELD_OUT = 1024
+_MOST_HELD_OUT, _JUDGED, _FEWEST_JUDGED = 1024, 8192, 4096
 _COLUMN = -2
 """The name of the dataset's column in a replay buffer. No actor's column has it."""
 _GOLDEN_RATIO = 1.618033988749895
@@ -43,7 +44,8 @@ class Dataset:
         time_limit: int | None = None,
         needs_next_masks: bool = False,
     ) -> None:
-        self._action_space, has_next = action_space, "next_observations" in columns.arrays
+        self.observation_space, self.action_space = observation_space, action_space
+        has_next, self._has_filler = "next_observations" in columns.arrays, columns.filler is not None
         self._obs = columns.fitted("observations", observation_space)
         self._next = columns.fitted("next_observations", observation_space) if has_next else None
         self._action = columns.fitted("actions", action_space)
@@ -66,7 +68,10 @@ class Dataset:
         if lacks_next_masks or (needs_next and not has_next):
             self._usable &= self._terminal | ~self._ends
         self.episodes = int(self._ends.sum())
-        self.held_out_rows = self._hold_out(held_out)
+        flagged = int((self._ends & (self._terminal | timeout)).sum())
+        self.is_ordered = self.episodes - flagged <= max(1, self._size / 3)
+        """Whether most rows lead to the next, as they need not if next observations are stored."""
+        self.held_out_rows, self._judged = self._hold_out(held_out)
         """A sample of the held-out rows, none of which is ever drawn."""
         self.steps = int(self._usable.sum())
         """The number of steps that are learned from."""
@@ -84,6 +89,35 @@ class Dataset:
             return rows[self._usable[rows]]
 
         return draw_until(count, draw_usable)
+
+    def sample(self, random: np.random.Generator, most: int) -> np.ndarray:
+        """Return, in order, all rows that are learned from, or about `most` of them."""
+        return np.concatenate([rows[random.random(len(rows)) * self.steps < most] for rows in self.pieces()])
+
+    @functools.cached_property
+    def judged_rows(self) -> np.ndarray:
+        """The held-out rows on which a policy's value is fitted. Others are added if they are too few."""
+        others = self.sample(np.random.default_rng(0), _FEWEST_JUDGED - len(self._judged))
+        return np.append(self._judged, others)
+
+    def episode_bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each episode's first row and number of steps, and whether it terminated."""
+        ends = np.flatnonzero(self._ends)
+        firsts, lasts = np.append(0, ends[:-1] + 1), ends - self._has_filler
+        return firsts, lasts + 1 - firsts, self._terminal[lasts]
+
+    def logged_return(self, gamma: float, horizon: int) -> float:
+        """Return the episodes' mean discounted return. One that was cut off goes on as the others did."""
+        firsts, lengths, terminated = self.episode_bounds()
+        sums = np.zeros(most := int(lengths.max()) + 1)
+        for rows in chunks(self._reward):
+            numbers = np.arange(rows.start, rows.stop)
+            np.add.at(sums, numbers - firsts[firsts.searchsorted(numbers, "right") - 1], self._reward[rows])
+        # This is Kaplan and Meier's estimate of the share of episodes that reach each step.
+        running = np.bincount(lengths - 1, minlength=most)[::-1].cumsum()[::-1].clip(1)
+        ending = np.bincount(lengths[terminated] - 1, minlength=most) / running
+        reaching = np.cumprod(np.append(1, gamma * (1 - ending[:-1])))
+        return float((reaching * sums / running)[:horizon].sum())
 
     def pieces(self) -> Iterator[np.ndarray]:
         """Yield all rows that are learned from, in order and a few at a time."""
@@ -104,11 +138,11 @@ class Dataset:
             for seen in (nests.index(self._obs, rows), after(self._next, self._obs))
         )
         action = nests.map_leaves(
-            _clipped, spaces.as_nest(self._action_space), nests.index(self._action, rows)
+            _clipped, spaces.as_nest(self.action_space), nests.index(self._action, rows)
         )
         return TransitionBatch(
             obs,
-            action_forms.from_env(self._action_space, action),
+            action_forms.from_env(self.action_space, action),
             self._reward[rows].astype(np.float32).clip(-self._limit, self._limit),
             np.float32(gamma) * ~terminal,
             next_obs,
@@ -146,19 +180,24 @@ class Dataset:
                 ends[rows] |= differs.reshape(len(differs), -1).any(1)
         return ends
 
-    def _hold_out(self, share: float) -> np.ndarray:
-        """Hold out episodes from all over the dataset, or its last rows if they are too few or uneven."""
+    def _hold_out(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Hold out episodes from all over the dataset, or its last rows if they are too few or uneven.
+
+        Return a small sample of those rows, and a larger one.
+        """
         if not share:
-            return np.zeros(0, np.int64)
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
         wanted = share * self._usable.sum()
         most = min(3 * wanted, (wanted + self._usable.sum()) / 2)
         by_episode = wanted / 3 <= sum(map(len, self._held(share, True))) <= most
         found, every = [], max(1, int(wanted) // _MOST_HELD_OUT)
+        judged, random = [], np.random.default_rng(0)
         for held in self._held(share, by_episode):
+            judged.append(held[random.random(len(held)) * wanted < _JUDGED])
             self._usable[held] = False
             found.append(held[::every].copy())
         rows = np.concatenate(found)
-        return rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_HELD_OUT]]
+        return rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_HELD_OUT]], np.concatenate(judged)
 
     def _held(self, share: float, by_episode: bool) -> Iterator[np.ndarray]:
         """Yield the rows to hold out. Multiples of the golden ratio spread the episodes evenly."""

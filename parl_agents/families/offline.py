@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
 
 _HELD_OUT_WITHOUT_ENV = 0.1
-_UPDATES_IN_A_ROUND = 50
+_UPDATES_IN_A_ROUND, _FEWEST_UPDATES_FOR_AN_ESTIMATE = 50, 1000
 
 
 class OfflineFamily(Family):
@@ -45,7 +45,18 @@ class OfflineFamily(Family):
         adapted = super().defaults(recipe, tuned, given, environment)
         if isinstance(environment, Environment):
             return adapted
-        return adapted | {"eval_every": None, "held_out": _HELD_OUT_WITHOUT_ENV}
+        adapted |= {"eval_every": None, "held_out": _HELD_OUT_WITHOUT_ENV}
+        steps = RunSettings.parse({"steps": given.get("steps", adapted["steps"])}).steps
+        if recipe.settings_class.needs_rewards:
+            adapted["estimate_every"] = max(_FEWEST_UPDATES_FOR_AN_ESTIMATE, steps // 10)
+        return adapted
+
+    def best_by(self, config: Config) -> str | None:
+        """Without evaluations the held-out episodes decide: by the policy's value, or else by BC's loss."""
+        s = config.learner
+        if config.run.eval_every or not s.held_out:
+            return None
+        return ("held_out_value" if s.estimate_every else None) if s.needs_rewards else "-held_out_loss"
 
     def check(self, config: Config, environment: EnvironmentSpec) -> None:
         name, usual = config.algorithm, ActorSettings(num_envs=config.actors.num_envs)
@@ -91,7 +102,7 @@ class OfflineFamily(Family):
 
     def make_source(self, agent: LearningAgent, run: SourceSpec) -> Source:
         assert run.dataset
-        return DatasetSource(run.dataset, run.config.run, run.config.learner.minibatch_size, run.steps)
+        return DatasetSource(run.dataset, run.config, run.steps)
 
     def check_actors(self, agent: LearningAgent, settings: ActorSettings) -> None:
         raise InputError(f"{type(agent.alg).__name__} learns from a dataset, not from actors.")
@@ -100,8 +111,12 @@ class OfflineFamily(Family):
 class DatasetSource(Source):
     """Each step is one minibatch. Its rows depend on the seed and the step alone, so a resume is exact."""
 
-    def __init__(self, dataset: Dataset, run: RunSettings, minibatch_size: int, steps: int) -> None:
-        self._dataset, self._run, self._size, self._steps = dataset, run, minibatch_size, steps
+    def __init__(self, dataset: Dataset, config: Config, steps: int) -> None:
+        self._dataset, self._run, self._steps, s = dataset, config.run, steps, config.learner
+        self._size, self._estimate_every = (
+            s.minibatch_size,
+            s.held_out and s.needs_rewards and s.estimate_every,
+        )
 
     def next(self) -> Experience:
         """Draw the minibatches up to the end of a round, to the next evaluation, or to the end of the run."""
@@ -110,7 +125,10 @@ class DatasetSource(Source):
         count = min(_UPDATES_IN_A_ROUND - done, every - self._steps % every, run.steps - self._steps)
         rows = self._dataset.draw(np.random.default_rng([run.seed, number]), _UPDATES_IN_A_ROUND * self._size)
         self._steps += count
-        return Experience(count, [], batches=[(self._dataset, rows.reshape(-1, self._size)[done:][:count])])
+        every = self._estimate_every
+        is_judged = bool(every) and (self._steps % every < count or self._steps == run.steps)
+        minibatches = rows.reshape(-1, self._size)[done:][:count]
+        return Experience(count, [], batches=[(self._dataset, minibatches, is_judged)])
 
 
 def _read(source: Any, recipe: Recipe) -> Columns:

@@ -26,13 +26,17 @@ class OfflineSettings(AlgorithmSettings):
     """Transitions in a minibatch."""
     held_out: Fraction = Field(0.0, lt=1)
     """Share of the episodes that are not learned from, and give `held_out_loss`. Without an env: 0.1."""
+    estimate_every: Count | None = None
+    """Updates between [estimates](estimate.md#choosing-a-checkpoint) on those. Without an env: a tenth."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         name = run.settings["algorithm"]
         yield "correlated_noise noise_steps", f"in {name}, which samples no actions to learn from"
         yield from super().without_effect(run)
         if not self.needs_rewards:
-            yield "gamma scale_rewards clip_rewards", f"in {name}, which reads no rewards"
+            yield "gamma scale_rewards clip_rewards estimate_every", f"in {name}, which reads no rewards"
+        if not self.held_out:
+            yield "estimate_every", "without held_out"
 
 
 class _LikelihoodSettings(OfflineSettings):

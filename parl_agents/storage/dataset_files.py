@@ -67,6 +67,11 @@ def described(source: Any, settings: Mapping[str, Any]) -> Any:
     return Described(source, s.columns, (observed, acted))
 
 
+def holds_table(source: Any) -> bool:
+    """Tell whether `source` is a data frame, or the path of a CSV or Parquet file."""
+    return is_table(Path(source) if isinstance(source, (str, os.PathLike)) else source)
+
+
 def read(source: Any, roles: Mapping[str, Any] | None = None) -> Columns:
     """Read a path, a local Minari id, a data frame, a mapping of arrays, or a `MinariDataset`.
 

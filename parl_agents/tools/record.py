@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents._references import resolve
 from parl_agents._runtime import seed_everything, streams_preserved
 from parl_agents.config import config_file
 from parl_agents.envs import calls
@@ -26,7 +24,7 @@ from parl_agents.errors import InputError
 from parl_agents.settings.tools import RecordSettings
 from parl_agents.storage.dataset_files import RecordedEpisode, Recording
 from parl_agents.storage.tables import imported
-from parl_agents.training.evaluation import StandIn, play
+from parl_agents.training.evaluation import play
 from parl_agents.training.trained import open_evaluator
 
 
@@ -52,8 +50,11 @@ def record(
         raise InputError(f"{out} is there already. Remove it, or choose another out.")
     imported("minari")
     seeds = env_seeds(s.seed, Stream.TRAINING, 1)
-    player = _player(policy, lent(env, seeds), stochastic, trust, s.seed, settings)
-    with streams_preserved(), player as (agent, environment, greedy):
+    player = open_evaluator(
+        policy, lent(env, seeds), trust=trust, seed=s.seed, stochastic=stochastic, **settings
+    )
+    with streams_preserved(), player as evaluator:
+        agent, environment, greedy = evaluator.agent, evaluator.environment, evaluator.is_greedy(stochastic)
         if environment.agents:
             raise InputError("A dataset holds the steps of one agent, and this environment has several.")
         seed_everything(s.seed)
@@ -74,26 +75,6 @@ def command(policy: str, env: str | None, set: list[str], **flags: Any) -> None:
     best: Any = {"best": True} if flags.pop("best") else {}
     folder = record(policy, env, **config_file.with_assignments({}, set) | flags | best)
     print(f"Wrote {folder}. To learn from it, pass --dataset {shlex.quote(str(folder))}")
-
-
-@contextlib.contextmanager
-def _player(
-    policy: Any, env: Any, stochastic: bool, trust: bool, seed: int, settings: dict[str, Any]
-) -> Iterator[tuple[Any, Environment, bool]]:
-    """Yield the agent or its stand-in, the environment, and whether to play greedily."""
-    if isinstance(policy, str) and ":" in policy and not Path(policy).expanduser().exists():
-        policy = resolve(policy)
-    if not (callable(policy) or (isinstance(policy, str) and policy == "random")):
-        with open_evaluator(policy, env=env, trust=trust, **settings) as evaluator:
-            yield evaluator.agent, evaluator.environment, evaluator.is_greedy(stochastic)
-        return
-    if env is None:
-        raise InputError("To record a function or random play, give the environment too.")
-    if stochastic and callable(policy):
-        raise InputError("stochastic is for a run's policy. A function has to add its own noise.")
-    environment = Environment(env, **settings)
-    stand_in = StandIn.random(environment, seed)  # This seeds the action space, also for a function.
-    yield StandIn.of_function(environment, policy) if callable(policy) else stand_in, environment, True
 
 
 class _Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
