@@ -11,6 +11,7 @@ import numpy as np
 from parl_agents.agents.acting import ActingAgent
 from parl_agents.agents.on_policy import PolicyAgent
 from parl_agents.agents.replay import ReplayAgent
+from parl_agents.algorithms.lagrangian import COST_ADVANTAGE
 from parl_agents.algorithms.multipliers import Controller, Sizes
 from parl_agents.algorithms.state import under
 from parl_agents.core.weights import Weights, get_weights, set_weights
@@ -20,6 +21,8 @@ from parl_agents.errors import InputError
 from parl_agents.settings.models import NetworkSettings
 
 PREFIX = "limits/"
+_DAMPING = 3.0
+"""In SAC, a sudden rise of a cost by 1% of its limit raises the multiplier by this many percent."""
 
 
 class _Limit(NamedTuple):
@@ -36,7 +39,7 @@ class LimitedAgent(ActingAgent):
 
     Args:
         cost_limits: The setting of that name.
-        network: The settings of the cost critics.
+        network: The settings of the built-in model, which the cost critics share, or None for a user's.
         num_envs: The number of parallel environments, which sets how long a cost takes to be measured.
     """
 
@@ -56,7 +59,6 @@ class LimitedAgent(ActingAgent):
     ) -> None:
         if not cost_limits:
             raise InputError(f"{type(algorithm).__name__} needs cost_limits, such as {{fuel: 25}}.")
-        network = network or NetworkSettings()
         algorithm.add_costs(len(cost_limits), observation_space, action_space, network)
         super().__init__(algorithm, observation_space, action_space, **settings)
         if self.has_memory:
@@ -119,11 +121,14 @@ class LimitedAgent(ActingAgent):
         for one in experience.rollouts:
             ends = (one.terminated | one.truncated)[one.valid].sum()
             sizes = sizes.added(one.extras[COST][one.valid, k], one.reward[one.valid], ends)
-        rounds = experience.steps / max(self.least_round, self._num_envs * sizes.length)
+        rounds = self._rounds(experience, sizes)
         controller = controller.measured([episode.costs[key] for episode in experience.episodes], rounds)
         if self.alg.actor_learns:
             controller = controller.stepped(bound, sizes, rounds)
         return _Limit(bound, sizes, controller)
+
+    def _rounds(self, experience: Experience, sizes: Sizes) -> float:
+        return experience.steps / max(self.least_round, self._num_envs * sizes.length)
 
     def _units(self) -> np.ndarray:
         return np.array([one.sizes.unit(self.alg.settings.gamma) for one in self._limits.values()])
@@ -144,6 +149,16 @@ class LimitedReplayAgent(LimitedAgent, ReplayAgent):
     """The agent of `LagrangianSAC`."""
 
     least_round = 400
+
+    def learn_from(self, experience: Experience) -> dict[str, float]:
+        limits, usual = list(self._limits.values()), self.alg.usual_advantages.numpy()
+        allowed = np.array([one.sizes.for_each_step(one.bound) for one in limits])
+        self.alg.damping.set_value(_DAMPING / self._scaled(allowed))
+        metrics = super().learn_from(experience)
+        now = np.float32([metrics.pop(f"{COST_ADVANTAGE}{k}", one) for k, one in enumerate(usual)])
+        share = min(1.0, self._rounds(experience, limits[0].sizes))
+        self.alg.usual_advantages.set_value(usual + np.float32(share) * (now - usual))
+        return metrics
 
     def _more_fields(self) -> Fields:
         return {COST: ((len(self._limits),), np.float64)}

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import paddle
+from gymnasium.spaces import Box
 from paddle import Tensor, nn
 
+from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses, returns
@@ -27,20 +26,29 @@ from parl_agents.models.layers import merge_time, side_by_side
 from parl_agents.models.off_policy import EncodedMLP
 from parl_agents.settings.models import NetworkSettings
 
+COST_ADVANTAGE = "cost_advantage/"
+"""With the number of a cost, the metric by which SAC tells its agent that advantage."""
+
 
 class CostCritics(nn.Layer):
-    """A network for each of `count` costs. They take observations, and vectors of `extra` numbers."""
+    """A network for each of `count` costs. They take observations, and vectors of `extra` numbers.
 
-    def __init__(self, count: int, observation_space: Any, extra: int, settings: NetworkSettings) -> None:
+    Without `settings` they go with a user's model, which may scale its inputs itself. They then take the
+    signed logarithm of each number, so that any range will do.
+    """
+
+    def __init__(self, count: int, space: Any, extra: int, settings: NetworkSettings | None) -> None:
         super().__init__()
-        self.each = nn.LayerList(
-            [EncodedMLP(observation_space, extra, 1, 0.1, settings) for _ in range(count)]
-        )
+        self._is_raw = [not settings and isinstance(one, Box) for one in nests.leaves(spaces.as_nest(space))]
+        settings = settings or NetworkSettings(hidden_sizes=[128, 128], activation="relu")
+        self.each = nn.LayerList([EncodedMLP(space, extra, 1, 0.1, settings) for _ in range(count)])
         if settings.precision == "mixed":
             allow_bfloat16(self)
 
     def forward(self, obs: Nest, *extra: Tensor) -> Tensor:
         """Return the expected discounted costs of a flat batch, as [N, count]."""
+        fields = zip(nests.leaves(obs), self._is_raw, strict=True)
+        obs = nests.refill(obs, [_signed_log(x.astype("float32")) if is_raw else x for x, is_raw in fields])
         return side_by_side([critic(obs, *extra) for critic in self.each])
 
 
@@ -55,9 +63,7 @@ class Lagrangian(Learner[Any]):
     def add_costs(self, count: int, observation_space: Any, action_space: Any, network: Any) -> None:
         """Make the critics and the multipliers of `count` costs. `network` has the critics' settings."""
         self.cost_critics = CostCritics(count, observation_space, self._action_inputs(action_space), network)
-        zero = nn.initializer.Constant(0.0)
-        self.multipliers = paddle.create_parameter([count], "float32", default_initializer=zero)
-        self.multipliers.stop_gradient = True
+        self.multipliers = _constants(count)
 
     @property
     def actor_learns(self) -> bool:
@@ -106,7 +112,13 @@ class LagrangianPPO(Lagrangian, PPO):
 
 @built_in
 class LagrangianSAC(Lagrangian, SAC):
-    """SAC whose actor maximises Q - Σ λ Q_C. The critics are apart, so none goes stale when λ moves."""
+    """SAC whose actor maximises Q - Σ λ Q_C. The critics are apart, so none goes stale when λ moves.
+
+    Where rewards and costs are nearly proportional, the actor would jump between extremes as λ passes their
+    ratio, long before an episode tells of it. The cost critics know at once: the mean advantage of the
+    actor's actions over the stored ones is the change in cost for each step (Kakade and Langford, 2002). So λ
+    follows that too, as in an augmented Lagrangian.
+    """
 
     agent_class = "parl_agents.agents.limits:LimitedReplayAgent"
     compilable = True
@@ -118,10 +130,26 @@ class LagrangianSAC(Lagrangian, SAC):
 
     @property
     def actor_learns(self) -> bool:
-        return self.updates > getattr(self.settings, "critic_warmup", 0)
+        return self.updates > self.settings.critic_warmup
 
-    def objective(self, obs: Nest, action: Tensor) -> Tensor:
-        return super().objective(obs, action) - (self.multipliers * self.cost_critics(obs, action)).sum(-1)
+    def add_costs(self, count: int, observation_space: Any, action_space: Any, network: Any) -> None:
+        super().add_costs(count, observation_space, action_space, network)
+        self.usual_advantages, self.damping = _constants(count), _constants(count)
+
+    def target_networks(self) -> list[TargetNetwork]:
+        return [*super().target_networks(), self.cost_target]
+
+    def loss_of_sample(self, batch: TransitionBatch, action: Tensor, log_prob: Tensor) -> LossOutput:
+        """Add Σ λ Q_C, with each λ raised while the actor's costs are above their usual level."""
+        output, costs = (
+            super().loss_of_sample(batch, action, log_prob),
+            self.cost_critics(batch.obs, action).mean(0),
+        )
+        with self.inference():
+            advantages = costs.detach() - self.cost_critics(batch.obs, self.unit_action(batch.action)).mean(0)
+            factors = (self.damping * (advantages - self.usual_advantages)).clip(-1.0, 1.0).exp()
+        each = {f"{COST_ADVANTAGE}{k}": advantages[k] for k in range(advantages.shape[0])}
+        return LossOutput(output.loss + (factors * self.multipliers * costs).sum(), output.metrics | each)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
         """Return J_Q plus the cost critics' Bellman errors, on the transitions whose costs are known."""
@@ -140,18 +168,19 @@ class LagrangianSAC(Lagrangian, SAC):
         [critic] = groups["critic"]
         return groups | {"critic": [critic | {"params": critic["params"] + self.cost_critics.parameters()}]}
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        _ = self.cost_target
-        with super().updating():
-            yield
-
-    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        _ = self.cost_target
-        super().set_state(state)
-
     def _action_inputs(self, action_space: Any) -> int:
         return spaces.size(action_space)
+
+
+def _signed_log(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def _constants(count: int) -> Tensor:
+    """Make zeros that no optimiser moves, and whose later values a graph and a checkpoint follow."""
+    zeros = paddle.create_parameter([count], "float32", default_initializer=nn.initializer.Constant(0.0))
+    zeros.stop_gradient = True
+    return zeros
 
 
 def _with_cost_loss(output: LossOutput, cost_loss: Tensor, coeff: float) -> LossOutput:

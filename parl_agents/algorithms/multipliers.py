@@ -54,6 +54,10 @@ class Sizes(NamedTuple):
         horizon = min(self.length, 1 / max(1 - gamma, 1e-4))
         return max(self.typical, horizon * self.costs / max(1.0, self.steps)) / TYPICAL_RETURN
 
+    def for_each_step(self, limit: float) -> float:
+        """Return the size of a step's share of this limit. For a limit near 0, the usual cost sets it."""
+        return max(abs(limit) / max(1.0, self.length), self.costs / max(1.0, self.steps) / 4) or 1.0
+
     @property
     def price(self) -> float:
         """The ratio of the root mean squares of rewards and costs, or 0 before the first cost."""
@@ -94,7 +98,7 @@ class Controller(NamedTuple):
             return self
         error, rounds = _error(self.recent, limit, sizes) + self.gap, min(1.0, rounds)
         integral = _bounded(self.integral + INTEGRAL * error * rounds)
-        rise = max(0.0, error - self.lagging) if error > -1 else 0.0
+        rise = max(0.0, error - self.lagging) if error > -0.5 else 0.0
         output = _bounded(PROPORTIONAL * error + integral + DERIVATIVE * rise)
         lagging = self.lagging + rounds * (error - self.lagging)
         return self._replace(lagging=lagging, integral=integral, output=output)
@@ -108,9 +112,10 @@ class Controller(NamedTuple):
 
 
 def _error(cost: float, limit: float, sizes: Sizes) -> float:
-    """Return the excess over the aim: near it as a share of the limit, and never beyond ±2."""
+    """Return the excess over the aim as a share of it. A large one counts as at most 2, and no cost as -1."""
     aim = limit - _MARGIN * abs(limit)
-    return 2 * (cost - aim) / (abs(cost) + (abs(aim) or sizes.typical))
+    scale = abs(aim) or sizes.typical
+    return max(-1.0, (cost - aim) / (scale + max(0.0, cost - aim) / 2))
 
 
 def _bounded(output: float) -> float:

@@ -78,15 +78,14 @@ class SAC(ContinuousActorCritic[SACSettings]):
         soft_value = losses.soft_value(min_q(self.target, batch.next_obs, action), log_prob, self.alpha)
         return batch.reward + batch.discount * soft_value
 
-    def objective(self, obs: Nest, action: Tensor) -> Tensor:
-        """Return what the actor maximises beside its entropy, which is the lowest of the critics' values."""
-        return min_q(self.model, obs, action)
-
     def actor_loss(self, batch: TransitionBatch) -> LossOutput:
         """Return J_π, equation 9, plus J_α, with which it shares its sample and its optimiser."""
-        action, log_prob = self.sample_action(batch.obs)
+        return self.loss_of_sample(batch, *self.sample_action(batch.obs))
+
+    def loss_of_sample(self, batch: TransitionBatch, action: Tensor, log_prob: Tensor) -> LossOutput:
+        """Return `actor_loss`, given the actions that were sampled for the batch's observations."""
         alpha, entropy = self.alpha, -log_prob.mean()
-        pi_loss = -losses.soft_value(self.objective(batch.obs, action), log_prob, alpha).mean()
+        pi_loss = -losses.soft_value(min_q(self.model, batch.obs, action), log_prob, alpha).mean()
         loss = pi_loss + self.temperature_loss(entropy.detach())
         if self.settings.anchor_coeff:
             loss = loss + self.anchor_loss(batch.obs)

@@ -46,7 +46,8 @@ def agent_keywords(config: Config) -> dict[str, Any]:
     """Return what the agent of a run with limits needs, or nothing."""
     if not (limits := config.environment.cost_limits):
         return {}
-    return {"cost_limits": limits, "network": config.network, "num_envs": config.actors.num_envs}
+    network = None if config.has_own_model else config.network
+    return {"cost_limits": limits, "network": network, "num_envs": config.actors.num_envs}
 
 
 def defaults(
