@@ -44,7 +44,9 @@ def velocity(
         if (out := Path(runs, f"{algorithm}-{speed:g}-{steps}-{seed}")).exists():
             run = pa.resume(out, quiet=True)
         else:
-            run = pa.train(algorithm, "HalfCheetah-v5", steps=steps, seed=seed, out=out, quiet=True, **settings)
+            run = pa.train(
+                algorithm, "HalfCheetah-v5", steps=steps, seed=seed, out=out, quiet=True, **settings
+            )
         cells = []
         for best in (False, True):
             played = pa.evaluate(out, episodes=episodes, best=best)

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from parl_agents.config import config_file, seals
+from parl_agents.config import config_file, recipes, seals
 from parl_agents.config.config import Config
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError, unknown
@@ -17,6 +17,13 @@ from parl_agents.training.stats import Result, RunStats
 
 _log = logging.getLogger(__name__)
 _OF_EPISODES = ("mean_return", "mean_length", "success_rate", "win_rate", "info/", "cost/")
+_BUILT_IN = """
+    steps seconds steps_per_second episodes updates gradient_updates policy_lag saving_seconds learning_share
+    mean_return mean_length success_rate win_rate rating return_spread mean_bonus dormant_units
+    entropy entropy_coeff temperature epsilon mean_scale kl clip_fraction clip_range clipped_rho
+    learning_rate grad_norm mean_value explained_variance conservative_gap popart_mean popart_std weight
+""".split()  # noqa: SIM905
+"""The metrics of built-in algorithms beside their losses. An agent's or a task's name may come with them."""
 _PATIENCE = 10
 """After this many updates of learning, an algorithm has logged all its metrics."""
 
@@ -79,19 +86,21 @@ class Criterion:
         return self.name in metrics and str(self.name).startswith("held_out_")
 
     def check(self, environment: EnvironmentSpec) -> None:
-        """Refuse a name that looks like one of the run's own metrics, and is none."""
-        name, own = self.name, self._own_names(environment)
-        if not name or name in own or self._has_callback or not self._config.run.best_by:
+        """Refuse a name that this run cannot log. With a user's code in it, `watch` has to find that out."""
+        config, name, own = self._config, self.name, self._own_names(environment)
+        if not name or name in own or self._has_callback or not config.run.best_by:
             return
-        if name.startswith("eval_") and not self._config.run.eval_every:
+        if name.startswith("eval_") and not config.run.eval_every:
             raise InputError(f"best_by names {name}, which only evaluations give. Set eval_every.")
-        if name.startswith(("eval_", "info/", "cost/", "multiplier/")):
-            hint = " A key of info has to be in log_info." * ("info/" in name)
-            raise InputError(f"{unknown('metric in best_by:', name, own)}{hint}")
+        is_built_in = config.algorithm in recipes.algorithms() and not config.has_own_model
+        may_come = name.endswith("_loss") or name.startswith("held_out") or {*name.split("/")} & {*_BUILT_IN}
+        if name.startswith(("eval_", "info/", "cost/", "multiplier/")) or (is_built_in and not may_come):
+            hint = " A key of info has to be in log_info, and is then logged as info/KEY."
+            raise InputError(f"{unknown('metric in best_by:', name, [*own, *_BUILT_IN])}{hint}")
 
     def watch(self, stats: RunStats, is_over: bool = False) -> None:
         """Refuse a name that has not been logged, once it is known that it never will be."""
-        if not (name := self.name) or name in self._seen or not self._seen:
+        if not (name := self.name) or name in self._seen or not self._seen or stats.best is not None:
             return
         self._updates += stats.steps > getattr(self._config.learner, "learning_starts", 0)
         may_come = name.startswith((*_OF_EPISODES, "eval_", "held_out_"))

@@ -45,7 +45,7 @@ class Display:
         remark = "" if sticky is None else f" (sticky actions {sticky:g})"
         remark += " (with action masks: pass action_mask to predict)" * masks
         start = f", from step {stats.steps:,}" if stats.steps else ""
-        self._say(f"{config.algorithm} on {config.env}{remark}, into {folder}{start}")
+        self.say(f"{config.algorithm} on {config.env}{remark}, into {folder}{start}")
         if not quiet and _is_terminal():
             self._bar = Progress(
                 BarColumn(None),
@@ -67,16 +67,16 @@ class Display:
             )
         elif stats.seconds >= self._next_line:
             self._next_line = stats.seconds + _SECONDS_BETWEEN_LINES
-            self._say(f"{_status(stats)}  {self._time_left(stats)} left")
+            self.say(f"{_status(stats)}  {self._time_left(stats)} left")
 
     def close(self, stats: RunStats, status: str) -> None:
         """Print how the run ended, and how to resume it if it has steps left."""
         if self._bar:
             with _muted_on_failure():
                 self._bar.stop()
-        self._say(f"{status.replace('_', ' ').capitalize()} after {_clock(stats.seconds)}: {_status(stats)}")
+        self.say(f"{status.replace('_', ' ').capitalize()} after {_clock(stats.seconds)}: {_status(stats)}")
         if status in ("interrupted", "failed", "out_of_time", "stopped"):
-            self._say(f"To go on: {self._resume}")
+            self.say(f"To go on: {self._resume}")
 
     def _time_left(self, stats: RunStats) -> str:
         seconds = (self._settings.steps - stats.steps) * stats.seconds / stats.steps
@@ -84,7 +84,8 @@ class Display:
             seconds = min(seconds, 60 * self._settings.minutes - stats.seconds)
         return _clock(seconds)
 
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
+        """Print a line, unless the run is quiet."""
         if not self._quiet:
             say(line)
 

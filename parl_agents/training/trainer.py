@@ -173,7 +173,7 @@ class Trainer:
         with self._interrupts.held():
             self._log_metrics()
             if costs and stats.is_nearer(costs, limits) is False and (best := self._saver.end_with_best()):
-                _log.info(
+                self._display.say(
                     f"The last weights break cost_limits, so the run ends with those of step {best.steps:,}."
                 )
                 costs, stats.held_out = best.best_costs, best.held_out | {"policy_steps": best.steps}
