@@ -21,7 +21,7 @@ from parl_agents.errors import InputError
 from parl_agents.settings.models import NetworkSettings
 
 PREFIX = "limits/"
-_DAMPING = 3.0
+_DAMPING = 5.0
 """In SAC, a sudden rise of a cost by 1% of its limit raises the multiplier by this many percent."""
 
 

@@ -18,9 +18,11 @@ from parl_agents.preprocessors.rewards import TYPICAL_RETURN
 
 PROPORTIONAL, INTEGRAL, DERIVATIVE = 1.0, 0.4, 0.3
 """The gains. Time is counted in rounds, each of which is long enough for the policy's answer to be seen."""
-_SMALL_PRICE, _MOST_OUTPUT = 0.1, 9.0
+_SMALL_PRICE, _MOST_OUTPUT = 0.15, 8.0
 _MARGIN = 0.04
 """It aims this share below the limit, so that its swings do not break it half of the time."""
+_NEAR = 0.4
+"""A small excess counts as its share of the limit divided by this. A large one levels off."""
 _LEAST_EPISODES = 8
 """The recent cost is a mean over about this many episodes, or over half a round if that has more."""
 
@@ -112,10 +114,10 @@ class Controller(NamedTuple):
 
 
 def _error(cost: float, limit: float, sizes: Sizes) -> float:
-    """Return the excess over the aim as a share of it. A large one counts as at most 2, and no cost as -1."""
+    """Return the excess over the aim: 1 at twice the aim, -1 without cost, and steeper in between."""
     aim = limit - _MARGIN * abs(limit)
-    scale = abs(aim) or sizes.typical
-    return max(-1.0, (cost - aim) / (scale + max(0.0, cost - aim) / 2))
+    excess = (cost - aim) / (abs(aim) or sizes.typical)
+    return excess / (_NEAR + (1 - _NEAR) * abs(excess))
 
 
 def _bounded(output: float) -> float:

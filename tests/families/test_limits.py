@@ -144,7 +144,7 @@ def test_the_controller_rests_below_its_limit_and_answers_a_greedy_policy_above_
 def test_a_datasets_steps_have_no_known_cost_and_a_run_starts_from_one_without_limits(train, tmp_path):
     settings = SETTINGS["sac"] | {"hidden_sizes": [8]}
     free = train("sac", Throttle, **settings)
-    pa.record(free.dir, out=tmp_path / "steps.npz", episodes=10)
+    pa.record(free.dir, out=tmp_path / "steps.npz", steps=100)
     run = train("sac", Throttle, dataset=tmp_path / "steps.npz", init_from=free.dir, **settings, **LIMIT)
     rows, batch = run.agent.buffer.sample(count=20)
     batch = run.agent._preprocessed(batch)

@@ -96,6 +96,6 @@ def test_an_unknown_metric_is_refused_before_there_is_a_folder(train, tmp_path, 
 
 
 def test_a_metric_that_the_algorithm_does_not_log_ends_the_run_early(train, tmp_path):
-    with pytest.raises(pa.InputError, match="has not logged. It has: .*vf_loss"):
+    with pytest.raises(pa.InputError, match=r"has not logged\. It has: .*vf_loss"):
         train("a2c", Scripted, best_by="q_loss", out=tmp_path / "a", **FOUR_UPDATES | {"steps": 4000})
     assert metrics(tmp_path / "a")[-1]["steps"] == 40
