@@ -4,7 +4,7 @@ The peers import this module too, so it needs only Gymnasium and NumPy.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -208,3 +208,49 @@ def random_play(env: gymnasium.Env, episodes: int) -> float:
             total += float(reward)
             is_over = terminated or truncated
     return total / episodes
+
+
+class Tours(gymnasium.vector.VectorEnv):
+    """Travelling salesmen: each visits random cities in the unit square, and returns to where he began.
+
+    The observation has where each city and home lie from the salesman. A reward is minus a leg's length.
+    """
+
+    metadata: ClassVar = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+
+    def __init__(self, num_envs: int = 1, cities: int = 10) -> None:
+        spaces, self.num_envs, self._count = gymnasium.spaces, num_envs, cities
+        self.single_observation_space = spaces.Dict(
+            cities=spaces.Box(-2, 2, (cities, 3)),
+            cities_mask=spaces.MultiBinary(cities),
+            home=spaces.Box(-2, 2, (3,)),
+        )
+        self.single_action_space = spaces.Discrete(cities)
+        self.observation_space = gymnasium.vector.utils.batch_space(self.single_observation_space, num_envs)
+        self.action_space = gymnasium.vector.utils.batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+        super().reset(seed=seed)
+        self._places = self.np_random.random((self.num_envs, self._count + 1, 2), np.float32)
+        self._here, self._open = self._places[:, -1], np.ones((self.num_envs, self._count), np.int8)
+        return self._observed(), {}
+
+    def step(self, action: np.ndarray) -> tuple[dict, np.ndarray, np.ndarray, np.ndarray, dict]:
+        rows = np.arange(self.num_envs)
+        if not self._open[rows, action].all():
+            raise ValueError("A city was visited twice.")
+        leg = self._observed()["cities"][rows, action, 2]
+        self._here, self._open[rows, action] = self._places[rows, action], 0
+        obs, is_over = self._observed(), ~self._open.any(1)
+        reward = -leg - is_over * obs["home"][:, 2]
+        return self.reset()[0] if is_over.all() else obs, reward, is_over, np.zeros_like(is_over), {}
+
+    def _observed(self) -> dict[str, np.ndarray]:
+        offsets = self._places - self._here[:, None]
+        seen = np.concatenate([offsets, np.linalg.norm(offsets, axis=2, keepdims=True)], 2)
+        return {"cities": seen[:, :-1], "cities_mask": self._open.copy(), "home": seen[:, -1]}
+
+
+def nearest_city(obs: dict[str, np.ndarray]) -> np.ndarray:
+    """Choose for `Tours` by the greedy rule: go to the nearest city that is still open."""
+    return np.where(obs["cities_mask"], obs["cities"][..., 2], np.inf).argmin(-1)

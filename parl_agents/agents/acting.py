@@ -27,12 +27,13 @@ from parl_agents.data.rollout import ActionOutput, Episode, Experience, PolicyIn
 from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
-from parl_agents.models.built_in import entity_sets
+from parl_agents.models.built_in import entity_sets, pointed_set
 from parl_agents.models.noise import CorrelatedNoise
 from parl_agents.preprocessors import actions
 from parl_agents.preprocessors import actions as action_forms
 from parl_agents.preprocessors.frames import FramePreprocessor
 from parl_agents.preprocessors.observations import checked
+from parl_agents.preprocessors.sets import EntitySets
 from parl_agents.settings.algorithms import uses_bonus
 from parl_agents.settings.groups import AgentSettings
 from parl_agents.settings.models import SETTINGS
@@ -66,13 +67,14 @@ class ActingAgent(LearningAgent):
         spaces.check_supported(observation_space, "observation")
         spaces.check_supported(action_space, "action")
         self.observation_space, self.action_space = observation_space, action_space
-        self.hooks = Hooks(algorithm.model)
+        self.hooks = Hooks(model := algorithm.model)
+        self.sets = EntitySets(observation_space, action_space, entity_sets(model), pointed_set(model))
         self.preprocessing = Preprocessing(
             observation_space,
             AgentSettings.parse(settings),
             algorithm.settings.gamma,
             self.hooks.raw_inputs,
-            entity_sets(algorithm.model),
+            self.sets.masks,
         )
         self.mask_in_obs = isinstance(observation_space, Dict) and spaces.MASK_KEY in observation_space.spaces
         self.resize: FramePreprocessor | None = None
@@ -119,11 +121,12 @@ class ActingAgent(LearningAgent):
         """
         if self.resize is not None and np.shape(obs)[1:] != self.observation_space.shape and np.ndim(obs) > 2:
             obs = np.array([self.resize.reset(image) for image in obs])
+        observed, acted = self.sets.spaces_for(obs)
         if isinstance(obs, Mapping) and (left_out := set(self.hooks.critic_only) - obs.keys()):
-            seen = Dict([pair for pair in self.observation_space.items() if pair[0] not in left_out])
+            seen = Dict([pair for pair in observed.items() if pair[0] not in left_out])
             obs, value = checked(seen, obs), False
-            obs = spaces.blank(self.observation_space, len(nests.leaves(obs)[0])) | obs
-        obs = checked(self.observation_space, obs)
+            obs = spaces.blank(observed, len(nests.leaves(obs)[0])) | obs
+        obs = checked(observed, obs)
         batch = len(nests.leaves(obs)[0])
         first = np.full(batch, state is None) if first is None else np.array(first, bool)
         if first.shape != (batch,):
@@ -134,9 +137,7 @@ class ActingAgent(LearningAgent):
             outputs.check_state(state, self.state_form, batch, "The state")
         if action_mask is None and self.expects_mask:
             raise InputError(NO_MASK)
-        mask = (
-            None if action_mask is None else action_forms.flat_mask(self.action_space, action_mask, (batch,))
-        )
+        mask = None if action_mask is None else action_forms.flat_mask(acted, action_mask, (batch,))
         return self.step_function(greedy, value and not greedy)(PolicyInput(obs, first, state, mask)).as_step(
             greedy
         )
@@ -266,7 +267,9 @@ class ActingAgent(LearningAgent):
         return self.alg.settings.correlated_noise * (1 - self.alg.progress)
 
     def _mask(self, obs: Nest, mask: np.ndarray | None, batch_axes: int) -> np.ndarray | None:
-        return action_forms.allowed(self.action_space, obs, mask, batch_axes) if self.mask_in_obs else mask
+        if self.mask_in_obs:
+            mask = action_forms.allowed(self.sets.spaces_for(obs, batch_axes)[1], obs, mask, batch_axes)
+        return self.sets.among_present(obs, mask)
 
     def _check_model(self) -> None:
         """Try the model on one step, so that a wrong shape is reported before training."""

@@ -10,7 +10,8 @@ from paddle import nn
 from parl_agents.backend.layers import allow_bfloat16
 from parl_agents.core.bases import Model
 from parl_agents.errors import InputError
-from parl_agents.models.encoders import AttentionEncoder, make_encoder
+from parl_agents.models.encoders import make_encoder
+from parl_agents.models.sets import AttentionEncoder, Pointer
 from parl_agents.settings.models import NetworkSettings
 
 
@@ -36,6 +37,8 @@ class BuiltIn(Model):
     def _finish(self, settings: Any, has_user_layers: bool = False) -> None:
         """Complete the model. A constructor calls this once it has added all layers."""
         self.raw_inputs = list(filter(None, entity_sets(self).values()))
+        if getattr(settings, "pointer", None) is not None and type(self).encoder_class is not None:
+            raise InputError("pointer goes with the built-in attention, so it cannot take an encoder_class.")
         self.compilable_layers = set() if has_user_layers else _layer_classes(self)
         if settings.precision == "mixed":
             allow_bfloat16(self)
@@ -45,6 +48,11 @@ def entity_sets(model: nn.Layer) -> dict[str, str | None]:
     """Map the path of each set of entities that the model attends to, to the path of its mask or to None."""
     attending = [layer for layer in model.sublayers() if isinstance(layer, AttentionEncoder)]
     return {path: mask for layer in attending for path, mask in layer.sets.items()}
+
+
+def pointed_set(model: nn.Layer) -> str | None:
+    """Return the path of the set from which the model's action picks an entity, if it does."""
+    return next((layer.pointed for layer in model.sublayers() if isinstance(layer, Pointer)), None)
 
 
 def declares_compilable(instance: object) -> bool:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import paddle
 import paddle.nn.functional as F
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Dict
 from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
@@ -15,7 +14,8 @@ from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.backend.layers import FusedSequential, flatten_maps
 from parl_agents.errors import InputError, unknown
-from parl_agents.models.layers import MLP, Attention, as_vectors, convolution, linear, over_time, side_by_side
+from parl_agents.models.layers import MLP, as_vectors, convolution, linear, side_by_side
+from parl_agents.models.sets import AttentionEncoder
 from parl_agents.settings.models import NetworkSettings
 
 Shape = tuple[int, int, int]
@@ -127,8 +127,8 @@ class ConvEncoder(nn.Layer):
             rows, columns = rows + 2 * pad, columns + 2 * pad
             if min(rows, columns) < kernel:
                 raise InputError(
-                    f"Images of {shape[1]}x{shape[2]} are too small for this encoder. "
-                    "Set encoder=small, or a larger frame_size."
+                    f"Images of shape {tuple(shape)}, read as (channels, rows, columns), are too small for "
+                    "this encoder. Set encoder=small, or a larger frame_size."
                 )
             self.convolutions.append(convolution(channels, filters, kernel, stride, pad))
             channels, rows, columns = filters, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
@@ -199,55 +199,3 @@ _IMAGE_ENCODERS: dict[str, Callable[[Shape], nn.Layer]] = {
     "resnet": ResNet,
     "grid": grid,
 }
-
-
-class AttentionEncoder(nn.Layer):
-    """Attends to sets of entities, with all other fields of the observation as the query.
-
-    Each 2-D Box [entities, features] is a set. A field of its name plus `_mask` says which entities exist.
-    `sets` maps the path of each set to the path of its mask, or to None.
-    """
-
-    has_only_images, may_be_zero = False, True
-
-    def __init__(self, space: Any, settings: NetworkSettings) -> None:
-        super().__init__()
-        fields = nests.named_leaves(spaces.as_nest(space), "obs")
-        self.sets = {
-            path: f"{path}_mask" if f"{path}_mask" in fields else None
-            for path, field in fields.items()
-            if isinstance(field, Box) and len(field.shape) == 2 and not spaces.image_shape(field)
-        }
-        if not self.sets:
-            raise InputError(
-                f"encoder=attention needs entities, a Box of shape (entities, features), and {space} has "
-                "none. With several agents, observe_others=true adds them."
-            )
-        for path, mask in self.sets.items():
-            if mask and fields[mask].shape != (expected := fields[path].shape[:1]):
-                raise InputError(f"The mask {mask} has shape {fields[mask].shape}; expected {expected}.")
-        self._query = {path: fields[path] for path in fields if path not in (*self.sets, *self.sets.values())}
-        width, activation = settings.hidden_sizes[0], settings.activation
-        self.entities = nn.LayerList([MLP(fields[path].shape[1], [width], activation) for path in self.sets])
-        self.own = MLP(sum(map(spaces.width, self._query.values())) or 1, [width], activation)
-        self.attention = Attention(width, width)
-        self.mlp = MLP(width + self.attention.width, settings.hidden_sizes[1:] or [width], activation)
-        self.width = self.mlp.width
-
-    def forward(self, obs: Nest, return_weights: bool = False) -> Any:
-        """Return the features, and if asked the weights [N, heads, entities], with the sets side by side."""
-        fields = nests.named_leaves(obs, "obs")
-        exists = [
-            (fields[mask].astype("float32") != 0).astype("float32")
-            if mask
-            else paddle.ones_like(fields[path][:, :, 0])
-            for path, mask in self.sets.items()
-        ]
-        known = [as_vectors(space, fields[path]) for path, space in self._query.items()]
-        query = self.own(side_by_side(known) if known else paddle.ones_like(exists[0][:, :1]))
-        sets = [over_time(embed, fields[path]) for embed, path in zip(self.entities, self.sets, strict=True)]
-        attended, weights = self.attention(
-            query.unsqueeze(1), paddle.concat(sets, 1), side_by_side(exists).unsqueeze(1)
-        )
-        features = self.mlp(side_by_side([query, attended.squeeze(1)]))
-        return (features, weights.squeeze(2)) if return_weights else features

@@ -17,11 +17,8 @@ from parl_agents.backend.tensors import constant
 from parl_agents.errors import InputError
 from parl_agents.models import distributions
 from parl_agents.models.distributions import Distribution, combine
-from parl_agents.models.layers import as_vectors, linear
+from parl_agents.models.layers import POLICY_GAIN, as_vectors, linear
 from parl_agents.settings.models import ModelSettings
-
-_POLICY_GAIN = 0.01
-"""A new policy is close to uniform, or to the middle of its range, whatever it sees."""
 
 
 class PolicyHead(nn.Layer):
@@ -91,7 +88,7 @@ def _head(inputs: int, space: Any, settings: ModelSettings) -> nn.Layer:
 class _LogitsHead(nn.Layer):
     def __init__(self, inputs: int, space: Any) -> None:
         super().__init__()
-        self.logits = linear(inputs, spaces.width(space), _POLICY_GAIN)
+        self.logits = linear(inputs, spaces.width(space), POLICY_GAIN)
         self._space = space
 
     def forward(self, features: Tensor) -> Distribution:
@@ -114,11 +111,11 @@ class _GaussianHead(_BoxHead):
     def __init__(self, inputs: int, space: Box, settings: ModelSettings) -> None:
         super().__init__(space)
         size = spaces.size(space)
-        self.loc = linear(inputs, size, _POLICY_GAIN)
+        self.loc = linear(inputs, size, POLICY_GAIN)
         self.log_scale = self.create_parameter(
             [size], default_initializer=nn.initializer.Constant(settings.initial_log_scale)
         )
-        self.scale_shift = linear(inputs, size, _POLICY_GAIN) if settings.state_dependent_scale else None
+        self.scale_shift = linear(inputs, size, POLICY_GAIN) if settings.state_dependent_scale else None
         self._squashed = settings.distribution == "squashed"
 
     def forward(self, features: Tensor) -> Distribution:
@@ -137,7 +134,7 @@ class _BetaHead(_BoxHead):
 
     def __init__(self, inputs: int, space: Box) -> None:
         super().__init__(space)
-        self.shapes = linear(inputs, 2 * spaces.size(space), _POLICY_GAIN)
+        self.shapes = linear(inputs, 2 * spaces.size(space), POLICY_GAIN)
 
     def forward(self, features: Tensor) -> Distribution:
         alpha, beta = (F.softplus(self.shapes(features)) + 1).chunk(2, -1)

@@ -19,6 +19,8 @@ from parl_agents.backend.layers import Conv2D, FusedSequential, Linear
 from parl_agents.backend.modes import has_hooks
 
 HIDDEN_GAIN = math.sqrt(2)
+POLICY_GAIN = 0.01
+"""A new policy is close to uniform, or to the middle of its range, whatever it sees."""
 ATTENTION_HEADS = 4
 _FIRST_BIASES = {"tanh": (-0.5, 0.5), "relu": (0.01, 0.01)}
 """The range of the biases that `MLP.spread_biases` sets, by activation."""
@@ -95,8 +97,8 @@ class Attention(nn.Layer):
         return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).flatten(2), weights
 
     def _heads(self, projection: nn.Layer, x: Tensor) -> Tensor:
-        shape = [*x.shape[:2], ATTENTION_HEADS, self._head_width]
-        return over_time(projection, x).reshape(shape).transpose([0, 2, 1, 3])
+        shape = [0, 0, ATTENTION_HEADS, self._head_width]  # A 0 keeps the length of that axis.
+        return each_item(projection, x).reshape(shape).transpose([0, 2, 1, 3])
 
 
 def as_vectors(space: Any, x: Tensor, from_zero: bool = False) -> Tensor:
@@ -125,9 +127,20 @@ def merge_time(nest: Nest) -> Nest:
 
 def split_time(nest: Nest, batch: Sequence[int]) -> Nest:
     """Reshape tensors from [T * B, ...] to [T, B, ...], where `batch` is [T, B]."""
-    return nests.map_leaves(lambda leaf: leaf.reshape([*batch, *leaf.shape[1:]]), nest)
+
+    def split(leaf: Tensor) -> Tensor:
+        if batch[0] == 1 and -1 in leaf.shape[1:]:  # An export of sets has two axes of unknown length.
+            return leaf.unsqueeze(0)
+        return leaf.reshape([*batch, *leaf.shape[1:]])
+
+    return nests.map_leaves(split, nest)
 
 
 def over_time(function: Callable[[Nest], Nest], nest: Nest) -> Nest:
     """Apply a function of flat batches to tensors with two batch axes."""
     return split_time(function(merge_time(nest)), nests.leaves(nest)[0].shape[:2])
+
+
+def each_item(layer: nn.Layer, x: Tensor) -> Tensor:
+    """Apply layers to items [B, K, inputs]. They stay as they are if K is unknown, in an export."""
+    return layer(x) if x.shape[1] == -1 else over_time(layer, x)

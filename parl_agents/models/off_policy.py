@@ -19,6 +19,7 @@ from parl_agents.models.heads import action_vectors
 from parl_agents.models.layers import MLP, linear, over_time, side_by_side
 from parl_agents.models.memory import MEMORIES
 from parl_agents.models.on_policy import DefaultModel
+from parl_agents.models.sets import Pointer
 from parl_agents.settings.models import (
     ControlModelSettings,
     NetworkSettings,
@@ -114,17 +115,24 @@ class QModel(ReplayModel):
         space, s = self._add_memory(observation_space, s)
         self._dueling, self._quantiles = s.dueling, s.quantiles
         self._outputs = spaces.options(action_space) + s.dueling
-        self.network = self._network(space, 0, self._outputs * s.quantiles, 0.1, s)
+        self.pointer = None
+        if s.pointer is None:
+            self.network = self._network(space, 0, self._outputs * s.quantiles, 0.1, s)
+        else:
+            self.network = self._encoder(space, s)
+            self.pointer = Pointer(space, action_space, self.network.width, s, s.quantiles, int(s.dueling))
         self._finish(s)
 
     @paddle.jit.not_to_static
     def forward(self, obs: Nest) -> Tensor:
         q = self.network(obs)
-        if self._quantiles > 1:
+        if self.pointer is not None:
+            q = self.pointer(q, obs) if self._quantiles > 1 else self.pointer(q, obs).squeeze(2)
+        elif self._quantiles > 1:
             q = q.reshape([-1, self._outputs, self._quantiles])
         if not self._dueling:
             return q
-        value, advantages = q.split([1, -1], 1)
+        value, advantages = q.split([1, -1], 1) if self.pointer is None else (q[:, -1:], q[:, :-1])
         return value + advantages - advantages.mean(1, keepdim=True)
 
 

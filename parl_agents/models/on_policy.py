@@ -19,9 +19,8 @@ from parl_agents.core.bases import Hooks, Model
 from parl_agents.core.weights import Weights, get_weights, set_weights
 from parl_agents.errors import InputError, unknown
 from parl_agents.models.built_in import BuiltIn, entity_sets
-from parl_agents.models.distributions import Distribution, Gaussian, OverTime
+from parl_agents.models.distributions import Categorical, Distribution, Gaussian, OverTime
 from parl_agents.models.encoders import (
-    AttentionEncoder,
     Encoder,
     split_critic_only,
     without_keys,
@@ -29,6 +28,7 @@ from parl_agents.models.encoders import (
 from parl_agents.models.heads import PolicyHead, middle_and_radius, require_bounds
 from parl_agents.models.layers import MLP, linear, merge_time, side_by_side, split_time
 from parl_agents.models.memory import MEMORIES, Belief, LearnedFilter
+from parl_agents.models.sets import AttentionEncoder, Pointer
 from parl_agents.settings.models import ModelSettings
 
 
@@ -71,7 +71,13 @@ class DefaultModel(BuiltIn):
                 self.trunk, encoder = encoder, None
                 self.memory = Recall(self.trunk.width, s) if s.memory_for == "shared" else None
                 width = (self.memory or self.trunk).width
-        self.actor = Tower("actor", encoder, width, s, lambda inputs: PolicyHead(inputs, action_space, s))
+
+        def make_head(inputs: int) -> nn.Layer:
+            if s.pointer is None:
+                return PolicyHead(inputs, action_space, s)
+            return Pointer(public, action_space, inputs, s)
+
+        self.actor = Tower("actor", encoder, width, s, make_head)
 
         if not width:
             encoder = self._encoder(observation_space, s)
@@ -101,13 +107,13 @@ class DefaultModel(BuiltIn):
     def unroll(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Any, ...]:
         run = _ForwardPass(first, state)
         features, obs = self._shared(obs, run)
-        policy, values = self._policy(features, run), self._values(features, obs, run)
+        policy, values = self._policy(features, obs, run), self._values(features, obs, run)
         return policy, values, run.state or (), *([run.info] if run.info else [])
 
     def unroll_policy(self, obs: Nest, first: Tensor, state: Nest) -> tuple[Any, ...]:
         """Do `unroll` without the critic, whose recurrent state stays as it is."""
         run = _ForwardPass(first, state)
-        policy = self._policy(self._shared(obs, run)[0], run)
+        policy = self._policy(*self._shared(obs, run), run)
         return policy, run.state or (), run.info
 
     def auxiliary_losses(self, steps: Any, info: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -121,7 +127,7 @@ class DefaultModel(BuiltIn):
     def policy(self, obs: Nest) -> Distribution:
         """Return the action distribution for a flat batch."""
         run = self._flat_pass()
-        return self._policy(self._shared(obs, run)[0], run)
+        return self._policy(*self._shared(obs, run), run)
 
     def value(self, obs: Nest) -> Tensor:
         """Return the values of a flat batch."""
@@ -132,7 +138,7 @@ class DefaultModel(BuiltIn):
         """Return both, with one pass through the shared layers."""
         run = self._flat_pass()
         features, obs = self._shared(obs, run)
-        return self._policy(features, run), self._values(features, obs, run)
+        return self._policy(features, obs, run), self._values(features, obs, run)
 
     @paddle.jit.not_to_static  # It is traced as it runs: Paddle cannot rewrite this source, and need not.
     def forward(self, obs: Nest) -> Nest:
@@ -155,8 +161,9 @@ class DefaultModel(BuiltIn):
         obs = obs if run.first is None else merge_time(obs)
         return run.apply("shared", self.trunk, self.memory, without_keys(obs, self.critic_only)), obs
 
-    def _policy(self, features: Nest, run: _ForwardPass) -> Distribution:
-        policy = self.actor.head(run.apply("actor", self.actor.encoder, self.actor.memory, features))
+    def _policy(self, features: Nest, obs: Nest, run: _ForwardPass) -> Distribution:
+        head, features = self.actor.head, run.apply("actor", self.actor.encoder, self.actor.memory, features)
+        policy = Categorical(head(features, obs).squeeze(2)) if isinstance(head, Pointer) else head(features)
         return policy if run.first is None else OverTime(policy, run.first.shape)
 
     def _values(self, features: Nest, obs: Nest, run: _ForwardPass) -> Tensor:

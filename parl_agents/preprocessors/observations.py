@@ -119,6 +119,8 @@ class ObservationPreprocessor:
             mean, scale = self.moments[path].mean, self._scale * self._standardizing(path)
             # An export computes in float32, so it gets the same shift wherever that will do.
             shift = np.where(self._spread(path, in_float32=True) > 0, mean.astype(np.float32), mean)
+            if path in self._sets and (shift == shift[0]).all() and (scale == scale[0]).all():
+                shift, scale = shift[0], scale[0]  # So they fit any number of entities.
             self.normalizers[path] = Normalizer(shift, np.float32(scale), CLIP)
         for path in self._frames:
             samples, mean, variance = self.moments[path]
@@ -143,6 +145,11 @@ class ObservationPreprocessor:
         if path not in self.normalizers:
             return part.astype(spaces.input_dtype(space), order="C")
         shift, scale, limit = self.normalizers[path]
+        if path in self._sets and shift.ndim == 2 and part.shape[-2:] != shift.shape:
+            raise InputError(
+                f"This run, from an earlier release, has statistics for each of the {len(shift)} places in "
+                f"{path}, so it cannot take {part.shape[-2]} entities. Train it again."
+            )
         if limit is not None:  # In float64, a large offset costs no digits, and no wild value overflows.
             return np.asarray(((part - shift) * scale).clip(-limit, limit), np.float32, order="C")
         part, shift, scale = map(

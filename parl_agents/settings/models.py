@@ -39,7 +39,19 @@ class _TwoPartSettings(NetworkSettings):
     """Keys of a Dict observation that the actor does not see."""
 
 
-class ModelSettings(_TwoPartSettings):
+class _PointerSettings(NetworkSettings):
+    pointer: str | None = None
+    """With `encoder=attention`, the key of the [set](sets.md) whose entity a Discrete action picks."""
+
+    @field_validator("pointer")
+    @classmethod
+    def _has_attention(cls, key: str | None, others: ValidationInfo) -> str | None:
+        if key is not None and others.data.get("encoder") != "attention":
+            raise ValueError("A pointer needs encoder=attention")
+        return key
+
+
+class ModelSettings(_TwoPartSettings, _PointerSettings):
     """The settings of the built-in model of the on-policy algorithms."""
 
     shared_encoder: bool | None = None
@@ -129,13 +141,20 @@ class MemberModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """The settings of the built-in model of each policy under QMIX and MADDPG."""
 
 
-class QModelSettings(_ReplayModelSettings):
+class QModelSettings(_ReplayModelSettings, _PointerSettings):
     """The settings of the built-in model of DQN."""
 
     dueling: bool = False
     """The dueling architecture (Wang et al., 2016)."""
     quantiles: Count = 1
     """Quantiles of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, only the mean."""
+
+    @field_validator("memory")
+    @classmethod
+    def _fits_the_pointer(cls, memory: str, others: ValidationInfo) -> str:
+        if memory != "none" and others.data.get("pointer") is not None:
+            raise ValueError("DQN cannot have both a pointer and a memory. PPO can")
+        return memory
 
 
 SETTINGS = "settings.json"

@@ -9,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from parl_agents._references import NOT_IMPORTABLE
+from parl_agents._spaces import MASK_KEY
 from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError, unknown
 from parl_agents.preprocessors import frames as pixels
@@ -84,11 +85,11 @@ def _write(graph: PolicyGraph, path: Path, about: dict[str, Any]) -> None:
         _save_program(graph, example, stem)
         is_onnx = path.suffix.lower() == ".onnx"
         run = _to_onnx(stem, graph.input_names, names) if is_onnx else _paddle_runner(stem)
-        for batch in (1, 33):
-            inputs = graph.example(batch)
+        for batch, entities in ((1, None), (33, None), *([(5, 37)] if graph.growing else [])):
+            inputs = graph.example(batch, entities)
             outputs = dict(zip(names, run(inputs), strict=True))
             _check(outputs, graph.expected(inputs))
-        described = {"inputs": _forms(inputs), "outputs": _forms(outputs), **about}
+        described = {"inputs": _forms(inputs, graph.growing), "outputs": _forms(outputs), **about}
         contents = {_sidecar(path): json.dumps(described, indent=2).encode()}
         if not is_onnx:
             contents[path.with_suffix(".pdiparams")] = stem.with_suffix(".pdiparams").read_bytes()
@@ -105,7 +106,10 @@ def _save_program(graph: PolicyGraph, example: Arrays, stem: Path) -> None:
     from parl_agents.tools.policy_graph import convertible_operations
 
     specs = [
-        paddle.static.InputSpec([None, *one.shape[1:]], one.dtype.name, name) for name, one in example.items()
+        paddle.static.InputSpec(
+            [None if isinstance(n, str) else n for n in form["shape"]], form["dtype"], name
+        )
+        for name, form in _forms(example, graph.growing).items()
     ]
     try:
         with convertible_operations(), quiet(), warnings.catch_warnings(), contextlib.redirect_stdout(None):
@@ -162,10 +166,13 @@ def _check(found: Arrays, expected: Arrays) -> None:
             raise TrainingError(f"The export's {name} differs from the agent's, so it was not written.")
 
 
-def _forms(arrays: Arrays) -> dict[str, Any]:
-    return {
-        name: {"shape": ["batch", *one.shape[1:]], "dtype": one.dtype.name} for name, one in arrays.items()
-    }
+def _forms(arrays: Arrays, growing: Collection[str] = ()) -> dict[str, Any]:
+    """Describe each array. An axis of any length has a name in place of a number."""
+    forms = {}
+    for name, one in arrays.items():
+        free = ["batch", "actions" if name.endswith(MASK_KEY) else "entities"][: 1 + (name in growing)]
+        forms[name] = {"shape": [*free, *one.shape[len(free) :]], "dtype": one.dtype.name}
+    return forms
 
 
 def _about(config: Config) -> dict[str, Any]:

@@ -51,24 +51,37 @@ class PolicyGraph(nn.Layer):
         self._names = {path: path.replace(own, "obs", 1) if is_view else path for path in self._parts}
         self._state = self._without_critic(agent.state_form)
         self.input_names = list(self.example(1))
+        normalizers = agent.preprocessing.observations.normalizers
+        # Earlier releases kept statistics for each place in a set, which fix its size.
+        self._sets = [
+            path for path in agent.sets.masks if path not in normalizers or normalizers[path].shift.ndim < 2
+        ]
+        growing = agent.sets.growing
+        self.growing = {self._names[path] for path in self._parts if growing.get(path) in self._sets}
+        """The names of the inputs whose second axis grows with the number of entities."""
+        self.growing |= {spaces.MASK_KEY} if agent.sets.pointed else set()
 
-    def example(self, batch: int) -> dict[str, np.ndarray]:
-        """Return random inputs by name. The recurrent state is one that the agent has reached."""
+    def example(self, batch: int, entities: int | None = None) -> dict[str, np.ndarray]:
+        """Return random inputs by name, with so many `entities` in each set or else as many as in training.
+
+        The recurrent state is one that the agent has reached.
+        """
         inputs: dict[str, np.ndarray] = {}
-        for path, part in self._parts.items():
-            part.seed(batch)
+        observed, acted = self._agent.sets.spaces_with(
+            dict.fromkeys(self._sets, entities) if entities else {}
+        )
+        parts = nests.named_leaves(spaces.as_nest(observed), "obs")
+        for path in self._parts:
+            (part := parts[path]).seed(batch)
             dtype = np.uint8 if isinstance(part, Box) and part.dtype == np.uint8 else spaces.input_dtype(part)
             moments = self._agent.preprocessing.observations.moments.get(path)
             samples = np.array([part.sample() for _ in range(batch)])
             if moments and dtype == np.float32:  # Of the size that training saw, which bounds may not tell.
-                samples = moments.mean + np.sqrt(moments.variance) * np.random.default_rng(0).normal(
-                    size=samples.shape
-                )
+                mean, variance = (np.resize(one, part.shape) for one in moments[1:])
+                samples = mean + np.sqrt(variance) * np.random.default_rng(0).normal(size=samples.shape)
             inputs[self._names[path]] = samples.astype(dtype)
         if self._takes_mask:
-            inputs[spaces.MASK_KEY] = (
-                np.random.default_rng(0).random((batch, spaces.options(self._agent.action_space))) < 0.7
-            )
+            inputs[spaces.MASK_KEY] = np.random.default_rng(0).random((batch, spaces.options(acted))) < 0.7
         if nests.leaves(self._state):
             state = self._agent.act(
                 self._observation(inputs), greedy=True, action_mask=inputs.get(spaces.MASK_KEY)
@@ -100,11 +113,7 @@ class PolicyGraph(nn.Layer):
         )
         rows = nests.leaves(obs)[0].astype("float32")
         zeros = paddle.zeros_like(rows.flatten(1)[:, 0] if rows.ndim > 1 else rows)
-        mask = inputs.get(spaces.MASK_KEY)
-        if agent.mask_in_obs:
-            flat = [leaf.astype("float32").flatten(1) for leaf in nests.leaves(raw[spaces.MASK_KEY])]
-            own = paddle.concat(flat, 1) != 0
-            mask = own if mask is None else paddle.logical_and(own, mask)
+        mask = self._mask(raw, inputs.get(spaces.MASK_KEY), zeros)
         state = nests.refill(self._state, (inputs[name] for name in nests.named_leaves(self._state, "state")))
         if agent.filter_inputs:
             noise = zeros.unsqueeze(1).tile([1, self.model.noise_size or 1])
@@ -117,6 +126,20 @@ class PolicyGraph(nn.Layer):
         state = agent.filter_inputs.state(state, action) if agent.filter_inputs else state
         for_env = nests.map_leaves(_to_env, spaces.as_nest(agent.action_space), action)
         return [*nests.leaves(for_env), *map(paddle.assign, nests.leaves(state))]
+
+    def _mask(self, raw: Nest, mask: Tensor | None, zeros: Tensor) -> Tensor | None:
+        """Return what `mask`, the observation's own mask and the presence of entities all allow."""
+        sets, masks = self._agent.sets, []
+        if self._agent.mask_in_obs:
+            masks.append(nests.leaves(raw[spaces.MASK_KEY]))
+        if sets.pointed and (present := sets.masks[sets.pointed]):
+            masks.append(
+                [nests.named_leaves(raw, "obs")[present], *[zeros.unsqueeze(1) + 1] * sets.other_actions]
+            )
+        for parts in masks:
+            own = paddle.concat([part.astype("float32").flatten(1) for part in parts], 1) != 0
+            mask = own if mask is None else paddle.logical_and(own, mask)
+        return mask
 
     def _observation(self, inputs: dict[str, Any]) -> Nest:
         return nests.refill(self._nest, (inputs[name] for name in self._names.values()))

@@ -7,13 +7,16 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gymnasium.spaces import Dict
 
 from parl_agents import _spaces as spaces
 from parl_agents.config import policy_mapping
 from parl_agents.config.config import Config
 from parl_agents.config.trust import Trust
 from parl_agents.envs.observations import Views
+from parl_agents.envs.vector import SOLO
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import frames
 from parl_agents.settings.base import without_private
@@ -170,6 +173,25 @@ class AgentFactory:
             ) from None
         model = factory(*both)
         return ActorCritic(*model) if isinstance(model, tuple) and len(model) == 2 else model
+
+
+class Spaces(NamedTuple):
+    """The two spaces of an agent or of an environment."""
+
+    observation_space: Any
+    action_space: Any
+
+
+def spaces_on(agent: LearningAgent, environment: Any) -> Spaces:
+    """Return the spaces that an agent has in an environment, whose sets may have other sizes."""
+    found = spaces.as_nest(environment.observation_space)
+    if SOLO in agent.policies:
+        return Spaces(*agent.policies[SOLO].sets.spaces_for(found, 0))
+    observed, acted = dict(agent.observation_space), dict(agent.action_space)
+    for name in agent.policy_of.keys() & set(environment.agents):
+        if (sets := agent.policies[agent.policy_of[name]].sets).masks:
+            observed[name], acted[name] = sets.spaces_for(found[name], 0)
+    return Spaces(Dict(list(observed.items())), Dict(list(acted.items())))
 
 
 @dataclass

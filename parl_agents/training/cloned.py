@@ -47,7 +47,7 @@ def fitted(
     for i, (old, new) in enumerate(_pairs(acted, environment.action_space)):
         prefix = f"actor.head.parts.{i}."
         head = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
-        if old == new or old.shape != new.shape:
+        if old == new or old.shape != new.shape or stored.get("pointer"):
             continue
         if _options(old) and _options(new) and _options(old) != _options(new):
             if "logits.bias" not in head:

@@ -31,7 +31,7 @@ from parl_agents.storage.run_folder import RunFolder
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.training import opponents, saver, tracking, warm_start
 from parl_agents.training.best import Criterion
-from parl_agents.training.build import AgentFactory
+from parl_agents.training.build import AgentFactory, spaces_on
 from parl_agents.training.callbacks import Callback, EnvCalls, stored_calls
 from parl_agents.training.evaluation import Evaluation, Evaluator, check_spaces
 from parl_agents.training.spec import Given, RunSpec, source_seed
@@ -189,13 +189,16 @@ def _held_out(spec: RunSpec) -> Environment:
         )
     with streams_preserved():
         held_out = config.find_env(spec.given.env, environment.settings.env_kwargs | kwargs)
-    check_spaces(environment, held_out)
+    if config.network.encoder != "attention":  # Its sets may be larger there, which takes the agent to tell.
+        check_spaces(environment, held_out)
     return held_out
 
 
 def _validation(spec: RunSpec, agent: LearningAgent, environment: Environment) -> Evaluator:
     """Return what `eval_every` plays."""
     config, opponent, others = spec.config, spec.given.eval_opponent, {}
+    if environment is not spec.environment:
+        check_spaces(spaces_on(agent, environment), environment)
     if config.team and environment.is_turn_based and (config.run.eval_every or opponent is not None):
         role = opponent if callable(opponent) else config.team.eval_opponent
         role = _located(role, spec.folder) if isinstance(role, dict) else role

@@ -26,7 +26,7 @@ from parl_agents.settings.groups import EnvSettings, RunSettings
 from parl_agents.settings.tools import EvaluationSettings
 from parl_agents.storage.stored_run import Folder, StoredRun
 from parl_agents.training import opponents
-from parl_agents.training.build import AgentFactory
+from parl_agents.training.build import AgentFactory, spaces_on
 from parl_agents.training.evaluation import Evaluation, Evaluator, StandIn, check_spaces
 from parl_agents.training.spec import Given
 from parl_agents.training.start import TRAINED_WITH
@@ -194,7 +194,7 @@ def open_evaluator(
 
     with device_kept():
         agent = load(stored.folder.root, trust=trust, **loading) if stored else run
-        check_spaces(agent, environment)
+        check_spaces(spaces_on(agent, environment), environment)
         _check_masks(agent, environment)
         others = {}
         if config and config.team and environment.is_turn_based:

@@ -154,6 +154,10 @@ def _for_control(weights: _Weights, config: Config) -> _Weights:
 
 def merged(new: _Weights, given: _Weights, source: Path) -> _Weights:
     """Return `new`, with each array of `given` that has the same name and shape. The log lists the rest."""
+    given = {
+        name: _for_entities(one, new[name]) if _is_normalizer(name) and name in new else one
+        for name, one in given.items()
+    }
     misfits = [name for name in new if name in given and given[name].shape != new[name].shape]
     # A normaliser's count, mean and variance are of use only together.
     spoilt = tuple(name.rpartition("/")[0] + "/" for name in misfits if _is_normalizer(name))
@@ -177,12 +181,20 @@ def merged(new: _Weights, given: _Weights, source: Path) -> _Weights:
     return new | {name: given[name] for name in taken}
 
 
+def _for_entities(statistic: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return a statistic that all entities of a set share in the shape of `new`, and any other as it is."""
+    is_shared = (
+        statistic.ndim == 2 and statistic.shape[1:] == new.shape[1:] and (statistic == statistic[0]).all()
+    )
+    return np.resize(statistic, new.shape) if is_shared else statistic
+
+
 def _acts(name: str) -> bool:
     """Return whether the policy depends on this array.
 
-    The scale of rewards is measured anew where it is missing.
+    The scale of rewards and the critics of cost limits are learned anew where they are missing.
     """
-    return name != SETTINGS and not _OF_REWARDS.search(name)
+    return name != SETTINGS and not _OF_REWARDS.search(name) and "limits" not in name.split("/")[:-1]
 
 
 def _is_normalizer(name: str) -> bool:
