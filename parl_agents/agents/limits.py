@@ -155,7 +155,7 @@ class LimitedReplayAgent(LimitedAgent, ReplayAgent):
         allowed = np.array([one.sizes.for_each_step(one.bound) for one in limits])
         self.alg.damping.set_value(_DAMPING / self._scaled(allowed))
         metrics = super().learn_from(experience)
-        now = np.float32([metrics.pop(f"{COST_ADVANTAGE}{k}", one) for k, one in enumerate(usual)])
+        now = np.array([metrics.pop(f"{COST_ADVANTAGE}{k}", one) for k, one in enumerate(usual)], np.float32)
         share = min(1.0, self._rounds(experience, limits[0].sizes))
         self.alg.usual_advantages.set_value(usual + np.float32(share) * (now - usual))
         return metrics

@@ -86,7 +86,8 @@ class LagrangianPPO(Lagrangian, PPO):
         with self.inference():
             v_tm1, v_t = self._cost_values(rollout)
         costs = zip(*(one.unbind(-1) for one in (v_tm1, v_t, rollout.extras[COST])), strict=True)
-        each = [self.gae(returns.Transitions(*one, rollout.terminated, rollout.truncated)) for one in costs]
+        ends = rollout.terminated, rollout.truncated
+        each = [self.gae(returns.Transitions._make((*one, *ends))) for one in costs]
         of_costs, targets = (paddle.stack(parts, -1) for parts in zip(*each, strict=True))
         advantages = (batch.advantages - (self.multipliers * of_costs).sum(-1)) / (1 + self.multipliers.sum())
         return dataclasses.replace(batch, advantages=advantages, old=batch.old | {"cost_targets": targets})

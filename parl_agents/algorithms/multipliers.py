@@ -23,6 +23,7 @@ _MARGIN = 0.04
 """It aims this share below the limit, so that its swings do not break it half of the time."""
 _NEAR = 0.4
 """A small excess counts as its share of the limit divided by this. A large one levels off."""
+_MOST_REVERSALS = 4
 _LEAST_EPISODES = 8
 """The recent cost is a mean over about this many episodes, or over half a round if that has more."""
 
@@ -80,6 +81,9 @@ class Controller(NamedTuple):
     output: float = 0.0
     waited: float = 0.0
     """The rounds since an episode last ended."""
+    surprise: float = 0.0
+    """By how much the last evaluation differed from what `gap` had foretold."""
+    reversals: float = 0.0
 
     def multiplier(self, sizes: Sizes) -> float:
         """Return λ, as the reward that one unit of the cost is worth."""
@@ -106,11 +110,16 @@ class Controller(NamedTuple):
         return self._replace(lagging=lagging, integral=integral, output=output)
 
     def corrected(self, greedy_cost: float, limit: float, sizes: Sizes) -> Controller:
-        """Take in the cost that an evaluation has found for the greedy policy."""
+        """Take in the cost that an evaluation has found for the greedy policy.
+
+        A greedy policy can swing widely, so each reversal of the correction makes the later ones smaller.
+        """
         if not self.episodes:
             return self
-        gap = _error(greedy_cost, limit, sizes) - _error(self.recent, limit, sizes)
-        return self._replace(gap=(self.gap + gap) / 2)
+        surprise = _error(greedy_cost, limit, sizes) - _error(self.recent, limit, sizes) - self.gap
+        reversals = self.reversals + (surprise * self.surprise < 0)
+        gap = self.gap + surprise / (2 + min(reversals, _MOST_REVERSALS))
+        return self._replace(gap=gap, surprise=surprise, reversals=reversals)
 
 
 def _error(cost: float, limit: float, sizes: Sizes) -> float:

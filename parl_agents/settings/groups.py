@@ -208,7 +208,7 @@ class EnvSettings(Settings):
         """Sort the keys, as costs are stored by their place. None stands for no limits."""
         if limits is not None and not isinstance(limits, Mapping):
             raise ValueError("Input should give a limit for each key of info, such as {fuel: 25}")
-        return {key: limits[key] for key in sorted(limits or (), key=str)}
+        return dict(sorted((limits or {}).items(), key=lambda pair: str(pair[0])))
 
     @field_validator("env_kwargs", "eval_env_kwargs")
     @classmethod

@@ -56,6 +56,7 @@ class Logs:
                 further = ({"task": episode.task} if episode.task else {}) | _named(
                     episode.scores, episode.info
                 )
+                further |= {f"cost/{key}": total for key, total in episode.costs.items()}
                 if further.keys() - self._further:
                     self._episodes.close()
                     self._open_episodes([*_COLUMNS, *further])
