@@ -230,14 +230,14 @@ LAKE_ACTIONS = 0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0
 JUDGED = {
     "CartPole-v1": (_pole_rule, 0.6, (0, 0.4, 0.6, 0.8, 1), 20_000),
     "Pendulum-v1": (_swing_rule, 0.5, (0, 0.3, 0.5, 0.7, 1), 20_000),
-    "FrozenLake-v1": (_lake_rule, 0.2, (0, 0.05, 0.1, 0.2, 0.3), 300_000),
+    "FrozenLake-v1": (_lake_rule, 0.2, (0, 0.1, 0.3), 300_000),
 }
-"""For each task: its rule, the noise of the logged policy and of five others, and the logged steps."""
+"""For each task: its rule, the noise of the logged policy and of the judged ones, and the logged steps."""
 
 
 @commands.add(SEEDS, option("--tasks", "those to run", default=list(JUDGED)))
 def estimates(seeds: list[int], tasks: list[str]) -> None:
-    """Estimate five policies from the logs of a noisy rule, and compare with their true values.
+    """Estimate policies from the logs of a noisy rule, and compare with their true values.
 
     On FrozenLake those are exact. Elsewhere they are the mean returns of 40,000 steps of play.
     """
@@ -271,8 +271,8 @@ def estimates(seeds: list[int], tasks: list[str]) -> None:
                 ", ".join(f"{x:.3g} ({a:.3g} to {b:.3g})" for x, a, b in zip(values, low, high, strict=True)),
                 f"{np.corrcoef(values.argsort().argsort(), true.argsort().argsort())[0, 1]:.2f}",
                 f"{np.abs(values / true - 1).max():.1%}",
-                f"{((low <= true) & (true <= high)).sum()} of 5",
-                f"{(time.process_time() - started) / 5:.1f}",
+                f"{((low <= true) & (true <= high)).sum()} of {len(noises)}",
+                f"{(time.process_time() - started) / len(noises):.1f}",
             )
 
 

@@ -25,6 +25,7 @@ _SIZES, _QUICK_SIZES = (100, 100, 200, 200, 400, 400, 500), (50, 100, 150)
 _MOST_ROWS, _MOST_TABULAR_ROWS, _MOST_NUMBERS = 40_000, 300_000, 200_000_000
 _WIDEST, _PROJECTED = 128, 64
 """A wider field is projected at random onto so many dimensions."""
+_TIME_BINS = 24
 _QUERIES, _NEIGHBOURS, _NEAR = 500, 50, 0.25
 
 
@@ -66,7 +67,8 @@ class Estimate:
             f"logged policy's return{within}": f"{self.logged_return:.5g}",
             "actions outside the data": f"{self.outside:.0%}, mean distance {self.action_distance:.2f}",
         }
-        head = f"From {self.steps:,} steps in {self.episodes:,} episodes, with gamma={self.gamma:g}:"
+        discount = "not discounted" if self.gamma == 1 else f"all discounted by gamma={self.gamma:g}"
+        head = f"From {self.steps:,} steps in {self.episodes:,} episodes, {discount}:"
         return "\n".join([head, *(f"  {name:<{max(map(len, rows))}}  {text}" for name, text in rows.items())])
 
 
@@ -83,6 +85,17 @@ def estimate(dataset: Dataset, policy: Policy, gamma: float, horizon: int | None
     length = int(min(sample.longest, sample.steps))
     if sample.is_cut and length < sample.steps and gamma**length > 1e-3:
         part = _summary(sample.points, [one.solve(gamma, length) for one, _ in fits], gamma, length, doubt)
+    if sample.hides_time(fits[-1][1].errors):
+        # Within the logged lengths the step's number can stand in for what is hidden. Beyond, it cannot.
+        solutions = [solution for _, solution in fit(sample.timed, gamma, length, _SIZES, random)]
+        blind, part = part[0], _summary(sample.timed, solutions, gamma, length, doubt)
+        error = (part[0] - blind) * _discounts(gamma, sample.steps) / _discounts(gamma, length)
+        low, high = whole[1]
+        whole = (
+            part
+            if length == sample.steps
+            else (whole[0] + error, (low + min(0, 2 * error), high + max(0, 2 * error)))
+        )
     logged = dataset.logged_return(gamma, length)
     counts = length, dataset.episodes, dataset.steps
     return Estimate(*whole, *part, logged, outside, distance, gamma, sample.horizon, *counts)
@@ -124,7 +137,7 @@ class _Sample:
         seen, done = _Encoder(both[0], some.obs, random), _Encoder(both[1], some.action, random)
 
         def vectors(obs: Nest, action: Nest, time: np.ndarray) -> np.ndarray:
-            return np.hstack([seen(obs), time[:, None] * has_clock, done(action)])
+            return np.hstack([seen(obs), time[:, None], done(action)])
 
         def chosen(obs: Nest, mask: Any, time: np.ndarray) -> np.ndarray:
             obs = nests.map_leaves(lambda one, x: x.astype(one.dtype), spaces.as_nest(both[0]), obs)
@@ -144,8 +157,8 @@ class _Sample:
                 following[goes_on] = chosen(
                     *nests.index((batch.next_obs, batch.next_mask, time + 1), goes_on)
                 )
-            parts.append((taken, batch.reward.astype(float), goes_on, following))
-        taken, reward, goes_on, following = nests.concatenate(parts)
+            parts.append((taken, batch.reward.astype(float), goes_on, following, time))
+        taken, reward, goes_on, following, self._time = nests.concatenate(parts)
         first_rows = random.permutation(firsts)[: max(1000, len(rows) // 10)]
         if len(first_rows) < 500 and len(rows) > 5000:  # A stochastic policy is asked more than once.
             first_rows = np.tile(first_rows, 500 // len(first_rows))
@@ -160,7 +173,20 @@ class _Sample:
             ((x - mean) / spread).astype(np.float32) for x in (taken, following, starts)
         )
         episodes = min(len(firsts), len(starts))
-        self.points = Points(taken, reward, goes_on, following, starts, len(seen.is_coded) + 1, episodes)
+        self.timed = Points(taken, reward, goes_on, following, starts, len(seen.is_coded) + 1, episodes)
+        """These points have the step's number as the last entry of the observation."""
+        kept = (np.arange(taken.shape[1]) != len(seen.is_coded)).astype(np.float32)
+        untimed = self.timed._replace(taken=taken * kept, following=following * kept, starts=starts * kept)
+        self.points = self.timed if has_clock else untimed
+
+    def hides_time(self, errors: np.ndarray) -> bool:
+        """Tell whether the TD errors depend on the step's number, as they would not in a Markov process."""
+        bins = self._time * min(self.longest, _TIME_BINS) // self.longest
+        errors, counts = errors - errors.mean(), np.bincount(bins).clip(1)
+        explained = (np.bincount(bins, errors) ** 2 / counts).sum()
+        least = max(0.03, 5 * len(counts) / len(errors)) * np.square(errors).sum()
+        is_visible = errors.std() > 1e-3 * np.abs(self.points.reward).max()
+        return bool(self.points is not self.timed and is_visible and explained > least)
 
 
 class _Encoder:
@@ -195,6 +221,11 @@ class _Encoder:
         return lambda x: (x - mean) @ projection
 
 
+def _discounts(gamma: float, steps: float) -> float:
+    """Return the discounted return of a reward of 1 in each step."""
+    return steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+
+
 def _summary(
     points: Points, solutions: list[Solution], gamma: float, steps: float, doubt: float
 ) -> tuple[float, tuple[float, float]]:
@@ -206,7 +237,7 @@ def _summary(
     last, value = solutions[-1], statistics.fmean(one.value for one in solutions[-2:])
     variance = np.square(last.visits * last.errors).sum() + last.start_values.var() / points.episodes
     margin = 2 * math.sqrt(variance + max((one.value - value) ** 2 for one in solutions))
-    total = steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma)
+    total = _discounts(gamma, steps)
     running, final = points.reward[points.goes_on], points.reward[~points.goes_on]
     extremes = [final.min(), final.max()] if len(final) else []
     if len(running):

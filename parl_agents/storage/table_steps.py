@@ -30,8 +30,6 @@ def read(source: Any, name: str, roles: Mapping[str, Any]) -> Columns:
             columns = _steps(table, found)
         except tables.DecimalCommas:
             columns = _steps(table, found)
-    if table.is_ragged:
-        raise columns.error("some rows have more or fewer cells than the header. Correct or remove them")
     return columns._replace(ends=roles.get("ends"))
 
 

@@ -30,8 +30,10 @@ _CONNECTION = {
 }
 _CSV = (
     "read_csv(getvariable('path'), header=false, all_varchar=true, comment='', hive_partitioning=false, "
-    "encoding=getvariable('encoding'), null_padding=getvariable('padded'), buffer_size=4000000)"
+    "encoding=getvariable('encoding'), null_padding=true, nullstr=chr(0), parallel=false, "
+    "buffer_size=4000000)"
 )
+"""An empty cell is read as empty text, and only one that a short row lacks is NULL."""
 _ROWS_IN_A_BATCH, _FIRST_ROWS = 16_384, 100
 _COMMA = r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*"
 _GROUPED = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"
@@ -101,7 +103,7 @@ class Table:
 
     def __init__(self, connection: Any, source: Any, name: str, fit: Callable[[list[str]], int]) -> None:
         self._connection, self.name = connection, name
-        self._has_commas = self._is_text = self.is_ragged = False
+        self._has_commas = self._is_text = False
         self._skipped = 0
         if not isinstance(source, Path):
             is_pandas = hasattr(source, "iloc")
@@ -120,12 +122,8 @@ class Table:
                 self._describe("read_parquet(getvariable('path'), hive_partitioning=false)")
                 return
         self._is_text = True
-        self._set(encoding=json.detect_encoding(start).removesuffix("-sig"), padded=False)
+        self._set(encoding=json.detect_encoding(start).removesuffix("-sig"))
         self._find_header(fit)
-        if not fit(self.header):  # Uneven rows hide the separator. Once padded, they show which is short.
-            self.is_ragged = True
-            self._set(padded=True)
-            self._find_header(fit)
 
     def field(self, column: int, kind: str) -> Field:
         """Return how to read a column. Its first cell tells whether it holds lists, or true and false."""
@@ -136,8 +134,22 @@ class Table:
         return Field(column, "flag" if word in ("true", "false") else kind, width or None)
 
     def count(self) -> int:
-        """Return the number of rows below the header that are not empty."""
-        return self._run("count(*)").fetchall()[0][0] - self._skipped
+        """Return the number of rows below the header that are not empty. All must be equally long."""
+        if not self._is_text:
+            return self._run("count(*)").fetchall()[0][0]
+        cells = " + ".join(f"(c{i} IS NOT NULL)::INT" for i in range(len(self._types)))
+        rows = self._run(f"row_number() OVER () - {self._skipped + 1} AS n, {cells} AS cells")
+        odd = f"FILTER (n >= 0 AND cells <> {len(self.header)})"
+        [(last, row, found)] = rows.aggregate(f"max(n), min(n) {odd}, arg_min(cells, n) {odd}").fetchall()
+        if row is not None:
+            lacking = (
+                f", so the column {self.header[found]!r} has no value" if found < len(self.header) else ""
+            )
+            raise InputError(
+                f"{self.name}: {self.place(row)} has {found} cells in place of {len(self.header)}{lacking}. "
+                "Correct or remove it."
+            )
+        return last + 1
 
     def batches(self, fields: Sequence[Field]) -> Iterator[tuple[slice, list[np.ndarray]]]:
         """Yield some rows at a time, with an array for each field. A bad cell is refused."""
@@ -175,7 +187,7 @@ class Table:
     def _find_header(self, fit: Callable[[list[str]], int]) -> None:
         self._describe(_CSV)
         first = self._run("*", f"LIMIT {_FIRST_ROWS}").fetchall()
-        rows = [[(cell or "").strip() for cell in row] for row in first] or [[]]
+        rows = [[cell.strip() for cell in row if cell is not None] for row in first] or [[]]
         self.header = max(rows, key=fit)
         self._skipped = rows.index(self.header) + 1
 

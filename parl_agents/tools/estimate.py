@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._runtime import seed_everything, streams_preserved
+from parl_agents.backend.process import tune_process
 from parl_agents.config import config_file
 from parl_agents.config.config import Config
 from parl_agents.data import policy_value
@@ -75,6 +76,7 @@ def estimate(
 
     from parl_agents.backend.tensors import device_kept  # It loads Paddle.
 
+    tune_process()  # The threads of BLAS would make the fit many times slower when a core is busy.
     with streams_preserved(), device_kept():
         policy = trained.load(policy, trust=trust, **loading) if is_stored else policy
         seed_everything(s.seed)

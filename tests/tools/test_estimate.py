@@ -77,6 +77,15 @@ def test_episodes_that_terminate_by_a_hidden_clock_have_their_finite_value():
     assert pa.estimate(rule, log, gamma=0.99).value == pytest.approx(exact(0.99, 20), rel=0.03)
 
 
+def test_the_number_of_the_step_stands_in_for_a_hidden_state():
+    # Action 1 pays only in the first half of an episode, where the logs mostly take it.
+    early = np.arange(4000) % 10 < 5
+    actions = (np.random.default_rng(0).random(4000) < np.where(early, 0.8, 0.2)).astype(int)
+    log = {"observations": np.roll(actions, 1), "actions": actions, "rewards": actions * early}
+    log |= {"terminals": np.zeros(4000), "timeouts": np.arange(4000) % 10 == 9}
+    assert pa.estimate(lambda obs: 1, log, gamma=1, horizon=9).value == pytest.approx(5, rel=0.02)
+
+
 def test_masks_reach_the_policy():
     log = chain()
     log["action_masks"] = np.eye(2)[CHOICE[log["observations"]]]
