@@ -89,7 +89,7 @@ PAGES = [
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_without_particle_ids):
     if page.name in ("agents.md", "joint.md"):
         skip_without_particle_ids()
-    if page.name == "export.md" and sys.version_info >= (3, 13):
+    if page.name in ("export.md", "logs-to-policy.md") and sys.version_info >= (3, 13):
         pytest.skip("paddle2onnx has no wheel for this Python")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(
