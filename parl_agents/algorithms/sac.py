@@ -64,7 +64,8 @@ class SAC(ContinuousActorCritic[SACSettings]):
 
     def sample_action(self, obs: Nest) -> tuple[Tensor, Tensor]:
         """Sample an action by the reparameterisation trick, and return it with its log density."""
-        return squashed_sample(*self.model.policy(obs), self.clips_actions)
+        loc, log_scale = self.model.policy(obs)
+        return squashed_sample(loc, log_scale, self.clips_actions)
 
     def critic_loss(self, batch: TransitionBatch) -> LossOutput:
         """Return J_Q, equation 5."""

@@ -31,7 +31,7 @@ def dormant_share(model: nn.Layer, forward: Callable[[], Any]) -> float | None:
                 hooks.callback(layer.register_forward_post_hook(note).remove)
         forward()
 
-    activities, width, observation = [], None, calls[0][1] if calls else None
+    activities, width, observation = [], None, calls[0][1] if calls else ()
     for layer, x, y in calls:
         if isinstance(layer, nn.Conv2D):
             activities.append(y.numpy().clip(0).mean((0, 2, 3)))

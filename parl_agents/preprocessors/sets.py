@@ -132,7 +132,7 @@ def _grown(space: Any, path: str, added: Mapping[str, int]) -> Any:
         return space
     shape = (space.shape[0] + added[path], *space.shape[1:])
     if isinstance(space, Box):
-        return Box(np.resize(space.low, shape), np.resize(space.high, shape), shape, space.dtype.type)  # type: ignore[union-attr]
+        return Box(np.resize(space.low, shape), np.resize(space.high, shape), shape, space.dtype.type)
     if isinstance(space, MultiDiscrete):
         return MultiDiscrete(np.resize(space.nvec, shape))
     return MultiBinary(shape[0])
