@@ -194,7 +194,7 @@ class Columns(NamedTuple):
             rewards, others = self.column("rewards"), ~self.last
             low, high = (pick(rewards[others]) for pick in (np.min, np.max))
             final = rewards[self.last]
-            if ((final < low) | (final > high)).mean() > (0.5 if low < high else 0):
+            if (abs(final - (low + high) / 2) > high - low).mean() > (0.5 if low < high else 0):
                 return self.last
         lengths, ended = _lengths(self.last)[:-1], self.last.copy()
         ended[self.last] = lengths < lengths.max()
@@ -258,7 +258,7 @@ class Columns(NamedTuple):
     def own_spaces(self) -> tuple[Any, Any]:
         """Return the spaces that the user has declared, or the dataset names, or else its arrays suggest."""
         following = nests.named_leaves(self.arrays.get("next_observations", {}), "observations")
-        rules = [functools.partial(_observation_space, following), _action_space]
+        rules: list[Any] = [functools.partial(_observation_space, following), _action_space]
         if self.origin:
             rules = [functools.partial(_table_observation_space, following), _table_action_space]
 

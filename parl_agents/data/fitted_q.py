@@ -217,8 +217,8 @@ class Kernel(Regression):
             self._gram += taken.T @ taken
             self._targets[:, 1:] += taken.T @ following
             self._targets[:, 0] += (root[:, 0] * points.reward[rows]) @ taken
-        self.start = sum(self._features(points.starts[rows]).sum(0) for rows in _chunks(points.starts))
-        self.start, self.of_ones = self.start / len(points.starts), np.eye(1, width)[0]
+        sums = [self._features(points.starts[rows]).sum(0) for rows in _chunks(points.starts)]
+        self.start, self.of_ones = np.sum(sums, 0) / len(points.starts), np.eye(1, width)[0]
         rewards = points.reward if points.goes_on.all() else np.append(points.reward, 0)
         margin = np.ptp(rewards) + 1e-4 * np.abs(rewards).max()
         self._ridges, self._bounds = iter(_RIDGES), (rewards.min() - 2 * margin, rewards.max() + 2 * margin)

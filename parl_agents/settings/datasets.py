@@ -81,7 +81,10 @@ def _literal(node: Any) -> Any:
     """Evaluate numbers, their containers and Gymnasium's spaces, and nothing else."""
     if isinstance(node, ast.Call):
         kind = _SPACES[_SPACES.index(ast.unparse(node.func).rpartition(".")[2])]
-        values, keywords = map(_literal, node.args), {one.arg: _literal(one.value) for one in node.keywords}
+        values, keywords = (
+            map(_literal, node.args),
+            {str(one.arg): _literal(one.value) for one in node.keywords},
+        )
         if kind == "Box":  # Its bounds have to be arrays.
             values = (np.float32(one) if isinstance(one, list) else one for one in values)  # type: ignore
             keywords |= {k: np.float32(x) for k, x in keywords.items() if isinstance(x, list)}  # type: ignore

@@ -102,8 +102,8 @@ def _steps(table: Table, found: Mapping[str, Any]) -> Columns:
     """Write each cell straight to its place, so that no array is ever copied."""
     if (size := table.count()) <= 0:
         raise InputError(f"{table.name}: it has no rows.")
-    ids, times = (found[role].fields if role in found else [] for role in ("episode", "time"))
-    places, last = _order(table, size, ids, times)
+    keys: list[list[Field]] = [found[role].fields if role in found else [] for role in ("episode", "time")]
+    places, last = _order(table, size, *keys)
     parts = {role: part for role, part in found.items() if role not in ("episode", "time")}
     arrays = {
         role: nests.map_leaves(

@@ -124,6 +124,8 @@ class Table:
         self._is_text = True
         self._set(encoding=json.detect_encoding(start).removesuffix("-sig"))
         self._find_header(fit)
+        # DuckDB keeps the text that it has read until it reaches this limit.
+        connection.execute(f"SET memory_limit = '{48 + len(self._types) // 2}MB'")
 
     def field(self, column: int, kind: str) -> Field:
         """Return how to read a column. Its first cell tells whether it holds lists, or true and false."""
