@@ -10,8 +10,9 @@ import paddle
 from paddle import Tensor
 
 from parl_agents.algorithms import parl_calls, returns
+from parl_agents.algorithms.batches import sequences
 from parl_agents.algorithms.learner import Loss, LossOutput, built_in
-from parl_agents.algorithms.on_policy import OnPolicy, sequences
+from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.data.rollout import Rollout
 from parl_agents.settings.algorithms import IMPALASettings
 

@@ -10,8 +10,9 @@ from paddle import Tensor
 from parl_agents import _nests as nests
 from parl_agents import schedules
 from parl_agents.algorithms import losses, returns
+from parl_agents.algorithms.batches import Batch, shuffled
 from parl_agents.algorithms.learner import LossOutput, built_in, means, scheduled
-from parl_agents.algorithms.on_policy import Batch, OnPolicy, shuffled
+from parl_agents.algorithms.on_policy import OnPolicy
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
 from parl_agents.settings.algorithms import PPOSettings

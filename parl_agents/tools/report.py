@@ -16,8 +16,8 @@ from parl_agents.errors import InputError
 from parl_agents.settings.tools import Range, ReportSettings
 from parl_agents.tools import aggregates, checked_folder, histories, open_output, report_figures, require
 from parl_agents.tools.aggregates import Estimate
-from parl_agents.tools.comparison import Comparison, Score
 from parl_agents.tools.figures import number, printable
+from parl_agents.tools.report_scores import Comparison, Score
 from parl_agents.tools.tables import Table, as_csv, as_markdown
 from parl_agents.training.stats import WINDOW
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from parl_agents.tools.aggregates import Estimate
-from parl_agents.tools.comparison import Comparison
 from parl_agents.tools.figures import draw_band, figure, printable, tidy
+from parl_agents.tools.report_scores import Comparison
 
 Curve = tuple[np.ndarray, Estimate]
 """The points along the x axis, and the estimate at each."""

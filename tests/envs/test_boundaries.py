@@ -8,7 +8,8 @@ import paddle
 import pytest
 from toys import ALGORITHMS, Counter, CountingMemory, ValueIsObservation, wire
 
-from parl_agents.algorithms import A2C, IMPALA, PPO, REINFORCE, on_policy
+from parl_agents.algorithms import A2C, IMPALA, PPO, REINFORCE
+from parl_agents.algorithms import batches as cutting
 from parl_agents.data.rollout import Rollout
 from parl_agents.models import DefaultModel
 
@@ -62,7 +63,7 @@ def test_final_observations_stay_with_their_steps_through_joins_and_minibatches(
         for seed in (0, 1)
     ]
     agent, joined = parts[0][0], Rollout.join([rollout for _, rollout in parts])
-    pieces = list(on_policy.sequences(agent.as_tensors(joined), 40))
+    pieces = list(cutting.sequences(agent.as_tensors(joined), 40))
     assert len(pieces) == 3
     for piece in pieces:
         steps = agent.alg.transitions(piece, agent.alg.evaluate_actions(piece).values, ())
@@ -125,7 +126,7 @@ def test_a_batch_of_one_sample_gives_finite_weights(train, algorithm):
 
 @pytest.mark.parametrize("large", [0, 1000])
 def test_minibatches_hold_each_step_once_with_its_own_target(large, monkeypatch):
-    monkeypatch.setattr(on_policy, "_LARGE", large)
+    monkeypatch.setattr(cutting, "_LARGE", large)
     algorithm = functools.partial(PPO, minibatch_size=4, epochs=1, gamma=0.0)
     agent, rollout = first_rollout(
         algorithm, ValueIsObservation, lambda: Counter(99), num_envs=1, rollout_steps=10

@@ -12,7 +12,7 @@ from parl_agents.cli import main
 from parl_agents.config import config_file
 from parl_agents.config.study_file import StudyFile
 from parl_agents.tools import histories
-from parl_agents.tools.comparison import Comparison
+from parl_agents.tools.report_scores import Comparison
 
 TINY = {"steps": 16, "num_envs": 1, "rollout_steps": 4, "compile": False, "hidden_sizes": [4]}
 BASE = {"algorithms": ["a2c"], "envs": ["toys:Counter"], "seeds": [0], "settings": TINY}

@@ -1,0 +1,103 @@
+"""The batch of on-policy steps, and the ways to cut one, or a rollout, into minibatches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from parl_agents import _nests as nests
+from parl_agents._nests import Nest
+from parl_agents.backend.graphs import builder
+from parl_agents.backend.tensors import minibatches, to_tensor
+from parl_agents.data.rollout import Rollout, final_rows
+
+_LARGE = 1_000_000
+"""A tensor with more elements than this is cut into minibatches one at a time."""
+
+
+@dataclass
+class Batch:
+    """Holds steps [T, B] whose advantages and value targets are known."""
+
+    obs: Nest
+    first: Tensor
+    action: Nest
+    valid: Tensor
+    advantages: Tensor
+    targets: Tensor
+    action_mask: Tensor | None = None
+    old: dict[str, Tensor] = field(default_factory=dict)
+    """What the model said of these steps before the update."""
+    state: Nest = ()
+    reward: Tensor | None = None
+    task: Tensor | None = None
+
+    def map_steps(self, function: Callable[[Any], Any], state: Nest = ()) -> Batch:
+        """Apply `function` to each [T, B, ...] tensor, and take `state` with the result."""
+        steps = {
+            name: nests.map_leaves(function, part) for name, part in vars(self).items() if name != "state"
+        }
+        return Batch(**steps, state=state)
+
+
+def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
+    """Yield minibatches of about `size` steps, which hold each step once.
+
+    With a recurrent state, each sequence stays whole.
+    """
+    steps, columns = batch.valid.shape
+    if size is None or size >= steps * columns:
+        yield batch
+    elif nests.leaves(batch.state):
+        for chosen in _groups(columns, size // steps):
+            yield batch.map_steps(_picker(chosen, 1), nests.map_leaves(_picker(chosen, 0), batch.state))
+    else:
+        groups = _groups(steps * columns, size)
+        leaves: list[Tensor] = []
+        build = builder(batch, Tensor, leaves)
+        order, sizes = to_tensor(np.concatenate(groups)), list(map(len, groups))
+        pieces = [
+            _one_by_one(x, groups) if math.prod(x.shape) > _LARGE else minibatches(x, order, sizes)
+            for x in leaves
+        ]
+        yield from map(build, zip(*pieces, strict=True))
+
+
+def sequences(rollout: Rollout, size: int | None) -> Iterator[Rollout]:
+    """Yield rollouts of about `size` steps, which hold each column once."""
+    steps, columns = rollout.reward.shape
+    if size is None or size >= steps * columns:
+        yield rollout
+        return
+    places = final_rows(rollout.truncated.numpy())
+    for chosen in _groups(columns, size // steps):
+        rows = places[:, chosen]
+        finals = _picker(rows[rows >= 0], 0) if rows.max() >= 0 else None
+        yield rollout.select(_picker(chosen, 1), _picker(chosen, 0), finals)
+
+
+def _groups(count: int, size: int) -> list[np.ndarray]:
+    """Shuffle `count` indices, and cut them into groups whose sizes differ by at most one."""
+    return np.array_split(paddle.randperm(count).numpy(), -(-count // max(1, size)))
+
+
+def _one_by_one(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
+    """Yield the groups of steps as [1, N, ...], without a copy of the whole of `x`."""
+    return (_picker(group, 0)(x.flatten(0, 1)).unsqueeze(0) for group in groups)
+
+
+def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:
+    index = to_tensor(chosen)
+
+    def pick(x: Tensor) -> Tensor:
+        # Along the first axis gather is the faster, and index_select has no kernel for booleans.
+        select = paddle.index_select if axis and x.dtype != paddle.bool else paddle.gather
+        return select(x, index, axis)
+
+    return pick
