@@ -100,7 +100,8 @@ class Scripted(Fixed):
         space, batch = self._action_space, len(given.first)
         chosen, mask = spaces.blank(space, batch), actions.allowed(space, given.obs, given.action_mask)
         for i in range(batch) if given.present is None else np.flatnonzero(given.present):
-            action = self._script(nests.index(given.obs, i), mask[i].copy())
+            obs = nests.map_leaves(lambda leaf, i=i: leaf[i].copy(), given.obs)  # The function may change it.
+            action = self._script(obs, mask[i].copy())
             try:
                 nests.map_leaves(
                     lambda rows, cast, part, i=i: rows.__setitem__(i, cast(part)), chosen, self._casts, action

@@ -24,6 +24,7 @@ class OAC(SAC):
     settings_class: type[Any] = OACSettings
     settings: OACSettings
     compilable = True
+    acts_compiled = False  # Exploring takes a gradient of its own.
 
     def explore(self, obs: Nest) -> Tensor:
         s, (loc, log_scale) = self.settings, self.model.policy(obs)

@@ -168,6 +168,11 @@ class Table(Regression):
         self.of_rewards = self._filled(np.bincount(taken, points.reward, size) * self._share)
         self.of_ones, self.start = np.ones(size), np.bincount(starts, minlength=size) / len(starts)
 
+    def rare_share(self, solution: Solution) -> float:
+        """Return the share of the policy's visits to pairs that were logged too seldom to show a variance."""
+        visits = solution.visits.clip(0)
+        return float(visits[self._share[self._numbers[0]] >= 1 / 2].sum() / max(visits.sum(), 1e-12))
+
     def _filled(self, values: np.ndarray) -> np.ndarray:
         return np.where(self._unseen, self._usual @ values, values)
 

@@ -14,7 +14,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.dataset import Dataset
-from parl_agents.data.fitted_q import Points, Solution, distances, fit
+from parl_agents.data.fitted_q import Points, Solution, Table, distances, fit
 from parl_agents.preprocessors import actions as action_forms
 
 Policy = Callable[[Nest, Any], Nest]
@@ -80,7 +80,10 @@ def estimate(dataset: Dataset, policy: Policy, gamma: float, horizon: int | None
     most = min(most, _MOST_NUMBERS // sum(map(spaces.size, observed)))
     sample = _Sample(dataset, dataset.sample(random, most), policy, gamma, horizon, random)
     fits = fit(sample.points, gamma, sample.steps, _SIZES, random)
-    outside, distance, doubt = _outside(sample.points, fits[-1][1], dataset.action_space, is_tabular, random)
+    (regression, last), actions = fits[-1], dataset.action_space
+    is_tabular |= isinstance(regression, Table)  # Numbers in a Box can be as few as discrete values.
+    outside, distance, doubt = _outside(sample.points, last, actions, is_tabular, random)
+    doubt = min(1.0, doubt + regression.rare_share(last)) if isinstance(regression, Table) else doubt
     whole = part = _summary(sample.points, [solution for _, solution in fits], gamma, sample.steps, doubt)
     length = int(min(sample.longest, sample.steps))
     if sample.is_cut and length < sample.steps and gamma**length > 1e-3:

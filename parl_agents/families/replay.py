@@ -57,7 +57,10 @@ class ReplayFamily(Family):
     def check(self, config: Config, environment: EnvironmentSpec) -> None:
         if config.environment.stagger_episodes:
             raise InputError("stagger_episodes is for on-policy algorithms. Leave it out.")
-        if not config.run.dataset and config.run.steps < config.learner.learning_starts:
+        if (
+            not (config.run.dataset or config.run.init_from)
+            and config.run.steps < config.learner.learning_starts
+        ):
             warnings.warn(
                 f"The run ends before learning_starts={config.learner.learning_starts:,}, so it only fills "
                 "its replay buffer. Resume it with more steps to learn.",

@@ -121,9 +121,22 @@ def _read(source: Any, given: dict[str, Any], config: Config | None, trust: bool
         source = config.run.dataset
     if config and given["columns"] is None and (is_own or dataset_files.holds_table(source)):
         given = given | {"columns": config.run.columns}
+    elif config and config.run.columns and given["columns"]:
+        _check_order(config.run.columns, given["columns"])
     logs = datasets.read(dataset_files.described(source, given), needs_rewards=True)
     logs.check_ends(None)
     return logs
+
+
+def _check_order(trained: Mapping[str, Any], given: Any) -> None:
+    """Refuse the run's own columns in another order, which would reach the policy swapped."""
+    for role in ("observations", "actions") if isinstance(given, Mapping) else ():
+        old, new = trained.get(role), given.get(role)
+        are_lists = isinstance(old, (list, tuple)) and isinstance(new, (list, tuple))
+        if are_lists and set(map(str, old)) == set(map(str, new)) and list(old) != list(new):  # type: ignore
+            raise InputError(
+                f"The run was trained on the {role} {old}, in that order. Give columns the same."
+            )
 
 
 def _rule(rule: Any, logs: Columns, stochastic: bool, seed: int) -> tuple[Policy, Any, Any]:

@@ -179,7 +179,7 @@ class Trainer:
                 costs, stats.held_out = best.best_costs, best.held_out | {"policy_steps": best.steps}
         for key in [key for key in costs if costs[key] > limits[key]]:
             _log.warning(
-                f"The policy does not keep cost_limits: {key} may be {costs[key]:.3g}, and its limit is "
+                f"The policy does not keep cost_limits: {key} may be {costs[key]:g}, and its limit is "
                 f"{limits[key]:g}. Resume it with more steps, or check that the limits can be kept at all."
             )
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import paddle
+import pytest
 
 import parl_agents as pa
 from parl_agents.algorithms.oac import optimistic_shift, upper_bound_gradient
@@ -29,6 +30,7 @@ def test_the_shift_is_the_best_of_all_at_that_kl():
     np.testing.assert_allclose(found[0], best, rtol=0.02)
 
 
+@pytest.mark.filterwarnings("error:.*eagerly")
 def test_it_explores_where_the_critics_disagree_and_trains(train):
     run = train("oac", "Pendulum-v1", steps=192, learning_starts=64, hidden_sizes=[16], delta=200.0)
     obs = np.tile(np.float32([1, 0, 0]), (200, 1))

@@ -169,3 +169,37 @@ def test_a_run_without_an_environment_keeps_the_checkpoint_of_the_best_estimate(
     )
     assert found["value"] == pytest.approx(exact(0.5, 50, choice=choice.action), rel=0.03)
     assert found["value"] == pytest.approx(max(values), rel=0.03)
+
+
+def test_a_rule_may_change_its_observation():
+    def changing(obs):
+        obs -= 3
+        return CHOICE[int(obs[0]) + 3]
+
+    logs = chain(60)
+    logs["observations"] = logs["observations"][:, None].astype(np.float32)
+    assert pa.estimate(changing, logs).value == pa.estimate(lambda obs: CHOICE[int(obs[0])], logs).value
+
+
+def test_a_pair_that_was_logged_once_leaves_the_value_in_doubt():
+    """Action 1 paid 5 the one time that it was tried. That says little about its mean."""
+    actions = np.arange(200) == 0
+    rewards = np.where(actions, 5.0, np.arange(200) % 7 - 3.0)
+    logs = {"observations": np.zeros((200, 1)), "actions": actions.astype(int), "rewards": rewards}
+    logs |= {"terminals": np.ones(200), "timeouts": np.zeros(200)}
+    seldom, often = (pa.estimate(lambda obs, one=one: one, logs) for one in (1, 0))
+    assert seldom.value == 5 and seldom.interval[0] == -3 and -0.5 < often.interval[0] < 0
+
+
+def test_a_runs_columns_in_another_order_are_refused(tmp_path):
+    logs = chain(10)
+    table = pyarrow.table(logs | {"x": RANDOM.random(200), "y": RANDOM.random(200)})
+    columns = {
+        "observations": ["x", "y"],
+        "actions": "actions",
+        "rewards": "rewards",
+        "truncated": "timeouts",
+    }
+    run = pa.train("bc", dataset=table, columns=columns, steps=2, hidden_sizes=[4], out=tmp_path, quiet=True)
+    with pytest.raises(pa.InputError, match="in that order"):
+        pa.estimate(run.dir, table, columns=columns | {"observations": ["y", "x"]})
