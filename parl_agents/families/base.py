@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from parl_agents._references import resolved
@@ -118,6 +119,16 @@ class Family:
 
     def take_dataset(self, agent: LearningAgent, dataset: Dataset) -> None:
         """Give the agent what it needs of the dataset before its first update."""
+
+    def settings_from_offline(
+        self, recipe: Recipe, source: Path, stored: Mapping[str, Any], weights: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Return the settings that `init_from` takes over from the offline run `source`, in addition."""
+        return {}
+
+    def weights_from_offline(self, config: Config, weights: dict[str, Any]) -> dict[str, Any]:
+        """Convert an offline run's weights for this family's agent, for `init_from`."""
+        return weights
 
     def checkpoint_state(self) -> dict[str, Any]:
         """Return JSON values that each checkpoint is to keep."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from parl_agents import _nests as nests
@@ -22,11 +23,11 @@ from parl_agents.data.ring_storage import row_bytes
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.envs.vector import EnvStep
 from parl_agents.errors import InputError
-from parl_agents.families import datasets
+from parl_agents.families import cloned, datasets
 from parl_agents.families.base import Family, SourceSpec
 from parl_agents.families.memory_check import Footprint, gigabytes
 from parl_agents.settings.base import Count, Settings
-from parl_agents.settings.off_policy import OffPolicySettings
+from parl_agents.settings.off_policy import ControlSettings, OffPolicySettings
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.run_folder import RunFolder
 
@@ -120,6 +121,15 @@ class ReplayFamily(Family):
         for rollout in () if policy.buffer.steps else dataset.rollouts():
             policy.buffer.add(rollout)
             policy.preprocessing.absorb(policy.preprocessing.measure(rollout), unfitted)
+
+    def settings_from_offline(
+        self, recipe: Recipe, source: Path, stored: Mapping[str, Any], weights: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return cloned.settings_for_replay(recipe, source, stored, weights)
+
+    def weights_from_offline(self, config: Config, weights: dict[str, Any]) -> dict[str, Any]:
+        is_control = isinstance(config.learner, ControlSettings)
+        return cloned.for_control(weights, config) if is_control else weights
 
     def agent_keywords(self, config: Config) -> dict[str, Any]:
         return super().agent_keywords(config) | {"frame_stack": config.environment.frame_stack or 1}

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from paddle import Tensor, nn
 
+from parl_agents.backend.modes import has_hooks
+
 _THRESHOLD = 0.025
 """τ: a unit is dormant if its mean absolute activation is at most this share of its layer's mean."""
 
@@ -17,8 +19,11 @@ def dormant_share(model: nn.Layer, forward: Callable[[], Any]) -> float | None:
     """Return the share of dormant units among those that `forward` uses, or None if it has no hidden layer.
 
     A model's activation functions cannot be seen from outside. So a linear layer's units are read where the
-    next one takes them, and a convolution's channels are taken to end in a ReLU.
+    next one takes them, and a convolution's channels are taken to end in a ReLU. A model with hooks of its
+    own is left alone, since they would take this pass for one of training.
     """
+    if any(map(has_hooks, model.sublayers(include_self=True))):
+        return None
     calls: list[tuple[nn.Layer, np.ndarray, Tensor]] = []
 
     def note(layer: nn.Layer, inputs: tuple[Tensor, ...], output: Tensor) -> None:

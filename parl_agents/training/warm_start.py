@@ -21,21 +21,17 @@ from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
+from parl_agents.families import cloned
 from parl_agents.preprocessors.observations import FLOAT64
 from parl_agents.preprocessors.rewards import RETURN, REWARD
 from parl_agents.settings.groups import AgentSettings
 from parl_agents.settings.models import OF_THE_FRAMES, SETTINGS, check_alike, policy_settings
-from parl_agents.settings.off_policy import ControlSettings, OffPolicySettings
 from parl_agents.storage import checkpoints, migrations
 from parl_agents.storage.stored_run import StoredRun
-from parl_agents.training import cloned
 
 _log = logging.getLogger(__name__)
 _Weights = dict[str, np.ndarray]
 _OF_REWARDS = re.compile(f"preprocessing/({RETURN}|{REWARD})/")
-_OF_THE_VALUES = ("gamma", "scale_rewards", "clip_rewards")
-_SETTLED = 1e15
-"""Statistics of this many samples no longer move."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +77,8 @@ class WarmStart:
         defaults = (kind().model_dump() if kind else {}) | AgentSettings.parse({}).model_dump()
         found = policy_settings(defaults) if is_whole else {}
         found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
-        if self.state.get("offline") and issubclass(recipe.settings_class, OffPolicySettings) and kind:
-            found |= self._for_replay(recipe, stored, defaults)
+        if self.state.get("offline") and kind:
+            found |= recipe.family.settings_from_offline(recipe, self.path, stored, self.weights)
         check_alike(found, given, f"{self.path} (init_from)")
         found |= {key: stored[key] for key in OF_THE_FRAMES if stored.get(key)}
         is_cloned = self.state.get("offline") and not presets.replaces_recipe(presets.names(given))
@@ -99,34 +95,12 @@ class WarmStart:
                 )
             if not environment.agents:
                 weights = cloned.fitted(weights, self.path, self.state, self.run_settings, environment)
-            if isinstance(config.learner, ControlSettings) and not environment.agents:
-                weights = _for_control(weights, config)
+                weights = config.recipe.family.weights_from_offline(config, weights)
         if ((self.run_settings or {}).get("scale_rewards") == "std") != (config.agent.scale_rewards == "std"):
             weights = {name: weights[name] for name in weights if not _OF_REWARDS.search(name)}
         games = {_game((self.run_settings or {}).get("env")), _game(config.env)}
         is_another = len(games) == 2 and None not in games
         return {name: weights[name] for name in weights if not (is_another and _is_normalizer(name))}
-
-    def _for_replay(
-        self, recipe: Recipe, stored: Mapping[str, Any], defaults: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """Return the settings under which an off-policy algorithm goes on with an offline one's networks."""
-        found = {
-            key: stored[key] for key in _OF_THE_VALUES if key in stored and cloned.has_critics(self.weights)
-        }
-        if not cloned.has_actor(self.weights):
-            return found
-        if "cloned_actor" not in defaults:
-            raise InputError(
-                f"Cannot start from {self.path} (init_from): the policy of BC and IQL does not fit the model "
-                f"of {recipe.name}. Go on with ppo, or with sac for a Box. For dqn, learn with cql."
-            )
-        if stored.get("distribution") == "beta":
-            raise InputError(
-                f"Cannot start from {self.path} (init_from): it has distribution=beta, and {recipe.name} "
-                "needs a Gaussian. Go on with ppo, or learn from the dataset again without that setting."
-            )
-        return found | {"cloned_actor": stored.get("distribution", "gaussian")}
 
     def _stored_settings(self) -> tuple[Mapping[str, Any], bool]:
         """Return what is known of the source's settings, and whether that is all of them."""
@@ -141,15 +115,6 @@ class WarmStart:
         scales = [float(one) for name, one in weights.items() if "preprocessing/observation_scale=" in name]
         shown = {"normalize_observations": not all(is_frame), "observation_scale": next(iter(scales), 1.0)}
         return shown | ({"frame_normalization": "mean"} if any(is_frame) else {}), False
-
-
-def _for_control(weights: _Weights, config: Config) -> _Weights:
-    """Return an offline run's weights for SAC or TD3, which then take no random actions at first."""
-    weights = cloned.for_sac(weights) if getattr(config.network, "cloned_actor", None) else dict(weights)
-    weights["exploration/steps"] = np.array(config.learner.learning_starts, np.int64)
-    if (samples := f"preprocessing/{RETURN}/samples") in weights:  # The critics' values are in this unit.
-        weights[samples] = np.array(_SETTLED)
-    return weights
 
 
 def merged(new: _Weights, given: _Weights, source: Path) -> _Weights:

@@ -89,6 +89,6 @@ def test_schedules_span_the_run(train):
 @pytest.mark.slow
 def test_a2c_with_a_memory_records_no_loss_unless_asked(train, fast_paths):
     train("a2c", "CartPole-v1", memory="gru", **ONE_UPDATE)
-    assert fast_paths.pop("graphs") == 1 + 8  # Acting.
+    assert fast_paths.pop("graphs") == 8  # Acting.
     train("a2c", "CartPole-v1", memory="gru", compile=True, **ONE_UPDATE)
-    assert fast_paths["graphs"] == 1 + 8 + 2
+    assert fast_paths["graphs"] == 8 + 1

@@ -12,13 +12,19 @@ from gymnasium.spaces import Box
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
+from parl_agents.config.config import Config
+from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import NO_ENV, EnvironmentSpec
 from parl_agents.errors import InputError
+from parl_agents.preprocessors.rewards import RETURN
 
 _UNSEEN = 5.0
 """By how much the logit of an option that the data lacked begins below the others."""
 _FIRST_LOG_SCALE = -2.3
 """SAC's first spread, whose entropy is about its usual target. The data's own spread may be far wider."""
+_OF_THE_VALUES = ("gamma", "scale_rewards", "clip_rewards")
+_SETTLED = 1e15
+"""Statistics of this many samples no longer move."""
 
 
 def fitted(
@@ -84,6 +90,35 @@ def for_sac(learned: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         elif not name.startswith(("actor.head.", "critic.", "privileged.")):
             name = re.sub(r"^q_heads\.(\d+)", r"critics.\1.head", name)
             weights[re.sub(r"^trunk\.", "actor.encoder.", name)] = array
+    return weights
+
+
+def settings_for_replay(
+    recipe: Recipe, source: Path, stored: Mapping[str, Any], weights: Mapping[str, np.ndarray]
+) -> dict[str, Any]:
+    """Return the settings under which an off-policy algorithm goes on with an offline one's networks."""
+    found = {key: stored[key] for key in _OF_THE_VALUES if key in stored and has_critics(weights)}
+    if not has_actor(weights):
+        return found
+    if "cloned_actor" not in recipe.setting_names:
+        raise InputError(
+            f"Cannot start from {source} (init_from): the policy of BC and IQL does not fit the model "
+            f"of {recipe.name}. Go on with ppo, or with sac for a Box. For dqn, learn with cql."
+        )
+    if stored.get("distribution") == "beta":
+        raise InputError(
+            f"Cannot start from {source} (init_from): it has distribution=beta, and {recipe.name} "
+            "needs a Gaussian. Go on with ppo, or learn from the dataset again without that setting."
+        )
+    return found | {"cloned_actor": stored.get("distribution", "gaussian")}
+
+
+def for_control(weights: dict[str, np.ndarray], config: Config) -> dict[str, np.ndarray]:
+    """Return an offline run's weights for SAC or TD3, which then take no random actions at first."""
+    weights = for_sac(weights) if getattr(config.network, "cloned_actor", None) else dict(weights)
+    weights["exploration/steps"] = np.array(config.learner.learning_starts, np.int64)
+    if (samples := f"preprocessing/{RETURN}/samples") in weights:  # The critics' values are in this unit.
+        weights[samples] = np.array(_SETTLED)
     return weights
 
 
