@@ -123,7 +123,7 @@ class Family:
     def settings_from_offline(
         self, recipe: Recipe, source: Path, stored: Mapping[str, Any], weights: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Return the settings that `init_from` takes over from the offline run `source`, in addition."""
+        """Return the settings that `init_from` takes from an offline run, beside those of its network."""
         return {}
 
     def weights_from_offline(self, config: Config, weights: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Diagnosis:
         self._dormant: dict[str, float] = {}
         self._latest: Mapping[str, float] = {}
         self._was_rewarded: dict[str, bool] = {}
-        """By each task that has been played. A single task has the name `""`."""
+        """Maps each task that has been played to whether it has paid. A single task is named `""`."""
 
     def observe(self, experience: Experience, metrics: Mapping[str, float]) -> dict[str, float]:
         """Take note of an update that has been counted, and return the latest shares of dormant units.

@@ -49,10 +49,8 @@ class Trainer:
         self._interrupts, self._callback, self._is_stopped = Interrupts(), callback, False
         self._diagnosis = Diagnosis(self.agent, config, folder, state.stats)
         self._tracker = Tracker(config.run.track, folder, state.stats.steps) if config.run.track else None
-        self._criterion, self._is_held_out = (
-            Criterion(config, bool(callback)),
-            config.environment.eval_env_kwargs,
-        )
+        self._criterion = Criterion(config, bool(callback))
+        self._evaluates_elsewhere = bool(config.environment.eval_env_kwargs)
         self._played: Evaluation | None = None
         """The evaluation of the present weights, if they have had one."""
         self._metrics: dict[str, float] = {}
@@ -100,7 +98,7 @@ class Trainer:
             is_due = every and stats.steps % every < experience.steps
             if is_due or (every and stats.steps >= self._settings.steps):
                 self._played = self._evaluate()
-            if self._played and is_due and self._criterion.limits and not self._is_held_out:
+            if self._played and is_due and self._criterion.limits and not self._evaluates_elsewhere:
                 cast("LimitedAgent", agent).evaluated(self._criterion.costs(stats, self._played))
         result = self._judge()  # Before a callback can change the weights that were scored.
         has_added = self._callback is not None and self._call_back(self._callback, experience)
