@@ -258,6 +258,11 @@ class ActingAgent(LearningAgent):
             )
         return self.alg.update(experience.batches) if experience.batches else {}
 
+    def _check_no_bonus(self) -> None:
+        """Refuse a flat batch if there is an exploration bonus, which is computed from whole rollouts."""
+        if self.intrinsic_reward:
+            raise InputError("intrinsic_reward needs rollouts, not a flat batch. Use update, with actors.")
+
     def _forget_gradients(self) -> None:
         """Restart the optimiser, whose old moments would keep its steps too small for a long time."""
         self.alg.engine.set_state({})

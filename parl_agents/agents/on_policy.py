@@ -50,6 +50,7 @@ class PolicyAgent(ActingAgent):
         self, obs: Nest, actions: Nest, advantages: Any, target_values: Any, action_mask: Any = None
     ) -> dict[str, float]:
         """Learn from a flat batch that the caller collected, and return the metrics."""
+        self._check_no_bonus()
         if self.has_memory:
             raise InputError("A model with memory cannot learn from a flat batch. Use update, with actors.")
         obs = checked(self.observation_space, obs)

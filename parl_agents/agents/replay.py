@@ -59,6 +59,7 @@ class ReplayAgent(ActingAgent):
         self, obs: Nest, action: Any, reward: Any, next_obs: Nest, terminal: Any, next_action_mask: Any = None
     ) -> dict[str, float]:
         """Make one update on a batch from the caller's own buffer. `terminal` is false at a time limit."""
+        self._check_no_bonus()
         if next_action_mask is None and self.expects_mask:
             raise InputError("This agent was trained with action masks. Pass next_action_mask= to learn.")
         if self.alg.settings.hindsight or self.has_memory:

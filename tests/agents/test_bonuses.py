@@ -134,3 +134,11 @@ def test_what_cannot_work_is_refused(train):
     ]:
         with pytest.raises(pa.InputError, match=message):
             train("impala", Corridor, steps=64, **options)
+
+
+@pytest.mark.parametrize(("algorithm", "columns"), [("impala", 4), ("dqn", 5)])
+def test_a_flat_batch_is_refused_rather_than_learned_without_the_bonus(train, algorithm, columns):
+    more = {"learning_starts": 64} if algorithm == "dqn" else {}
+    agent = train(algorithm, Corridor, steps=64, intrinsic_reward=True, **more).agent
+    with pytest.raises(pa.InputError, match="intrinsic_reward needs rollouts"):
+        agent.learn(*np.zeros((columns, 2), int))
