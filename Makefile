@@ -52,4 +52,4 @@ lint: setup
 	$(BIN)/lint-imports
 
 docs: setup
-	$(BIN)/python docs/make_settings.py > docs/settings.md
+	$(BIN)/python docs/make_settings.py > docs/reference/settings.md

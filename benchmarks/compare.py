@@ -99,7 +99,7 @@ SEEDED_RUNS = {
 
 
 class Tree(NamedTuple):
-    """A copy of one version of the package, with its list of settings."""
+    """A copy of one version of the package."""
 
     name: str
     folder: Path
@@ -117,8 +117,8 @@ class Tree(NamedTuple):
         return result
 
     def has_setting(self, key: str) -> bool:
-        """Say whether this version's manual lists the setting."""
-        return f"| `{key}` |" in (self.folder / "docs" / "settings.md").read_text()
+        """Say whether this version declares the setting."""
+        return any(f"    {key}: " in path.read_text() for path in self.folder.glob("*/settings/*.py"))
 
 
 @contextlib.contextmanager
@@ -127,10 +127,9 @@ def copied_trees(base: str) -> Iterator[tuple[Tree, Tree]]:
     with tempfile.TemporaryDirectory() as scratch:
         trees = Tree(base, Path(scratch, "old")), Tree("this tree", Path(scratch, "new"))
         for tree, source in zip(trees, (Path(base), ROOT), strict=True):
-            (tree.folder / "docs").mkdir(parents=True)
+            tree.folder.mkdir()
             if (source / "parl_agents").is_dir():
                 shutil.copytree(source / "parl_agents", tree.folder / "parl_agents")
-                shutil.copy(source / "docs" / "settings.md", tree.folder / "docs")
             else:
                 _extract(base, tree.folder)
             compileall.compile_dir(tree.folder, quiet=1)
@@ -138,7 +137,7 @@ def copied_trees(base: str) -> Iterator[tuple[Tree, Tree]]:
 
 
 def _extract(commit: str, folder: Path) -> None:
-    command = ["git", "archive", commit, "parl_agents", "docs/settings.md"]
+    command = ["git", "archive", commit, "parl_agents"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
         raise SystemExit(f"{commit} is neither a checkout nor a commit. {archive.stderr.decode().strip()}")

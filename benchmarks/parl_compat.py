@@ -1,6 +1,6 @@
 """PARL's interface on this package: the speed of `learn`, and PARL's own examples.
 
-The examples run as copies, which only the sed command of docs/parl.md has changed. They run in network
+The examples run as copies, which only the sed command of docs/guides/parl.md has changed. They run in network
 namespaces, because PARL looks up the machine's address. That needs root.
 """
 

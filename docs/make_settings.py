@@ -1,4 +1,4 @@
-"""Prints docs/settings.md from the settings in the code. `make docs` runs this."""
+"""Prints docs/reference/settings.md from the settings in the code. `make docs` runs this."""
 
 import json
 
@@ -9,7 +9,7 @@ from parl_agents.settings.base import Settings
 print("""# Settings
 
 Give a setting as `--set key=value`, as a line of a `--config` file, or as a keyword of `pa.train`.
-The defaults below are those of the classes. A [recipe](running.md#recipes) comes over them, and
+The defaults below are those of the classes. A [recipe](../guides/training.md#recipes) comes over them, and
 `parl-agents recipes ppo Hopper-v5` prints what a run would use. `make docs` writes this page.""")
 
 

@@ -80,16 +80,18 @@ def test_the_commands_take_the_run_of_a_changed_copy_from_another_folder(tmp_pat
 
 
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if "```python" in page.read_text()
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_without_particle_ids):
-    if page.name in ("agents.md", "joint.md"):
+    if page.name in ("multi-agent.md", "joint.md"):
         skip_without_particle_ids()
-    if page.name in ("export.md", "logs-to-policy.md") and sys.version_info >= (3, 13):
+    if page.name in ("export.md", "logs.md") and sys.version_info >= (3, 13):
         pytest.skip("paddle2onnx has no wheel for this Python")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(
@@ -101,4 +103,4 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_wi
 
 def test_the_settings_page_is_that_of_the_code(capsys):
     runpy.run_path(str(ROOT / "docs" / "make_settings.py"), run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "docs" / "settings.md").read_text(), "run `make docs`"
+    assert capsys.readouterr().out == (ROOT / "docs/reference/settings.md").read_text(), "run `make docs`"

@@ -1,4 +1,4 @@
-# Published settings: by preset, by algorithm, and by kind of task. docs/presets.md has the sources, and the differences.
+# Published settings: by preset, by algorithm, and by kind of task. docs/guides/presets.md has the sources, and the differences.
 # A preset that names algorithms takes the recipe's place, so what it leaves out has the default of its class.
 # A run takes one of `pixels`, `continuous` and `discrete`, and on a game `atari` too. `any` comes under each algorithm's.
 # Our value loss is half the squared error, so a coefficient on the whole squared error stands here doubled.

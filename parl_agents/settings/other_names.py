@@ -54,7 +54,7 @@ NAMES = {
     "tensorboard_log": "none: every run folder holds TensorBoard's events",
     "verbose progress_bar": "none: in Python, quiet=True turns the progress lines off",
 }
-"""Our name for each of Stable-Baselines3's. Spaces separate those that share a row of docs/sb3.md."""
+"""Our name for each of Stable-Baselines3's. Spaces separate those that share a row of docs/guides/sb3.md."""
 RETIRED = {
     "unit_invariant": "normalisers are now always independent of units",
     "actor_values": "actors now record their values whenever the learner can use them",

@@ -39,7 +39,9 @@ pytestmark = pytest.mark.filterwarnings("error:.*eagerly")
 
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/custom-algorithms.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/custom-algorithms.md").read_text(), re.DOTALL
+    )
     (tmp_path / "mine.py").write_text("\n".join(block.partition("run = pa.train")[0] for block in blocks))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -386,7 +386,7 @@ def test_the_manuals_sed_gives_imports_that_work(tmp_path):
         "from parl.utils.window_stat import WindowStat\nfrom parl.utils.time_stat import TimeStat\n"
         "import numpy as np\nshape = None\nscalar = np.zeros(shape)\n"
     )
-    manual = (ROOT / "docs/parl.md").read_text()
+    manual = (ROOT / "docs/guides/parl.md").read_text()
     subprocess.run(
         re.search(r"^sed -E.*?\*\.py$", manual, re.M | re.S)[0], shell=True, cwd=tmp_path, check=True
     )

@@ -156,7 +156,10 @@ def test_an_object_that_gets_no_cpu_raises(links, monkeypatch):
 
 def test_the_manuals_example_prints_what_it_says(links, monkeypatch, capsys):
     monkeypatch.setattr(compat, "connect", lambda address: None)
-    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/parl.md").read_text(), re.S)[1], {"__name__": "manual"})
+    exec(
+        re.search(r"```py\n(.*?)```", (ROOT / "docs/guides/parl.md").read_text(), re.S)[1],
+        {"__name__": "manual"},
+    )
     assert capsys.readouterr().out == "[30, 6]\n"
 
 

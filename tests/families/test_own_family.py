@@ -44,7 +44,9 @@ class Clone(Offline):
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
     """The manual's family and an offline algorithm, as the module `taught`."""
-    example = re.search(r"```python\n(.*?)\nrun = ", (ROOT / "docs/families.md").read_text(), re.DOTALL)[1]
+    example = re.search(
+        r"```python\n(.*?)\nrun = ", (ROOT / "docs/guides/families.md").read_text(), re.DOTALL
+    )[1]
     folder = tmp_path_factory.mktemp("taught")
     (folder / "taught.py").write_text(example + LIKELIHOOD)
     with pytest.MonkeyPatch.context() as patch:

@@ -32,7 +32,7 @@ def test_a_name_of_stable_baselines3_leads_to_ours(algorithm, theirs, ours):
 
 
 def test_those_names_are_the_manuals_and_lead_to_settings_that_exist():
-    page, known = (ROOT / "docs" / "sb3.md").read_text(encoding="utf-8"), set()
+    page, known = (ROOT / "docs/guides/sb3.md").read_text(encoding="utf-8"), set()
     for name in recipes.algorithms():
         known |= Config.parse({"algorithm": name, "env": "any"}).flat().keys()
     for theirs, ours in NAMES.items():
