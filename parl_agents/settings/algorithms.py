@@ -50,31 +50,35 @@ class AlgorithmSettings(Settings):
     """The settings of every algorithm."""
 
     model_settings: ClassVar[type[NetworkSettings]] = NetworkSettings
-    """Those of its built-in model."""
+    """The class that holds the settings of the algorithm's built-in model."""
     action_kind: ClassVar[str] = "any actions"
 
     gamma: Fraction = 0.99
     """Discount factor γ."""
     learning_rate: Positive = 1e-3
-    """Learning rate, before its schedule."""
+    """Learning rate of the optimiser, which `learning_rate_schedule` multiplies."""
     learning_rate_schedule: Schedule = "constant"
-    """`constant`, `linear`, `cosine`, pairs, or a function: see [schedules](algorithms.md#schedules)."""
+    """How the learning rate [changes over the run](../algorithms/index.md): `constant`, `linear` or `cosine`
+    decay to 0, a list of `[progress, factor]` pairs, or a function from the progress (0 to 1) to a factor."""
     learning_rate_warmup: Fraction = 0.0
-    """Fraction of `steps` over which a further factor on the rate rises linearly from 0 to 1."""
+    """Fraction of `steps` during which the learning rate rises linearly from 0."""
     optimizer: _Optimizer = "adam"
-    """`adam`, `adamw`, `rmsprop`, `tf_rmsprop`, `dqn_rmsprop`, or a [factory](algorithms.md#optimisers)."""
+    """The optimiser: `adam`, `adamw`, `rmsprop`, `tf_rmsprop`, `dqn_rmsprop`, or [a function that makes a
+    Paddle optimiser](../guides/optimizers.md)."""
     optimizer_epsilon: Positive = 1e-8
-    """ε of Adam, AdamW and RMSProp."""
+    """The ε in the denominator of Adam, AdamW and RMSProp."""
     weight_decay: NonNegative | None = None
-    """Decoupled in AdamW, else an L2 penalty. Unset: 0.01 in AdamW, else none."""
+    """Weight decay: decoupled in AdamW, and an L2 penalty otherwise. If unset, only AdamW has any (0.01)."""
     max_grad_norm: Positive | None = 40.0
-    """Clip the gradient's global norm to this."""
+    """Largest global norm of the gradient. A larger gradient is scaled down to it."""
     correlated_noise: Fraction = 0.0
-    """Share of the environments whose [noise is correlated in time](algorithms.md#exploration), at first."""
+    """Fraction of the parallel environments whose [exploration noise is correlated in
+    time](../algorithms/index.md). It falls linearly to 0 over the run."""
     noise_steps: Count = 16
-    """The correlation time τ of that noise, in steps."""
+    """Correlation time τ of `correlated_noise`, in steps."""
     compile: Literal["auto"] | bool = "auto"
-    """`auto`, `true` or `false`, which is [stock eager Paddle](architecture.md#compile) throughout."""
+    """Whether to run the model and the loss as [recorded graphs](architecture.md), which is faster. `auto`
+    does so for small models that allow it. `false` runs plain eager Paddle, which helps in debugging."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
@@ -105,9 +109,11 @@ class BonusSettings(AlgorithmSettings):
     """The settings of the algorithms that can add an exploration bonus to their rewards."""
 
     intrinsic_reward: Annotated[bool | Literal["counts", "episodic"] | _Function, _BY_NAME] = False
-    """Add [a bonus for new states](exploration.md): `true`, `counts`, `episodic`, or a `Bonus` class."""
+    """Adds [an exploration bonus](../guides/exploration.md) for new states to the reward: `counts` (or
+    `true`), `episodic`, or a `Bonus` class of your own."""
     intrinsic_coeff: Positive = 0.5
-    """At first, the discounted sum of that bonus is about this share of a typical return."""
+    """Weight of the exploration bonus: its discounted sum starts at about this fraction of a typical return.
+    The weight falls linearly to 0 over the run."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -128,72 +134,76 @@ class OnPolicySettings(AlgorithmSettings):
     """Whether each column of a rollout is one episode, from its start to its end."""
 
     entropy_coeff: NonNegative = 0.01
-    """Coefficient of the entropy bonus, before its schedule."""
+    """Coefficient of the entropy bonus, which `entropy_schedule` multiplies."""
     entropy_schedule: Schedule = "constant"
-    """The schedule of `entropy_coeff`, in the same forms as `learning_rate_schedule`."""
+    """How `entropy_coeff` changes over the run. It takes the same values as `learning_rate_schedule`."""
     vf_loss_coeff: NonNegative = 0.5
     """Coefficient of the value loss, which is half the squared error."""
     normalize_advantages: bool | Literal["batch"] = False
-    """Centre each minibatch's advantages, and divide by their running deviation, or with `batch` its own."""
+    """Whether to standardise the advantages of each minibatch. `true` divides by a running standard
+    deviation, and `batch` by that of the minibatch."""
 
 
 class A2CSettings(OnPolicySettings):
     """The settings of A2C."""
 
     gae_lambda: Fraction = 1.0
-    """λ of generalised advantage estimation. 1 gives n-step returns."""
+    """The λ of generalised advantage estimation (GAE). A value of 1 gives n-step returns."""
 
 
 class A3CSettings(A2CSettings):
     """The settings of A3C."""
 
     optimizer: _Optimizer = "rmsprop"
-    """As in the paper, RMSProp."""
+    """The optimiser. A3C's default is RMSProp, as in the paper."""
     critic_learning_rate: Positive | None = None
-    """Learning rate of the parameters under `model.critic`. Unset: `learning_rate`."""
+    """Learning rate of the parameters under `model.critic`. If unset, it is `learning_rate`."""
 
 
 class _MinibatchSettings(OnPolicySettings, BonusSettings):
     epochs: Count = Field(1, le=10_000)
-    """Passes over each rollout."""
+    """Number of passes over each rollout."""
     minibatch_size: Count | None = None
-    """Steps in a minibatch. IMPALA, and a model with memory, round it to whole sequences. Unset: all."""
+    """Number of steps in a minibatch. IMPALA and recurrent models round it to whole sequences. If unset, the
+    whole rollout is one minibatch."""
     popart: bool = False
-    """Normalise each task's value targets by [PopArt](multi-task.md#popart). Several tasks switch it on."""
+    """Whether to normalise each task's value targets with [PopArt](../guides/multi-task.md). It is on by
+    default when a run has several tasks."""
 
 
 class IMPALASettings(_MinibatchSettings):
     """The settings of IMPALA."""
 
     vtrace_lambda: Fraction = 1.0
-    """λ of V-trace."""
+    """The λ of V-trace, which multiplies the trace coefficients c."""
     clip_rho_threshold: Positive = 1.0
-    """V-trace's ρ̄: truncation of the importance weights in the value targets."""
+    """The ρ̄ of V-trace: the level at which importance weights are truncated in the value targets."""
     clip_pg_rho_threshold: Positive = 1.0
-    """Truncation of the importance weights in the policy gradient."""
+    """Level at which importance weights are truncated in the policy gradient."""
     sum_loss: bool = False
-    """Follow the gradient of the loss summed over a minibatch's steps, as the paper does, not of its mean."""
+    """Whether the loss is the sum over a minibatch's steps, as in the paper, rather than the mean."""
 
 
 class PPOSettings(_MinibatchSettings):
     """The settings of PPO."""
 
     epochs: Count = Field(4, le=10_000)
-    """Passes over each rollout."""
+    """Number of passes over each rollout."""
     normalize_advantages: bool | Literal["batch"] = True
-    """Centre each minibatch's advantages, and divide by their running deviation, or with `batch` its own."""
+    """Whether to standardise the advantages of each minibatch. `true` divides by a running standard
+    deviation, and `batch` by that of the minibatch."""
     gae_lambda: Fraction = 0.95
-    """λ of generalised advantage estimation."""
+    """The λ of generalised advantage estimation (GAE)."""
     clip_range: Positive = 0.2
-    """PPO's ε: the probability ratio is clipped to 1 ± ε."""
+    """The ε of PPO: the probability ratio is clipped to [1 − ε, 1 + ε]."""
     clip_schedule: Schedule = "constant"
-    """The schedule of `clip_range`, in the same forms as `learning_rate_schedule`."""
+    """How `clip_range` changes over the run. It takes the same values as `learning_rate_schedule`."""
     value_clip_range: Positive | None = None
-    """Value clipping: the loss also counts the value clipped to this range around its old one."""
+    """Range of PPO's value clipping around the old value. If unset, values are not clipped."""
     target_kl: Positive | None = None
-    """Early stopping: end an update once a minibatch's approximate KL divergence passes this."""
+    """If set, an update stops early once a minibatch's approximate KL divergence exceeds this value."""
     recompute_advantages: bool = False
-    """Estimate the advantages anew before each epoch."""
+    """Whether to recompute the advantages before each epoch."""
 
 
 class REINFORCESettings(OnPolicySettings):
@@ -202,9 +212,10 @@ class REINFORCESettings(OnPolicySettings):
     whole_episodes = True
 
     normalize_advantages: bool | Literal["batch"] = True
-    """Centre the returns, less any baseline, in each batch, and divide them by their running deviation."""
+    """Whether to standardise the returns of each batch, after any baseline is subtracted. `true` divides by a
+    running standard deviation, and `batch` by that of the batch."""
     baseline: bool = False
-    """Subtract a learned state-value baseline from each return."""
+    """Whether to subtract a learned state-value baseline from each return."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -220,9 +231,10 @@ class ESSettings(AlgorithmSettings):
     gamma: Fraction = 1.0
     """Discount factor γ of the returns that are ranked."""
     population: Annotated[Integer, Field(ge=2)] = 32
-    """Perturbed policies in an update, in mirrored pairs. Each plays once in its actor's environments."""
+    """Number of perturbed policies in an update. It must be even, as they come in mirrored pairs. Each plays
+    one episode in each of its actor's environments."""
     noise_scale: Positive = 0.05
-    """σ: the standard deviation of the noise on each weight."""
+    """Standard deviation σ of the noise that is added to each weight."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield "correlated_noise noise_steps", "in evolution strategies, which sample no actions"

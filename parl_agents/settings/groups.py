@@ -33,48 +33,57 @@ from parl_agents.settings.base import (
 from parl_agents.settings.datasets import Roles, Space
 
 PRESETS = ("paper", "cleanrl", "atari100k", "machado")
-"""In the order in which they apply, whichever order they are given in."""
+"""The presets apply in this order, whichever order they are given in."""
 
 
 class RunSettings(Settings):
     """The settings of the run."""
 
     preset: str | None = None
-    """[Published settings](presets.md): `paper` or `cleanrl`, `atari100k`, `machado`. One name or a list."""
+    """[Published settings](../guides/presets.md) to use: `paper`, `cleanrl`, `atari100k`, `machado`, or a
+    list."""
     steps: Count = Field(1_000_000, le=10**18)
-    """Environment steps to train for, rounded up to a whole rollout. Schedules span them."""
+    """Total number of environment steps to train for, rounded up to a whole rollout. Schedules span this many
+    steps. In offline learning, it counts gradient steps."""
     minutes: Positive | None = None
-    """Stop early after this long."""
+    """If set, training stops early after this many minutes."""
     until_return: Number | None = None
-    """Stop early once the last 20 episodes have this mean return."""
+    """If set, training stops early once the mean return of the last 20 episodes reaches this value."""
     seed: Natural = 0
-    """Seeds the weights, the environments and the sampling."""
+    """Random seed of the initial weights, the environments and all sampling."""
     device: Device = "auto"
-    """Where the learner computes: `cpu`, `gpu` or `gpu:N`. `auto` takes a GPU for a large model."""
+    """Device of the learner: `cpu`, `gpu` or `gpu:N`. `auto` uses a GPU, if there is one, for a large
+    model."""
     checkpoint_seconds: NonNegative = 60.0
-    """Time between checkpoints. 0 writes one after each update."""
+    """Seconds between checkpoints. With 0, one is written after every update."""
     log_seconds: NonNegative = 3.0
-    """Time between lines of metrics. 0 writes one after each update."""
+    """Seconds between logged lines of metrics. With 0, one is written after every update."""
     keep_checkpoints: Natural = 3
-    """How many of the newest checkpoints stay, beside the best. 0 keeps all."""
+    """Number of recent checkpoints to keep, in addition to the best one. With 0, all are kept."""
     eval_every: Count | None = None
-    """Steps between greedy evaluations, on separate environments. They then decide the best checkpoint."""
+    """If set, the greedy policy is evaluated on separate environments every this many steps. These
+    evaluations then choose the best checkpoint."""
     eval_episodes: Count = 10
-    """Number of episodes in each of those evaluations."""
+    """Number of episodes in each evaluation of `eval_every`."""
     best_by: Annotated[str, Field(pattern=r"^-?[^-\s]")] | None = None
-    """The metric that [chooses the best checkpoint](limits.md#the-best-checkpoint). `-NAME`: the lowest."""
+    """Name of the metric whose highest value [chooses the best checkpoint](../guides/limits.md). Write
+    `-NAME` for the lowest value."""
     dataset: str | None = None
-    """[Stored steps](datasets.md): what BC, IQL and CQL learn from, or the first in a replay buffer."""
+    """Path of a [dataset](../guides/datasets.md). BC, IQL and CQL learn from it, and an off-policy algorithm
+    starts with it in its replay buffer."""
     columns: Roles | None = None
-    """Which [columns of a table](datasets.md#tables) hold the observations, actions, rewards and episodes."""
+    """Which [columns of a table](../guides/datasets.md) hold the observations, actions, rewards and episode
+    ids."""
     observation_space: Space | None = None
-    """Without an env: [the space](datasets.md#spaces-without-an-environment) of the observations."""
+    """The observation space of a [dataset](../guides/datasets.md), for a run without an environment."""
     action_space: Space | None = None
-    """Without an env: that of the actions, such as `Discrete(3)` or `Box(-1, 1, (2,))`."""
+    """The action space of a dataset, for a run without an environment: `Discrete(3)`, `Box(-1, 1, (2,))`."""
     init_from: str | None = None
-    """Begin with the weights that fit, from a run's folder, a checkpoint's, or a file of `agent.save`."""
+    """A run folder, a checkpoint folder or an `agent.save` file whose weights the run starts from. Only the
+    weights that fit the new model are loaded."""
     track: Literal["wandb", "mlflow"] | None = None
-    """Also log the settings, the metrics and a video to this [tracker](trackers.md)."""
+    """An [experiment tracker](../guides/trackers.md) that also receives the settings, the metrics and a
+    video."""
 
     @field_validator("preset", mode="before")
     @classmethod
@@ -88,40 +97,48 @@ class RunSettings(Settings):
 
 
 CLUSTER_SETTINGS = ("cluster", "cluster_key", "cluster_files")
-"""They say where a run's work goes, and have no effect without the first."""
+"""These settings say where a run's work goes. The last two have no effect without `cluster`."""
 
 
 class ActorSettings(Settings):
     """The settings of actors."""
 
     num_envs: Count = 8
-    """Number of parallel environments, over all actors."""
+    """Total number of parallel environments, which are divided among the actors."""
     rollout_steps: Count = 128
-    """Steps of each environment in one rollout. In REINFORCE and ES, the step limit of an episode."""
+    """Number of steps that each environment takes in one rollout. In REINFORCE and ES, it is the step limit
+    of an episode."""
     actors: Natural = 0
-    """Worker processes, or CPUs of the cluster, that step the environments. 0 stays in one process."""
+    """Number of worker processes (or cluster CPUs) that step the environments. With 0, the learner's own
+    process steps them."""
     overlap: bool = False
-    """Worker processes collect the next rollout while the learner learns, which costs policy lag."""
+    """Whether the actors collect the next rollout during an update. This is faster, but adds policy lag."""
     cluster: Address | None = None
-    """`HOST:PORT` of an xparl master, on whose cluster the actors run."""
+    """Address (`HOST:PORT`) of the master of an xparl [cluster](../guides/cluster.md) on which the actors
+    run."""
     cluster_key: str | Literal[False] | None = None
-    """The file with [the cluster's key](cluster.md#the-key), or `false` for none. Unset: the default file."""
+    """Path of the cluster's key file, or `false` for a cluster without a key. If unset, it is the file that
+    `parl-agents cluster start` makes."""
     cluster_files: list[str] = Field(default_factory=list)
-    """Paths or glob patterns of the [data files to send](cluster.md#your-own-code) along with the code."""
+    """Paths or glob patterns of data files to send to the cluster along with your code."""
     data_parallel: bool = False
-    """On-policy: [each actor learns](data-parallel.md) from its own rollouts, and gradients are averaged."""
+    """Whether [each actor computes gradients](../guides/data-parallel.md) from its own rollouts, which are
+    then averaged. It is for on-policy algorithms."""
     max_lag: Natural | None = None
-    """Drop a rollout whose weights are more updates old than this. Unset: 20; in A3C, 20 for each actor."""
+    """Largest policy lag, in updates. A rollout that was collected with older weights is dropped. If unset,
+    it is 20, or in A3C 20 for each actor."""
     actor_timeout: Positive | None = None
-    """Seconds for a rollout before its actor is replaced. Unset: [by the slowest](failures.md#actors)."""
+    """Seconds that an actor may take for a rollout before it is replaced. If unset, it is 120 for the first
+    rollout, and then ten times the slowest so far, but at least 30."""
     max_restarts: Natural = 5
-    """Replacements of lost workers. On a cluster: for each actor, since the last rollout arrived."""
+    """Number of times that lost actors are replaced before the run saves and fails. On a cluster, the count
+    is for each actor, and restarts whenever a rollout arrives."""
     cluster_timeout: Positive = 90.0
-    """Seconds without any actor on the cluster, after which the run saves and fails."""
+    """Seconds that a run waits without any actor on the cluster before it saves and fails."""
 
     @property
     def envs_per_process(self) -> int:
-        """The most environments that one process holds."""
+        """The largest number of environments that one process holds."""
         return math.ceil(self.num_envs / max(1, self.actors))
 
     @field_validator("cluster_key", mode="before")
@@ -157,45 +174,50 @@ class EnvSettings(Settings):
     """The settings of the environment."""
 
     env_kwargs: dict[str, Argument] = Field(default_factory=dict)
-    """Keyword arguments for `gymnasium.make`, or for the callable."""
+    """Keyword arguments for `gymnasium.make`, or for your function that makes the environment."""
     eval_env_kwargs: dict[str, Argument] = Field(default_factory=dict)
-    """Held-out evaluation: these come over `env_kwargs` for `eval_every`, `eval` and `video`."""
+    """Keyword arguments that override `env_kwargs` in evaluations (`eval_every`, `eval` and `video`), for
+    example to select held-out levels."""
     wrappers: list[str | dict[str, dict[str, Argument]]] = Field(default_factory=list)
-    """Gymnasium wrappers, innermost first: `module:Name`, or `{module:Name: {keyword: value}}`."""
+    """Gymnasium wrappers to apply, innermost first: `module:Name` or `{module:Name: {keyword: value}}`."""
     vectorize: bool = False
-    """Make an id [by its `vector_entry_point`](environments.md#vector-environments)."""
+    """Whether to make an environment id as one [vector environment](../guides/environments.md), through its
+    `vector_entry_point`."""
     autoreset_mode: Literal["next_step", "same_step", "disabled"] | None = None
-    """How a [vector environment](environments.md#vector-environments) resets, if its metadata do not say."""
+    """How a vector environment resets after an episode. It is needed only if its metadata do not say."""
     observation_keys: list[str] | None = None
-    """The keys of a Dict observation to use. Unset: all of them."""
+    """The keys of a Dict observation that the agent uses. If unset, it uses all of them."""
     log_info: list[str] = Field(default_factory=list)
-    """Keys of an episode's last `info`, logged as `info/KEY`. `is_success` always gives `success_rate`."""
+    """Keys of an episode's last `info` to log as the metrics `info/KEY`. The key `is_success` is always
+    logged, as `success_rate`."""
     cost_limits: dict[str, Number] = Field(default_factory=dict)
-    """PPO and SAC: for each key of `info`, [a limit](limits.md) on the mean of its sum over an episode."""
+    """[Cost limits](../guides/limits.md) for PPO and SAC, as `{KEY: limit}`. Each limit bounds the mean over
+    episodes of an episode's sum of `info[KEY]`."""
     clip_rewards: bool = False
-    """Learn from rewards clipped to [-1, 1]. Reported returns stay raw."""
+    """Whether to clip rewards to [-1, 1] for learning. Reported returns are not clipped."""
     stagger_episodes: bool = False
-    """On-policy: [pause environments](running.md#long-episodes) once if they end long episodes together."""
+    """Whether to spread out parallel environments whose [long episodes](../guides/training.md) end at the
+    same step, by pausing them once. It is for on-policy algorithms."""
     frame_size: Annotated[Integer, Field(ge=12, le=1024)] | None = None
-    """Resize images to a square of this side. Unset: 84 on Atari, unchanged elsewhere."""
+    """Images are resized to a square of this many pixels a side. If unset, only Atari's are, to 84."""
     frame_stack: Annotated[Count, Field(le=1024)] | None = None
-    """Images in one observation. Unset: 4 on Atari, 1 elsewhere."""
+    """Number of consecutive frames in one observation. If unset, it is 4 on Atari and 1 elsewhere."""
     frame_skip: Annotated[Count, Field(le=10_000)] | None = None
-    """Frames for which an action is repeated. Unset: 4 on Atari, 1 elsewhere."""
+    """Number of frames for which each action is repeated. If unset, it is 4 on Atari and 1 elsewhere."""
     grayscale: bool = False
-    """Turn colour images grey. Atari frames always are."""
+    """Whether to convert colour images to greyscale. Atari frames are always converted."""
     noop_max: Natural = Field(default=30, le=10_000)
-    """Atari: a game opens with fewer than this many idle frames, drawn at random."""
+    """An Atari game starts with a random number of no-op frames, which is less than this."""
     fire_on_reset: bool = True
-    """Atari: press FIRE as a game opens."""
+    """Whether to press FIRE at the start of an Atari game."""
     terminal_on_life_loss: bool = False
-    """Atari: a lost life ends the episode for learning. The game, and its score, go on."""
+    """Whether a lost life in an Atari game ends the episode for learning. The game and its score continue."""
     sticky_actions: Fraction | None = None
-    """Atari: the chance that a frame repeats the last action. Unset: as the id says."""
+    """Probability that an Atari frame repeats the previous action. If unset, the environment id decides."""
     central_critic: bool = False
-    """Several agents: each one's critic also sees the global state, as in MAPPO."""
+    """Whether each agent's critic also sees the global state of a multi-agent environment, as in MAPPO."""
     observe_others: bool = False
-    """Several agents: each also sees the others' observations, as a set of entities."""
+    """Whether each agent also sees the other agents' observations, as a set of entities."""
 
     @field_validator("autoreset_mode", mode="before")
     @classmethod
@@ -223,7 +245,7 @@ class _TimeLimit(Settings):
 
 
 def autoreset_name(mode: Any) -> str:
-    """Spell a member of Gymnasium's `AutoresetMode`, its name or its value as the setting does."""
+    """Return the setting's spelling of a Gymnasium `AutoresetMode`, or of its name or value."""
     return re.sub(r"[-_]?step$", "_step", str(getattr(mode, "name", mode)).lower())
 
 
@@ -235,15 +257,18 @@ class TeamSettings(Settings):
     """The settings of several agents."""
 
     policies: Literal["auto", "shared", "separate"] | dict[str, str] = "auto"
-    """`auto` shares among agents with equal spaces. Or `shared`, `separate`, or `{agent: policy name}`."""
+    """Which agents share a policy: all (`shared`), none (`separate`), those with equal spaces (`auto`), or as
+    given by `{agent: policy name}`."""
     fixed_agents: dict[str, str | dict[Literal["run", "agent"], str]] = Field(default_factory=dict)
-    """By agent: `inactive`, `random`, a script as `module:function`, or a frozen `{run: DIR}`."""
+    """Agents that do not learn, as `{agent: behaviour}`. A behaviour is `inactive`, `random`, a script as
+    `module:function`, or the frozen policy of a run as `{run: DIR}`."""
     opponent_pool: Natural = Field(default=20, le=10_000)
-    """Turn-based games: how many earlier policies self-play keeps as opponents."""
+    """Number of earlier policies that self-play keeps as opponents, in a turn-based game."""
     pool_share: Fraction = 0.5
-    """The share of games against one of those. The others are against the present policy."""
+    """Fraction of self-play games against the opponent pool. The rest are against the current policy."""
     eval_opponent: str | dict[Literal["run", "agent"], str] | None = None
-    """In evaluations: `random`, `self`, `module:function` or a run. Unset: `fixed_agents`, else random."""
+    """Opponent in evaluations of a turn-based game: `random`, `self`, `module:function` or a run folder. If
+    unset, it is the one in `fixed_agents`, or else `random`."""
 
     @field_validator("eval_opponent", mode="before")
     @classmethod
@@ -268,13 +293,15 @@ class AgentSettings(Settings):
     """The settings of preprocessing, which is saved with the weights."""
 
     normalize_observations: bool = False
-    """Standardise Box observations other than images by their running mean and variance."""
+    """Whether to standardise Box observations, except images, by their running mean and variance."""
     observation_scale: Positive = Field(1.0, le=10)
-    """The standard deviation that `normalize_observations` gives them, at most 10."""
+    """Standard deviation of the observations after `normalize_observations`. It is at most 10."""
     scale_rewards: bool | Literal["std"] = False
-    """Divide rewards by the [size of the discounted return](algorithms.md#units), or by its `std`."""
+    """Whether to divide rewards by the [typical size of the discounted return](../algorithms/index.md). `std`
+    divides by its standard deviation, as Stable-Baselines3's `VecNormalize` does."""
     frame_normalization: Literal["none", "scale", "mean"] = "none"
-    """uint8 images stay as they are, are divided by 255, or are centred on random play's mean frame."""
+    """How uint8 images are normalised: `none` leaves them as they are, `scale` divides them by 255, and
+    `mean` centres them on the mean frame of random play."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         images = [one for one in run.observations if spaces.image_shape(one)]

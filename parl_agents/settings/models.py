@@ -16,13 +16,15 @@ class NetworkSettings(Settings):
     """The settings of every built-in model."""
 
     encoder: Literal["auto", "mlp", "small", "a3c", "nature", "resnet", "grid", "attention"] = "auto"
-    """For images, `auto` is `nature` from 64 pixels, else `small`. `grid` is for boards, `attention` sets."""
+    """The network that encodes observations. `auto` is `mlp` for vectors, `nature` for images of 64 pixels or
+    more, and `small` for smaller ones. `grid` is for boards, and `attention` for sets of entities."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])
-    """Layer widths of the MLP."""
+    """Widths of the MLP's hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
-    """Activation of the MLP."""
+    """Activation function of the MLP."""
     precision: Literal["float32", "mixed"] = "float32"
-    """`mixed` trains convolutions and ReLU networks with products in bfloat16, on a CPU that has it."""
+    """Floating-point precision of training. `mixed` computes the matrix products of convolutions and ReLU
+    networks in bfloat16, if the CPU supports it."""
 
 
 def _unused_by(memory: str) -> Ineffective:
@@ -36,12 +38,13 @@ def _unused_by(memory: str) -> Ineffective:
 
 class _TwoPartSettings(NetworkSettings):
     critic_only: list[str] = Field(default_factory=list)
-    """Keys of a Dict observation that the actor does not see."""
+    """Keys of a Dict observation that only the critic sees, and the actor does not."""
 
 
 class _PointerSettings(NetworkSettings):
     pointer: str | None = None
-    """With `encoder=attention`, the key of the [set](sets.md) whose entity a Discrete action picks."""
+    """Key of the observed [set of entities](../guides/sets.md) from which a Discrete action picks one. It
+    needs `encoder=attention`."""
 
     @field_validator("pointer")
     @classmethod
@@ -55,27 +58,28 @@ class ModelSettings(_TwoPartSettings, _PointerSettings):
     """The settings of the built-in model of the on-policy algorithms."""
 
     shared_encoder: bool | None = None
-    """Actor and critic share their encoder. Unset: they do if there are images."""
+    """Whether the actor and the critic share one encoder. If unset, they do when there are images."""
     distribution: Literal["gaussian", "squashed", "beta"] = "gaussian"
-    """For continuous actions: a clipped Gaussian, a tanh-squashed one, or a Beta."""
+    """Distribution of continuous actions: a clipped Gaussian, a tanh-squashed Gaussian or a Beta."""
     state_dependent_scale: bool = False
-    """A Gaussian's scale depends on the observation, rather than being a free parameter."""
+    """Whether the Gaussian's standard deviation σ depends on the observation, or is a free parameter."""
     initial_log_scale: Annotated[Number, Field(ge=-10, le=2)] = -0.5
-    """Log of a Gaussian's first scale, in halves of the action range."""
+    """Initial log σ of the Gaussian, for actions that are rescaled to [-1, 1]."""
     memory: Literal["none", "lstm", "gru", "transformer", "latent"] = "none"
-    """The kind of recurrent state, for partially observable tasks."""
+    """The kind of [recurrent network](../guides/recurrent.md), for partially observable tasks."""
     memory_for: Literal["separate", "shared", "actor", "critic"] = "separate"
-    """Which network is recurrent. `shared` shares the encoder too. A latent state is always shared."""
+    """Which networks are recurrent: both, with `separate` states or with a `shared` state and encoder, or
+    only the `actor` or the `critic`. With `memory=latent`, the state is always shared."""
     memory_size: Count = 64
-    """Width of the recurrent state."""
+    """Size of the recurrent state."""
     memory_window: Annotated[Integer, Field(ge=2)] = 16
-    """Steps that the transformer sees, the present one included."""
+    """Number of steps that `memory=transformer` attends to, including the current one."""
     latent_size: Count = 8
-    """Width of the random part of a latent memory."""
+    """Size of the stochastic part of the state of `memory=latent`."""
     latent_loss_coeff: NonNegative = 0.2
-    """Weight of the latent model's losses."""
+    """Coefficient of the loss that trains the latent model of `memory=latent`."""
     latent_kl_coeff: NonNegative = 0.01
-    """Weight of its KL term, beside the squared errors of observation and reward."""
+    """Weight of the KL term in that loss, relative to the squared errors of observation and reward."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         if not any(run.is_continuous):
@@ -106,11 +110,12 @@ class ModelSettings(_TwoPartSettings, _PointerSettings):
 
 class _ReplayModelSettings(NetworkSettings):
     memory: Literal["none", "lstm", "gru", "transformer"] = "none"
-    """The kind of recurrent state, for partially observable tasks. The buffer then replays sequences."""
+    """The kind of [recurrent network](../guides/recurrent.md), for partially observable tasks. With one, the
+    replay buffer samples sequences."""
     memory_size: Count = 64
-    """Width of the recurrent state."""
+    """Size of the recurrent state."""
     memory_window: Annotated[Integer, Field(ge=2)] = 16
-    """Steps that the transformer sees, the present one included."""
+    """Number of steps that `memory=transformer` attends to, including the current one."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         return _unused_by(self.memory)
@@ -120,14 +125,15 @@ class ControlModelSettings(_TwoPartSettings, _ReplayModelSettings):
     """The settings of the built-in model of SAC, TD3 and DDPG."""
 
     critics: Count = Field(2, le=1000)
-    """Number of Q-networks. Targets take their minimum."""
+    """Number of Q-networks. The TD target uses the minimum of their values."""
 
 
 class SACModelSettings(ControlModelSettings):
     """The settings of the built-in model of SAC and OAC."""
 
     cloned_actor: Literal["gaussian", "squashed"] | None = None
-    """Use the networks of BC and IQL, with this `distribution`. `init_from` such a run sets it."""
+    """If set, the model has the networks of BC and IQL, with this action distribution. `init_from` sets it
+    when it names a run of those algorithms."""
 
     @field_validator("cloned_actor")
     @classmethod
@@ -145,9 +151,10 @@ class QModelSettings(_ReplayModelSettings, _PointerSettings):
     """The settings of the built-in model of DQN."""
 
     dueling: bool = False
-    """The dueling architecture (Wang et al., 2016)."""
+    """Whether to use the dueling architecture (Wang et al., 2016)."""
     quantiles: Count = 1
-    """Quantiles of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, only the mean."""
+    """Number of quantiles N of each action's return, as in QR-DQN (Dabney et al., 2018). With 1, the network
+    predicts only the mean."""
 
     @field_validator("memory")
     @classmethod

@@ -34,33 +34,35 @@ class OffPolicySettings(AlgorithmSettings):
     action_kind = "one Discrete action, or one Box"
 
     max_grad_norm: Positive | None = None
-    """Clip the gradient's global norm to this."""
+    """Largest global norm of the gradient. A larger gradient is scaled down to it."""
     learning_starts: Natural = 1000
-    """Steps with uniformly random actions before the first gradient step."""
+    """Number of steps with uniformly random actions before the first gradient step."""
     buffer_size: Count = Field(1_000_000, validate_default=True)
     """Capacity of the replay buffer, in steps."""
     save_buffer: bool = True
-    """Write the buffer's new transitions into the run folder with each checkpoint."""
+    """Whether each checkpoint also saves the replay buffer, so that a resumed run keeps it."""
     minibatch_size: Count = 256
-    """Transitions in a minibatch."""
+    """Number of transitions in a minibatch."""
     updates_per_step: Positive = Field(1.0, le=10_000)
-    """Replay ratio: gradient steps for each environment step, however fast the actors are."""
+    """Replay ratio: the number of gradient steps for each environment step, however fast the actors are."""
     n_step: Count = Field(1, le=100)
-    """n of the n-step returns."""
+    """Number of steps n in the n-step returns."""
     prioritized: bool = False
-    """Prioritised experience replay by TD error (Schaul et al., 2016)."""
+    """Whether to use prioritised experience replay (Schaul et al., 2016)."""
     priority_exponent: Fraction = 0.6
     """The α of prioritised replay: a transition is sampled in proportion to this power of its TD error."""
     importance_exponent: Fraction = 0.4
     """The β of prioritised replay: the exponent of its importance weights, which rises to 1 at `steps`."""
     hindsight: bool = False
-    """[Hindsight experience replay](off-policy.md#goals) (Andrychowicz et al., 2017), for goals."""
+    """Whether to use [hindsight experience replay](../guides/replay.md) (Andrychowicz et al., 2017), which
+    needs a goal-conditioned environment."""
     hindsight_fraction: Fraction = 0.8
-    """Share of each minibatch that hindsight relabels: k / (k + 1) for the paper's k."""
+    """Fraction of each minibatch whose goals are relabelled. It is k / (k + 1) for the paper's k."""
     sequence_length: Count = 16
-    """With a [memory](memory.md#from-a-replay-buffer): steps of each sequence that are learned from."""
+    """Number of steps that a [recurrent model](../guides/recurrent.md) learns from in each replayed
+    sequence."""
     burn_in: Natural = 4
-    """Steps before each sequence, which only bring the stored recurrent state up to date."""
+    """Number of extra steps before each replayed sequence, which only refresh the stored recurrent state."""
     tau: Fraction = Field(0.005, gt=0)
     """Polyak coefficient τ of the target networks."""
 
@@ -94,15 +96,15 @@ class QLearningSettings(OffPolicySettings):
     action_kind = "one Discrete action"
 
     tau: Fraction = Field(1.0, gt=0)
-    """Polyak coefficient τ of the target network. 1 is a hard update."""
+    """Polyak coefficient τ of the target network. With 1, each update is a full copy."""
     target_update_every: Count = 250
-    """Gradient steps between updates of the target network."""
+    """Number of gradient steps between updates of the target network."""
     double: bool = True
-    """Double Q-learning (van Hasselt et al., 2016)."""
+    """Whether to use double Q-learning (van Hasselt et al., 2016)."""
     exploration_steps: Count = 50_000
-    """Steps after `learning_starts` over which the ε of ε-greedy exploration falls linearly from 1."""
+    """Number of steps after `learning_starts` during which ε falls linearly from 1 to `final_epsilon`."""
     final_epsilon: Fraction = 0.01
-    """The value of ε after `exploration_steps`."""
+    """Final ε of ε-greedy exploration: the probability of a random action after `exploration_steps`."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
@@ -113,7 +115,8 @@ class DQNSettings(QLearningSettings, BonusSettings):
     """The settings of DQN."""
 
     huber_loss: bool = True
-    """The paper's loss, which suits clipped rewards. False is the squared error, which fits the mean."""
+    """Whether to use the paper's Huber loss, which suits clipped rewards. Otherwise the loss is the squared
+    error, which fits the mean of the targets."""
 
 
 class ControlSettings(OffPolicySettings):
@@ -123,7 +126,7 @@ class ControlSettings(OffPolicySettings):
     action_kind = "one Box of continuous actions with finite bounds"
 
     critic_learning_rate: Positive | None = None
-    """The critics' learning rate. Unset: `learning_rate`."""
+    """Learning rate of the critics. If unset, it is `learning_rate`."""
 
     @staticmethod
     def takes(action_space: Any) -> bool:
@@ -136,17 +139,19 @@ class SACSettings(ControlSettings):
     model_settings = SACModelSettings
 
     entropy_coeff: Positive = 0.2
-    """Initial temperature α."""
+    """Temperature α, the weight of the entropy. With `learn_temperature`, this is its initial value."""
     learn_temperature: bool = True
-    """Tune α automatically toward `target_entropy`."""
+    """Whether to tune α automatically, so that the policy's entropy approaches `target_entropy`."""
     target_entropy: Number | None = None
-    """In nats, of actions between -1 and 1. Unset: minus the action dimension."""
+    """Target entropy in nats, for actions rescaled to [-1, 1]. If unset, it is minus the action dimension."""
     policy_delay: Count = 1
-    """Critic updates for each update of the actor and the temperature."""
+    """Number of critic updates for each update of the actor and the temperature."""
     critic_warmup: Natural = 0
-    """Critic updates before the actor's first. Its learning rate then rises from 0 over as many again."""
+    """Number of critic updates before the actor's first update. The actor's learning rate then rises from 0
+    over the same number of updates."""
     anchor_coeff: NonNegative = 0.0
-    """Weight of the actor's squared distance from a slow average of itself, as a share of the mean |Q|."""
+    """Coefficient of a penalty on the actor's squared distance from its own moving average, relative to the
+    mean absolute Q-value. It steadies the fine-tuning of an offline policy."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -158,13 +163,13 @@ class TD3Settings(ControlSettings):
     """The settings of TD3 and DDPG."""
 
     exploration_noise: NonNegative = 0.1
-    """Standard deviation of the Gaussian exploration noise, for actions between -1 and 1."""
+    """Standard deviation σ of the Gaussian exploration noise, for actions rescaled to [-1, 1]."""
     target_noise: NonNegative = 0.2
-    """Standard deviation of the noise of target policy smoothing."""
+    """Standard deviation of the noise that target policy smoothing adds to the target action."""
     target_noise_clip: NonNegative = 0.5
-    """The target noise is clipped to ± this."""
+    """The c of target policy smoothing: its noise is clipped to [−c, c]."""
     policy_delay: Count = 2
-    """Critic updates for each update of the actor and the target networks."""
+    """Number of critic updates d for each update of the actor and the target networks."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -176,9 +181,9 @@ class OACSettings(SACSettings):
     """The settings of OAC."""
 
     beta: NonNegative = 4.66
-    """β_UB: the upper bound on Q is the critics' mean plus this many times half their difference."""
+    """The β_UB of OAC: the upper bound on Q is the critics' mean plus β_UB times half their difference."""
     delta: NonNegative = 23.53
-    """δ: the KL divergence of the exploring policy from the learned one. 0 is SAC."""
+    """The δ of OAC: the KL divergence of the exploration policy from the learned one. With 0, OAC is SAC."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -198,9 +203,9 @@ class QMIXSettings(QLearningSettings, JointSettings):
     model_settings = MemberModelSettings
 
     mixer: Literal["qmix", "vdn"] = "qmix"
-    """How the agents' values make the team's: by a monotonic network of the state, or as their sum."""
+    """How the agents' Q-values are combined: by a monotonic mixing network (`qmix`) or as a sum (`vdn`)."""
     mixer_size: Count = 32
-    """Width of the mixing network. Its hypernetwork has twice that."""
+    """Width of the mixing network. Its hypernetwork is twice as wide."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -216,13 +221,13 @@ class MADDPGSettings(JointSettings):
     critic_hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(
         default_factory=lambda: [128, 128]
     )
-    """Layer widths of each agent's critic."""
+    """Widths of the hidden layers of each agent's critic."""
     critic_learning_rate: Positive | None = None
-    """The critics' learning rate. Unset: `learning_rate`."""
+    """Learning rate of the critics. If unset, it is `learning_rate`."""
     exploration_noise: NonNegative = 0.1
-    """Standard deviation of the Gaussian noise on continuous actions, for actions between -1 and 1."""
+    """Standard deviation of the Gaussian exploration noise on continuous actions, rescaled to [-1, 1]."""
     output_penalty: NonNegative = 1e-3
-    """Weight of the mean square of the actors' outputs, which keeps softmax and tanh from saturating."""
+    """Coefficient of an L2 penalty on the actors' outputs, which keeps softmax and tanh from saturating."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
