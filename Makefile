@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := cluster,datasets,dev,export,mlflow,plot,tables,tune,video,wandb
+EXTRAS := cluster,datasets,dev,docs,export,mlflow,plot,tables,tune,video,wandb
 
-.PHONY: setup pong cluster test test-quick resolve lowest lint docs
+.PHONY: setup pong cluster test test-quick resolve lowest lint docs reference
 
 setup: .venv/.ready
 
@@ -51,5 +51,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual's site, in build/site. A broken link or anchor fails the build.
 docs: setup
+	$(BIN)/mkdocs build --strict
+
+# The pages that are generated from the code. They are committed, so that they can be read on GitHub too.
+reference: setup
 	$(BIN)/python docs/make_settings.py > docs/reference/settings.md

@@ -1,4 +1,4 @@
-"""Prints docs/reference/settings.md from the settings in the code. `make docs` runs this."""
+"""Prints docs/reference/settings.md from the settings in the code. `make reference` runs this."""
 
 import json
 
