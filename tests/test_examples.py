@@ -103,4 +103,4 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_wi
 
 def test_the_settings_page_is_that_of_the_code(capsys):
     runpy.run_path(str(ROOT / "docs" / "make_settings.py"), run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "docs/reference/settings.md").read_text(), "run `make reference`"
+    assert capsys.readouterr().out == (ROOT / "docs/reference/settings.md").read_text(), "make reference"
