@@ -88,7 +88,7 @@ class LimitedAgent(ActingAgent):
         )
         return super().learn_from(experience) | {f"multiplier/{key}": one for key, one in prices.items()}
 
-    def evaluated(self, costs: Mapping[str, float]) -> None:
+    def correct_multipliers(self, costs: Mapping[str, float]) -> None:
         """Take note of the greedy policy's costs, which are the ones that have to keep the limits."""
         if self.alg.actor_learns:
             self._limits = {
@@ -160,8 +160,8 @@ class LimitedReplayAgent(LimitedAgent, ReplayAgent):
         self.alg.usual_advantages.set_value(usual + np.float32(share) * (now - usual))
         return metrics
 
-    def _more_fields(self) -> Fields:
-        return {COST: ((len(self._limits),), np.float64)}
+    def buffer_fields(self) -> Fields:
+        return super().buffer_fields() | {COST: ((len(self._limits),), np.float64)}
 
     def _preprocessed(self, batch: Any) -> Any:
         has_cost = np.isfinite(batch.cost).all(1).astype(np.float32)

@@ -20,7 +20,7 @@ from parl_agents.backend.tensors import split, to_tensor
 from parl_agents.data.hindsight import ACHIEVED, DESIRED, Goals, HindsightBuffer
 from parl_agents.data.replay_buffer import ReplayBuffer, SequenceBuffer
 from parl_agents.data.ring_storage import Fields
-from parl_agents.data.rollout import Episode, Experience, Rollout
+from parl_agents.data.rollout import BONUS, Episode, Experience, Rollout
 from parl_agents.data.transitions import Scaler, SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.preprocessors import actions as action_forms
@@ -87,9 +87,9 @@ class ReplayAgent(ActingAgent):
         """The replay buffer, which is made on first use."""
         both, settings = (self.observation_space, self.action_space), self.alg.settings
         if self.has_memory:
-            return SequenceBuffer(*both, settings, self.state_form, self._frame_stack)
+            return SequenceBuffer(*both, settings, self.state_form, self._frame_stack, self.buffer_fields())
         if not settings.hindsight:
-            return ReplayBuffer(*both, settings, self._frame_stack, self._more_fields())
+            return ReplayBuffer(*both, settings, self._frame_stack, self.buffer_fields())
         if self.goals is None:
             raise InputError("hindsight needs the environment's goals: set agent.goals = Goals(environment).")
         return HindsightBuffer(*both, settings, self.goals)
@@ -114,9 +114,9 @@ class ReplayAgent(ActingAgent):
             outputs += self.alg.update(batch)
         return means(outputs) | {"gradient_updates": self.alg.updates}
 
-    def _more_fields(self) -> Fields:
-        """Return the fields that a subclass needs in each row of the buffer."""
-        return {}
+    def buffer_fields(self) -> Fields:
+        """Return the extras of a rollout that the buffer stores with each step. A subclass adds its own."""
+        return {BONUS: ((), np.float32)} if self.intrinsic_reward else {}
 
     def _preprocessed(self, batch: Any) -> Any:
         observations = self.preprocessing.observations

@@ -18,7 +18,6 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.data.dataset import Dataset
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
-from parl_agents.families import limits
 from parl_agents.families.memory_check import Footprint
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.storage.checkpoints import Checkpoint
@@ -44,6 +43,8 @@ class Family:
     """The agent of each policy, or its `module:name`, unless the algorithm has an `agent_class`."""
     needs_environment: ClassVar[bool] = True
     """False if it learns from a dataset alone. It then defines `read_spaces`."""
+    takes_constraints: ClassVar[bool] = False
+    """True if some of its algorithms can train under `cost_limits`."""
 
     # The settings. These methods are called before Paddle loads.
 
@@ -58,7 +59,9 @@ class Family:
         network = recipe.model_settings
         if environment.settings.central_critic and network and "critic_only" not in network.model_fields:
             return f"{recipe.name} has no separate critic, so it cannot have a central one"
-        return limits.objection(recipe) if environment.settings.cost_limits else None
+        if environment.settings.cost_limits and not self.takes_constraints:
+            return f"{recipe.name} cannot keep cost_limits"
+        return None
 
     def learns_tasks(self, recipe: Recipe) -> bool:
         """Return whether the algorithm of `recipe` can train one policy on several tasks."""
@@ -69,8 +72,6 @@ class Family:
     ) -> dict[str, Any]:
         """Adapt the recipe's `tuned` settings to the environment, and to those that the user has `given`."""
         adapted = dict(tuned) | env_counts.from_environment(environment, tuned, given)
-        if environment.settings.cost_limits:
-            adapted |= limits.defaults(adapted, given, environment)
         return adapted | env_counts.for_tasks(environment, adapted, given)
 
     def resumed(self, config: Config, changes: Mapping[str, Any], flat: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +139,7 @@ class Family:
 
     def make_algorithm(self, config: Config, model: Any) -> Any:
         """Make the algorithm by which one policy acts."""
-        return limits.algorithm(config)(model, **dict(config.learner))
+        return config.recipe.algorithm(model, **dict(config.learner))
 
     def make_policy(
         self, config: Config, model: Any, observation_space: Any, action_space: Any
@@ -150,13 +151,16 @@ class Family:
 
     def agent_keywords(self, config: Config) -> dict[str, Any]:
         """Return the keywords of the agent's constructor."""
-        return dict(config.agent) | limits.agent_keywords(config)
+        return dict(config.agent)
 
     def make_team(self, config: Config, roster: Roster) -> TeamAgent:
         """Make the agent of an environment with several agents that act at the same time."""
         from parl_agents.agents import TeamAgent
 
         return TeamAgent(roster)
+
+    def evaluated(self, config: Config, agent: LearningAgent, costs: Mapping[str, float]) -> None:
+        """React to a periodic evaluation, in which the greedy policy had these `costs`, if any."""
 
     # The source of experience.
 

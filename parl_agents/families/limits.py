@@ -1,9 +1,9 @@
-"""What `cost_limits` changes in a run: the algorithm's class, its evaluations, and what is refused."""
+"""The part of a family that trains under `cost_limits`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from parl_agents._references import resolve
 from parl_agents.config import env_counts
@@ -11,7 +11,11 @@ from parl_agents.config.config import Config, part_of
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
+from parl_agents.families.base import Family
 from parl_agents.settings.groups import RunSettings
+
+if TYPE_CHECKING:
+    from parl_agents.agents.base import LearningAgent
 
 _MODULE = "parl_agents.algorithms.lagrangian"
 _VARIANTS = {"ppo": "LagrangianPPO", "sac": "LagrangianSAC"}
@@ -24,38 +28,47 @@ _ENVS = 8
 _EPISODES, _FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 20, 10, 40
 
 
-def objection(recipe: Recipe) -> str | None:
-    """Return why the algorithm of `recipe` cannot keep limits, or None if it can."""
-    if recipe.ancestor not in _VARIANTS:
-        return f"{recipe.name} cannot keep cost_limits"
-    if recipe.name in _VARIANTS or issubclass(recipe.algorithm, resolve(f"{_MODULE}:Lagrangian")):
-        return None
-    return (
-        f"{recipe.name} cannot keep cost_limits unless it derives from {_MODULE}.{_VARIANTS[recipe.ancestor]}"
-    )
+class ConstrainedFamily(Family):
+    """A family that answers `cost_limits` with the Lagrangian variant of its algorithm, and evaluations."""
 
+    takes_constraints = True
 
-def algorithm(config: Config) -> Any:
-    """Return the class of the run's algorithm, which with limits is its Lagrangian variant."""
-    if config.environment.cost_limits and config.algorithm in _VARIANTS:
-        return resolve(f"{_MODULE}:{_VARIANTS[config.algorithm]}")
-    return config.recipe.algorithm
+    def objection(self, recipe: Recipe, environment: EnvironmentSpec) -> str | None:
+        if (reason := super().objection(recipe, environment)) or not environment.settings.cost_limits:
+            return reason
+        if recipe.ancestor not in _VARIANTS:
+            return f"{recipe.name} cannot keep cost_limits"
+        if recipe.name in _VARIANTS or issubclass(recipe.algorithm, resolve(f"{_MODULE}:Lagrangian")):
+            return None
+        base = f"{_MODULE}.{_VARIANTS[recipe.ancestor]}"
+        return f"{recipe.name} cannot keep cost_limits unless it derives from {base}"
 
+    def defaults(
+        self, recipe: Recipe, tuned: Mapping[str, Any], given: Mapping[str, Any], environment: EnvironmentSpec
+    ) -> dict[str, Any]:
+        adapted = super().defaults(recipe, tuned, given, environment)
+        if not environment.settings.cost_limits:
+            return adapted
+        fewer = {} if environment.is_vector else _fewer_envs(adapted, given)
+        return adapted | fewer | _evaluations({**adapted, **given}, environment)
 
-def agent_keywords(config: Config) -> dict[str, Any]:
-    """Return what the agent of a run with limits needs, or nothing."""
-    if not (limits := config.environment.cost_limits):
-        return {}
-    network = None if config.has_own_model else config.network
-    return {"cost_limits": limits, "network": network, "num_envs": config.actors.num_envs}
+    def make_algorithm(self, config: Config, model: Any) -> Any:
+        if config.environment.cost_limits and config.algorithm in _VARIANTS:
+            return resolve(f"{_MODULE}:{_VARIANTS[config.algorithm]}")(model, **dict(config.learner))
+        return super().make_algorithm(config, model)
 
+    def agent_keywords(self, config: Config) -> dict[str, Any]:
+        keywords = super().agent_keywords(config)
+        if limits := config.environment.cost_limits:
+            network = None if config.has_own_model else config.network
+            keywords |= {"cost_limits": limits, "network": network, "num_envs": config.actors.num_envs}
+        return keywords
 
-def defaults(
-    tuned: Mapping[str, Any], given: Mapping[str, Any], environment: EnvironmentSpec
-) -> dict[str, Any]:
-    """Return what limits change in the `tuned` settings, where the user has `given` no others."""
-    fewer = {} if environment.is_vector else _fewer_envs(tuned, given)
-    return fewer | _evaluations({**tuned, **given}, environment)
+    def evaluated(self, config: Config, agent: LearningAgent, costs: Mapping[str, float]) -> None:
+        """Correct the multipliers, unless the evaluation was in another environment than training is."""
+        if costs and not config.environment.eval_env_kwargs:
+            [policy] = agent.policies.values()
+            policy.correct_multipliers(costs)
 
 
 def _fewer_envs(tuned: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from parl_agents.config.config import Config
 from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
-from parl_agents.families.base import Family
+from parl_agents.families.limits import ConstrainedFamily
 from parl_agents.settings.algorithms import PPOSettings, uses_bonus
 from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
 
 
-class OnPolicyFamily(Family):
+class OnPolicyFamily(ConstrainedFamily):
     """PPO, IMPALA, A2C, A3C, REINFORCE and other subclasses of `OnPolicy`."""
 
     recipe = "_on_policy"

@@ -24,7 +24,8 @@ from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.envs.vector import EnvStep
 from parl_agents.errors import InputError
 from parl_agents.families import cloned, datasets
-from parl_agents.families.base import Family, SourceSpec
+from parl_agents.families.base import SourceSpec
+from parl_agents.families.limits import ConstrainedFamily
 from parl_agents.families.memory_check import Footprint, gigabytes
 from parl_agents.settings.base import Count, Settings
 from parl_agents.settings.off_policy import ControlSettings, OffPolicySettings
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
 
 
-class ReplayFamily(Family):
+class ReplayFamily(ConstrainedFamily):
     """DQN, SAC, TD3, DDPG, OAC and other subclasses of `OffPolicy`."""
 
     recipe = "_off_policy"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from parl_agents.config import config_file, recipes, seals
@@ -36,6 +36,7 @@ class Criterion:
         self._best_by = config.run.best_by or config.recipe.family.best_by(config)
         self.name = self._best_by and self._best_by.removeprefix("-")
         """The metric, or None for the return."""
+        self.has_constraints = bool(self.limits)
         self._seen, self._updates = set[str](), 0
 
     def describe(self, stats: RunStats) -> dict[str, Any]:
@@ -80,6 +81,29 @@ class Criterion:
         if self._config.run.eval_every or stats.full_mean_return is None:
             return {}
         return {key: _upper_bound(stats.recent_figures[f"cost/{key}"]) for key in self.limits}
+
+    def accepts(self, stats: RunStats, played: Evaluation | None) -> bool:
+        """Return whether the present weights are known to keep all limits."""
+        costs = self.costs(stats, played)
+        return all(costs.get(key, math.inf) <= limit for key, limit in self.limits.items())
+
+    def conclude(
+        self,
+        stats: RunStats,
+        played: Evaluation | None,
+        end_with_best: Callable[[], RunStats | None],
+        say: Callable[[str], None],
+    ) -> None:
+        """End the run with its best weights if the last ones are further from keeping the limits."""
+        costs = self.costs(stats, played)
+        if costs and stats.is_nearer(costs, self.limits) is False and (best := end_with_best()):
+            say(f"The last weights break cost_limits, so the run ends with those of step {best.steps:,}.")
+            costs, stats.held_out = best.best_costs, best.held_out | {"policy_steps": best.steps}
+        for key in [key for key in costs if costs[key] > self.limits[key]]:
+            _log.warning(
+                f"The policy does not keep cost_limits: {key} may be {costs[key]:g}, and its limit is "
+                f"{self.limits[key]:g}. Resume it with more steps, or check that the limit can be kept."
+            )
 
     def is_held_out(self, metrics: Mapping[str, Any]) -> bool:
         """Return whether the criterion goes by held-out data, and these metrics have its rare figure."""

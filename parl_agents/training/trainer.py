@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import time
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from parl_agents._signals import Interrupts, exit_as_error
 from parl_agents.data.rollout import Experience
@@ -22,9 +22,6 @@ from parl_agents.training.saver import RunState, Saver
 from parl_agents.training.spec import RunSpec
 from parl_agents.training.stats import Result
 from parl_agents.training.tracking import Tracker
-
-if TYPE_CHECKING:
-    from parl_agents.agents.limits import LimitedAgent
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ class Trainer:
             state.stats,
             state.calls,
         )
-        self._settings, self._validation, self._folder = config.run, validation, folder
+        self._config, self._settings, self._validation, self._folder = config, config.run, validation, folder
         self._logs = Logs(folder, environment.agents, environment.settings.log_info, state.stats.steps)
         self._saver = Saver(folder.checkpoints, config, state, self._logs.sync)
         self._display = Display(config, folder.path, state.stats, quiet, bool(environment.masked_agents))
@@ -50,7 +47,6 @@ class Trainer:
         self._diagnosis = Diagnosis(self.agent, config, folder, state.stats)
         self._tracker = Tracker(config.run.track, folder, state.stats.steps) if config.run.track else None
         self._criterion = Criterion(config, bool(callback))
-        self._evaluates_elsewhere = bool(config.environment.eval_env_kwargs)
         self._played: Evaluation | None = None
         """The evaluation of the present weights, if they have had one."""
         self._metrics: dict[str, float] = {}
@@ -63,8 +59,8 @@ class Trainer:
             try:
                 while not (status := self._limit_reached()):
                     self.step()
-                if self._criterion.limits and status != "stopped":
-                    self._end_within_limits()
+                if self._criterion.has_constraints and status != "stopped":
+                    self._choose_final_weights()
                 if status == "finished":
                     self._criterion.watch(self._stats, is_over=True)
             except KeyboardInterrupt:
@@ -98,8 +94,8 @@ class Trainer:
             is_due = every and stats.steps % every < experience.steps
             if is_due or (every and stats.steps >= self._settings.steps):
                 self._played = self._evaluate()
-            if self._played and is_due and self._criterion.limits and not self._evaluates_elsewhere:
-                cast("LimitedAgent", agent).evaluated(self._criterion.costs(stats, self._played))
+            if is_due:
+                agent.family.evaluated(self._config, agent, self._criterion.costs(stats, self._played))
         result = self._judge()  # Before a callback can change the weights that were scored.
         has_added = self._callback is not None and self._call_back(self._callback, experience)
         if has_added and result is None:  # It may have added the metric of `best_by`.
@@ -160,35 +156,23 @@ class Trainer:
             self._saver.keep_if_best(result)
         return result
 
-    def _end_within_limits(self) -> None:
-        """Let the run end with its best weights if the last ones are further from keeping the limits."""
-        stats, limits = self._stats, self._criterion.limits
+    def _choose_final_weights(self) -> None:
+        """Judge the last weights, and let the criterion put the best ones in their place."""
         if self._settings.eval_every and not self._played:
             with exit_as_error():
                 self._played = self._evaluate()
             self._judge()
-        costs = self._criterion.costs(stats, self._played)
         with self._interrupts.held():
             self._log_metrics()
-            if costs and stats.is_nearer(costs, limits) is False and (best := self._saver.end_with_best()):
-                self._display.say(
-                    f"The last weights break cost_limits, so the run ends with those of step {best.steps:,}."
-                )
-                costs, stats.held_out = best.best_costs, best.held_out | {"policy_steps": best.steps}
-        for key in [key for key in costs if costs[key] > limits[key]]:
-            _log.warning(
-                f"The policy does not keep cost_limits: {key} may be {costs[key]:g}, and its limit is "
-                f"{limits[key]:g}. Resume it with more steps, or check that the limits can be kept at all."
-            )
+            self._criterion.conclude(self._stats, self._played, self._saver.end_with_best, self._display.say)
 
     def _limit_reached(self) -> str | None:
         s, stats = self._settings, self._stats
         if self._is_stopped:
             return "stopped"
-        if s.until_return is not None and stats.reaches(s.until_return):
-            costs, limits = self._criterion.costs(stats, self._played), self._criterion.limits
-            if all(costs.get(key, math.inf) <= limit for key, limit in limits.items()):
-                return "reached_return"
+        has_return = s.until_return is not None and stats.reaches(s.until_return)
+        if has_return and self._criterion.accepts(stats, self._played):
+            return "reached_return"
         if stats.steps >= s.steps:
             return "finished"
         return "out_of_time" if s.minutes is not None and stats.seconds >= 60 * s.minutes else None
