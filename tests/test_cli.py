@@ -1,6 +1,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
 
@@ -9,6 +11,8 @@ from toys import same_weights, start_cli
 
 import parl_agents as pa
 from parl_agents.cli import main
+from parl_agents.cli.help import CLUSTER_ACTIONS, COMMANDS
+from parl_agents.cli.parser import build_parser
 from parl_agents.config import config_file, recipes
 from parl_agents.config.config import Config
 from parl_agents.training.planning import plan
@@ -165,3 +169,29 @@ def test_a_bad_config_is_named(tmp_path, text, message):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(pa.InputError, match=f"a.yaml: .*{message}"):
         config_file.read("a.yaml")
+
+
+@pytest.mark.parametrize("name", [*COMMANDS, *(f"cluster {action}" for action in CLUSTER_ACTIONS)])
+def test_the_help_of_a_command_has_examples_that_parse(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*name.split(), "--help"])
+    examples = capsys.readouterr().out.partition("\nexamples:\n")[2]
+    assert f"parl-agents {name}" in examples
+    for line in re.findall(r"^  parl-agents (.*)", examples, re.MULTILINE):
+        assert callable(build_parser().parse_args(shlex.split(line, comments=True)).command)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "commands:"),
+        ("train ppo CartPole-v1 --learning-rate 1e-3", "write --set learning_rate=VALUE"),
+        ("train ppo CartPole-v1 gamma=0.9", "write --set gamma=0.9"),
+        ("train ppo CartPole-v1 --until_return 9", "Did you mean '--until-return'?\n"),
+        ("eval runs/a --episode 3", "eval: error: Unknown flag '--episode'. Did you mean '--episodes'?"),
+    ],
+)
+def test_a_wrong_command_line_gets_a_hint(line, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert message in capsys.readouterr().err
