@@ -53,8 +53,9 @@ lint: setup
 
 # The manual's site, in build/site. A broken link or anchor fails the build.
 docs: setup
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # The pages that are generated from the code. They are committed, so that they can be read on GitHub too.
 reference: setup
-	$(BIN)/python docs/make_settings.py > docs/reference/settings.md
+	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_defaults.py

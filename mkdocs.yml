@@ -8,6 +8,7 @@ exclude_docs: "*.py"
 validation:
   absolute_links: warn
   anchors: warn
+  omitted_files: warn
   unrecognized_links: warn
 
 theme:
@@ -22,6 +23,8 @@ theme:
     - search.highlight
     - toc.follow
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -35,10 +38,33 @@ plugins:
       handlers:
         python:
           paths: [.]
+          options:
+            docstring_section_style: list
+            extensions: [griffe_inherited_docstrings]  # An override without a docstring shows its base's.
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 90
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
 
 nav:
+  - Home:
+      - Overview: index.md
+      - install.md
   - Tutorials:
+      - tutorials/atari.md
+      - tutorials/mujoco.md
       - tutorials/own-environment.md
+      - tutorials/own-algorithm.md
+      - tutorials/cluster.md
       - tutorials/logs.md
   - Guides:
       - Training:
@@ -46,9 +72,10 @@ nav:
           - guides/evaluation.md
           - guides/resuming.md
           - guides/troubleshooting.md
+          - guides/optimizers.md
+          - guides/replay.md
           - guides/exploration.md
           - guides/limits.md
-          - guides/replay.md
       - Environments:
           - guides/environments.md
           - guides/atari.md
@@ -81,8 +108,42 @@ nav:
           - guides/parl.md
   - Algorithms:
       - algorithms/index.md
-      - algorithms/es.md
+      - On-policy:
+          - algorithms/ppo.md
+          - algorithms/impala.md
+          - algorithms/a2c.md
+          - algorithms/a3c.md
+          - algorithms/reinforce.md
+      - Off-policy:
+          - algorithms/sac.md
+          - algorithms/oac.md
+          - algorithms/td3.md
+          - algorithms/ddpg.md
+          - algorithms/dqn.md
+      - Multi-agent:
+          - algorithms/qmix.md
+          - algorithms/maddpg.md
+      - Offline:
+          - algorithms/bc.md
+          - algorithms/iql.md
+          - algorithms/cql.md
+      - Gradient-free:
+          - algorithms/es.md
   - Results: results.md
   - Reference:
+      - reference/commands.md
       - reference/settings.md
+      - reference/formats.md
       - reference/architecture.md
+      - Python API:
+          - reference/api/index.md
+          - reference/api/training.md
+          - reference/api/core.md
+          - reference/api/algorithms.md
+          - reference/api/functions.md
+          - reference/api/models.md
+          - reference/api/agents.md
+          - reference/api/data.md
+          - reference/api/environments.md
+          - reference/api/families.md
+          - reference/api/compat.md

@@ -1,6 +1,13 @@
 """Deep reinforcement learning on PaddlePaddle, in PARL's three layers.
 
-The names below load on first use, so that importing the package does not import Paddle.
+Start with `train`, `evaluate` and `load`:
+
+    import parl_agents as pa
+
+    run = pa.train("ppo", "CartPole-v1")
+    print(pa.evaluate(run.dir).mean_return)
+
+The names load on first use, so that importing the package does not import Paddle.
 """
 
 from __future__ import annotations

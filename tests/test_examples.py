@@ -1,8 +1,10 @@
-"""The scripts in atari/ and mujoco/, and the examples in the manual."""
+"""The scripts in atari/ and mujoco/, and the manual: its examples, its links and its generated pages."""
 
+import itertools
 import json
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 
@@ -12,7 +14,8 @@ from toys import ROOT
 
 import parl_agents as pa
 from parl_agents.cli import main
-from parl_agents.config import config_file
+from parl_agents.cli.parser import build_parser
+from parl_agents.config import config_file, recipes
 from parl_agents.core.weights import read_weights
 from parl_agents.settings.models import OF_THE_NETWORK
 
@@ -79,11 +82,15 @@ def test_the_commands_take_the_run_of_a_changed_copy_from_another_folder(tmp_pat
     assert pa.load(run).alg.model.critic[1].weight.shape == [24, 1]
 
 
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    if "```python" in page.read_text()
-]
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+OUTSIDE = sorted(
+    [*ROOT.glob("*.md"), *(ROOT / one / "README.md" for one in ("atari", "mujoco", "benchmarks"))]
+)
+PAGES = [page for page in [ROOT / "README.md", *MANUAL] if "```python" in read(page)]
 
 
 @pytest.mark.slow
@@ -95,12 +102,66 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch, capsys, skip_wi
         pytest.skip("paddle2onnx has no wheel for this Python")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+        "\n".join(re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)), encoding="utf-8"
     )
     runpy.run_path("example.py", run_name="__main__")
     assert capsys.readouterr().out
 
 
-def test_the_settings_page_is_that_of_the_code(capsys):
-    runpy.run_path(str(ROOT / "docs" / "make_settings.py"), run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "docs/reference/settings.md").read_text(), "make reference"
+@pytest.mark.parametrize("file", ["commands.md", "settings.md"])
+def test_a_generated_page_is_that_of_the_code(file):
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["PAGES"][file]
+    assert page() == read(ROOT / "docs/reference" / file), "run `make reference`"
+
+
+def commands_of(page):
+    """Yield the arguments of each `parl-agents` command in the `sh` blocks of a page."""
+    for block in re.findall(r"```sh\n(.*?)```", read(page), re.DOTALL):
+        for line in re.findall(r"(?m)^(?:[^#\n]*\s)?parl-agents (.*)", block.replace("\\\n", " ")):
+            words = shlex.split(re.sub(r"\$\(.*\)", "1", line), comments=True)
+            yield list(itertools.takewhile(lambda word: not re.match(r"[|&;>]|2>", word), words))
+
+
+def test_the_commands_in_the_manual_have_real_flags_and_settings(capsys):
+    parser = build_parser()
+    known = {name for one in recipes.algorithms() for name in recipes.of(one).setting_names}
+    commands = [(page, words) for page in [*OUTSIDE, *MANUAL] for words in commands_of(page)]
+    assert len(commands) > 50
+    for page, words in commands:
+        try:
+            given = vars(parser.parse_args(words))
+        except SystemExit as stop:  # `--help` exits too, with status 0.
+            assert not stop.code, f"{page}: {shlex.join(words)}: {capsys.readouterr().err}"
+            continue
+        algorithm = given.get("algorithm") or ""
+        if ":" not in algorithm:  # A user's algorithm can have settings of its own.
+            keys = config_file.with_assignments({}, given.get("set", [])).keys()
+            names = recipes.of(algorithm).setting_names if algorithm else known
+            assert keys <= set(names), f"{page}: {shlex.join(words)}"
+
+
+@pytest.mark.parametrize("page", OUTSIDE, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_the_links_of_a_page_outside_the_manual_lead_somewhere(page):
+    """`make docs` checks those of the manual itself."""
+    for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', read(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", read(target))
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], link
+
+
+@pytest.mark.slow
+def test_the_api_reference_has_every_exported_name_and_only_real_members():
+    package = pytest.importorskip("griffe").load("parl_agents", search_paths=[ROOT])
+    text = "".join(map(read, ROOT.glob("docs/reference/api/*.md")))
+    for name, members in re.findall(r"::: parl_agents\.(\S+)\n.*\n +members: \[(.*)\]", text):
+        assert set(members.split(", ")) <= package[name].all_members.keys(), name
+    shown = {word.removeprefix("parl_agents.") for word in re.findall(r"[\w.]+", text)}
+    shown |= {name.rpartition(".")[0] for name in shown}  # A module is shown by its members.
+    shown |= {"compat.Model", "compat.Algorithm", "compat.Agent"}
+    exported = set(pa.__all__) | {
+        f"{name}.{one}" for name, module in package.modules.items() for one in module.exports or ()
+    }
+    assert sorted(exported - shown) == []

@@ -1,4 +1,4 @@
-"""The calls of the package: `train`, `resume`, `load`, `evaluate` and `make_env`."""
+"""The main functions of the package: `train`, `resume`, `load`, `evaluate` and `make_env`."""
 
 from __future__ import annotations
 
@@ -30,18 +30,39 @@ def train(
     trust: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train with the recipe that fits `env`; other keywords, such as `steps`, are settings.
+    """Train a new agent, and store the run in a folder.
 
-    `algorithm` is a built-in one's name, or a class of your own, or its `module:Class`.
-    `env` is a Gymnasium or PettingZoo id, `module:name`, an environment or vector environment, or a callable
-    that makes one. A list of them, or `A,B`, trains one policy on several tasks.
-    `model` is a factory `(observation_space, action_space) -> Model`, or its `module:name`;
-    it may also return a pair of layers, `(actor, critic)`. `callback` is called after each update, and stops
-    the run by returning True. Ctrl-C saves a checkpoint before it is raised.
+    The algorithm's recipe provides default settings that suit the environment. The call seeds the global
+    random generators of Python, NumPy and Paddle. On Ctrl-C, it saves a checkpoint before it raises
+    `KeyboardInterrupt`.
 
-    `bc`, `iql` and `cql` learn from `dataset`, a path, a data frame or a mapping of arrays, and need no
-    `env`. `columns` names those of a table, and `observation_space` and `action_space` declare the spaces.
-    `trust` is as in `load`, for the runs of frozen agents and opponents.
+    Args:
+        algorithm: The name of a built-in algorithm, such as `"ppo"`, or your own class, or its
+            `"module:Class"`.
+        env: A Gymnasium or PettingZoo id, an environment, a vector environment, a callable that makes one,
+            or its `"module:name"`. A list of them, or `"A,B"`, trains one policy on several tasks. The
+            offline algorithms need no environment, since they learn from the setting `dataset`.
+        out: The run folder, which must not hold a run yet. The default is a new folder under `runs/`.
+        model: A factory `(observation_space, action_space) -> Model`, or its `"module:name"`, to use in
+            place of the built-in model. It may also return a pair of layers, `(actor, critic)`.
+        quiet: Whether to hide the progress display.
+        callback: A function that receives an `Update` after each update. It stops the run by returning True.
+        trust: Whether other people's runs that serve as frozen agents or opponents may run the code that
+            they name. See `load`.
+        **settings: Any settings, such as `steps`, `seed` or `gamma`. They override the recipe.
+
+    Returns:
+        The finished run, with its folder, its trained agent and its summary.
+
+    Raises:
+        InputError: An argument or a setting cannot be used.
+        TrainingError: The run failed while it was training.
+
+    Examples:
+        ```python
+        run = pa.train("ppo", "CartPole-v1", steps=50_000, gamma=0.98, out="runs/cartpole")
+        print(run.summary["mean_return"])
+        ```
     """
     _scripts.running()  # A script that trains outside its guard is never imported.
     spec = RunSpec.new(algorithm, env, model, out, trust, settings)
@@ -62,10 +83,36 @@ def resume(
     trust: bool = False,
     **settings: Any,
 ) -> Run:
-    """Go on from a run's newest whole checkpoint. `steps` is a new total.
+    """Continue a run from its latest complete checkpoint.
 
-    Other keywords are settings of the run or of its actors. `algorithm`, `env`, `model` and the scripts
-    in `fixed_agents` are needed only where they cannot be imported by name. `trust` is as in `load`.
+    The run remembers its algorithm, environment, model and scripted agents by name. Pass them again only if
+    they cannot be imported, as with a lambda or a class that was defined in a notebook.
+
+    Args:
+        run: The run folder.
+        steps: The new total number of steps, including those already trained. The default is the run's own
+            total.
+        algorithm: The run's algorithm class.
+        env: The run's environment, in any form that `train` accepts.
+        model: The run's model factory.
+        fixed_agents: The functions of the run's scripted agents, by agent.
+        quiet: Whether to hide the progress display.
+        callback: A function to call after each update, as in `train`. A run does not remember its callback.
+        trust: Whether someone else's run may run the code that it names. See `load`.
+        **settings: Changes to settings such as `minutes`, `eval_every` or `actors`. Hyperparameters cannot
+            change within a run; to change one, start a new run with `init_from`.
+
+    Returns:
+        The finished run, as from `train`.
+
+    Raises:
+        InputError: The folder holds no run, another process is training it, or a setting cannot change.
+        TrainingError: The run failed while it was training.
+
+    Examples:
+        ```python
+        run = pa.resume("runs/cartpole", steps=100_000)
+        ```
     """
     _scripts.running()
     folder, changes = RunFolder(run), settings | ({} if steps is None else {"steps": steps})
@@ -80,9 +127,26 @@ def resume(
 def make_env(
     run: Folder, *, algorithm: type | None = None, env: Any = None, trust: bool = False, **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
-    """Make one environment with a run's wrappers and frames. `kwargs` may hold `render_mode`.
+    """Make one environment whose observations are those that a run's agent expects.
 
-    `trust` is as in `load`.
+    It has the run's `env_kwargs`, wrappers and frame preprocessing.
+
+    Args:
+        run: The run folder.
+        algorithm: The run's algorithm class, if it cannot be imported by name.
+        env: An environment to use in place of the run's, in any form that `train` accepts.
+        trust: Whether someone else's run may run the code that it names. See `load`.
+        **kwargs: Further keyword arguments for the environment, such as `render_mode`.
+
+    Returns:
+        The environment, which the caller has to reset and to close.
+
+    Examples:
+        ```python
+        agent, env = pa.load("runs/cartpole"), pa.make_env("runs/cartpole")
+        obs, info = env.reset(seed=0)
+        obs, reward, terminated, truncated, info = env.step(agent.predict(obs[None])[0])
+        ```
     """
     with streams_preserved():
         environment = StoredRun(run).config(algorithm, trust).find_env(env)

@@ -1,4 +1,4 @@
-"""What a user's callback is told after each update, and its way to the environments."""
+"""The argument of a user's callback, and the calls that a callback makes to the environments."""
 
 from __future__ import annotations
 
@@ -24,31 +24,49 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Update:
-    """What a callback is given after each update."""
+    """The state of the run, which a callback receives after each update.
+
+    Examples:
+        ```python
+        def callback(update):
+            if update.episodes:
+                update.metrics["best_score"] = max(episode.score for episode in update.episodes)
+            return update.steps >= 10_000
+
+
+        pa.train("ppo", "CartPole-v1", callback=callback)
+        ```
+    """
 
     steps: int
+    """The number of environment steps so far."""
     metrics: dict[str, Any]
-    """The counters and this update's metrics. Numbers that a callback adds are logged with them."""
+    """The run's counters and this update's metrics. Numbers that a callback adds here are logged too."""
     episodes: list[Episode]
-    """Those that ended in this update's rollouts, each with `score`, `length` and the metrics in `info`."""
+    """The episodes that ended during this update's rollouts."""
     agent: LearningAgent
+    """The agent that is being trained."""
     call: Callable[..., list[Any]]
-    """`call(name, *args, **kwargs)` calls a method of every training environment, and gives the results."""
+    """`call(name, *args, **kwargs)` calls a method of every training environment, and returns the results.
+
+    Calls are repeated after a resume, so set values (`set_level(3)`) rather than change them
+    (`next_level()`).
+    """
 
 
 Callback = Callable[[Update], Any]
-"""Returning True stops the run."""
+"""A function that is called after each update. It stops the run by returning True."""
 _ARRAY = "$array"
 
 
 class EnvCalls:
-    """Passes a callback's calls to the environments. A resumed run repeats the latest of each kind."""
+    """Passes a callback's calls to the environments, and keeps the latest of each kind for a resume."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._latest: dict[tuple[str, ...], list[Any]] = {}
         self.results: list[Any] = []
-        """Of the last call."""
+        """The environments' results of the last call."""
 
     def __call__(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         try:
@@ -97,7 +115,7 @@ def stored_calls(checkpoint: Checkpoint, trust: Trust, has_callback: bool) -> li
 
 
 def _is_harmless(call: list[Any]) -> bool:
-    """Return whether it reaches only public names, and passes no path or other name of code."""
+    """Return whether a call uses only public names, and passes no path or other name of code."""
     return is_plain(call) and not any(text.startswith("_") for text in texts(call))
 
 
