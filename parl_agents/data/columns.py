@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -34,6 +33,7 @@ _OUTLIER_RATIO = 20
 _DARKEST = 16
 """Images of fractions that all lie below this could be in any unit."""
 _FEW_ACTIONS, _FEW_STATES = 64, 1000
+_SORT = "Name its time in columns, or sort the rows with the oldest first"
 
 
 def chunks(nest: Nest) -> Iterator[slice]:
@@ -62,12 +62,14 @@ def meanings(keys: list[str], name: str) -> dict[str, tuple[str, int]]:
 
 
 class Origin(NamedTuple):
-    """Where the numbers stood in a table."""
+    """Where a dataset's numbers stood in its table."""
 
     names: dict[str, list[str]]
     """The names of each array's columns, by its path."""
     place: Callable[[int], str]
-    """Names the table's row from which a row came."""
+    """Names the table's row from which a step came, for an error message."""
+    is_sorted: bool
+    """Whether a `time` column has put the rows in order."""
 
 
 class Columns(NamedTuple):
@@ -92,7 +94,7 @@ class Columns(NamedTuple):
     last: np.ndarray | None = None
     """True for the last row of each episode's id, in a table that has ids."""
     ends: str | None = None
-    """`terminated` or `truncated`, if the user has said how episodes end where no flag tells."""
+    """`terminated` or `truncated`, if the user has said how the episodes end."""
 
     @property
     def size(self) -> int:
@@ -121,11 +123,14 @@ class Columns(NamedTuple):
                     f"{path} must be an array of numbers, not {part.dtype} of shape {part.shape}"
                 )
             if len(part) != len(parts[first]):
-                raise self.error(f"{path} has {len(part)} rows, and {first} has {len(parts[first])}")
+                raise self.error(
+                    f"{path} has {len(part)} rows, and {first} has {len(parts[first])}. Give every array one "
+                    "row for each step"
+                )
             if part.dtype.kind == "f":
                 self.check(path, part, lambda x: np.abs(x) <= np.finfo(np.float32).max, "a finite float32")
         if not len(parts[first]):
-            raise self.error("it has no rows")
+            raise self.error("it has no rows, and needs one for each step")
 
     def column(self, key: str) -> np.ndarray:
         """Return an array of shape [N] or [N, 1] as [N]."""
@@ -141,13 +146,17 @@ class Columns(NamedTuple):
         return part.astype(bool, copy=False)
 
     def endings(self, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return which steps terminated, and which were truncated. `dones` and `last` may be either."""
+        """Return which steps terminated, and which were truncated.
+
+        Without `terminals` and `dones`, the last row of an id counts as done. A step that is done has
+        terminated, unless `timeouts`, `ends` or the environment's `time_limit` say that it was truncated.
+        """
         terminal, timeout, done = map(self.flags, ("terminals", "timeouts", "dones"))
         last = np.zeros(self.size, bool) if self.last is None else self.last
         if "terminals" in self.arrays:
             return terminal, timeout | ((done | last) & ~terminal)
         if "dones" not in self.arrays:
-            done = last if self.ends or self.last is None else self._seem_terminated()
+            done = last
         if self.ends == "truncated":
             timeout = timeout | done
         elif not self.ends and "timeouts" not in self.arrays:
@@ -156,17 +165,13 @@ class Columns(NamedTuple):
         return done & ~timeout, timeout | (last & ~done)
 
     def check_ends(self, time_limit: int | None) -> None:
-        """Raise if a step may seem to lead into the next episode. Warn if terminations are inferred."""
+        """Raise an error if the dataset does not show where its episodes end, or if they run backwards."""
         flags = self.arrays.keys() & {"terminals", "timeouts", "dones"}
+        if self.origin and flags:
+            self._check_flags_come_last(np.any([self.flags(key) for key in flags], 0))
         if self.last is not None:
-            if not (self.ends or flags - {"timeouts"}) and (count := self.endings(time_limit)[0].sum()):
-                warnings.warn(
-                    f"{self.name} has no column of terminals. By their lengths and last rewards, {count:,} "
-                    f"of its {self.last.sum():,} episodes are taken to have terminated. Name that column in "
-                    "columns, or add 'ends': 'terminated' there if nothing follows an episode's last row, "
-                    "or 'ends': 'truncated' if the process went on.",
-                    stacklevel=6,
-                )
+            if flags <= {"timeouts"} and self.ends != "truncated":
+                self._check_rows_follow()
             return
         if self.origin and not flags and self.ends != "truncated":
             raise self.error(
@@ -182,24 +187,40 @@ class Columns(NamedTuple):
                 f"apart. Add timeouts, which may be all 0 if none was. It has: {', '.join(self.keys)}"
             )
 
-    def _seem_terminated(self) -> np.ndarray:
-        """Return the last rows of ids that are shorter than the longest, unless only the log's end cut one.
+    def _check_flags_come_last(self, flagged: np.ndarray) -> None:
+        """Refuse a table whose end flags are on the first rows of its episodes, as in a newest-first log."""
+        assert self.origin
+        if self.last is not None:
+            first = np.append(True, self.last[:-1])
+            flagged = flagged & ~(first & self.last)  # An episode of one step reads the same both ways.
+            is_backwards = flagged.any() and first[flagged].all()
+        elif self.origin.is_sorted or "next_observations" in self.arrays:
+            return
+        else:  # Read forwards, it would open with its only episode of one step.
+            is_backwards = flagged[0] and not flagged[-1] and not (flagged[1:] & flagged[:-1]).any()
+        if is_backwards:
+            place = self._place(int(flagged.argmax()))
+            raise self.error(
+                f"its end flags stand on the first rows of episodes, as in {place}, and they are expected on "
+                f"the last. It seems to list the newest step first. {_SORT}"
+            )
 
-        If the last rewards are unlike all others, they are outcomes, and every episode has terminated.
-        """
+    def _check_rows_follow(self) -> None:
+        """Refuse ids whose last row is not their last step, if stored next observations show that."""
+        if "next_observations" not in self.arrays:
+            return
         assert self.last is not None
-        if "timeouts" in self.arrays or self.last.all():
-            return self.last
-        if "rewards" in self.arrays:
-            rewards, others = self.column("rewards"), ~self.last
-            low, high = (pick(rewards[others]) for pick in (np.min, np.max))
-            final = rewards[self.last]
-            if (abs(final - (low + high) / 2) > high - low).mean() > (0.5 if low < high else 0):
-                return self.last
-        lengths, ended = _lengths(self.last)[:-1], self.last.copy()
-        ended[self.last] = lengths < lengths.max()
-        ended[-1] &= ended[:-1].any()
-        return ended
+        inner, follows = ~self.last[:-1], np.ones(self.size - 1, bool)
+        obs, following = (nests.named_leaves(self.arrays[key], "") for key in (KEYS[0], KEYS[5]))
+        for path in obs.keys() & following.keys():
+            now, then = (one[path].reshape(self.size, -1) for one in (obs, following))
+            for rows in chunks(now[1:]) if now.shape == then.shape else ():
+                follows[rows] &= (now[1:][rows] == then[rows]).all(1)
+        if 2 * (follows & inner).sum() < inner.sum():
+            raise self.error(
+                "most of its next_observations are not the observations of the next row, so the last step of "
+                f"an episode is unknown. {_SORT}, or name a column of terminals"
+            )
 
     def masks(self, key: str, action_space: Any) -> np.ndarray | None:
         """Return action masks as booleans [N, action values], or None if the dataset lacks them."""
@@ -386,7 +407,7 @@ def _whole_columns(array: np.ndarray) -> np.ndarray:
 
 
 def _table_observation_space(following: dict[str, np.ndarray], path: str, array: np.ndarray) -> Any:
-    """A table's types tell nothing, so a single column of a few whole numbers is discrete by its values."""
+    """Take a single column of a few whole numbers for a Discrete space. A table's types tell nothing."""
     if array.ndim == 1:
         both = np.append(array, following.get(path, array[:0]))
         if _whole_columns(both) and not _is_sparse(both, _FEW_ACTIONS):
@@ -395,12 +416,12 @@ def _table_observation_space(following: dict[str, np.ndarray], path: str, array:
 
 
 def _table_action_space(path: str, array: np.ndarray) -> Any:
-    """Whole numbers are choices, and fractions are quantities. Whatever could be either is refused."""
+    """Take whole numbers for discrete actions, and fractions for continuous ones. Refuse a mixture."""
     if not (whole := _whole_columns(array)).any():
         return _action_space(path, array)
     if whole.all() and not any(_is_sparse(x, _FEW_ACTIONS) for x in array.reshape(len(array), -1).T):
         return _action_space(path, array.astype(np.int32))
     raise InputError(
-        f"The dataset's {path} have a column of whole numbers, which may be choices or quantities. Declare "
+        f"The dataset's {path} have a column of whole numbers, which may be discrete or continuous. Declare "
         "action_space, such as Discrete(3) or Box(0, 100, (2,))."
     )

@@ -26,33 +26,39 @@ _MOST_ROWS, _MOST_TABULAR_ROWS, _MOST_NUMBERS = 40_000, 300_000, 200_000_000
 _WIDEST, _PROJECTED = 128, 64
 """A wider field is projected at random onto so many dimensions."""
 _TIME_BINS = 24
+_SHORT = 10
+"""In episodes of fewer steps, the last one counts for too much to be left out of a fit."""
 _QUERIES, _NEIGHBOURS, _NEAR = 500, 50, 0.25
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What the logs tell about a policy. Returns are discounted, and means over the episodes' starts."""
+    """The result of `estimate`. All returns are discounted, and averaged over the logged episodes' starts."""
 
     value: float
     """The policy's return over `horizon`."""
     interval: tuple[float, float]
-    """It allows for chance in the data, for the error of the fit, and for actions outside the data."""
+    """The interval of `value`. It allows for chance, the error of the fit, and actions outside the data."""
     episode_return: float
     """The policy's return within `episode_length` steps, which is comparable with `logged_return`."""
     episode_interval: tuple[float, float]
+    """The interval of `episode_return`."""
     logged_return: float
     """The return of the policy that made the logs, within `episode_length` steps."""
     outside: float
     """The share of the policy's actions that are unlike all logged actions in similar states."""
     action_distance: float
-    """Their mean distance from the nearest such action, in standard deviations. Another choice counts 1."""
+    """The mean distance to the nearest such action, in standard deviations, or 1 if discrete ones differ."""
     gamma: float
+    """The discount."""
     horizon: int | None
-    """None if the value goes on until an episode terminates, past any time limit."""
+    """The steps that `value` counts, or None if it goes on until an episode terminates."""
     episode_length: int
-    """That of the longest logged episode, or `horizon` if that is less."""
+    """The length of the longest logged episode, or `horizon` if that is less."""
     episodes: int
+    """The number of logged episodes."""
     steps: int
+    """The number of logged steps that could be used."""
 
     def __str__(self) -> str:
         def ranged(value: float, interval: tuple[float, float]) -> str:
@@ -180,7 +186,24 @@ class _Sample:
         """These points have the step's number as the last entry of the observation."""
         kept = (np.arange(taken.shape[1]) != len(seen.is_coded)).astype(np.float32)
         untimed = self.timed._replace(taken=taken * kept, following=following * kept, starts=starts * kept)
-        self.points = self.timed if has_clock else untimed
+        self.points = untimed
+        if has_clock:
+            self._fit_to_clock(self._time < self.longest - 1, random)
+
+    def _fit_to_clock(self, is_inner: np.ndarray, random: np.random.Generator) -> None:
+        """Choose the points for episodes that terminate at one length. `is_inner` is false for that step.
+
+        The step's number as an input spreads the data thin. If the last step pays like any other, the
+        horizon can end the episodes in its place, and the fit does without that step.
+        """
+        untimed, self.points = self.points, self.timed
+        if self.longest < _SHORT or is_inner.all() or not is_inner.any() or Table(self.timed).is_adequate:
+            return
+        errors = np.square(fit(untimed, 0.0, 1, _QUICK_SIZES[:1], random)[-1][1].errors)
+        if errors[~is_inner].mean() <= 2 * errors[is_inner].mean() + 0.1 * untimed.reward[is_inner].var():
+            by_step = ("taken", "reward", "goes_on", "following")
+            self.points = untimed._replace(**{key: getattr(untimed, key)[is_inner] for key in by_step})
+            self._time = self._time[is_inner]
 
     def hides_time(self, errors: np.ndarray) -> bool:
         """Tell whether the TD errors depend on the step's number, as they would not in a Markov process."""

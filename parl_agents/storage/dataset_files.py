@@ -98,7 +98,10 @@ def read(source: Any, roles: Mapping[str, Any] | None = None) -> Columns:
     path = Path(source).expanduser()
     try:
         if roles and (path.is_dir() or path.suffix.lower() in (".npz", ".h5", ".hdf5", ".xlsx", ".xls")):
-            raise InputError(f"columns is for one CSV or Parquet file, or a data frame, and {path} is none.")
+            raise InputError(
+                f"columns is for one CSV or Parquet file, or a data frame, and {path} is none. "
+                "Save it as one of those, or leave columns out if it holds arrays."
+            )
         if path.is_file() and (roles or is_table(path)):
             return table_steps.read(path, str(path), roles or {})
         if path.is_file() and path.name != _MINARI_FILE:

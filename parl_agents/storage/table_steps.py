@@ -101,7 +101,7 @@ def _fields(table: Table, role: str, names: Any) -> Any:
 def _steps(table: Table, found: Mapping[str, Any]) -> Columns:
     """Write each cell straight to its place, so that no array is ever copied."""
     if (size := table.count()) <= 0:
-        raise InputError(f"{table.name}: it has no rows.")
+        raise InputError(f"{table.name}: it has no rows, and needs one for each step.")
     keys: list[list[Field]] = [found[role].fields if role in found else [] for role in ("episode", "time")]
     places, last = _order(table, size, *keys)
     parts = {role: part for role, part in found.items() if role not in ("episode", "time")}
@@ -119,7 +119,11 @@ def _steps(table: Table, found: Mapping[str, Any]) -> Columns:
         path[1:]: [table.header[column] for column in part.columns]
         for path, part in nests.named_leaves(parts, "").items()
     }
-    origin = Origin(names, lambda row: table.place(row if places is None else int((places == row).argmax())))
+
+    def place(row: int) -> str:
+        return table.place(row if places is None else int((places == row).argmax()))
+
+    origin = Origin(names, place, is_sorted="time" in found)
     arrays = nests.map_leaves(lambda part, array: array if part.is_vector else array[:, 0], parts, arrays)
     return Columns(table.name, arrays, tuple(table.header), last=last, origin=origin)
 

@@ -39,7 +39,7 @@ def assert_clean(columns):
     ]
     assert columns.arrays["actions"].tolist() == [0, 1, 0] * 2
     assert columns.arrays["rewards"].tolist() == [0.25, 1.25, 0.25] * 2
-    assert [flags.nonzero()[0].tolist() for flags in columns.endings(None)] == [[], [2, 5]]
+    assert [flags.nonzero()[0].tolist() for flags in columns.endings(None)] == [[2, 5], []]
 
 
 FORMS = {
@@ -104,25 +104,40 @@ def test_a_later_check_names_the_row_of_the_table_before_it_was_sorted():
         columns.fitted("actions", Discrete(2))
 
 
-def test_an_episode_ends_as_flags_or_the_user_say_and_never_terminates_silently(recwarn):
-    def terminals(source, limit=None, **roles):
-        (columns := read(source, **roles)).check_ends(limit)
-        terminal, timeout = columns.endings(limit)
-        assert (terminal | timeout)[columns.last].all()
-        return terminal.nonzero()[0].tolist()
+def terminals(source, limit=None, **roles):
+    (columns := read(source, **roles)).check_ends(limit)
+    terminal, timeout = columns.endings(limit)
+    assert columns.last is None or (terminal | timeout)[columns.last].all()
+    return terminal.nonzero()[0].tolist()
 
+
+def test_the_last_row_of_an_id_terminates_unless_flags_the_user_or_a_time_limit_say_otherwise(recwarn):
     uneven = frame(day=[1, 1, 2, 2, 2, 2])
-    assert terminals(frame()) == terminals(uneven, ends="truncated") == []
-    assert terminals(frame(), ends="terminated") == [2, 5]
+    assert terminals(frame()) == terminals(frame(), limit=3, ends="terminated") == [2, 5]
+    assert terminals(uneven) == [1, 5] and terminals(uneven, limit=4) == [1]
+    assert terminals(frame(), limit=3) == terminals(uneven, ends="truncated") == []
     assert terminals(frame(Terminated=["false"] * 5 + ["TRUE"])) == [5]
+    assert terminals(frame(truncated=[0, 0, 0, 0, 0, 1])) == [2]
     assert terminals(frame(day=[1, 1, 2, 2, 2, 2], done=[0, 1, 0, 0, 0, 1]), limit=4) == [1]
     assert not recwarn
-    with pytest.warns(UserWarning, match="1 of its 2 episodes are taken to have terminated"):
-        assert terminals(uneven) == [1]
-    with pytest.warns(UserWarning, match="2 of its 2"):
-        assert terminals(frame(gain=[0, 0, 1, 0, 0, 0])) == [2, 5]
     with pytest.raises(pa.InputError, match="nothing tells where its episodes end"):
         read(frame(), episode=None).check_ends(None)
+
+
+def test_a_table_that_shows_its_newest_row_first_is_refused_until_time_orders_it():
+    flagged, backwards = frame(done=[0, 0, 1, 0, 0, 1]), [5, 4, 3, 2, 1, 0]
+    for roles in ({}, {"episode": None}):
+        assert terminals(flagged, **roles) == [2, 5]
+        with pytest.raises(pa.InputError, match=r"on the first rows of episodes.*Name its time"):
+            terminals(flagged.take(backwards), **roles)
+    assert terminals(flagged.take(backwards), time="t") == [2, 5]
+    assert terminals(frame(day=[1, 2, 2, 3, 3, 3], done=[1, 0, 0, 0, 0, 0])) == [0]
+    assert terminals(frame(done=[1, 0, 1, 1, 0, 0]), episode=None) == [0, 2, 3]
+
+    linked, roles = frame(later=[1, 2, 3] * 2), {"observations": "t", "next_observations": "later"}
+    assert terminals(linked, **roles) == terminals(linked.take(backwards), time="t", **roles) == [2, 5]
+    with pytest.raises(pa.InputError, match="last step of an episode is unknown"):
+        terminals(linked.take(backwards), **roles)
 
 
 def test_spaces_come_from_the_values_or_the_settings():
@@ -156,6 +171,6 @@ def test_a_run_on_a_table_needs_no_simulator_and_resumes_from_its_config(tmp_pat
 def test_a_table_fills_a_replay_buffer(tmp_path):
     settings = {"dataset": frame(), "columns": ROLES, "steps": 1, "num_envs": 1, "rollout_steps": 1}
     run = pa.train("dqn", "MountainCar-v0", out=tmp_path / "a", quiet=True, hidden_sizes=[8], **settings)
-    assert run.agent.buffer.steps == 4 + 1
+    assert run.agent.buffer.steps == 6 + 1
     with pytest.raises(pa.InputError, match=r"action_space is Discrete\(2\)"):
         pa.train("dqn", "MountainCar-v0", out=tmp_path / "b", action_space=2, **settings)

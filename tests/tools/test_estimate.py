@@ -77,6 +77,24 @@ def test_episodes_that_terminate_by_a_hidden_clock_have_their_finite_value():
     assert pa.estimate(rule, log, gamma=0.99).value == pytest.approx(exact(0.99, 20), rel=0.03)
 
 
+@pytest.mark.parametrize(("ends", "length"), [(False, 20), (True, 500)])
+def test_a_table_with_ids_alone_gives_the_return_of_whole_episodes(ends, length, recwarn):
+    log = chain(1500 if ends else 300, length, ends)
+    is_last = log.pop("terminals") | log.pop("timeouts")
+    table = pyarrow.table(log | {"episode": is_last.cumsum() - is_last})
+    found, random = pa.estimate(rule, table, gamma=1), pa.estimate("random", table, gamma=1)
+    assert found.value == found.episode_return == pytest.approx(exact(1, length, ends), rel=0.05)
+    assert found.logged_return == pytest.approx(log["rewards"].sum() / is_last.sum())
+    assert random.value == pytest.approx(found.logged_return, rel=0.05) and not recwarn
+
+
+def test_images_give_the_value_of_the_states_that_they_show():
+    log, frames = chain(40), np.random.default_rng(0).integers(256, size=(5, 16, 16, 3), dtype=np.uint8)
+    log["observations"] = frames[log["observations"]]
+    found = pa.estimate(lambda obs: CHOICE[(frames == obs).all((1, 2, 3)).argmax()], log, gamma=0.9)
+    assert found.value == pytest.approx(exact(0.9, 200), rel=0.05)
+
+
 def test_the_number_of_the_step_stands_in_for_a_hidden_state():
     # Action 1 pays only in the first half of an episode, where the logs mostly take it.
     early = np.arange(4000) % 10 < 5
@@ -116,14 +134,26 @@ COLUMNS = {"observations": ["x", "noise"], "actions": "u", "rewards": "r", "epis
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gain", "unit"), [(0.2, 1e-4), (1.0, 1e4)])
-def test_a_continuous_task_has_its_analytic_value_in_any_units(gain, unit):
+@pytest.mark.parametrize(("gain", "unit", "ends"), [(0.2, 1e-4, None), (1.0, 1e4, "truncated")])
+def test_a_continuous_task_has_its_analytic_value_in_any_units(gain, unit, ends):
     square, true = 4.0, 0.0
-    for t in range(200):
+    for t in range(200 if ends else 50):
         true, square = true - 0.9**t * square, (0.9 - 0.5 * gain) ** 2 * square + 0.09
-    found = pa.estimate(lambda obs: -gain * obs[0], tank(unit), columns=COLUMNS, gamma=0.9)
+    found = pa.estimate(lambda obs: -gain * obs[0], tank(unit), columns=COLUMNS | {"ends": ends}, gamma=0.9)
     assert found.value / unit == pytest.approx(true, rel=0.1)
     assert found.interval[0] <= true * unit <= found.interval[1] and found.outside < 0.1
+
+
+@pytest.mark.slow
+def test_a_reward_that_only_the_last_row_pays_counts():
+    random = np.random.default_rng(0)
+    log = {"day": np.arange(1200) // 12, "x": random.random(1200), "noise": random.random(1200)}
+    log["u"] = random.random(1200)
+    log["r"] = 10 * log["u"] * (np.arange(1200) % 12 == 11)
+    found = pa.estimate(lambda obs: 0.8, pyarrow.table(log), columns=COLUMNS, gamma=1)
+    assert found.value == pytest.approx(8, rel=0.15) and found.logged_return == pytest.approx(
+        log["r"].sum() / 100
+    )
 
 
 def test_what_cannot_be_estimated_is_refused():
