@@ -1,4 +1,4 @@
-"""The agents that keep `cost_limits`. They scale the costs, and steer the algorithm's multipliers."""
+"""The agents that train under `cost_limits`. They scale the costs, and steer the algorithm's multipliers."""
 
 from __future__ import annotations
 
@@ -69,7 +69,9 @@ class LimitedAgent(ActingAgent):
         self._limits, self._num_envs = {key: _Limit(bound) for key, bound in cost_limits.items()}, num_envs
 
     def learn(self, *batch: Any, **more: Any) -> dict[str, float]:
-        raise InputError("With cost_limits, a flat batch lacks the steps' costs. Use update, with actors.")
+        raise InputError(
+            "learn takes no costs, and cost_limits needs them. Call update with what actors collected."
+        )
 
     def update(self, experience: Experience) -> dict[str, float]:
         earlier = self._limits
@@ -89,7 +91,7 @@ class LimitedAgent(ActingAgent):
         return super().learn_from(experience) | {f"multiplier/{key}": one for key, one in prices.items()}
 
     def correct_multipliers(self, costs: Mapping[str, float]) -> None:
-        """Take note of the greedy policy's costs, which are the ones that have to keep the limits."""
+        """Correct each controller by the greedy policy's cost, since that policy has to keep the limits."""
         if self.alg.actor_learns:
             self._limits = {
                 key: one._replace(controller=one.controller.corrected(costs[key], one.bound, one.sizes))

@@ -7,7 +7,7 @@ import itertools
 import math
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,20 +52,38 @@ def of_batch(info: Mapping[str, Any], keys: Collection[str], counted: np.ndarray
 
 
 def check_reported(environment: Any, seed: int) -> None:
-    """Refuse a key of `cost_limits` that no step of random play reports. It ends once all have come."""
-    keys, seen = environment.settings.cost_limits, set[str]()
-    missing, steps = list(keys), 0
-    with contextlib.closing(environment.make()) as env:
+    """Refuse a key of `cost_limits` that random play never sees, in training or with `eval_env_kwargs`."""
+    held_out = environment.settings.eval_env_kwargs
+    for kwargs in [{}, held_out] if held_out else [{}]:
+        missing, seen, steps = search(environment, environment.settings.cost_limits, seed, **kwargs)
+        if missing:
+            raise InputError(
+                f"cost_limits names {missing[0]!r}, which the environment's info never had in {steps:,} "
+                f"steps of random play{' with eval_env_kwargs' * bool(kwargs)}. It had: "
+                f"{', '.join(seen) or 'nothing'}. Correct the key. If that cost is only rare, let the "
+                "environment report 0 at the steps without it."
+            )
+
+
+class Search(NamedTuple):
+    """What random play found in an environment's `info`."""
+
+    missing: list[str]
+    """The keys that were looked for, and never came."""
+    seen: list[str]
+    steps: int
+
+
+def search(environment: Any, keys: Collection[str], seed: int, /, **env_kwargs: Any) -> Search:
+    """Play at random until `info` has had each of the `keys`, or until the trial is over."""
+    missing, seen, steps = list(keys), set[str](), 0
+    with contextlib.closing(environment.make(**env_kwargs)) as env:
         for info in _random_play(env, environment.asks_masks, seed):
             found = reported(info, missing)
             if not (missing := [key for key in missing if key not in found]):
-                return
+                break
             seen, steps = seen | set(_paths(info)), steps + 1
-    raise InputError(
-        f"cost_limits names {missing[0]!r}, which the environment's info never had in {steps:,} steps of "
-        f"random play. It had: {', '.join(sorted(seen)) or 'nothing'}. Correct the key. If that cost is "
-        "only rare, let the environment report 0 at the steps without it."
-    )
+    return Search(missing, sorted(seen), steps)
 
 
 def _random_play(env: Any, asks_masks: bool, seed: int) -> Iterator[Mapping[str, Any]]:
@@ -105,7 +123,11 @@ def _number(key: str, value: Any) -> float:
 
 def _no_number(key: str, value: Any) -> InputError:
     inner = next(iter(value), None) if isinstance(value, Mapping) else None
-    cure = "Report each step's cost as one." if inner is None else f"Name a part, such as {key}/{inner}."
+    cure = (
+        "Report each step's cost as one number."
+        if inner is None
+        else f"Name a nested key, such as {key}/{inner}."
+    )
     return InputError(
         f"cost_limits names {key!r}, which is not one finite number in the environment's info: "
         f"{reprlib.repr(value)}. {cure}"

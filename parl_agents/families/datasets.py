@@ -33,7 +33,9 @@ def fitted(
 ) -> Dataset:
     """Check the data against the environment and a resumed run's `checkpoint`, and return them."""
     if environment.agents:
-        raise InputError("A dataset holds the steps of one agent, and this environment has several.")
+        raise InputError(
+            "A dataset holds the steps of one agent, and this environment has several. Leave one of them out."
+        )
     if checkpoint and not checkpoint.state.get("dataset"):
         raise InputError("This run began without a dataset. Begin a new one on it, with init_from.")
     own = environment.source_space, environment.action_space

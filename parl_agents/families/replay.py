@@ -107,7 +107,9 @@ class ReplayFamily(ConstrainedFamily):
         if source is None:
             return None
         if config.learner.hindsight or getattr(config.network, "memory", "none") != "none":
-            raise InputError("A dataset cannot fill the buffer of a run with hindsight or a memory.")
+            raise InputError(
+                "A dataset cannot fill the buffer of a run with hindsight or a memory. Leave one of them out."
+            )
         columns = datasets.read(source, needs_rewards=True)
         dataset = datasets.fitted(columns, config, environment, checkpoint, needs_next_masks=True)
         capacity = config.learner.buffer_size

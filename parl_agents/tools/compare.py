@@ -1,4 +1,4 @@
-"""`compare`: several policies on the same episodes, and the differences between them."""
+"""Plays several policies on the same episodes, and measures the differences between them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from parl_agents.tools.eval import json_fields, keywords
 from parl_agents.tools.figures import printable
 from parl_agents.tools.report_figures import draw_policies
 from parl_agents.tools.tables import Table
-from parl_agents.training.evaluation import Evaluation, Evaluator
+from parl_agents.training.evaluation import Evaluation, Evaluator, StandIn
 from parl_agents.training.pairing import Trace
 from parl_agents.training.trained import LOAD_KEYWORDS, is_rule, open_evaluator, resolve_policy
 
@@ -49,6 +49,7 @@ class PolicyComparison:
     """The result of `compare`. It prints as a table, and `result[name]` is one policy's `Evaluation`."""
 
     evaluations: dict[str, Evaluation]
+    """The evaluation of each policy, by its name."""
     is_paired: bool
     """Whether episode i was the same for all. Otherwise the intervals are those of independent samples."""
 
@@ -67,7 +68,7 @@ class PolicyComparison:
         return _mean(self._values(name, metric))
 
     def difference(self, name: str, other: str, metric: str = "return") -> Estimate:
-        """Return the mean of `name` less that of `other`, with its 95% interval."""
+        """Return the mean of `name` minus that of `other`, with its 95% interval, in the form of `mean`."""
         ours, theirs = self._values(name, metric), self._values(other, metric)
         return _mean(ours - theirs) if self.is_paired else _mean(ours, theirs)
 
@@ -116,7 +117,7 @@ class PolicyComparison:
 
 
 def _mean(*samples: np.ndarray) -> Estimate:
-    """Leave out the episodes that lack the metric."""
+    """Return the mean, or the difference of two means, over the episodes that have the metric."""
     known = [one[~np.isnan(one)] for one in samples]
     return aggregates.mean(*known) if all(map(len, known)) else Estimate(math.nan, math.nan, math.nan)
 
@@ -142,9 +143,23 @@ def compare(
 ) -> PolicyComparison:
     """Play each policy on the same seeded episodes, and return their means and the paired differences.
 
-    `policies` maps names to anything that `evaluate` takes. `env` is by default that of the runs, and each
-    run keeps its own wrappers and frames. Other keywords are as in `evaluate`. Those that only a run can
-    obey, such as `best` or `stochastic`, apply to each run.
+    Args:
+        policies: Two or more policies by name. Each is anything that `evaluate` takes.
+        env: The environment, by default that of the runs. Each run keeps its own wrappers and frame settings.
+        episodes: The number of episodes that each policy plays.
+        seed: The seed from which each episode's own is derived.
+        stochastic: Let the runs and agents sample their actions. By default they are greedy.
+        **settings: Other keywords of `evaluate`. Those that only a run can obey, such as `best`, apply to
+            each run.
+
+    Returns:
+        The evaluations, and their means and differences with 95% confidence intervals.
+
+    Example:
+        ```py
+        result = pa.compare({"ours": "runs/cartpole", "random": "random"}, episodes=50)
+        print(result.difference("ours", "random"))
+        ```
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     if not (isinstance(policies, Mapping) and len({*map(str, policies)}) == len(policies) > 1):
@@ -222,7 +237,8 @@ def _opened(
 
     runs = {name: open_one(name) for name in given if name not in rules}
     task = _task_of(runs, env) if runs else {"stochastic": stochastic}
-    opened = {name: runs.get(name) or open_one(name, **task) for name in given}
+    guided = {name: _random_beside(runs, seed) for name in rules if not callable(given[name])}
+    opened = {name: runs.get(name) or guided.get(name) or open_one(name, **task) for name in given}
     _check_same_returns(opened)
     environments = [one.environment for one in opened.values()]
     metrics = {  # All report what any of them does.
@@ -234,6 +250,20 @@ def _opened(
     if environments[0].is_turn_based and settings.get("opponent") is None:  # Each run has its own default.
         return _opened(stack, given, env, seed, stochastic, settings | loading | {"opponent": RANDOM})
     return opened
+
+
+def _random_beside(runs: Mapping[str, Evaluator], seed: int) -> Evaluator | None:
+    """Return random play in the environment of a run that knows which actions are valid, if there is one.
+
+    The run's wrappers may add the action mask, and only its `pointer` tells that an action picks an entity.
+    """
+    for run in runs.values():
+        environment, policies = run.environment, run.agent.policies.values()
+        pointer = next((one.sets.pointed.removeprefix("obs/") for one in policies if one.sets.pointed), None)
+        has_masks = environment.masked_agents or any(one.mask_in_obs for one in policies)
+        if (pointer or has_masks) and not environment.is_turn_based:
+            return Evaluator(StandIn.random(environment, seed, pointer), environment, 1)
+    return None
 
 
 def _task_of(runs: Mapping[str, Evaluator], env: Any) -> dict[str, Any]:

@@ -55,17 +55,35 @@ def estimate(
 ) -> Estimate:
     """Estimate a policy's discounted return from a dataset, by fitted Q evaluation.
 
-    `policy` is a run or its agent, a function from an observation to an action or its `module:name`, or
-    `random`. A run acts greedily unless `stochastic`, and has its own `dataset`, `columns`, spaces and
-    `gamma`, which is otherwise 0.99. The value goes on past time limits, unless `horizon` bounds its steps.
-    `trust` and other keywords, such as `best`, are those of `load`.
+    Args:
+        policy: A run or its folder, an agent, `"random"`, or a function from one observation to one action,
+            or its `module:name`. It acts for one agent, and has no recurrent state.
+        dataset: The logs, with rewards and in the order in which they happened. By default, the run's own.
+        columns: For a table, which columns hold what. By default, the run's own.
+        gamma: The discount, which may be 1. By default it is the run's, or else 0.99.
+        horizon: Count only this many steps. Otherwise the value goes on past time limits.
+        observation_space: For a function or `"random"`, the space if the data do not show it.
+        action_space: The same for the actions.
+        stochastic: Let a run sample its actions. By default it is greedy.
+        seed: The seed of the sample of steps, of the fit and of the policy.
+        trust: As in `load`.
+        **loading: Other keywords of `load`, such as `best`.
+
+    Returns:
+        The value with its interval, the logged policy's return, and how well the data cover the policy.
+
+    Example:
+        ```py
+        found = pa.estimate("runs/plant", gamma=1, horizon=24)
+        print(found.value, found.interval, found.logged_return)
+        ```
     """
     policy = trained.resolve_policy(policy)
     is_stored = isinstance(policy, (str, os.PathLike)) and not trained.is_rule(policy)
     if odd := sorted(loading.keys() - {*trained.LOAD_KEYWORDS}):
         raise unknown("keyword of estimate:", odd[0], trained.LOAD_KEYWORDS)
     if not is_stored and (odd := [key for key, value in loading.items() if value]):
-        raise InputError(f"{odd[0]} is for a run's folder, and this policy is none.")
+        raise InputError(f"{odd[0]} is for a run's folder, and this policy is not one. Leave it out.")
     config = StoredRun(policy).config(loading.get("algorithm"), trust) if is_stored else None
     config = config or (None if trained.is_rule(policy) else getattr(policy, "config", None))
     if gamma is None:
@@ -144,7 +162,10 @@ def _rule(rule: Any, logs: Columns, stochastic: bool, seed: int) -> tuple[Policy
     if stochastic and callable(rule):
         raise InputError("stochastic is for a run's policy. A function has to add its own noise.")
     if hasattr(rule, "reset"):
-        raise InputError("This function has reset(), and so a state. estimate needs one without a memory.")
+        raise InputError(
+            "This function has reset(), so it keeps a state, and estimate needs a policy that depends on the "
+            "observation alone. Play this one with evaluate."
+        )
     observed, acted = logs.own_spaces()
     if callable(rule) and isinstance(acted, Box) and logs.declared[1] is None and not logs.spaces:
         acted = Box(-np.inf, np.inf, acted.shape)  # The logged range is no bound on another policy.
@@ -167,9 +188,11 @@ def _agent(agent: Any, logs: Columns, stochastic: bool) -> tuple[Policy, Any, An
             f"estimate takes a run, an agent, a function or 'random', not a {type(agent).__name__}."
         )
     if list(agent.policy_of) != [SOLO]:
-        raise InputError("A dataset holds the steps of one agent, and this run has several.")
+        raise InputError(
+            "A dataset holds the steps of one agent, and this run has several. Play it with evaluate."
+        )
     if agent.has_memory:
-        raise InputError("Fitted Q evaluation needs a policy without a memory. Play this one with evaluate.")
+        raise InputError("This policy has a memory, and estimate needs one without. Play it with evaluate.")
     both = agent.observation_space, agent.action_space
     for key, declared, own in zip(dataset_files.DESCRIPTION[1:], logs.declared, both, strict=True):
         if declared is not None and spaces.layout(declared) != spaces.layout(own):

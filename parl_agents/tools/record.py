@@ -39,11 +39,27 @@ def record(
     trust: bool = False,
     **settings: Any,
 ) -> Path:
-    """Play `steps` steps, write them into the folder `out`, and return its absolute path.
+    """Play with a policy, and write its steps as a Minari dataset.
 
-    `policy` is a run's folder or agent, a function from an observation to an action or its `module:name`,
-    or `random`. A run acts greedily unless `stochastic`, and in its own environment unless there is an
-    `env`. `trust` and other keywords are as in `evaluate`. The last episode is cut off at `steps`.
+    Args:
+        policy: A run or its folder, an agent, `"random"`, or a function from one observation to one action,
+            or its `module:name`.
+        env: The environment, by default the run's.
+        steps: The number of steps, such as `20_000` or `"20k"`. The last episode is truncated there.
+        out: The dataset's folder, which must be new or empty.
+        seed: The seed of the environment and of the policy.
+        stochastic: Let a run sample its actions. By default it is greedy.
+        trust: As in `load`.
+        **settings: Other keywords of `evaluate`.
+
+    Returns:
+        The absolute path of `out`, which `train` and `estimate` take as `dataset`.
+
+    Example:
+        ```py
+        data = pa.record("random", "Pendulum-v1", steps=20_000, out="swings")
+        run = pa.train("iql", "Pendulum-v1", dataset=data)
+        ```
     """
     s, folder = RecordSettings.parse({"steps": steps, "seed": seed}), Path(out).expanduser().absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -56,7 +72,10 @@ def record(
     with streams_preserved(), player as evaluator:
         agent, environment, greedy = evaluator.agent, evaluator.environment, evaluator.is_greedy(stochastic)
         if environment.agents:
-            raise InputError("A dataset holds the steps of one agent, and this environment has several.")
+            raise InputError(
+                "A dataset holds the steps of one agent, and this environment has several. "
+                "Record one in which only one agent acts."
+            )
         seed_everything(s.seed)
         with (
             contextlib.closing(environment.make()) as made,

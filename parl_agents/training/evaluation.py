@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -22,9 +22,11 @@ from parl_agents._runtime import cores, seed_everything, streams_preserved
 from parl_agents.actors.runner import open_runner
 from parl_agents.config.policy_mapping import with_mask
 from parl_agents.data.rollout import ActionOutput, Episode
+from parl_agents.envs import costs
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import SOLO, SUCCESS, EnvStep, Observed
 from parl_agents.errors import InputError, TrainingError
+from parl_agents.preprocessors import actions, sets
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -110,16 +112,20 @@ class StandIn:
         self.begin_episode = begin_episode
 
     @staticmethod
-    def random(environment: Environment, seed: int) -> StandIn:
-        """Return a player that draws uniformly among the actions that the mask allows."""
+    def random(environment: Environment, seed: int, pointer: str | None = None) -> StandIn:
+        """Return a player that draws uniformly among the actions that the mask allows.
+
+        With `pointer`, the action picks an entity of that set, and absent entities are never drawn.
+        """
         from parl_agents.agents.fixed import Random  # It loads Paddle.
 
         seeds = itertools.count(seed, 1 << 64)  # One for each agent.
 
         def make(name: str, space: Any) -> Fixed:
-            own_seed = next(seeds)
+            own_seed, observed = next(seeds), environment.observation_space
             (own := copy.deepcopy(space)).seed(own_seed)
-            return Random(own, _itself, own_seed)
+            observed = observed[name] if environment.agents else observed
+            return Random(own, _as_entity_mask(observed, space, pointer) if pointer else _itself, own_seed)
 
         return StandIn(environment, make)
 
@@ -141,27 +147,42 @@ def _itself(obs: Nest) -> Nest:
     return obs
 
 
+def _as_entity_mask(observation_space: Any, action_space: Any, pointer: str) -> Callable[[Nest], Nest]:
+    """Return a function that reduces observations to an action mask which also forbids absent entities."""
+    masks = sets.find_sets(observation_space)
+    entities = sets.EntitySets(observation_space, action_space, masks, sets.pointed_set(masks, pointer))
+    if not isinstance(action_space, Discrete) or entities.other_actions < 0:
+        raise InputError(
+            f"pointer={pointer} needs a Discrete action with a value for each entity, not {action_space}. "
+            "Leave it out."
+        )
+    return lambda obs: {
+        spaces.MASK_KEY: entities.among_present(obs, actions.allowed(action_space, obs, None))
+    }
+
+
 @dataclass(frozen=True)
 class Evaluation:
-    """The raw returns and the lengths of whole episodes. On Atari, those are whole games."""
+    """The result of `evaluate`: returns and metrics of whole episodes. On Atari, those are whole games."""
 
     returns: list[float]
-    """With several agents, each is the mean over those that learned."""
+    """The sum of each episode's raw rewards. With several agents, it is the mean over those that learned."""
     lengths: list[int]
+    """The number of steps in each episode."""
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
     """With several agents, this maps each to its returns in the episodes that it took part in."""
     info: dict[str, list[float]] = field(default_factory=dict)
-    """Maps `is_success` and each key of `log_info` to its last value in each episode, or to NaN."""
+    """This maps `is_success` and each key of `log_info` to its last value in each episode, or to NaN."""
     outcomes: list[int] = field(default_factory=list)
     """A turn-based game gives 1 for a win, 0 for a draw and -1 for a loss of the agent's side."""
     tasks: dict[str, Evaluation] = field(default_factory=dict)
-    """With several tasks, this has the result of each. The lists above hold one task after another."""
+    """With several tasks, this has the result of each. The other lists hold one task after another."""
     costs: dict[str, list[float]] = field(default_factory=dict)
-    """Maps each key of `cost_limits` to its sum in each episode."""
+    """This maps each key of `cost_limits` that the environment reports to its sum in each episode."""
 
     @property
     def score(self) -> float | dict[str, float]:
-        """What the best checkpoint goes by: `mean_return`, or with several tasks that of each."""
+        """The score that chooses the best checkpoint: `mean_return`, or with several tasks that of each."""
         return {name: one.mean_return for name, one in self.tasks.items()} or self.mean_return
 
     def by_episode(self) -> dict[str, Sequence[float]]:
@@ -250,7 +271,21 @@ class Evaluator:
             for name, task in self.environment.tasks.items()
         }
         played = list(itertools.chain(*by_task.values())) or self._play(episodes, seed, greedy, stream)
-        return replace(self._summed(played), tasks={name: self._summed(own) for name, own in by_task.items()})
+        result = replace(
+            self._summed(played), tasks={name: self._summed(own) for name, own in by_task.items()}
+        )
+        return self._without_unreported(result, seed) if stream == Stream.EVALUATION else result
+
+    def _without_unreported(self, result: Evaluation, seed: int) -> Evaluation:
+        """Leave out each cost that is 0 only because the environment does not report it.
+
+        An environment may report a cost only when there is one, so random play has to tell the two apart.
+        """
+        if not (zero := [key for key, sums in result.costs.items() if not any(sums)]):
+            return result
+        with streams_preserved():
+            missing = costs.search(self.environment, zero, seed).missing
+        return replace(result, costs={key: sums for key, sums in result.costs.items() if key not in missing})
 
     def _play(self, episodes: int, seed: int, greedy: bool, stream: Stream) -> list[Episode]:
         options: Any = {"greedy": self.is_greedy(stochastic=not greedy), "opponents": self.opponents}

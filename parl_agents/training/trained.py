@@ -41,13 +41,14 @@ LOAD_KEYWORDS = ("best", "device", "algorithm", "model", "fixed_agents")
 
 @dataclass(frozen=True)
 class Run:
-    """A run that has ended."""
+    """A run that has ended, as `train` and `resume` return it."""
 
     dir: Path
-    """Its folder, as an absolute path."""
+    """The run's folder, as an absolute path."""
     agent: LearningAgent
+    """The trained agent."""
     summary: dict[str, Any]
-    """The content of `summary.json`."""
+    """The content of `summary.json`, such as `steps`, `mean_return` and `status`."""
 
 
 def load(
@@ -60,13 +61,29 @@ def load(
     fixed_agents: Scripts = None,
     trust: bool = False,
 ) -> LearningAgent:
-    """Return the agent of a run's latest checkpoint, or of its `best`. No environment is made.
+    """Load the agent of a stored run. No environment is made.
 
-    `device`, by default the run's, becomes Paddle's current one. The roles in `fixed_agents` take the
-    place of those that the agents had, whether they learned or not.
+    Args:
+        run: The run's folder, or a checkpoint within it.
+        best: Load the best checkpoint in place of the latest.
+        device: The device, by default the run's. It becomes Paddle's current one.
+        algorithm: The algorithm's class, if the run cannot import it by name.
+        model: The model's class or function, if the run cannot import it by name.
+        fixed_agents: Roles that replace those which the named agents had, whether they learned or not.
+        trust: Allow code that someone else's run names, such as its model. A run that you made on this
+            machine does not need this, nor does code that you pass again.
 
-    Code that a run names, such as its model, runs only if you made the run on this machine, pass that code
-    again, or set `trust`. Otherwise an `InputError` shows what would run.
+    Returns:
+        The agent, in evaluation mode.
+
+    Raises:
+        InputError: The folder holds no run, or it names untrusted code, which the message shows.
+
+    Example:
+        ```py
+        agent = pa.load("runs/cartpole", best=True)
+        actions = agent.predict(observations)
+        ```
     """
     stored = StoredRun(run)
     config, checkpoint = stored.policy(best, algorithm, trust)
@@ -82,7 +99,8 @@ def load(
         if device or config.run.device == "auto":
             raise
         warnings.warn(
-            f"{stored.folder.path} has device={config.run.device}, which is not here. It loads without.",
+            f"{stored.folder.path} has device={config.run.device}, which is not here, so it loads on "
+            "Paddle's current device.",
             stacklevel=2,
         )
     with streams_preserved():  # New layers draw their first weights.
@@ -109,17 +127,39 @@ def evaluate(
     trust: bool = False,
     **settings: Any,
 ) -> Evaluation:
-    """Play whole episodes with a run's agent, or with one in memory: greedily, unless `stochastic`.
+    """Play whole episodes with a policy, and return their returns and metrics.
 
-    With `env`, `run` may also be `"random"`, or a function from one observation to one action, or its
-    `module:name`. The function gets the mask if it has a parameter `action_mask`. It plays one episode
-    after another, and its method `reset`, if it has one, is called before each.
-
-    What `env` has set and what `env_kwargs` holds win over the run's own `eval_env_kwargs` and `env_kwargs`.
-    Other keywords are settings of the environment, such as `log_info`. In a turn-based game the agent takes
-    each side in turn against `opponent`: `random`, `self`, a script, an agent, or a run's folder.
     The global random streams and Paddle's current device stay as they were, so a callback may call this.
-    `trust` is as in `load`, and also holds for an opponent's run.
+
+    Args:
+        run: A run or its folder, an agent, `"random"`, or a function from one observation to one action, or
+            its `module:name`. A function gets the mask if it has a parameter `action_mask`. It plays one
+            episode after another, and its method `reset`, if it has one, is called before each.
+        episodes: The number of episodes, for each task.
+        seed: The seed from which each episode's own is derived.
+        best: As in `load`.
+        stochastic: Sample the actions. By default the policy is greedy.
+        device: As in `load`.
+        algorithm: As in `load`.
+        env: The environment, by default the run's. A function and `"random"` need one.
+        env_kwargs: Keywords for the environment. These, and what `env` has set, win over the run's own
+            `env_kwargs` and `eval_env_kwargs`.
+        model: As in `load`.
+        fixed_agents: As in `load`.
+        opponent: In a turn-based game, the policy takes each side in turn against this: `"random"`,
+            `"self"`, a function, an agent, or a run's folder.
+        trust: As in `load`. It also holds for an opponent's run.
+        **settings: Settings of the environment, such as `log_info` or `wrappers`. With `"random"`,
+            `pointer=KEY` restricts the actions to the present entities of that set.
+
+    Returns:
+        The return, the length and the metrics of each episode.
+
+    Example:
+        ```py
+        result = pa.evaluate("runs/cartpole", episodes=20)
+        print(result.mean_return, result.std_return)
+        ```
     """
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     env = lent(env, env_seeds(s.seed, Stream.EVALUATION, s.episodes))
@@ -159,12 +199,13 @@ def open_evaluator(
     Within the block, the agent's device is Paddle's current one.
     """
     loading = {name: value for name in LOAD_KEYWORDS if (value := settings.pop(name, None))}
+    pointer = settings.pop("pointer", None) if is_rule(run := resolve_policy(run)) else None
     if odd := sorted(settings.keys() - EnvSettings.model_fields.keys()):
         raise unknown("setting of an evaluation:", odd[0], ["env", "opponent", *EnvSettings.model_fields])
-    if is_rule(run := resolve_policy(run)):
+    if is_rule(run):
         if loading:
             raise InputError(
-                f"{', '.join(loading)}: that is for a run's folder, not for a function or random."
+                f"{', '.join(loading)}: that is for a run's folder, not a function or random. Leave it out."
             )
         if stochastic and callable(run):
             raise InputError("stochastic is for a run's policy. A function has to add its own noise.")
@@ -174,7 +215,7 @@ def open_evaluator(
         _check_keywords(environment, opponent, settings, seed)
         environment.action_space.seed(seed)  # A function may sample from it.
         others = _opponents_of_rule(environment, opponent, seed, trust)
-        yield Evaluator(_stand_in(environment, run, seed), environment, 1, others)
+        yield Evaluator(_stand_in(environment, run, seed, pointer), environment, 1, others)
         return
     stored = StoredRun(run) if isinstance(run, (str, os.PathLike)) else None
     config = stored.config(loading.get("algorithm"), trust) if stored else _config_of(run, loading, trust)
@@ -205,14 +246,16 @@ def open_evaluator(
         yield Evaluator(agent, environment, config.actors.envs_per_process if config else 1, others)
 
 
-def _stand_in(environment: Environment, rule: Any, seed: int) -> StandIn:
-    return StandIn.of_function(environment, rule) if callable(rule) else StandIn.random(environment, seed)
+def _stand_in(environment: Environment, rule: Any, seed: int, pointer: str | None = None) -> StandIn:
+    if callable(rule):
+        return StandIn.of_function(environment, rule)
+    return StandIn.random(environment, seed, pointer)
 
 
 def _check_keywords(environment: Environment, opponent: Any, settings: Mapping[str, Any], seed: int) -> None:
     if opponent is not None and not environment.is_turn_based:
         raise InputError("opponent is for turn-based games. Among agents that act at once, use fixed_agents.")
-    if settings.get("cost_limits"):  # A misspelt key would cost nothing.
+    if settings.get("cost_limits"):  # A key that the caller asks for is refused, not left out.
         with streams_preserved():
             costs.check_reported(environment, seed)
 
@@ -247,7 +290,9 @@ def _config_of(agent: Any, loading: Mapping[str, Any], trust: bool) -> Config | 
             f"'random', not a {type(agent).__name__}."
         )
     if loading:
-        raise InputError(f"{', '.join(loading)}: that is for a run's folder, and this agent is in memory.")
+        raise InputError(
+            f"{', '.join(loading)}: that is for a run's folder, and this agent is in memory. Pass the folder."
+        )
     if not agent.config:
         return None
     # An agent from `load` keeps the doubts about its run's environment.

@@ -173,6 +173,7 @@ class Mine(PPO):
         ("ppo", Throttle, {"cost_limits": {"parts": 1}}, "such as parts/wear"),
         ("ppo", functools.partial(Throttle, report={"fuel": "3"}), {}, "not one finite number"),
         ("ppo", functools.partial(Throttle, report={"fuel": np.nan}), {}, "not one finite number"),
+        ("ppo", Throttle, {"eval_env_kwargs": {"report": {"oil": 1}}}, "with eval_env_kwargs. It had: oil"),
         ("ppo", Throttle, {"cost_limits": 25}, "a limit for each key"),
         ("td3", Throttle, {}, "These would work: ppo, sac"),
         (Mine, Throttle, {}, "derives from .*LagrangianPPO"),

@@ -155,6 +155,59 @@ def test_a_run_keeps_its_wrappers_and_a_rule_meets_its_task(train):
         pa.compare({"a": clipped, "rule": idle})
 
 
+class Metered(gymnasium.Wrapper):
+    """Reports a toll, but only in the steps that have one."""
+
+    def step(self, action):
+        *step, info = self.env.step(action)
+        return *step, info | ({"toll": 3.0} if action else {})
+
+
+@pytest.mark.slow
+def test_a_cost_that_the_environment_never_reports_is_left_out(train, monkeypatch, tmp_path):
+    monkeypatch.setattr("parl_agents.envs.costs._TRIAL_STEPS", 50)
+    wrappers = [f"{__name__}:Metered"]
+    run = train("ppo", Market, wrappers=wrappers, cost_limits={"toll": 1}, eval_every=None, **TINY)
+    assert list(pa.evaluate(run, 2).costs) == ["toll"] and pa.evaluate(run, 2, wrappers=[]).costs == {}
+    result = pa.compare({"ours": run, "busy": busy}, episodes=2)
+    assert math.isnan(result.mean("busy", "cost/toll").value) and "none" in str(result)
+    result.plot(tmp_path / "a.svg")
+    result = pa.compare({"ours": run, **RULES}, episodes=2, wrappers=wrappers)
+    assert result["busy"].costs == {"toll": [12, 12]} and result["idle"].costs == {"toll": [0, 0]}
+    assert result.is_paired
+
+
+class Shelves(gymnasium.Env):
+    """Pays the number of the shelf that is picked. The shelves 1 and 3 are there, and the action 4 waits."""
+
+    observation_space = spaces.Dict(shelves=spaces.Box(0, 1, (4, 2)), shelves_mask=spaces.MultiBinary(4))
+    action_space = spaces.Discrete(5)
+    obs: ClassVar[dict] = {"shelves": np.zeros((4, 2), np.float32), "shelves_mask": np.int8([0, 1, 0, 1])}
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action), True, False, {}
+
+
+class NoWaiting(gymnasium.Wrapper):
+    def action_masks(self):
+        return np.arange(5) < 4
+
+
+@pytest.mark.slow
+def test_random_play_draws_among_the_actions_that_are_known_to_be_valid(train):
+    assert set(pa.evaluate("random", 40, env=Shelves).returns) == {0, 1, 2, 3, 4}
+    assert set(pa.evaluate("random", 40, env=Shelves, pointer="shelves").returns) == {1, 3, 4}
+    pointer, masked = {"encoder": "attention", "pointer": "shelves"}, {"wrappers": [f"{__name__}:NoWaiting"]}
+    for settings, valid in [(pointer, {1, 3, 4}), (masked, {0, 1, 2, 3}), (pointer | masked, {1, 3})]:
+        result = pa.compare(
+            {"random": "random", "ours": train("a2c", Shelves, **settings, **TINY)}, episodes=40
+        )
+        assert set(result["random"].returns) == valid
+
+
 @pytest.mark.slow
 def test_someone_elses_run_needs_trust(train, monkeypatch, tmp_path):
     policies = {"theirs": train("a2c", Market, **TINY).dir, "rule": idle}
