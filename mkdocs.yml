@@ -1,7 +1,7 @@
 site_name: parl-agents
 site_description: Deep reinforcement learning on PaddlePaddle, fast on a CPU
 site_dir: build/site
-use_directory_urls: false  # The pages can then be opened from disk, too.
+use_directory_urls: false  # The pages can then be opened from disk, though the search needs a server.
 exclude_docs: "*.py"
 
 # `make docs` is strict, so each of these warnings fails it.
@@ -33,7 +33,8 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # The same anchors as GitHub's.
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:=\[\]()"/]+|\.(?!\d)'  # So that `train` finds `pa.train(`.
   - mkdocstrings:
       handlers:
         python:
@@ -57,7 +58,7 @@ plugins:
 
 nav:
   - Home:
-      - Overview: index.md
+      - index.md
       - install.md
   - Tutorials:
       - tutorials/atari.md

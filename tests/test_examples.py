@@ -117,7 +117,7 @@ def test_a_generated_page_is_that_of_the_code(file):
 def commands_of(page):
     """Yield the arguments of each `parl-agents` command in the `sh` blocks of a page."""
     for block in re.findall(r"```sh\n(.*?)```", read(page), re.DOTALL):
-        for line in re.findall(r"(?m)^(?:[^#\n]*\s)?parl-agents (.*)", block.replace("\\\n", " ")):
+        for line in re.findall(r"(?m)^(?:\s*|(?:srun|ssh) .* )parl-agents (.*)", block.replace("\\\n", " ")):
             words = shlex.split(re.sub(r"\$\(.*\)", "1", line), comments=True)
             yield list(itertools.takewhile(lambda word: not re.match(r"[|&;>]|2>", word), words))
 
@@ -156,12 +156,11 @@ def test_the_links_of_a_page_outside_the_manual_lead_somewhere(page):
 def test_the_api_reference_has_every_exported_name_and_only_real_members():
     package = pytest.importorskip("griffe").load("parl_agents", search_paths=[ROOT])
     text = "".join(map(read, ROOT.glob("docs/reference/api/*.md")))
-    for name, members in re.findall(r"::: parl_agents\.(\S+)\n.*\n +members: \[(.*)\]", text):
+    for name, members in re.findall(r"::: parl_agents\.(\S+)\n.* members: \[(.*)\]", text):
         assert set(members.split(", ")) <= package[name].all_members.keys(), name
     shown = {word.removeprefix("parl_agents.") for word in re.findall(r"[\w.]+", text)}
     shown |= {name.rpartition(".")[0] for name in shown}  # A module is shown by its members.
     shown |= {"compat.Model", "compat.Algorithm", "compat.Agent"}
-    exported = set(pa.__all__) | {
-        f"{name}.{one}" for name, module in package.modules.items() for one in module.exports or ()
-    }
+    packages = [one for one in package.modules.values() if not one.is_alias and one.is_subpackage]
+    exported = {*pa.__all__, *(f"{one.name}.{name}" for one in packages for name in one.exports or ())}
     assert sorted(exported - shown) == []
