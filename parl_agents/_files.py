@@ -68,7 +68,10 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             stack.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
         except filelock.Timeout:
-            raise InputError(f"{folder} is in use: another process is training in it.") from None
+            raise InputError(
+                f"{folder} is in use: another process is training in it. Wait for it to end, or choose "
+                "another folder."
+            ) from None
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # A file system may have no locks.
                 raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -17,8 +18,12 @@ NOT_IMPORTABLE = "<not importable>"
 
 def import_module(name: str) -> ModuleType:
     """Import a module that the user named."""
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise InputError(f"{name!r} is not the name of a module.")
+    is_file = name.endswith(".py") and os.path.isfile(name)
+    if is_file or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(
+            f"{name!r} is not the name of a module. Write a dotted name such as my_package.envs, without a "
+            "path or .py."
+        )
     if _scripts.MODULE.fullmatch(name):
         return _scripts.import_copy(name)
     try:
@@ -31,7 +36,7 @@ def resolve(reference: str) -> Any:
     """Return the object that `reference` names."""
     module_name, _, name = reference.partition(":")
     if not name:
-        raise InputError(f"{reference!r} should have the form module:name.")
+        raise InputError(f"{reference!r} should have the form module:name, such as my_module:MyClass.")
     module = _scripts.import_copy(module_name, name) if script_in(reference) else import_module(module_name)
     try:
         return functools.reduce(getattr, name.split("."), module)

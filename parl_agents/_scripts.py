@@ -81,8 +81,8 @@ class _Script:
         needed = self._needed_by({outermost := qualname.partition(".")[0]})
         if reason := self._acts_on_import() or self._set_too_late(outermost, needed):
             warnings.warn(
-                f"The run cannot keep the script's {qualname}, since {reason}. Until that is changed, only "
-                "Python can open the run, and has to pass it again.",
+                f"The run cannot store a copy of the script's {qualname}, because {reason}. Until that is "
+                "changed, the run can be opened only from Python, where you must pass that object again.",
                 stacklevel=2,
             )
             return None
@@ -107,7 +107,7 @@ class _Script:
         for one in actions:
             calls = {_last_name(called) for called in map(_called_by, ast.walk(one.node)) if called}
             if isinstance(one.node, ast.With) or calls - _SET_UP - _CHANGES_A_CONTAINER:
-                return f'line {one.node.lineno} does not stand under `if __name__ == "__main__"`'
+                return f'line {one.node.lineno} is not under `if __name__ == "__main__"`'
         called = self._needed_by(name for one in actions for name in one.uses)
         for one in actions + called:
             if _READS_FLAGS & set(map(_last_name, ast.walk(one.node))):
@@ -175,8 +175,8 @@ def import_copy(name: str, qualname: str | None = None) -> types.ModuleType:
     """Return the module of a script's copy. It runs once, without what stands under its guard."""
     if name not in sources:
         raise InputError(
-            f"{name} is a part of a script, of which a run keeps a copy as scripts/{name}.py. That copy is "
-            "missing here. Use the config.yaml in the run's folder, or run the script itself."
+            f"{name} is defined in a script, which a run keeps as scripts/{name}.py. That copy is missing "
+            "here. Use the config.yaml in the run's folder, or run the script itself."
         )
     if (source := sources[name]) not in _imported:
         _imported[source] = _execute(source)
@@ -199,8 +199,8 @@ def _execute(source: str) -> types.ModuleType:
         exec(compile(source, shown, "exec", dont_inherit=True), vars(module))
     except ImportError as error:
         raise InputError(
-            f"The run's copy of {path} cannot import what it needs: {error}. Put that beside the script "
-            "again, or in the current folder."
+            f"The run's copy of {path} cannot import what it needs: {error}. Put that module beside the "
+            "script again, or in the current folder."
         ) from error
     finally:
         sys.path.remove(folder)

@@ -30,13 +30,15 @@ def check_supported(space: Any, name: str) -> None:
     """Raise if a space is empty or has no fixed size. `name` begins the path in the message."""
     parts = nests.named_leaves(as_nest(space), name)
     if not parts:
-        raise InputError(f"The {name} space is empty.")
+        raise InputError(
+            f"The {name} space is missing or empty. Declare it, for example as a Box or a Discrete."
+        )
     for path, part in parts.items():
         if not isinstance(part, _LEAVES):
             raise InputError(
                 f"The {path} space is a {type(part).__name__}, which has no fixed size. Wrap the "
-                "environment so that it uses Box, Discrete, MultiDiscrete or MultiBinary, in any "
-                "Dict or Tuple: pad it to a fixed length, or leave that part out."
+                "environment so that it uses Box, Discrete, MultiDiscrete or MultiBinary, in any Dict or "
+                "Tuple: pad it to a fixed length, or leave that field out."
             )
 
 

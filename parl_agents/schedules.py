@@ -30,7 +30,10 @@ def factor(schedule: Schedule, progress: float) -> float:
     try:
         value = function(progress)
     except TypeError as error:
-        raise InputError(f"A schedule is a function from the progress to a factor: {error}.") from error
+        raise InputError(
+            "A schedule must be a function from the progress (0 to 1) to a factor, but calling it failed: "
+            f"{error}."
+        ) from error
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise InputError(
             f"A schedule gave {value!r} at progress {progress:g}; expected a factor of 0 or more."
@@ -45,7 +48,7 @@ def function_of(what: str, given: str | Callable[..., Any]) -> Callable[..., Any
             f"{what} of this run cannot be imported by name. In Python, pass that setting again."
         )
     if not callable(function := resolve(given) if isinstance(given, str) else given):
-        raise InputError(f"{what} must be a function, and {given} is none.")
+        raise InputError(f"{what} must be a function, and {given} is not one.")
     return function
 
 

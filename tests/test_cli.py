@@ -34,9 +34,13 @@ def in_empty_folder(tmp_path, monkeypatch):
         (["ppo", "Cartpole-v1"], "Did you mean 'CartPole-v1'"),
         (["ppo", "PongNoFrameSkip-v4"], "Did you mean 'PongNoFrameskip-v4'"),
         (["ppo", "no_such_module:Env-v0"], "Cannot import the module 'no_such_module'"),
+        (["CartPole-v1", "ppo"], "Choose from: a2c, a3c"),
+        (["ppo", "--seed", "1", "my_env.py"], "Give your own as module:Class"),
+        ([*CARTPOLE, "--set", "lr=0.1"], "Did you mean 'learning_rate'"),
+        ([*CARTPOLE, "--set", "hidden_sizes=64,64"], "written as [first, second]"),
         (["ppo"], "needs ALGO and ENV"),
         ([*CARTPOLE, "--set", "gama=0.9"], "Did you mean 'gamma'"),
-        ([*CARTPOLE, "--set", "vtrace_lambda=1"], "These have it: impala"),
+        ([*CARTPOLE, "--set", "vtrace_lambda=1"], "These algorithms have it: impala"),
         ([*CARTPOLE, "--set", "gamma=1.5"], "1.5 for gamma: input should be less than or equal to 1"),
         ([*CARTPOLE, "--set", "learning_rate=.nan"], "learning_rate"),
         ([*CARTPOLE, "--set", "epochs=true"], "should be a number"),
@@ -156,7 +160,7 @@ def test_configs_as_people_write_them(tmp_path, name, data):
     ("text", "message"),
     [
         ("gamma: 0.9\ngamma: 0.8", 'line 2: found duplicate key "gamma"'),
-        ("num_envs: 1\nnum-envs: 2", "'num_envs' stands twice"),
+        ("num_envs: 1\nnum-envs: 2", "'num_envs' appears twice"),
         ("- gamma", "setting: value"),
         ("a: !!python/object/apply:os.getcwd []", "line 1"),
         ("a: &a [*a, *a]", "at most"),
@@ -185,6 +189,7 @@ def test_the_help_of_a_command_has_examples_that_parse(name, capsys):
     ("line", "message"),
     [
         ("", "commands:"),
+        ("train --algo ppo", "Give ALGO without a flag"),
         ("train ppo CartPole-v1 --learning-rate 1e-3", "write --set learning_rate=VALUE"),
         ("train ppo CartPole-v1 gamma=0.9", "write --set gamma=0.9"),
         ("train ppo CartPole-v1 --until_return 9", "Did you mean '--until-return'?\n"),
@@ -194,4 +199,22 @@ def test_the_help_of_a_command_has_examples_that_parse(name, capsys):
 def test_a_wrong_command_line_gets_a_hint(line, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(line.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("eval runs/cartpol", "it does not exist. Did you mean runs/cartpole?"),
+        ("eval runs", "it has no config.yaml. Did you mean runs/cartpole?"),
+        ("resume runs/cartpole/config.yaml", "it is a file"),
+        ("train ppo mine.py:make", "without a path or .py"),
+        ("recipes ppo --preset paper", "--preset needs ALGO and ENV"),
+    ],
+)
+def test_a_wrong_path_or_a_flag_without_effect_is_explained(line, message, tmp_path, capsys):
+    (tmp_path / "runs/cartpole").mkdir(parents=True)
+    (tmp_path / "runs/cartpole/config.yaml").touch()
+    (tmp_path / "mine.py").touch()
+    assert main(line.split()) == 2
     assert message in capsys.readouterr().err

@@ -141,7 +141,7 @@ def test_an_unguarded_script_is_not_kept_even_if_it_ends_with_a_guard(run_script
 @pytest.mark.parametrize(
     ("outside", "under", "reason"),
     [
-        ("import shutil\nshutil.rmtree('run', ignore_errors=True)", "pass", "does not stand under"),
+        ("import shutil\nshutil.rmtree('run', ignore_errors=True)", "pass", "is not under"),
         ("import sys\ndef flags(): return sys.argv\nFLAGS = flags()", "pass", "reads the command line"),
         ("", "BIAS = {'value': 1.0}", "BIAS is set only when"),
         ("def configure(): BIAS.update(value=1.0)", "configure()", "BIAS is set only when"),

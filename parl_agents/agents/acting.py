@@ -248,8 +248,9 @@ class ActingAgent(LearningAgent):
         """Hand the experience to the algorithm, within `update`. By default its `batches` go as they are."""
         if experience.rollouts:
             raise InputError(
-                f"The actors give rollouts, and {type(self).__name__} only hands on batches. Subclass it, "
-                "override learn_from(experience), and name that class as the family's agent_class."
+                f"The actors produce rollouts, but {type(self).__name__} only passes batches to its "
+                "algorithm. Subclass it, override learn_from(experience), and name that class as the "
+                "family's agent_class."
             )
         if not experience.statistics and self.preprocessing.unfitted():
             raise InputError(

@@ -74,7 +74,7 @@ class LearningAgent(Agent):
         """Return greedy actions for a batch of raw observations. A recurrent model needs `act`."""
         if any(policy.has_memory for policy in self.policies.values()):
             raise InputError(
-                "This policy has a memory, and predict would treat every step as an episode's first. Use "
+                "This policy is recurrent, so predict would treat every step as an episode's first. Use "
                 "step = agent.act(obs, state, greedy=True), and pass step.state on to the next call."
             )
         return self.act(obs, greedy=True, action_mask=action_mask).action

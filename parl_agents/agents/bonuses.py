@@ -147,7 +147,7 @@ class IntrinsicReward:
         if bonus.shape != rollout.valid.shape or not np.isfinite(bonus[rollout.valid]).all():
             raise InputError(
                 f"{type(self.bonus).__name__} needs a finite number for each step: {rollout.valid.shape}. "
-                f"It gave an array of shape {bonus.shape}, from {bonus.min()} to {bonus.max()}."
+                f"It returned an array of shape {bonus.shape}, from {bonus.min()} to {bonus.max()}."
             )
         bonus, steps = np.where(rollout.valid, bonus, 0), int(rollout.valid.sum())
         self.steps += steps

@@ -115,7 +115,7 @@ class Scripted(Fixed):
         if not _are_allowed(space, chosen, mask)[asked].all():
             raise InputError(
                 "The function chose an action that its mask forbids. Give it a parameter action_mask, and "
-                "let it choose among the actions that this allows."
+                "choose among the actions that the mask allows."
             )
         return chosen, ()
 

@@ -52,13 +52,17 @@ class PolicyAgent(ActingAgent):
         """Learn from a flat batch that the caller collected, and return the metrics."""
         self._check_no_bonus()
         if self.has_memory:
-            raise InputError("A model with memory cannot learn from a flat batch. Use update, with actors.")
+            raise InputError(
+                "A recurrent model cannot learn from a flat batch. Collect rollouts with actors, and call "
+                "update."
+            )
         obs = checked(self.observation_space, obs)
         actions = action_forms.from_env(self.action_space, actions)
         advantages, targets = (np.array(column, np.float32).ravel() for column in (advantages, target_values))
         if len(sizes := {len(leaf) for leaf in nests.leaves((obs, actions, advantages, targets))}) > 1:
             raise InputError(
-                f"Observations, actions, advantages and target values differ in number: {sorted(sizes)}."
+                "Observations, actions, advantages and target values must have the same length, but have "
+                f"the lengths: {sorted(sizes)}."
             )
         everywhere = np.ones(len(targets), bool)
         mask = (

@@ -113,8 +113,8 @@ class Preprocessing:
                 dict(sorted(a.items() - b.items())) or "none" for a, b in ((theirs, ours), (ours, theirs))
             )
             raise InputError(
-                "The weights were learned with other preprocessing. "
-                f"Arrays that only they have: {had}. That only this agent has: {has}."
+                f"The weights were learned with other preprocessing. Only the weights have: {had}. Only "
+                f"this agent has: {has}. Use the same normalisation settings as in training."
             )
 
     def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

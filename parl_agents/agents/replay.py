@@ -51,7 +51,9 @@ class ReplayAgent(ActingAgent):
             raise InputError(f"{type(algorithm).__name__} has no replay buffer, so its agent is PolicyAgent.")
         shape = getattr(observation_space, "shape", None)
         if frame_stack != 1 and not (frame_stack > 1 and shape and shape[0] % frame_stack == 0):
-            raise InputError(f"{observation_space} is no stack of {frame_stack} frames along its first axis.")
+            raise InputError(
+                f"{observation_space} is not a stack of {frame_stack} frames along its first axis."
+            )
         super().__init__(algorithm, observation_space, action_space, **settings)
         self._frame_stack = frame_stack
 
@@ -64,13 +66,16 @@ class ReplayAgent(ActingAgent):
             raise InputError("This agent was trained with action masks. Pass next_action_mask= to learn.")
         if self.alg.settings.hindsight or self.has_memory:
             raise InputError(
-                "Hindsight and a memory cannot learn from a flat batch. Use update, with actors."
+                "Hindsight and recurrent models cannot learn from a flat batch. Collect rollouts with "
+                "actors, and call update."
             )
         obs, next_obs = (checked(self.observation_space, one) for one in (obs, next_obs))
         reward, terminal = (np.array(column, np.float32).ravel() for column in (reward, terminal))
         action, discount = action_forms.from_env(self.action_space, action), 1 - terminal
         if len(sizes := {len(leaf) for leaf in nests.leaves((obs, action, reward, next_obs, terminal))}) > 1:
-            raise InputError(f"The parts of the batch differ in number: {sorted(sizes)}.")
+            raise InputError(
+                f"The arrays of the batch must have the same length, but have the lengths: {sorted(sizes)}."
+            )
         if (mask := next_action_mask) is not None:
             mask = action_forms.flat_mask(self.action_space, mask, (len(reward),))
         discount *= self.alg.settings.gamma

@@ -85,7 +85,8 @@ class TeamAgent(LearningAgent):
         """
         if not isinstance(obs, Mapping) or not obs:
             raise InputError(
-                f"Expected a dict from agents, of {list(self.action_space)}, to batches of observations."
+                "Expected a dict from agents to batches of observations. The agents are "
+                f"{list(self.action_space)}."
             )
         own = {}
         for agent, batch in obs.items():
@@ -93,7 +94,10 @@ class TeamAgent(LearningAgent):
                 raise unknown("agent", str(agent), self._views.own_spaces)
             own[str(agent)] = observations.checked(self._views.own_spaces[str(agent)], batch)
         if len(sizes := {len(leaf) for leaf in nests.leaves(own)}) > 1:
-            raise InputError(f"The agents' batches differ in size: {sorted(sizes)}.")
+            raise InputError(
+                f"The agents' batches differ in size: {sorted(sizes)}. Give each agent the same number of "
+                "observations."
+            )
         size = sizes.pop()
         views, initial = self._viewed(own, size, global_state), self._policy_map.initial_states(size)
 
@@ -138,7 +142,10 @@ class TeamAgent(LearningAgent):
         weights = {key: weights[key] for key in weights if key != SETTINGS}
         differing = self.get_weights().keys() ^ weights.keys()  # Each policy checks its own preprocessing.
         if odd := sorted(key for key in differing if f"/{ATTRIBUTES}" not in key and f"/{PREFIX}" not in key):
-            raise InputError(f"The weights are of other policies: only one side has {', '.join(odd[:3])}.")
+            raise InputError(
+                "The weights are of other policies: only one of the weights and this agent has "
+                f"{', '.join(odd[:3])}. Use the same agents and the same value of policies as in training."
+            )
         prefixes = [prefix for prefix, _ in self._parts()]
         owner = {
             key: max((one for one in prefixes if key.startswith(one)), key=len, default="") for key in weights

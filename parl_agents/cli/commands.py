@@ -134,6 +134,8 @@ def recipes(arguments: argparse.Namespace) -> None:
 
         preset = {"preset": arguments.preset} if arguments.preset else {}
         print(config_file.dumps(plan(arguments.algorithm, arguments.env, None, preset)[0].flat()), end="")
+    elif arguments.preset:
+        raise InputError("--preset needs ALGO and ENV, as a preset's settings depend on both.")
     elif arguments.algorithm:
         print(config_file.dumps(recipes.of(arguments.algorithm).sections), end="")
     else:

@@ -33,20 +33,30 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
         arguments, rest = super().parse_known_args(args, namespace)
-        if not rest:
-            return arguments, rest
+        # Before Python 3.12, argparse loses an optional argument after a flag, as in ALGO --seed 1 ENV.
+        for action in self._actions:
+            is_open = action.nargs == "?" and getattr(arguments, action.dest) is None
+            if is_open and rest and not rest[0].startswith("-") and "=" not in rest[0]:
+                setattr(arguments, action.dest, rest.pop(0))
+        if rest:
+            self.error(self._complaint(next((word for word in rest if word.startswith("-")), rest[0])))
+        return arguments, rest
+
+    def _complaint(self, word: str) -> str:
         flags = [flag for action in self._actions for flag in action.option_strings]
-        given = next((word for word in rest if word.startswith("-")), rest[0])
-        name, equals, value = given.partition("=")
-        if name.startswith("-"):
-            message = str(unknown("flag", name, flags))
-            if "--set" in flags and name.replace("_", "-") not in flags:
-                message += f" If it is a setting, write --set {name.lstrip('-').replace('-', '_')}=VALUE."
-        else:
-            message = f"Unexpected argument {given!r}."
-            if "--set" in flags and equals:
-                message += f" If it is a setting, write --set {name}={value}."
-        self.error(message)
+        if not word.startswith("-"):
+            if "=" in word and "--set" in flags:
+                return f"Unexpected argument {word!r}. If it is a setting, write --set {word}."
+            return (
+                f"Unexpected argument {word!r}. Each flag takes one value, in the form that is shown above."
+            )
+        flag = word.partition("=")[0]
+        name, message = flag.lstrip("-").replace("-", "_"), str(unknown("flag", flag, flags, most_listed=0))
+        if name.upper() in (action.metavar for action in self._actions if not action.option_strings):
+            return f"Unknown flag {flag!r}. Give {name.upper()} without a flag, as shown above."
+        if "--set" in flags and f"--{name.replace('_', '-')}" not in flags:
+            return f"{message} If it is a setting, write --set {name}=VALUE."
+        return message
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -50,7 +50,7 @@ def join(master: str, key: KeyChoice = None, **settings: Any) -> None:
     """Start a worker on this host, which comes back by itself whenever it has lost the master."""
     s = NodeSettings.parse({"master": master} | settings)
     if s.cpus == 0:
-        raise InputError("A host joins with at least one CPU.")
+        raise InputError("A host must join with at least one CPU, and --cpus is 0.")
     xparl.check_installed()
     with _supervised(s) as launcher:
         found = _find(master, key, s.wait)
@@ -67,7 +67,7 @@ def status(master: str | None, key: KeyChoice = None, wait: Any = 0) -> None:
         [master] if master else sorted({record.master for record in _read_records() if record.processes()})
     )
     if not masters:
-        print("This host is in no cluster. For any other, give the master's HOST:PORT.")
+        print("This host is in no cluster. To see another cluster, give its master's HOST:PORT.")
     for address in masters:
         hosts = _find(address, key, s.wait).hosts()
         free, used = sum(host[1] for host in hosts), sum(host[2] for host in hosts)
@@ -147,10 +147,10 @@ def _next_steps(site: Site, master: xparl.Master, choice: KeyChoice) -> Iterator
     reached = master.address
     if not site.key:
         reached += " --no-key"
-        yield "It has no key, so whoever reaches its hosts can run code on them."
+        yield "It has no key, so anyone who reaches its hosts can run code on them."
     else:
         reached += f" --key {shlex.quote(str(site.key.path))}" if choice else ""
-        yield f"Its key is in {site.key.path}. Whoever has that can run code on every host."
+        yield f"Its key is in {site.key.path}. Anyone with that file can run code on every host."
     if not xparl.is_loopback(site.address):
         if site.key:
             path, home = site.key.path, Path.home()
@@ -220,7 +220,7 @@ class _Launcher:
             if time.monotonic() > deadline or not record.processes():
                 log = record.log.read_text(errors="replace")[-2000:]
                 ending = f" Its log ends:\n{log}" if log else ""
-                raise TrainingError(f"The {record.role} did not come up.{ending}")
+                raise TrainingError(f"The {record.role} failed to start.{ending}")
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,10 @@ def _server_class() -> type:
             try:
                 if changed := sorted(dict(self.library().items() ^ callers.items())):
                     others = f" and {len(changed) - 1} more files" * (len(changed) > 1)
-                    return f"parl-agents has other code there than here, in {changed[0]}{others}. {cure}"
+                    return (
+                        f"parl-agents on that host differs from the copy here, in {changed[0]}{others}. "
+                        f"{cure}"
+                    )
                 import parl_agents.cluster.shipping  # noqa: F401
             except ImportError as error:
                 return f"parl-agents does not import there ({error}). {cure}"

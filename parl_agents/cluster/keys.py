@@ -17,7 +17,9 @@ from parl_agents.errors import InputError
 KeyChoice = str | os.PathLike[str] | Literal[False] | None
 """What `cluster_key` takes: the path of a key file, None for the default file, or False for no key."""
 
-NO_KEY = "A cluster without a key, such as one begun by `xparl start`, needs --no-key, or cluster_key=False."
+NO_KEY = (
+    "A cluster without a key, such as one started by `xparl start`, needs --no-key, or cluster_key=False."
+)
 _LEAST_BYTES, _MOST_BYTES = 20, 1 << 20
 _LEAST_PATTERNS = 16
 
@@ -49,7 +51,7 @@ def file_of(choice: KeyChoice) -> Path | None:
     if choice is None:
         return default_file()
     if not (choice and isinstance(choice, (str, os.PathLike))):
-        raise InputError(f"cluster_key is the path of a key file, None or False, and not {choice!r}.")
+        raise InputError(f"cluster_key must be the path of a key file, None or False, not {choice!r}.")
     return Path(choice).expanduser().absolute()
 
 
@@ -69,8 +71,9 @@ def _read_secret(path: Path) -> bytes:
             mode, content = os.fstat(file.fileno()).st_mode, file.read(_MOST_BYTES)
     except OSError as error:
         raise InputError(
-            f"Cannot read the key file {path}: {error.strerror}. Copy that of the master's host there with "
-            f"scp -p, or name another with --key. `parl-agents cluster start` makes the default one. {NO_KEY}"
+            f"Cannot read the key file {path}: {error.strerror}. Copy it from the master's host with scp "
+            "-p, or give another file with --key. `parl-agents cluster start` makes the default one. "
+            f"{NO_KEY}"
         ) from None
     if mode & 0o077:
         raise InputError(f"Others can read or change the key file {path}. Run: chmod 600 {quoted}")

@@ -135,7 +135,7 @@ def _keep_worker(site: Site, address: str, cpus: str) -> None:
         while worker.poll() is None and master.answers(_SECONDS_WITHOUT_MASTER):
             remove_job_folders(os.environ[JOB_FOLDERS])
             time.sleep(1)
-        print(f"{time.ctime()}: the worker ended or lost its master. Starting anew.", flush=True)
+        print(f"{time.ctime()}: the worker ended or lost its master. Restarting it.", flush=True)
         _kill_the_others()
         worker.wait()
         remove_job_folders(os.environ[JOB_FOLDERS])

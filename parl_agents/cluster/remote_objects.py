@@ -142,7 +142,7 @@ class RemoteObject:
             if not self._deadline:
                 self._log.warning(f"A remote object waits for a CPU: {message.reason}.")
                 error = _parl().ResourceError(
-                    f"No CPU came free in {_SECONDS_FOR_A_CPU} s: {message.reason}."
+                    f"No CPU became free in {_SECONDS_FOR_A_CPU} s: {message.reason}."
                 )
                 self._deadline = threading.Timer(_SECONDS_FOR_A_CPU, self._fail, (link, error))
                 self._deadline.daemon = True

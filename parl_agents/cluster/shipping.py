@@ -44,8 +44,9 @@ class Shipment:
         sizes = {path: path.stat().st_size for path in paths.values()}
         if sum(sizes.values()) > _MOST_BYTES:
             raise InputError(
-                f"Your code and {setting} have more than the {_MOST_BYTES // 10**6} MB that go to each job. "
-                f"The largest file is {max(sizes, key=sizes.__getitem__)}. Put it on every host instead."
+                f"Your code and {setting} exceed the {_MOST_BYTES // 10**6} MB that can be sent to each "
+                f"job. The largest file is {max(sizes, key=sizes.__getitem__)}. Put it on every host "
+                "instead."
             )
         try:
             contents = {path: path.read_bytes() for path in sizes}
@@ -128,7 +129,7 @@ class Shipment:
                 ]
                 if not names:
                     raise InputError(
-                        f"{self._setting} has {path}, which lies neither in the working directory nor beside "
+                        f"{self._setting} has {path}, which is neither in the working directory nor beside "
                         "your code. Move it there, or leave it out and put it at that path on every host."
                     )
                 for name in names:

@@ -276,8 +276,8 @@ def check_master(address: str, choice: KeyChoice = None) -> Master:
         versions = master.ask(b"[CHECK_VERSION]", seconds=7)
     except HungUp:
         cause = (
-            f"another key than that in {key.path}, or none. Copy the key file of the master's host there, or "
-            f"name it with --key. {keys.NO_KEY}"
+            f"another key than the one in {key.path}, or no key. Copy the key file of the master's host "
+            f"there, or name it with --key. {keys.NO_KEY}"
             if key
             else "a key. Leave out --no-key, and copy the key file of the master's host to this one."
         )
@@ -289,14 +289,17 @@ def check_master(address: str, choice: KeyChoice = None) -> Master:
         ) from None
     if key and KEYED_HEARTBEATS not in versions:
         raise InputError(
-            f"The master at {address} was begun by an earlier version of parl-agents. Install this one on "
-            "every host, run `parl-agents cluster stop` there, and start the cluster anew."
+            f"The master at {address} was started by an earlier version of parl-agents. Install this one on "
+            "every host, run `parl-agents cluster stop` there, and start the cluster again."
         )
     theirs = [frame.decode() for frame in versions[1:4]]
     ours = [PARL_VERSION, *map(str, sys.version_info[:2])]
     if theirs != ours:
         form = "PARL {} on Python {}.{}"
-        raise InputError(f"The master at {address} has {form.format(*theirs)}; we have {form.format(*ours)}.")
+        raise InputError(
+            f"The master at {address} has {form.format(*theirs)}, but this host has {form.format(*ours)}. "
+            "Install the same versions on every host."
+        )
     return master
 
 

@@ -61,9 +61,9 @@ def remote_class(
     `max_memory` MB. Inside a job, the class stays an ordinary one.
     """
     if n_gpu:
-        raise InputError(f"Remote objects run on CPUs, so n_gpu must be 0, and not {n_gpu!r}.")
+        raise InputError(f"Remote objects run on CPUs, so n_gpu must be 0, not {n_gpu!r}.")
     if not (max_memory is None or (isinstance(max_memory, (int, float)) and max_memory > 0)):
-        raise InputError(f"max_memory is a positive number of MB, and not {max_memory!r}.")
+        raise InputError(f"max_memory must be a positive number of MB, not {max_memory!r}.")
     if cls is None:
         return functools.partial(remote_class, max_memory=max_memory, wait=wait)
     if not inspect.isclass(cls):

@@ -92,7 +92,10 @@ class CSVLogger:
                 self._writer = csv.DictWriter(self.output_file, list(result))
                 self._writer.writeheader()
             if result.keys() != set(self._writer.fieldnames):
-                raise InputError(f"The log has the columns {self._writer.fieldnames}, not {list(result)}.")
+                raise InputError(
+                    f"The log has the columns {self._writer.fieldnames}, not {list(result)}. Log the same "
+                    "keys each time."
+                )
             self._writer.writerow(result)
 
     def flush(self) -> None:
@@ -158,7 +161,9 @@ class ReplayMemory:
         columns = dataset_files.read(dataset)
         columns.check_form(_D4RL_FIELDS)
         if (size := len(columns.arrays["terminals"])) > self.max_size:
-            raise InputError(f"The dataset has {size:,} transitions, and max_size is {self.max_size:,}.")
+            raise InputError(
+                f"The dataset has {size:,} transitions, but max_size is {self.max_size:,}. Raise max_size."
+            )
         self._fill([columns.arrays[key] for key in _D4RL_FIELDS])
 
     def _fill(self, columns: list[np.ndarray]) -> None:

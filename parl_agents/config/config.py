@@ -61,7 +61,10 @@ class Config:
     def parse(flat: Mapping[str, Any], recipe: Recipe | None = None) -> Config:
         """Validate names and settings that all stand at one level, as in `config.yaml`."""
         if missing := [name for name in ("algorithm", "env") if not isinstance(flat.get(name), str)]:
-            raise InputError(f"No {missing[0]} was given.")
+            raise InputError(
+                f"No {missing[0]} was given. A run needs an algorithm and an env, such as ppo and "
+                "CartPole-v1."
+            )
         recipe = recipe or recipes.of(flat["algorithm"])
         check_names(flat, recipe)
         parsed: dict[str, Any] = {name: one.parse(part_of(flat, one)) for name, one in recipe.groups.items()}
@@ -129,8 +132,8 @@ class Config:
             not callable(factory) or (hasattr(factory, "state_dict") and not isinstance(factory, type))
         ):
             raise InputError(
-                "model must be a factory: (observation_space, action_space) -> Model. "
-                "Each actor makes its own."
+                "model must be a factory: (observation_space, action_space) -> Model. Pass the class or a "
+                "function rather than an instance, because each actor makes its own model."
             )
         return factory
 
@@ -157,12 +160,16 @@ def check_names(flat: Mapping[str, Any], recipe: Recipe) -> None:
     """Refuse a name that is no setting of this recipe's algorithm."""
     known = [*NAMES, *recipe.setting_names]
     if twice := [key for key in recipe.settings_class.model_fields if known.count(key) > 1]:
-        raise InputError(f"{recipe.name} names a setting {twice[0]}, which a run has already. Rename it.")
+        raise InputError(
+            f"{recipe.name} defines a setting {twice[0]}, which every run has already. Rename it."
+        )
     for key in flat:
         if key in known:
             continue
         if owners := [other for other in recipes.algorithms() if key in recipes.of(other).setting_names]:
-            raise InputError(f"{recipe.name} has no setting {key!r}. These have it: {', '.join(owners)}.")
+            raise InputError(
+                f"{recipe.name} has no setting {key!r}. These algorithms have it: {', '.join(owners)}."
+            )
         raise unknown_setting(key, recipe.setting_names)
 
 
@@ -187,7 +194,9 @@ def overridden_arguments(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     own = env.keywords if isinstance(env, functools.partial) else {}
     if found := {key: value for key, value in kwargs.items() if key in own and repr(own[key]) != repr(value)}:
         warnings.warn(
-            f"The run's env_kwargs {list(found)} override what the env has set itself.", stacklevel=4
+            f"The run's env_kwargs {list(found)} override the keywords of the functools.partial that was "
+            "passed as env.",
+            stacklevel=4,
         )
     return found
 

@@ -95,7 +95,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in pairs:
         if key in settings:
-            raise InputError(f"the key {key!r} stands twice.")
+            raise InputError(f"the key {key!r} appears twice.")
         settings[key] = value
     return settings
 

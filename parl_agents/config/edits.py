@@ -49,7 +49,8 @@ def check_policy(config: Config, state: Mapping[str, Any]) -> None:
     if changed := [key for key in edited(config, state) if key in _of_the_policy(config)]:
         raise InputError(
             f"{changed[0]} was edited in config.yaml, but the weights were learned with the old value. "
-            f"Put that back. To change it, begin a new run with {changed[0]} and init_from set."
+            f"Restore that value. To change it, start a new run with the new {changed[0]}, and with "
+            "init_from set to this run."
         )
 
 

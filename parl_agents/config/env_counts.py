@@ -39,7 +39,9 @@ def from_environment(
     size = environment.own_copies or count(recipe, "num_envs")
     asked = count({"num_envs": size, **given}, "num_envs")
     if "num_envs" in environment.settings.env_kwargs and asked != size:
-        raise InputError(f"env_kwargs has num_envs={size}, and the setting num_envs={asked}. Give only one.")
+        raise InputError(
+            f"env_kwargs has num_envs={size}, but the setting is num_envs={asked}. Give only one."
+        )
     chosen: dict[str, Any] = {"num_envs": size, "stagger_episodes": False}
     if environment.most_copies:
         batches = 1 if environment.is_instance else max(1, asked // size)
@@ -73,7 +75,9 @@ def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
     """Refuse a `num_envs` or `actors` that the environment cannot serve."""
     size, num_envs, actors = environment.most_copies, count(flat, "num_envs"), count(flat, "actors")
     if environment.is_vector and environment.settings.stagger_episodes:
-        raise InputError("stagger_episodes pauses single environments, which a vector environment cannot do.")
+        raise InputError(
+            "stagger_episodes pauses single environments, which a vector environment cannot do. Leave it out."
+        )
     if (tasks := len(environment.tasks)) and num_envs % tasks:
         raise InputError(
             f"num_envs={num_envs} cannot be shared equally among {tasks} tasks. "
@@ -82,11 +86,13 @@ def check(flat: Mapping[str, Any], environment: EnvironmentSpec) -> None:
     if environment.is_instance:
         what = f"a vector environment of {size}" if environment.is_vector else "one environment"
         what = f"one environment of each of {tasks} tasks" if tasks else what
-        remedy = "Pass a callable that makes a new one each time, or leave that setting out."
+        remedy = "Pass a callable that makes a new environment each time, or leave that setting out."
         if actors > 1:
-            raise InputError(f"The instance is {what}, and cannot be split over actors={actors}. {remedy}")
+            raise InputError(
+                f"The instance that was passed is {what}, and cannot be split over actors={actors}. {remedy}"
+            )
         if num_envs != size:
-            raise InputError(f"The instance is {what}, not num_envs={num_envs}. {remedy}")
+            raise InputError(f"The instance that was passed is {what}, not num_envs={num_envs}. {remedy}")
     elif size and num_envs != size * max(1, actors):
         raise InputError(
             f"The callable makes vector environments of size {size}, which cannot be split or joined into "

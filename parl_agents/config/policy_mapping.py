@@ -26,16 +26,23 @@ def assign(settings: TeamSettings, observation_space: Any, action_space: Any) ->
         if name not in agents:
             raise unknown("agent", name, agents)
     if not (learners := [name for name in agents if name not in settings.fixed_agents]):
-        raise InputError("fixed_agents names all the agents, so there is nothing to train.")
+        raise InputError(
+            "fixed_agents names all the agents, so there is nothing to train. Leave at least one agent out "
+            "of it."
+        )
 
     def alike(one: str, other: str) -> bool:
         return all(space[one] == space[other] for space in (observation_space, action_space))
 
     if isinstance(mapping, dict):
         if both := sorted(mapping.keys() & settings.fixed_agents.keys()):
-            raise InputError(f"{both[0]} stands both in policies and in fixed_agents.")
+            raise InputError(
+                f"{both[0]} is both in policies and in fixed_agents. Remove it from one of them."
+            )
         if missing := [name for name in learners if name not in mapping]:
-            raise InputError(f"policies gives no policy to {', '.join(missing)}.")
+            raise InputError(
+                f"policies gives no policy to {', '.join(missing)}. List every agent that learns."
+            )
         policy_of = {name: mapping[name] for name in learners}
     elif mapping == "auto":
         leader = {name: next(other for other in learners if alike(name, other)) for name in learners}
@@ -59,7 +66,10 @@ def check_self_play(settings: TeamSettings, is_turn_based: bool) -> None:
     names = ("opponent_pool", "pool_share", "eval_opponent")
     odd = [name for name in names if getattr(settings, name) != getattr(TeamSettings(), name)]
     if odd and not is_turn_based:
-        raise InputError(f"{', '.join(odd)}: that is for turn-based games, and these agents act at once.")
+        raise InputError(
+            f"{', '.join(odd)} can be used only in turn-based games, and these agents act at the same time. "
+            "Leave it out."
+        )
 
 
 def named(fixed_agents: Any) -> Any:
@@ -84,7 +94,7 @@ def check_unchanged(settings: TeamSettings | None, given: Scripts) -> None:
     for name, role in TeamSettings.parse({"fixed_agents": named(given or {})}).fixed_agents.items():
         if role != stored.get(name) and not (is_script(stored.get(name)) and name in functions):
             raise InputError(
-                f"The role of {name!r} in fixed_agents cannot change within a run. Begin a new one with "
+                f"The role of {name!r} in fixed_agents cannot change within a run. Start a new run with "
                 "init_from set to this one."
             )
 

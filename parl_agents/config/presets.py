@@ -36,7 +36,7 @@ def check(chosen: Sequence[str], recipe: Recipe) -> None:
     if len(whole) > 1:
         raise InputError(f"The presets {' and '.join(whole)} are each a whole configuration. Choose one.")
     if whole and recipe.ancestor not in _algorithms(whole[0]):
-        raise InputError(f"The preset {whole[0]} has nothing for {recipe.name}. {_offer()}")
+        raise InputError(f"The preset {whole[0]} has no settings for {recipe.name}. {_offer()}")
 
 
 def settings_for(
@@ -50,12 +50,12 @@ def settings_for(
         shared, own = (recipes.presets()[name].get(key, {}) for key in (_ANY, recipe.ancestor))
         if own and task not in own:
             raise InputError(
-                f"The preset {name} has nothing for {recipe.name} on this environment. {_offer()}"
+                f"The preset {name} has no settings for {recipe.name} on this environment. {_offer()}"
             )
         if not own and "atari" not in kinds:
             raise InputError(
-                f"The preset {name} is a protocol for Atari games with raw screens, such as ALE/Pong-v5, and "
-                "this environment is none. Leave it out."
+                f"The preset {name} is a protocol for Atari games with raw screens, such as ALE/Pong-v5, "
+                "and this environment is not one. Leave it out."
             )
         for kind in sections:
             found |= shared.get(kind, {}) | own.get(kind, {})
@@ -77,4 +77,6 @@ def _offer() -> str:
         for kind, tasks in _TASKS.items()
         if (able := [algorithm for algorithm in _algorithms(name) if kind in preset[algorithm]])
     ]
-    return "\n  ".join(["Leave it out, or choose from these, whose subclasses have them too:", *lines])
+    return "\n  ".join(
+        ["Leave it out, or choose one of these, which also apply to subclasses of the algorithms:", *lines]
+    )

@@ -97,7 +97,8 @@ def of(algorithm: Any) -> Recipe:
     if (name := algorithm.strip().lower()) == "vdn":
         raise InputError("VDN is qmix with mixer=vdn.")
     if name not in algorithms():
-        raise InputError(f"{unknown('algorithm', algorithm, algorithms())} One of your own is module:Class.")
+        error = unknown("algorithm", algorithm, algorithms(), most_listed=100)
+        raise InputError(f"{error} Or give your own as module:Class.")
     return _built_in(name)
 
 
@@ -124,8 +125,8 @@ def _of_class(algorithm: Any) -> Recipe:
 
     if not (isinstance(algorithm, type) and issubclass(algorithm, Learner)):
         raise InputError(
-            f"An algorithm is a name such as ppo, or a subclass of OnPolicy or OffPolicy, Offline, Joint or "
-            f"Learner, not {algorithm!r}."
+            "An algorithm must be a name such as ppo, or a subclass of OnPolicy, OffPolicy, Offline, Joint "
+            f"or Learner, not {algorithm!r}."
         )
     # A recipe that only varies another, as ddpg does, has no class of its own.
     originals = [_built_in(name) for name in algorithms() if "algorithm" in _file(name)]

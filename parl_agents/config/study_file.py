@@ -113,7 +113,9 @@ def _named(given: Any, key: str) -> list[tuple[str, dict[str, Any]]]:
         if not (isinstance(name, str) and name.strip()):
             raise InputError(f"{key}: expected a name, not {name!r}.")
         if cluster := [one for one in _settings(own, f"{key}: {name}") if one in CLUSTER_SETTINGS]:
-            raise InputError(f"{key}: {name}: {cluster[0]} is for the whole study. Put it under `settings`.")
+            raise InputError(
+                f"{key}: {name}: {cluster[0]} applies to the whole study. Put it under `settings`."
+            )
     return [(name.strip(), own or {}) for name, own in pairs]
 
 
@@ -121,7 +123,7 @@ def _distinct(pairs: list[tuple[str, dict[str, Any]]], key: str) -> _Named:
     named: _Named = {}
     for name, own in pairs:
         if name in named:
-            raise InputError(f"{key}: {name} stands twice. To run it with other settings, use variants.")
+            raise InputError(f"{key}: {name} appears twice. To run it with other settings, use variants.")
         named[name] = own
     return named
 
@@ -131,7 +133,8 @@ def _settings(given: Any, place: str) -> dict[str, Any]:
         raise InputError(f"{place}: expected lines of `setting: value`.")
     if misplaced := sorted(_NO_SETTINGS.intersection(given or ())):
         raise InputError(
-            f"{place}: {misplaced[0]} cannot stand here. The top of the file has algorithms, envs and seeds."
+            f"{place}: {misplaced[0]} is not allowed here. Give algorithms, envs and seeds at the top level "
+            "of the file."
         )
     return given or {}
 
@@ -142,11 +145,11 @@ def _seeds(given: Any) -> list[int]:
     if type(given) is int:
         if not 0 < given <= _MOST_SEEDS:
             raise InputError(
-                f"seeds is their number, from 1 to {_MOST_SEEDS:,}, or a list such as [{given}]."
+                f"seeds must be the number of seeds, from 1 to {_MOST_SEEDS:,}, or a list such as [{given}]."
             )
         return list(range(given))
     if not given:
-        raise InputError("seeds is empty. Give their number, or a list such as [0, 1, 2].")
+        raise InputError("seeds is empty. Give the number of seeds, or a list such as [0, 1, 2].")
     return GroupSettings.parse({"seeds": _split(given)}).seeds
 
 

@@ -70,9 +70,9 @@ class Trust:
             return
         listed = "".join(f"\n  {key}: {shown}" for key, shown in self.doubts.items())
         raise InputError(
-            f"The run in {self.folder} names code, files or hosts, and nothing shows that you chose them on "
-            f"this machine:{listed}\nNone of these was used. If you trust whoever made the run, pass "
-            "--trust, or trust=True in Python. Or name them again, as with env= or --set env=."
+            f"The run in {self.folder} refers to code, files or hosts, and nothing shows that you chose "
+            f"them on this machine:{listed}\nNone of these was used. If you trust whoever made the run, "
+            "pass --trust, or trust=True in Python. Or give them again yourself, as with env= or --set env=."
             + " A cluster without a key also needs --no-key."
             * ("cluster" in self.doubts)
         )

@@ -52,7 +52,10 @@ class HindsightBuffer(ReplayBuffer):
 
     def add(self, rollout: Rollout) -> None:
         if "reached" not in rollout.extras:
-            raise InputError("hindsight needs the steps of this run's own actors, so it takes no dataset.")
+            raise InputError(
+                "hindsight relabels the episodes of this run's own actors, so it takes no dataset. Leave "
+                "out one of them."
+            )
         super().add(rollout)
 
     def _store(self, rollout: Rollout, steps: NewSteps) -> None:
@@ -201,8 +204,8 @@ class Goals:
                 if (differs := at_goal != elsewhere).any():
                     return at_goal[differs][0], elsewhere[differs][0]
         raise InputError(
-            f"{_REWARD} gives the same for any desired_goal, so hindsight has nothing to learn from. "
-            "It must go by its arguments, not by the environment's own goal or by a flag in info."
+            f"{_REWARD} returns the same value for any desired_goal, so hindsight has nothing to learn "
+            "from. It must depend on its arguments, not on the environment's own goal or on a flag in info."
         )
 
 
@@ -223,9 +226,10 @@ class _ExtraRewardCheck:
         self._low, self._high = rest[:, 1].min(initial=self._low), rest[:, 1].max(initial=self._high)
         if self._close_steps_differ():
             raise InputError(
-                f"Steps near their goal pay more or less than others beyond what {_REWARD} gives, as with a "
-                "bonus for success or with frame_skip, so hindsight cannot compute their rewards for another "
-                f"goal. Let {_REWARD}(achieved_goal, desired_goal, info) give all that depends on the goal."
+                f"Steps near their goal get a reward that {_REWARD} does not account for, as with a bonus "
+                "for success or with frame_skip, so hindsight cannot compute their rewards for another "
+                f"goal. Let {_REWARD}(achieved_goal, desired_goal, info) return every reward that depends "
+                "on the goal."
             )
 
     def _close_steps_differ(self) -> bool:
@@ -321,8 +325,8 @@ class _Method:
 
     def _failure(self, error: Exception) -> InputError:
         return InputError(
-            f"hindsight cannot call {self._name}(achieved_goal, desired_goal, info): {error!r}. It must give "
-            "one number, from the two goals and from numbers that are in each step's info."
+            f"hindsight cannot call {self._name}(achieved_goal, desired_goal, info): {error!r}. It must "
+            "return one number, from the two goals and from numbers that are in each step's info."
         )
 
 

@@ -94,8 +94,8 @@ def as_reward(value: Any) -> float:
     except (TypeError, ValueError):
         raise InputError(
             f"The environment's reward must be one number, not {reprlib.repr(value)}. Combine several "
-            "objectives in a wrapper. For several agents, make both spaces Tuples with a part for each, or "
-            "write a PettingZoo ParallelEnv."
+            "objectives in a wrapper. For several agents, make both spaces Tuples with an entry for each, "
+            "or write a PettingZoo ParallelEnv."
         ) from None
 
 
@@ -139,7 +139,7 @@ def call(envs: Sequence[Any], name: str, args: Sequence[Any], kwargs: Mapping[st
         # Gymnasium would add the attribute, to no effect.
         raise unknown("attribute of the environment:", args[0], public)
     if (args or kwargs) and not all(map(callable, found)):
-        raise InputError(f"The environment's {name} is no method, so it takes no arguments.")
+        raise InputError(f"The environment's {name} is not a method, so it takes no arguments.")
     return [one(*args, **kwargs) if callable(one) else one for one in found]
 
 

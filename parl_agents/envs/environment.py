@@ -140,7 +140,7 @@ class Environment(EnvironmentSpec):
         elif isinstance(self._maker, lookup.Instance):
             self._maker.duplicate(user)
         elif self._is_reused:
-            raise InputError(f"{user} would reset the environment in which training plays. {calls.SAME}")
+            raise InputError(f"{user} would reset the environment that training uses. {calls.SAME}")
 
 
 def _own_name(env: Any, made: Any) -> str:

@@ -95,7 +95,7 @@ def find(env: object) -> Maker:
             raise InputError(
                 OLD_API
                 if hasattr(env, "step")
-                else "Give an environment, its id, or a callable that makes a new one each time."
+                else f"env must be an environment, its id, or a callable that makes one, not {env!r:.60}."
             )
         return env
     module, _, name = env.rpartition(":")
@@ -113,7 +113,10 @@ def find(env: object) -> Maker:
         return teams[name]
     if _register_package(name) and (spec := _registered(name)):
         return spec
-    raise unknown("environment", name, [*gymnasium.registry, *teams, *(dir(imported) if imported else ())])
+    error = unknown("environment", name, [*gymnasium.registry, *teams, *(dir(imported) if imported else ())])
+    if imported:
+        raise error
+    raise InputError(f"{error} Give your own as module:Class or module:function, such as my_envs:make.")
 
 
 def _registered(name: str) -> EnvSpec | None:
@@ -151,7 +154,9 @@ def _register_package(name: str) -> bool:
         if not name.startswith(beginnings):
             continue
         if not importlib.util.find_spec(package := reference.partition(".")[0]):
-            raise InputError(f"Unknown environment {name!r}. If it is one of {package}'s, install that.")
+            raise InputError(
+                f"Unknown environment {name!r}. If it belongs to {package}, install that package."
+            )
         import_module(reference.partition(":")[0])
         if ":" in reference and not any(known.startswith(beginnings) for known in gymnasium.registry):
             resolve(reference)()
@@ -219,7 +224,10 @@ def make(maker: Maker, settings: EnvSettings, /, **kwargs: Any) -> Any:
     kwargs = settings.env_kwargs | kwargs
     if isinstance(maker, Instance):
         if kwargs.keys() - {"render_mode"}:
-            raise InputError(f"The environment is made already, so it cannot take env_kwargs {list(kwargs)}.")
+            raise InputError(
+                f"The environment is made already, so it cannot take env_kwargs {list(kwargs)}. Pass its "
+                "id, or a callable that takes them."
+            )
         env = maker(**kwargs)
     else:
         with _quiet_mujoco(maker), own_metadata() as metadata:
@@ -268,8 +276,9 @@ def _construct(maker: Maker, kwargs: dict[str, Any], vectorize: bool) -> Any:
         if _package(maker) != _ROBOTICS or (kwargs and str(error)):
             raise
         raise InputError(
-            f"The package {_ROBOTICS} does not fit this MuJoCo, {importlib.metadata.version('mujoco')}: it "
-            f"fails with {error!r}. Upgrade gymnasium-robotics, or install a mujoco as old as that package."
+            f"The package {_ROBOTICS} does not work with this MuJoCo, "
+            f"{importlib.metadata.version('mujoco')}: it fails with {error!r}. Upgrade gymnasium-robotics, "
+            "or install a mujoco as old as that package."
         ) from error
 
 
@@ -356,7 +365,9 @@ class Instance:
     def __init__(self, env: Any, seeds: Sequence[int] = ()) -> None:
         is_vector = isinstance(env, VectorEnv)
         if is_vector and env.closed:
-            raise InputError("The vector environment is closed already.")
+            raise InputError(
+                "The vector environment is closed already. Pass an open one, or a callable that makes one."
+            )
         self._env, self._resets = env, _Resets(seeds[:1] if is_vector else seeds)
 
     def __call__(self, *, render_mode: str | None = None) -> Any:

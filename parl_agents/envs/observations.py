@@ -50,7 +50,7 @@ class Observations:
             raise
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise TrainingError(
-                f"The environment gave an observation that is not like {self._named}: {error!r}"
+                f"The environment gave an observation that does not match {self._named}: {error!r}"
             ) from None
 
     def batch(self, rows: Sequence[Nest]) -> Nest:
@@ -106,13 +106,18 @@ class _Field:
 
     def _check_finite(self, array: np.ndarray) -> None:
         if not _is_finite(array):
-            raise TrainingError(f"The environment gave an observation that is not finite, in {self._path}.")
+            raise TrainingError(
+                f"The environment gave an observation that is not finite, in {self._path}. Check the "
+                "environment for NaN and infinity."
+            )
 
 
 def check_rewards(rewards: np.ndarray) -> None:
     """Raise if a reward is not finite."""
     if not _is_finite(rewards):
-        raise TrainingError("The environment gave a reward that is not finite.")
+        raise TrainingError(
+            "The environment gave a reward that is not finite. Check the environment for NaN and infinity."
+        )
 
 
 def _is_finite(array: np.ndarray) -> bool:
@@ -170,9 +175,7 @@ class Selector:
             if not kept.spaces.keys() - {spaces.MASK_KEY}:
                 if self._keys is None:
                     spaces.check_supported(space, "observation")
-                raise InputError(
-                    f"There is nothing to learn from: no part of {space} is in observation_keys."
-                )
+                raise InputError(f"There is nothing to learn from: no key of {space} is in observation_keys.")
             kept.texts = self._texts.get(agent, {})
         return selected
 
@@ -291,7 +294,10 @@ def _divided(space: Any, critic_only: Collection[str]) -> dict[str, Any]:
     if not (private := [pair for pair in pairs if pair[0] in critic_only]):
         return {OWN: space}
     if len(private) == len(pairs):
-        raise InputError("critic_only names the whole observation, which leaves the actor nothing.")
+        raise InputError(
+            "critic_only names the whole observation, which leaves the actor nothing. Leave at least one "
+            "key out of it."
+        )
     return {OWN: Dict([pair for pair in pairs if pair[0] not in critic_only]), PRIVATE: Dict(private)}
 
 

@@ -101,8 +101,8 @@ class EnvironmentSpec:
         """Check and take the spaces of an environment with one agent."""
         if self.settings.central_critic or self.settings.observe_others:
             raise InputError(
-                "central_critic and observe_others are for several agents. For one, critic_only keeps "
-                "parts of a Dict observation for the critic."
+                "central_critic and observe_others are for several agents. With one agent, use critic_only "
+                "to show keys of a Dict observation only to the critic."
             )
         spaces.check_supported(observation_space, "observation")
         spaces.check_supported(action_space, "action")
@@ -113,15 +113,19 @@ class EnvironmentSpec:
         """Raise if a setting is given that only a vector environment obeys."""
         if self.settings.vectorize:
             raise InputError(
-                "vectorize is for an id with a vector_entry_point, and this environment has none."
+                "vectorize is for an id with a vector_entry_point, and this environment has none. Leave it "
+                "out."
             )
         if self.settings.autoreset_mode and not self.trained:
-            raise InputError("autoreset_mode is for a vector environment, and this is none.")
+            raise InputError("autoreset_mode is for a vector environment, and this is not one. Leave it out.")
 
     def refuse_atari_settings(self) -> None:
         """Raise if a setting is given that only an Atari game obeys."""
         if self.settings.sticky_actions or self.settings.terminal_on_life_loss:
-            raise InputError("sticky_actions and terminal_on_life_loss are for Atari games with raw screens.")
+            raise InputError(
+                "sticky_actions and terminal_on_life_loss are for Atari games with raw screens. Leave them "
+                "out."
+            )
         if self.settings.noop_max not in (0, EnvSettings().noop_max) and not self.trained:
             raise InputError(
                 "noop_max is for Atari games with raw screens, so it has no effect here. Leave it out."

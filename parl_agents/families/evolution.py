@@ -55,12 +55,13 @@ class EvolutionFamily(Family):
         super().check_actors(agent, settings)
         if settings.overlap:
             raise InputError(
-                "Evolution strategies perturb the newest weights, so nothing overlaps. Set overlap=false."
+                "Evolution strategies perturb the newest weights, so acting cannot overlap with learning. "
+                "Set overlap=false."
             )
         if (population := agent.alg.settings.population) < 2 * settings.actors:
             raise InputError(
                 f"Each actor tries a mirrored pair, so {settings.actors} actors need a population of "
-                f"{2 * settings.actors}, not {population}."
+                f"{2 * settings.actors}, not {population}. Raise population, or use fewer actors."
             )
 
     def collector(self, agent: LearningAgent) -> type[Collector]:

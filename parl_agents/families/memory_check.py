@@ -41,7 +41,8 @@ def check_memory(config: Config, environment: EnvironmentSpec) -> None:
     if (total := sum(needs.values())) > (memory := available()):
         raise InputError(
             f"These settings need at least {gigabytes(total)}, most of it for "
-            f"{max(needs, key=needs.__getitem__)}, and this machine has {gigabytes(memory)}."
+            f"{max(needs, key=needs.__getitem__)}, but this machine has {gigabytes(memory)}. Lower the "
+            "settings behind that."
         )
 
 

@@ -38,7 +38,9 @@ class BuiltIn(Model):
         """Complete the model. A constructor calls this once it has added all layers."""
         self.raw_inputs = list(filter(None, entity_sets(self).values()))
         if getattr(settings, "pointer", None) is not None and type(self).encoder_class is not None:
-            raise InputError("pointer goes with the built-in attention, so it cannot take an encoder_class.")
+            raise InputError(
+                "pointer needs the built-in attention encoder, so it cannot take an encoder_class."
+            )
         self.compilable_layers = set() if has_user_layers else _layer_classes(self)
         if settings.precision == "mixed":
             allow_bfloat16(self)

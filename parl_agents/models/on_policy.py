@@ -147,7 +147,7 @@ class DefaultModel(BuiltIn):
 
     def _flat_pass(self) -> _ForwardPass:
         if self._has_memory:
-            raise InputError("A model with memory has no policy(obs) or value(obs). Call unroll.")
+            raise InputError("A recurrent model has no policy(obs) or value(obs). Call unroll.")
         return _ForwardPass(None, ())
 
     def _shared(self, obs: Nest, run: _ForwardPass) -> tuple[Nest, Nest]:

@@ -137,8 +137,8 @@ class _FlatNetwork(Network):
             return Gaussian(_as_matrix(output[0], space, rows, path), output[1])
         if isinstance(space, (dict, tuple)) or not paddle.is_tensor(output):
             raise InputError(
-                f"The model's policy gives a {type(output).__name__} for {path}; "
-                f"expected tensors or distributions nested like {space}."
+                f"The model's policy returned a {type(output).__name__} for {path}; expected tensors or "
+                f"distributions nested like {space}."
             )
         output = _as_matrix(output, space, rows, path)
         if isinstance(space, Box):
@@ -188,8 +188,8 @@ def _read_unrolled(output: Any) -> Distribution:
         if paddle.is_tensor(leaf):
             return Deterministic(leaf, batch_axes=2)
         raise InputError(
-            "unroll must give a distribution from parl_agents.models.distributions, "
-            f"not a {type(leaf).__name__}."
+            "unroll must return a distribution from parl_agents.models.distributions, not a "
+            f"{type(leaf).__name__}."
         )
 
     return combine(nests.map_leaves(read, output))
@@ -198,7 +198,7 @@ def _read_unrolled(output: Any) -> Distribution:
 def read_losses(losses: Any, batch: list[int]) -> dict[str, Tensor]:
     """Check and return what `auxiliary_losses` gave: by name, a scalar or a loss for each step of `batch`."""
     if not isinstance(losses, Mapping) or not all(map(paddle.is_tensor, losses.values())):
-        raise InputError("auxiliary_losses must give a dict of tensors.")
+        raise InputError("auxiliary_losses must return a dict of tensors.")
     for name, loss in losses.items():
         if (shape := list(loss.shape)) not in ([], batch):
             raise InputError(f"The auxiliary loss {name} has shape {shape}; expected {batch} or [].")

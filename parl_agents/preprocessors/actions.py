@@ -38,7 +38,7 @@ def from_env(space: Any, action: nests.Nest) -> nests.Nest:
             return x.astype(np.float32).reshape(len(x), -1)
         x = (x - part.start).astype(np.int64).reshape(len(x), -1)
         if ((x < 0) | (x >= sizes)).any():
-            raise InputError(f"Some actions are not in {part}.")
+            raise InputError(f"Some actions are not in {part}. Pass actions as the environment takes them.")
         return x[:, 0].copy() if isinstance(part, Discrete) else x
 
     return nests.map_leaves(convert, spaces.as_nest(space), action)

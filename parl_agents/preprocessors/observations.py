@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -174,11 +175,12 @@ def checked(space: Any, obs: nests.Nest) -> nests.Nest:
     try:
         obs = nests.map_leaves(lambda _, part: np.asarray(part), nest, obs)
     except (KeyError, IndexError, TypeError, ValueError):
-        raise InputError(f"Expected a batch of observations with the parts {', '.join(parts)}.") from None
+        raise InputError(f"Expected a batch of observations of {space}; got {reprlib.repr(obs)}.") from None
     for (path, one), part in zip(parts.items(), nests.leaves(obs), strict=True):
         if part.ndim == 0 or part.shape[1:] != one.shape or not len(part):
+            hint = " For one observation, add a batch axis, as in obs[None]." * (part.shape == one.shape)
             raise InputError(
-                f"Expected a batch, with {path} of shape {('batch', *one.shape)}; got {part.shape}."
+                f"Expected a batch, with {path} of shape {('batch', *one.shape)}; got {part.shape}.{hint}"
             )
         if part.dtype.kind == "f" and not np.isfinite(part).all():
             raise InputError(f"{path} has NaN or infinity. Replace it by a number, as in training.")

@@ -46,8 +46,8 @@ def pointed_set(sets: Mapping[str, Any], key: str) -> str:
                 return path
     names = ", ".join(path.removeprefix("obs/") for path in sets)
     raise InputError(
-        f"pointer={key} names no set that the actor sees. A set is a Box of shape (entities, features), "
-        f"and these are: {names}."
+        f"pointer={key} is not a set that the actor sees. A set is a Box of shape (entities, features), and "
+        f"these are: {names}."
     )
 
 

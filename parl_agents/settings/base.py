@@ -27,6 +27,7 @@ _DEEPEST_ARGUMENT = 32
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
 _TWO_READINGS = "That number is ambiguous. Write it like 1500, 1_500, 1.5k, 2M or 0.5"
+_FORMS = {"list_type": ", written as [first, second]", "dict_type": ", written as {key: value}"}
 
 
 def _number(value: Any) -> Any:
@@ -136,7 +137,7 @@ class Settings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
             causes = (
-                problem["msg"].removeprefix("Value error, ")
+                problem["msg"].removeprefix("Value error, ") + _FORMS.get(problem["type"], "")
                 for problem in error.errors()
                 if problem["loc"][0] == key
             )

@@ -159,14 +159,17 @@ class ActorSettings(Settings):
     @classmethod
     def _has_actors(cls, cluster: str | None, others: ValidationInfo) -> str | None:
         if cluster and others.data.get("actors") == 0:
-            raise ValueError("A cluster hosts actors, and actors is 0")
+            raise ValueError("A cluster hosts actors, but actors is 0. Set actors to 1 or more")
         return cluster
 
     @field_validator("actors")
     @classmethod
     def _each_has_an_environment(cls, actors: int, others: ValidationInfo) -> int:
         if actors > others.data.get("num_envs", actors):
-            raise ValueError(f"Each actor needs an environment, and num_envs is {others.data['num_envs']}")
+            raise ValueError(
+                f"Each actor needs an environment, but num_envs is {others.data['num_envs']}. Raise "
+                "num_envs, or use fewer actors"
+            )
         return actors
 
 

@@ -92,7 +92,9 @@ class ModelSettings(_TwoPartSettings, _PointerSettings):
     @classmethod
     def _fits_the_encoder(cls, memory: str, others: ValidationInfo) -> str:
         if memory == "latent" and others.data.get("encoder") == "attention":
-            raise ValueError("The latent filter cannot take encoder=attention. The other memories can")
+            raise ValueError(
+                "memory=latent does not work with encoder=attention. Use memory=lstm, gru or transformer"
+            )
         return memory
 
     @field_validator("memory_for")
@@ -100,11 +102,13 @@ class ModelSettings(_TwoPartSettings, _PointerSettings):
     def _fits_the_memory(cls, role: str, others: ValidationInfo) -> str:
         memory = others.data.get("memory")
         if role != "separate" and memory == "none":
-            raise ValueError("There is no memory, as memory is none")
+            raise ValueError(
+                "It needs a recurrent model, but memory is none. Set memory too, for example to lstm"
+            )
         if role in ("actor", "critic") and memory == "latent":
-            raise ValueError("A latent memory is always shared")
+            raise ValueError("With memory=latent, the recurrent state is always shared. Leave out memory_for")
         if role == "shared" and others.data.get("shared_encoder") is False:
-            raise ValueError("A shared memory needs a shared encoder, and shared_encoder is false")
+            raise ValueError("A shared recurrent state needs a shared encoder, but shared_encoder is false")
         return role
 
 
@@ -139,7 +143,7 @@ class SACModelSettings(ControlModelSettings):
     @classmethod
     def _has_no_memory(cls, form: str | None, others: ValidationInfo) -> str | None:
         if form and others.data.get("memory") != "none":
-            raise ValueError("The networks of BC and IQL have no memory. Leave out memory, or init_from")
+            raise ValueError("The networks of BC and IQL are not recurrent. Leave out memory, or init_from")
         return form
 
 
@@ -160,7 +164,9 @@ class QModelSettings(_ReplayModelSettings, _PointerSettings):
     @classmethod
     def _fits_the_pointer(cls, memory: str, others: ValidationInfo) -> str:
         if memory != "none" and others.data.get("pointer") is not None:
-            raise ValueError("DQN cannot have both a pointer and a memory. PPO can")
+            raise ValueError(
+                "DQN cannot have both a pointer and a recurrent model. Leave out one of them, or use PPO"
+            )
         return memory
 
 
@@ -185,5 +191,5 @@ def check_alike(stored: Mapping[str, Any], given: Mapping[str, Any], source: str
         if key in stored and given.get(key, stored[key]) not in (stored[key], str(stored[key])):
             raise InputError(
                 f"Cannot use {source}: it learned with {key}={stored[key]}, and with {key}={given[key]} the "
-                f"same weights are another policy. Train with {key}={stored[key]}."
+                f"same weights would be another policy. Train with {key}={stored[key]}."
             )

@@ -71,7 +71,8 @@ class OffPolicySettings(AlgorithmSettings):
     def _holds_the_start(cls, size: int, others: ValidationInfo) -> int:
         if size < (least := max(100, others.data.get("learning_starts", 0))):
             raise ValueError(
-                f"The buffer must hold {least:,} steps or more: learning_starts, and at least 100"
+                f"The buffer must hold {least:,} steps or more, which is learning_starts or 100, whichever "
+                "is larger"
             )
         return size
 

@@ -60,6 +60,13 @@ RETIRED = {
     "actor_values": "actors now record their values whenever the learner can use them",
 }
 """The settings that earlier releases had, and why they are gone."""
+_MEANT = {
+    "lr": "Did you mean 'learning_rate'?",
+    "discount": "Did you mean 'gamma'?",
+    "render_mode": "To watch a trained agent, use `parl-agents video`.",
+    "max_episode_steps": "It is an argument of the environment, so put it in env_kwargs.",
+}
+"""Common guesses whose spelling would lead to the wrong setting, or to none."""
 
 
 def unknown_setting(name: str, known: Collection[str]) -> InputError:
@@ -69,4 +76,6 @@ def unknown_setting(name: str, known: Collection[str]) -> InputError:
     for theirs, ours in NAMES.items():
         if str(name).lower() in theirs.split():
             return InputError(f"Unknown setting {name!r}. It is Stable-Baselines3's; ours is {ours}.")
+    if name in _MEANT:
+        return InputError(f"Unknown setting {name!r}. {_MEANT[name]}")
     return unknown("setting", str(name), known)

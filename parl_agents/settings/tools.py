@@ -70,7 +70,7 @@ class GroupSettings(Settings):
     @classmethod
     def _are_distinct(cls, seeds: list[int]) -> list[int]:
         if len(set(seeds)) < len(seeds):
-            raise ValueError("A seed stands twice")
+            raise ValueError("A seed appears twice")
         return seeds
 
 

@@ -57,7 +57,7 @@ class Checkpoints:
             for name, one in checkpoint.arrays["weights"].items()
         ):
             raise TrainingError(
-                "The weights are not finite, so they were not saved. Earlier checkpoints are whole."
+                "The weights are not finite, so they were not saved. Earlier checkpoints are intact."
             )
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -76,7 +76,7 @@ class Checkpoints:
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise TrainingError(
-                f"Cannot write {target}: {error.strerror}. Earlier checkpoints are whole."
+                f"Cannot write {target}: {error.strerror}. Earlier checkpoints are intact."
             ) from error
         others = [path for path in self._newest_first(kind) if path != target]
         for old in others[keep - 1 :] if keep else ():
@@ -119,7 +119,8 @@ class Checkpoints:
             if found := self.best():
                 return found
             raise InputError(
-                f"The best checkpoint of {self._folder.parent} is damaged. Leave out --best for the latest."
+                f"The best checkpoint of {self._folder.parent} is damaged. Leave out --best to use the "
+                "latest."
             )
         paths = self._newest_first("step")
         for path in paths:
@@ -128,13 +129,15 @@ class Checkpoints:
             except InputError:
                 raise
             except _DAMAGE as error:
-                warnings.warn(f"Passing over the damaged checkpoint {path}: {error}", stacklevel=2)
+                warnings.warn(f"Skipping the damaged checkpoint {path}: {error}", stacklevel=2)
         if self.exist("best"):
             raise InputError(
-                f"{self._folder.parent} has no whole checkpoint but its best one. Ask for that with --best, "
-                f"or begin a new run from it with --init-from {self._newest_first('best')[0]}."
+                f"{self._folder.parent} has no intact checkpoint except its best one. Load that with "
+                f"--best, or start a new run from it with --init-from {self._newest_first('best')[0]}."
             )
-        raise InputError(f"{self._folder.parent} has no {'whole checkpoint' if paths else 'checkpoint yet'}.")
+        raise InputError(
+            f"{self._folder.parent} has no {'intact checkpoint' if paths else 'checkpoint yet'}."
+        )
 
     def _newest_first(self, kind: Kind) -> list[Path]:
         return sorted(

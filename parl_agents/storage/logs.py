@@ -118,8 +118,8 @@ class Logs:
             yield
         except OSError as error:
             raise TrainingError(
-                f"Cannot write the logs in {self._folder.root}: {error.strerror}. "
-                "Earlier checkpoints are whole."
+                f"Cannot write the logs in {self._folder.root}: {error.strerror}. Earlier checkpoints are "
+                "intact."
             ) from error
 
 

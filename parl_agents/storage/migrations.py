@@ -55,8 +55,8 @@ def ignored_critic_only(flat: Mapping[str, Any], folder: RunFolder) -> bool:
     if "critic_only" in folder.checkpoints.read().state:
         return False
     warnings.warn(
-        f"{folder.path} is from a release that ignored critic_only beside central_critic, so its "
-        f"actors see {', '.join(flat['critic_only'])}. Train it anew to hide that.",
+        f"{folder.path} is from a release that ignored critic_only together with central_critic, so its "
+        f"actors see {', '.join(flat['critic_only'])}. Train it again to hide that from them.",
         stacklevel=2,
     )
     return True

@@ -56,7 +56,7 @@ class ReplayFiles:
                 failure = f"Cannot write the replay buffer in {files.folder}: {error.strerror}."
         yield
         if failure:
-            raise TrainingError(f"{failure} The checkpoint is whole, and the run can resume.")
+            raise TrainingError(f"{failure} The checkpoint is intact, and the run can resume.")
         for files in saved:
             files.prune()
 
@@ -114,11 +114,11 @@ class _BufferFiles:
         saved_steps, cursor, saved_priorities = self._read()
         if saved_steps is None:
             _log.warning(
-                "The replay buffer was not saved, or is lost. "
-                f"It refills for {buffer.settings.learning_starts:,} steps before learning goes on."
+                "The replay buffer was not saved, or is lost. It refills for "
+                f"{buffer.settings.learning_starts:,} steps before learning continues."
             )
         elif saved_steps != steps:
-            _log.warning(f"The replay buffer is that of step {saved_steps:,}, not {steps:,}.")
+            _log.warning(f"The replay buffer was saved at step {saved_steps:,}, not {steps:,}.")
         if saved_steps != steps:  # The actors go on from the checkpoint, so they continue no column.
             buffer.seek(buffer.cursor._replace(open=Cursor().open))
             priorities = None
@@ -166,8 +166,9 @@ class _BufferFiles:
         fits = (key in saved and storage.accepts(name, saved[key]) for key, name in first_pieces.items())
         if len(rows) and not all(fits):
             raise InputError(
-                f"The replay buffer in {path} has other fields, as under another setting of hindsight. "
-                "Put the settings back, or delete the run's replay files to go on with an empty buffer."
+                f"The replay buffer in {path} has other fields than these settings need, as after a change "
+                "of hindsight. Restore the settings, or delete the run's replay files to continue with an "
+                "empty buffer."
             )
         arrays, start = [np.asarray(saved[key]) for key in _CURSOR_KEYS], int(saved["start"])
         cursor = Cursor._make(array if array.ndim else array.item() for array in arrays)
@@ -196,5 +197,5 @@ def _is_whole(path: Path) -> bool:
         _log.warning(f"The replay buffer in {path} is damaged ({error}).")
         return False
     if version > FORMAT_VERSION:
-        raise InputError(f"{path} is of a later release. Upgrade parl-agents.")
+        raise InputError(f"{path} is from a later release. Upgrade parl-agents.")
     return True

@@ -108,12 +108,12 @@ class RunFolder:
         if self.checkpoints.exist("best"):
             raise InputError(
                 f"{self.path} has its best checkpoint but none to resume from, and starting over would "
-                f"overwrite it. Begin a new run from it with --init-from {self.path}."
+                f"overwrite it. Start a new run from it with --init-from {self.path}."
             )
         if self.read_summary().get("steps"):
             raise InputError(
-                f"{self.path} has lost its checkpoints, and starting over would overwrite its logs. "
-                f"Begin a new run with --config {self.path / self.config.name}."
+                f"{self.path} has lost its checkpoints, and starting over would overwrite its logs. Start a "
+                f"new run with --config {self.path / self.config.name}."
             )
 
     def begin(self, config: str, steps: int) -> None:
@@ -136,7 +136,8 @@ class RunFolder:
     def _check_vacant(self) -> None:
         if any(path.exists() for path in self._contents):
             raise InputError(
-                f"{self.path} already holds a run, which stays as it is. Choose another folder, or resume it."
+                f"{self.path} already holds a run, which is left unchanged. Choose another folder, or "
+                "continue that run with resume."
             )
 
     @staticmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import functools
 import os
 from collections.abc import Mapping
@@ -86,8 +87,19 @@ class StoredRun:
     @functools.cached_property
     def _as_written(self) -> dict[str, Any]:
         if not self.exists():
-            raise InputError(f"{self.folder.path} is not a run folder: it has no config.yaml.")
+            raise InputError(f"{self.folder.path} is not a run folder: {self._why_no_run()}")
         return config_file.read(self.folder.config, stored=True)
+
+    def _why_no_run(self) -> str:
+        root, path = self.folder.root, Path(self.folder.path)
+        if root.is_file():
+            return "it is a file. Give the folder that holds the run's config.yaml."
+        place, reason = (
+            (path, "it has no config.yaml.") if root.exists() else (path.parent, "it does not exist.")
+        )
+        runs = [str(config.parent) for config in place.glob("*/config.yaml")]
+        nearest = difflib.get_close_matches(str(path), runs, n=1, cutoff=0 if root.exists() else 0.6)
+        return reason + "".join(f" Did you mean {one}?" for one in nearest)
 
     def _migrated(self, checkpoint: Checkpoint) -> Checkpoint:
         return migrations.checkpoint(checkpoint, self.folder, self._as_written)
@@ -110,7 +122,7 @@ def _recipe(name: Any, given: Any) -> recipes.Recipe:
     if ":" not in str(name):
         recipe = recipes.of(name)
         if given is not None and recipes.of(given).algorithm is not recipe.algorithm:
-            raise InputError(f"this run's algorithm is {name}, and no other can take its place.")
+            raise InputError(f"this run's algorithm is {name}, and it cannot be replaced by another.")
         return recipe
     if given is not None:
         return recipes.of(given)

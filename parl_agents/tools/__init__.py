@@ -32,7 +32,9 @@ def require(extra: str) -> None:
             "ONNX needs paddle2onnx, which is for Python 3.12 and earlier. Export there, or to .json."
         )
     if missing:
-        raise InputError(f"{missing[0]} is missing. Run: {_install.command(extra)}")
+        raise InputError(
+            f"The package {missing[0]} is missing. To install it, run: {_install.command(extra)}"
+        )
 
 
 def checked_path(out: str | os.PathLike[str], *endings: str) -> Path:

@@ -51,7 +51,7 @@ def doctor(env: str | None) -> None:
     optional |= {f"the {extra} extra": functools.partial(_extra, extra) for extra in _EXTRAS}
     failed = [name for name, check in (needed | optional).items() if not _report(name, check)]
     if essential := [name for name in failed if name in needed]:
-        raise TrainingError(f"{essential[0]} does not work.")
+        raise TrainingError(f"{essential[0]} does not work. Its line above says why.")
 
 
 def _report(name: str, check: Callable[[], str]) -> bool:
@@ -90,7 +90,7 @@ def _build() -> str:
         return "for the CPU; a GPU needs paddlepaddle-gpu in its place"
     if not (count := paddle.device.cuda.device_count()):
         raise InputError("for CUDA, but it sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
-    return f"for CUDA, with {count} GPUs in sight"
+    return f"for CUDA, and it sees {count} GPUs"
 
 
 def _kernels() -> str:
@@ -123,7 +123,7 @@ def _parl() -> str:
     try:
         xparl.load()
     except InputError as error:
-        raise InputError(f"{error} All but clusters works without it.") from None
+        raise InputError(f"{error} Everything except clusters works without it.") from None
     return "imports, so Model, Algorithm and Agent are its subclasses"
 
 

@@ -33,7 +33,7 @@ def keywords(set: Sequence[str], env: str | None = None, **flags: Any) -> dict[s
     """Return the flags of a command that plays, with those of `--set`, as keywords of `evaluate`."""
     settings = config_file.with_assignments({}, set)
     if odd := sorted(settings.keys() & {"best", "opponent", "episodes", "seed", "stochastic", "trust"}):
-        raise InputError(f"{odd[0]} is no setting. Use --{odd[0]}.")
+        raise InputError(f"{odd[0]} is not a setting. Use --{odd[0]}.")
     return settings | flags | ({} if env is None else {"env": env})
 
 

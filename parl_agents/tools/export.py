@@ -57,7 +57,8 @@ def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = Fal
         if trained.policies[name].preprocessing.observations.needs_float64:
             raise InputError(
                 "An export takes float32, and this policy reads a float64 number that varies too little for "
-                "that, as a timestamp does. Subtract its offset in the environment, and train again."
+                "that precision, as a timestamp does. Subtract its offset in the environment, and train "
+                "again."
             )
     for name, target in zip(chosen, targets, strict=True):
         agents = [agent for agent in trained.policy_of if trained.policy_of[agent] == name]
@@ -163,7 +164,10 @@ def _paddle_runner(stem: Path) -> Callable[[Arrays], list[np.ndarray]]:
 def _check(found: Arrays, expected: Arrays) -> None:
     for name, wanted in expected.items():
         if found[name].shape != wanted.shape or not np.allclose(found[name], wanted, rtol=1e-3, atol=1e-4):
-            raise TrainingError(f"The export's {name} differs from the agent's, so it was not written.")
+            raise TrainingError(
+                f"The export's {name} differs from the agent's, so it was not written. Check the model for "
+                "code that acts differently in a static graph."
+            )
 
 
 def _forms(arrays: Arrays, growing: Collection[str] = ()) -> dict[str, Any]:

@@ -58,7 +58,10 @@ def find_runs(paths: Sequence[str]) -> list[StoredRun]:
     found: dict[Path, StoredRun] = {}
     for path in (Path(one).expanduser() for one in paths):
         if not (runs := list(below(path, set()))):
-            raise InputError(f"{path} is not a run folder, and holds none.")
+            raise InputError(
+                f"{path} is not a run folder, and holds none. Give the --out folder of a run or a study, or "
+                "a folder above it."
+            )
         found |= {run.folder.root.resolve(): run for run in runs}
     return list(found.values())
 

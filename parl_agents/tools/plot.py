@@ -45,7 +45,7 @@ def plot(dirs: Sequence[str], out: str, x: str, health: bool, y: Sequence[str] |
     path, runs = checked_path(out, *_ENDINGS), histories.find_runs(dirs)
     require("plot")
     if health and len(runs) > 1:
-        raise InputError(f"--health shows one run, and these are {len(runs)}.")
+        raise InputError(f"--health shows one run, but {len(runs)} were found. Give the folder of one.")
     if health and y:
         raise InputError("Give --health or --y, not both.")
     if health:
@@ -120,7 +120,7 @@ def _panels(runs: Sequence[StoredRun], name: str, is_needed: bool) -> dict[str, 
     why = "no episode has ended yet" if name == "return" else f"there is no {printable(name)} yet"
     if is_needed and not any(found):
         if name not in (known := histories.known_metrics(runs)):
-            raise unknown("metric", name, known)
+            raise unknown("metric", name, known, most_listed=100)
         raise InputError(f"{why[0].upper()}{why[1:]} in {printable(runs[0].folder.path)}.")
     by_task: dict[str, list[History]] = {}
     for run, own in zip(runs, found, strict=True):
@@ -209,7 +209,7 @@ def _draw_health(run: StoredRun, path: Path, unit: str) -> None:
         last.stackplot(
             x, learning, 1 - learning - saving, saving, labels=["learning", "waiting for actors", "saving"]
         )
-        last.set(title="share of the learner's time", xlabel=unit, ylim=(0, 1))
+        last.set(title="fraction of the learner's time", xlabel=unit, ylim=(0, 1))
         last.legend(fontsize=7)
         tidy(last)
 

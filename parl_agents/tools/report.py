@@ -24,7 +24,9 @@ from parl_agents.training.stats import WINDOW
 _TITLE = "# Report by parl-agents\n"
 _FIGURES = ("curves", "aggregates", "improvement", "profiles")
 _SCALES = {
-    "human": "Human-normalised: 0 is random play and 1 a human tester, by the figures of DeepMind's DQN Zoo.",
+    "human": (
+        "Human-normalised: 0 is random play and 1 a human tester, by the scores in DeepMind's DQN Zoo."
+    ),
     "baseline": "Baseline-normalised: 0 and 1 are the scores that --baselines gives for the task.",
     "min-max": "Min-max-normalised: 0 is the worst and 1 the best run on the task in this report.",
 }
@@ -70,7 +72,9 @@ class _Files:
         except OSError as error:
             raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
         if self._page.exists() and not is_ours:
-            raise InputError(f"{self._page} is not a report of this command. Choose another --out.")
+            raise InputError(
+                f"{self._page} exists, and was not written by this command. Choose another --out."
+            )
         for name in _FIGURES if is_ours else ():  # This report may have nothing to draw in one of them.
             for path in self._paths(name):
                 path.unlink(missing_ok=True)

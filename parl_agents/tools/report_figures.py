@@ -94,7 +94,7 @@ def draw_profiles(
             for method, curve in profiles[suite.scale].items():
                 lines[method] = draw_band(axes, *curve, **_style(found, method))
             axes.set(xlabel=f"τ: {_scale_label(suite.scale, suite.tasks)}", ylim=(-0.02, 1.02))
-            axes.set_ylabel("share of runs with a score above τ")
+            axes.set_ylabel("fraction of runs with a score above τ")
             axes.grid()
         _add_legend(page, lines)
 

@@ -208,10 +208,10 @@ class Comparison:
                     cut.append(f"{one.method} on {task} at {budget:,} steps")
         if all(math.isnan(one.value) for one in self.scores):
             raise InputError(f"No run has a score at its task's budget: {short[0]}.")
-        self._note("No run has ended, so runs are scored as far as all have come", early)
-        self._note("For equal budgets, which --steps can set, these are scored before their end", cut)
+        self._note("No run has ended, so runs are scored at the last step that all have reached", early)
+        self._note("To give all runs the same budget (--steps), these are scored before their end", cut)
         self._note("These have no score at the budget, and are left out of all tables but runs.csv", short)
-        self._note("Whole rollouts take these beyond the budget", rounded)
+        self._note("These runs exceed the budget, because rollouts are not cut", rounded)
         both = (task for task, is_offline in peers if is_offline and (task, False) in peers)
         self._note("Offline runs count updates, so their budget is not that of the other runs", both)
         shared = (one.method for one in self.scores if one.history.task)
@@ -240,7 +240,7 @@ class Comparison:
             for one in runs:
                 one.normalized = (one.value - ends[0]) / (ends[1] - ends[0]) if ends[0] != ends[1] else 0.5
         self._note("Runs on one task are scored by different metrics, unless --y names one", mixed)
-        self._note("Not normalised, and in no aggregate", without)
+        self._note("These tasks are not normalised, and are in no aggregate", without)
         known = set(map(_alias, self.tasks))
         self._note(
             "No run is on these tasks of --baselines", (task for task in baselines if task not in known)
@@ -276,7 +276,7 @@ class Comparison:
             (f"{method} on {task} has {n}" for (method, task), n in counts.items() if n not in (0, usual)),
         )
         self._note(
-            "The intervals do not cover the chance in these cells, which have one run",
+            "The intervals leave out the variance between seeds in these cells, which have one run",
             (f"{method} on {task}" for (method, task), count in counts.items() if count == 1 < usual),
         )
         missing = []
@@ -285,7 +285,7 @@ class Comparison:
                 planned = (StoredRun(study / entry.folder / f"seed-{seed}") for seed in entry.seeds)
                 if count := sum(not run.exists() for run in planned):
                     missing.append(f"{count} of {entry.method} on {entry.env}")
-        self._note("The study has not begun these runs", missing)
+        self._note("The study has not started these runs", missing)
         self._note(
             "These runs do not name their environments, which are taken to be the same",
             (str(one.history.path) for one in self.scores if one.task == NOT_IMPORTABLE),

@@ -93,7 +93,7 @@ def _finish(group: RunFolder, runs: Sequence[RunFolder], changes: Mapping[str, A
         flags += [("--files", pattern) for pattern in changes.get("cluster_files", ())]
         where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in flags if value)
         where += " --no-key" * (changes.get("cluster_key") is False)
-        progress.say(f"To go on with every seed: {progress.resume_command(group.path)}{where}")
+        progress.say(f"To continue with every seed: {progress.resume_command(group.path)}{where}")
         raise
     finally:
         _tidy(group)

@@ -75,7 +75,7 @@ def study(
         index.write()
         for algorithm in design.algorithms:
             if lacking := design.lacking(algorithm):
-                say(f"{algorithm} has no {', '.join(lacking)}, and runs without.")
+                say(f"{algorithm} has no setting {', '.join(lacking)}, and runs without it.")
         total = len(plans) * len(design.seeds)
         say(f"Runs in the study: {total}. Ended: {total - len(tasks)}. To train: {len(tasks)}.")
         _train(tasks, where, min(jobs, len(tasks)))
@@ -97,7 +97,7 @@ def _train(tasks: Sequence[Task], where: Mapping[str, Any], jobs: int) -> None:
     try:
         executor.execute(map(_startable, tasks), on_end, where, processes=jobs, survives_errors=True)
     except KeyboardInterrupt:
-        say("To go on with the study, run the same command again.")
+        say("To continue the study, run the same command again.")
         raise
     if failed:
         raise TrainingError(
@@ -188,6 +188,6 @@ def _check_unchanged(run: StoredRun, config: Config) -> None:
     ]
     if changes:
         raise InputError(
-            f"Its runs have {'; '.join(changes)}. Put the old value back, and add the new one as a variant. "
+            f"Its runs have {'; '.join(changes)}. Restore the old value, and add the new one as a variant. "
             "Or choose another --out, or remove those runs."
         )

@@ -62,7 +62,9 @@ def tune(
         execute(search.tasks(left, s.seeds, config.run.steps, trust), search.on_end, where, quiet=True)
         search.write_best()
     if not (folder / "best.yaml").exists():
-        raise TrainingError("No trial ran to its end.")
+        raise TrainingError(
+            "No trial ran to its end. Look at the trials' errors above, or narrow the search space."
+        )
     best = format_return(study.best_value)
     print(f"Best: trial {study.best_trial.number}, return {best}, in {folder / 'best.yaml'}")
 
@@ -163,7 +165,10 @@ def _space(config: Config, fixed: Mapping[str, Any], file: str | None) -> dict[s
     """Return the search space, after checking each end of each range and each value of each list."""
     default = {key: one for key, one in config.recipe.search.items() if key not in fixed}
     if not (space := default if file is None else config_file.read(file)):
-        raise InputError("The search space is empty.")
+        raise InputError(
+            "The search space is empty. Give --space a file with settings to search, or fix fewer settings "
+            "with --set."
+        )
     for key, one in space.items():
         try:
             if key in fixed or key in ("seed", "steps"):

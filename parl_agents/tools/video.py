@@ -112,7 +112,10 @@ def _rendering_env(environment: Environment, name: str) -> Any:
     except InputError as error:
         if "render_mode" not in str(error):
             raise
-        raise InputError(f"{name} cannot render: it does not take render_mode='rgb_array'.") from None
+        raise InputError(
+            f"{name} cannot render: it does not take render_mode='rgb_array'. Add that parameter, and a "
+            "render() that returns an image."
+        ) from None
     if any(base.__name__ == "MujocoEnv" for base in type(env.unwrapped).__mro__):
         prepare_mujoco()
     return env

@@ -162,7 +162,7 @@ class AgentFactory:
         both = self.observation_space, self.action_space
         factory = self.model or self.config.recipe.algorithm.model_class
         if factory is None:
-            raise InputError(f"{self.config.algorithm} names no model_class. Give it one, or pass a model.")
+            raise InputError(f"{self.config.algorithm} has no model_class. Give it one, or pass a model.")
         if self.model is None and self.config.recipe.model_settings:
             return factory(*both, **self.config.network.model_dump())
         try:

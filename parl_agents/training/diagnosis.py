@@ -91,7 +91,7 @@ class Diagnosis:
         if returns.max() == returns.min() < 0 and not (began_trained or self._config.team):
             return (
                 f"All {len(returns):,} episodes had the return {returns[0]:g}, so the agent may never have "
-                f"found what pays. {self._how_to_explore()}"
+                f"found what is rewarded. {self._how_to_explore()}"
             )
         return None
 

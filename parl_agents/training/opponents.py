@@ -40,11 +40,13 @@ def of(
     `given` is an agent, or a value of `eval_opponent`. It replaces the fixed agents that are not `kept`.
     """
     if not agent.policy_of:
-        raise InputError("fixed_agents leaves no side for the agent.")
+        raise InputError("fixed_agents leaves no side for the agent. Leave at least one player out of it.")
     fixed = agent.fixed if given is None else set(map(str, kept))
     players = [name for name in environment.agents if name not in fixed and set(agent.policy_of) != {name}]
     if given is not None and not players:
-        raise InputError("fixed_agents leaves no side for the opponent.")
+        raise InputError(
+            "fixed_agents leaves no side for the opponent. Leave the opponent's player out of it."
+        )
     given = policy_mapping.RANDOM if given is None else agent if given == policy_mapping.SELF else given
     with streams_preserved():
         if hasattr(given, "policy_of"):
@@ -59,7 +61,7 @@ def in_memory(environment: Environment, player: str, other: LearningAgent) -> Fi
     policy = other.policies[other.policy_of.get(player, next(iter(other.policies)))]
     for name in ("observation_space", "action_space"):
         theirs, ours = getattr(policy, name), getattr(environment, name)[player]
-        check_space(name, theirs, ours, f"The opponent is for {theirs}, but {player} has {ours}.")
+        check_space(name, theirs, ours, f"The opponent was trained for {theirs}, but {player} has {ours}.")
     return Frozen(lambda obs: obs, policy, is_wrapped=False)
 
 
@@ -69,7 +71,7 @@ def _from_role(agent: LearningAgent, environment: Environment, player: str, give
     if isinstance(role, dict):
         if not os.path.isdir(folder := os.path.expanduser(role.get("run", "."))):
             raise InputError(
-                f"The opponent {folder} is no run's folder, nor random, self or module:function."
+                f"The opponent {folder} is not a run folder, nor random, self or module:function."
             )
         earlier[player], weights = read_frozen(player, role, environment, trust)
     elif role == NOT_IMPORTABLE and not callable(given):
@@ -139,7 +141,7 @@ def _read_frozen(
         ("observation_space", seen, observation_space),
         ("action_space", factory.action_space, action_space),
     ):
-        both = f"The policy in {folder.path} is for {theirs}, but {agent} has {ours}."
+        both = f"The policy in {folder.path} was trained for {theirs}, but {agent} has {ours}."
         check_space(name, theirs, ours, both)
     weights = checkpoint.arrays["weights"]
     return factory, {

@@ -59,9 +59,15 @@ def plan(
     presets.check(presets.names(given), recipe)
     has_own_model = model is not None or recipe.model_settings is None
     if has_own_model and (unused := part_of(given, recipe.groups["network"])):
-        raise InputError(f"{', '.join(unused)}: that is for the built-in model, and this run has its own.")
+        raise InputError(
+            f"{', '.join(unused)} can be used only with the built-in model, and this run has its own. Leave "
+            "it out."
+        )
     if NOT_IMPORTABLE in (env, model):
-        raise InputError(f"This config's env or model is {NOT_IMPORTABLE}, as a lambda is. Name it anew.")
+        raise InputError(
+            f"This config's env or model is {NOT_IMPORTABLE}, as happens with a lambda. Give it again, as "
+            "ENV or --model."
+        )
 
     env = lent(env, env_seeds(RunSettings.parse(part_of(given, RunSettings)).seed, Stream.TRAINING, 1))
     hidden = ModelSettings.parse({"critic_only": given.get("critic_only", [])}).critic_only
@@ -104,7 +110,7 @@ def replan(
     changeable |= {key for key in again if _as_stored(key, changes[key]) == flat[key]}
     if fixed := sorted(changes.keys() - changeable):
         raise InputError(
-            f"{fixed[0]} cannot change within a run. Begin a new one with init_from set to this one."
+            f"{fixed[0]} cannot change within a run. Start a new run with init_from set to this one."
         )
     if s.minutes is not None and seconds >= 60 * s.minutes:
         flat["minutes"] = None
@@ -120,7 +126,7 @@ def replan(
     flat = config.recipe.family.resumed(config, changes, flat)
     new = Config.parse(flat, config.recipe)
     if new.run.steps < min(s.steps, steps):
-        raise InputError(f"steps is the new total, and the run has {steps:,} already.")
+        raise InputError(f"steps is the new total, and the run has {steps:,} already. Give a larger number.")
     if "minutes" in changes and new.run.minutes is not None:  # They count from now.
         new = Config.parse(flat | {"minutes": new.run.minutes + seconds / 60}, config.recipe)
     _check_cluster(new, changes)
@@ -159,7 +165,7 @@ def check_effects(config: Config, environment: EnvironmentSpec, given: Mapping[s
         found.append(("num_envs eval_episodes log_info frame_skip", "without an environment"))
     for keys, reason in found:
         if odd := [key for key in keys.split() if key in given and key in fields and is_own(key)]:
-            raise InputError(f"{', '.join(odd)}: that has no effect {reason}. Leave it out.")
+            raise InputError(f"{', '.join(odd)} has no effect {reason}. Leave it out.")
 
 
 def _defaults(
@@ -253,14 +259,19 @@ def _probe(env: Any, critic_only: list[str], given: dict[str, Any]) -> Environme
 def _check_fit(recipe: Recipe, environment: EnvironmentSpec, given: Mapping[str, Any]) -> None:
     """Refuse an environment that this algorithm cannot learn, and name the algorithms that can."""
     if not environment.agents and (unused := part_of(given, TeamSettings)):
-        raise InputError(f"{', '.join(unused)}: that is for several agents, and this environment has one.")
+        raise InputError(
+            f"{', '.join(unused)} can be used only with several agents, and this environment has one. Leave "
+            "it out."
+        )
     if environment.settings.stagger_episodes and "atari" in environment.kinds:
-        raise InputError("stagger_episodes is for on-policy algorithms, and not for Atari games.")
+        raise InputError(
+            "stagger_episodes is for on-policy algorithms, and not for Atari games. Leave it out."
+        )
     if reason := recipe.family.objection(recipe, environment):
         others = [recipes.of(name) for name in recipes.algorithms()]
         alike = [one for one in others if one.family.needs_environment == recipe.family.needs_environment]
         able = [one.name for one in alike if not one.family.objection(one, environment)]
-        raise InputError(f"{reason}." + f" These would work: {', '.join(able)}." * bool(able))
+        raise InputError(f"{reason}." + f" These algorithms would work: {', '.join(able)}." * bool(able))
 
 
 def _check_cluster(config: Config, given: Mapping[str, Any]) -> None:

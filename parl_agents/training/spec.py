@@ -169,8 +169,9 @@ def _with_env(config: Config, env: Any) -> tuple[Config, EnvironmentSpec]:
     environment = config.find_env(env, overridden_arguments(env, stored))  # They win, as in `train`.
     if lost := sorted(stored.keys() - environment.settings.env_kwargs.keys()):
         raise InputError(
-            f"The env that was passed sets or lacks {', '.join(lost)}, so the run's env_kwargs would not "
-            "apply. Pass one that takes them as keywords. For another task, begin a new run with init_from."
+            f"The env that was passed sets or does not take {', '.join(lost)}, so the run's env_kwargs "
+            "would not apply. Pass one that takes them as keywords. For another task, start a new run with "
+            "init_from."
         )
     if (name := name_of(env)) in (None, NOT_IMPORTABLE, config.env) or config.env in (NOT_IMPORTABLE, NO_ENV):
         return config, environment

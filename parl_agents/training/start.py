@@ -52,7 +52,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
     """Build the agent and its source of experience, claim the folder, and yield the trainer."""
     config, folder, checkpoint, family = spec.config, spec.folder, spec.checkpoint, spec.config.recipe.family
     if callback is not None and not callable(callback):
-        raise InputError("callback must be a function of one argument.")
+        raise InputError(f"callback must be a function of one argument, not {type(callback).__name__}.")
     with _one_at_a_time(), contextlib.ExitStack() as stack:
         check_memory(config, spec.environment)
         Criterion(config, callback is not None).check(spec.environment)
@@ -92,7 +92,7 @@ def started(spec: RunSpec, callback: Callback | None, quiet: bool) -> Iterator[T
                     calls(name, *args, **kwargs)
                 goes_on = saver.restore_position(source, checkpoint)
             if not goes_on and stats.steps < config.run.steps:
-                _log.warning("The episodes that were open cannot be brought back, so new ones begin.")
+                _log.warning("The episodes that were in progress cannot be restored, so new ones begin.")
         state = saver.RunState(agent, source, stats, buffers, calls, _description(spec, factory))
         yield Trainer(spec, state, validation, callback, quiet)
 
@@ -152,8 +152,8 @@ def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]
         if factory.config.tasks != config.tasks:
             had, has = (", ".join(one.tasks) or "a single one" for one in (factory.config, config))
             raise InputError(
-                f"The run's tasks are {had}, and cannot change to {has}. "
-                "Begin a new run with init_from set to this one."
+                f"The run's tasks are {had}, and cannot change to {has}. Start a new run with init_from set "
+                "to this one."
             )
         check_spaces(factory, environment)
     if config.actors.cluster:

@@ -156,7 +156,9 @@ class Supervisor(Generic[_Slot]):
             waited = self._now - slot.since
             if slot.link and slot.link not in self._unread and waited > self._seconds_allowed(slot):
                 self._patience *= 2  # It may just be slow.
-                reason = f"it gave no answer in {waited:.0f} s. If it needs more, set {self._noun}_timeout"
+                reason = (
+                    f"it gave no answer in {waited:.0f} s. If it needs more time, raise {self._noun}_timeout"
+                )
                 self._deliver(slot.link, Lost(reason))
         if self.having("starting", "idle", "busy"):
             self._at_work_at = self._now

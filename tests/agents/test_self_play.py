@@ -220,7 +220,7 @@ def test_a_game_whose_rewards_disagree_and_a_script_that_cheats_are_refused(trai
             super().step(action)
             self._cumulative_rewards["b"] += 0.5
 
-    with pytest.raises(pa.InputError, match="does not add up"):
+    with pytest.raises(pa.InputError, match="do not add up"):
         train("a2c", Disagrees, steps=4, num_envs=1, rollout_steps=4)
     agent = train("a2c", "classic/tictactoe_v3", steps=4, num_envs=1, rollout_steps=4).agent
     with pytest.raises(pa.InputError, match="its mask forbids"):
@@ -266,7 +266,7 @@ def test_a_classic_game_trains_by_its_id(train, warned):
 def test_bad_input_is_named(train):
     with pytest.raises(pa.TrainingError, match="_was_dead_step"):
         train("a2c", NeverLeaves, steps=100, **SMALL)
-    with pytest.raises(pa.InputError, match="nowhere is no run's folder, nor random"):
+    with pytest.raises(pa.InputError, match="nowhere is not a run folder, nor random"):
         train("a2c", Nim, eval_opponent="nowhere")
     with pytest.raises(pa.InputError, match="opponent is for turn-based games"):
         pa.evaluate(train("a2c", "CartPole-v1", steps=1).agent, opponent="random")

@@ -191,10 +191,10 @@ class WrongState(Shifts):
         (Signs, {"fixed_agents": {"mover": {"run": "nowhere"}}}, "not a run folder"),
         (Signs, {"frame_stack": 2}, "for one agent"),
         (WrongState, {"central_critic": True}, r"global state has shape \(3,\)"),
-        (Signs, {"opponent_pool": 3}, "opponent_pool: that is for turn-based games"),
-        ("CartPole-v1", {"policies": "shared"}, "for several agents"),
+        (Signs, {"opponent_pool": 3}, "opponent_pool can be used only in turn-based games"),
+        ("CartPole-v1", {"policies": "shared"}, "only with several agents"),
         ("CartPole-v1", {"critic_only": ["speed"]}, "critic_only: 'speed'"),
-        ("CartPole-v1", {"memory_for": "actor"}, "there is no memory"),
+        ("CartPole-v1", {"memory_for": "actor"}, "but memory is none"),
     ],
 )
 def test_bad_input_is_named_before_training(train, tmp_path, env, settings, message):

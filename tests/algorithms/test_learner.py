@@ -373,7 +373,7 @@ def test_the_class_names_its_model_and_its_agent(train):
     run = train(Mine, "CartPole-v1", steps=16, **TINY)
     assert json.loads((run.dir / "metrics.jsonl").read_text())["counted"] == 16
     assert pa.load(run.dir, algorithm=Mine).alg.model.critic.head.weight.shape == [5, 1]
-    with pytest.raises(pa.InputError, match="hidden_sizes: that is for the built-in model"):
+    with pytest.raises(pa.InputError, match="hidden_sizes can be used only with the built-in model"):
         train(Mine, "CartPole-v1", hidden_sizes=[6])
 
 
@@ -384,11 +384,11 @@ class Clashing(A2CSettings):
 @pytest.mark.parametrize(
     ("algorithm", "message"),
     [
-        (dict, "subclass of OnPolicy or OffPolicy"),
+        (dict, "subclass of OnPolicy, OffPolicy"),
         ("test_learner:Curios", "Did you mean 'Curious'"),
         (OnPolicy, r"needs a method loss\(batch\)"),
-        (OffPolicy, "names no model_class"),
-        (type("Clash", (A2C,), {"settings_class": Clashing}), "names a setting steps"),
+        (OffPolicy, "has no model_class"),
+        (type("Clash", (A2C,), {"settings_class": Clashing}), "defines a setting steps"),
         (type("Steps", (A2C,), {"loss": lambda self, batch: batch.reward}), r"scalar tensor.*\[8, 2\]"),
         (type("Const", (A2C,), {"loss": lambda self, batch: batch.reward.sum()}), "none of the parameters"),
     ],

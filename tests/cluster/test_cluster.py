@@ -285,7 +285,7 @@ def test_a_run_outlives_its_actors_and_hosts_but_not_its_master(net, tmp_path):
     init.write_text(init.read_text() + "OTHER_COMMIT = True\n")
     stale.run(*CLI, "cluster", "join", address, "--cpus", 1, env={"PYTHONPATH": str(stale.home / "old")})
     output = learner.run(*CLI, "train", *arguments, status=2, **OWN_MODULES)
-    assert f"On {stale.address}: parl-agents has other code there" in output
+    assert f"On {stale.address}: parl-agents on that host differs" in output
     bystander = stale.start("sleep", 600)
     stale.run(*CLI, "cluster", "stop")
     assert [process.pid for process in stale.processes()] == [bystander.pid]
@@ -347,7 +347,7 @@ def test_a_missing_or_wrong_key_is_named(net, keyed, tmp_path):
         (["cluster", "status", keyed.master, "--no-key"], "has a key"),
         (
             ["cluster", "join", keyed.master, "--key", wrong, "--wait", 900],
-            f"another key than that in {wrong}",
+            f"another key than the one in {wrong}",
         ),
         (["train", "a2c", "CartPole-v1", "--cluster", keyed.master, "--key", wrong], "another key"),
     ]:
@@ -480,7 +480,7 @@ def test_seeds_run_side_by_side_and_a_lost_one_goes_on_from_its_checkpoint(keyed
 
     wait_for(lambda: all(saved()) or run.process.poll() is not None)
     keyed.workers[0].actors()[0].kill()
-    wait_for(lambda: "It goes on from its last checkpoint" in run.errors)
+    wait_for(lambda: "It continues from its last checkpoint" in run.errors)
     before = saved()
     wait_for(lambda: all(now > then for now, then in zip(saved(), before, strict=True)))
     run.process.terminate()

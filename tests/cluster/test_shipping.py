@@ -77,7 +77,7 @@ def test_a_named_file_keeps_its_place_and_a_wildcard_follows_no_link_out(sent, p
 
 
 @pytest.mark.parametrize(
-    ("pattern", "message"), [("data/*.csv", "matches no file"), ("../outside/id_rsa", "lies neither")]
+    ("pattern", "message"), [("data/*.csv", "matches no file"), ("../outside/id_rsa", "is neither")]
 )
 def test_a_name_that_cannot_be_sent_is_refused(sent, pattern, message):
     with pytest.raises(pa.InputError, match=message):
@@ -118,7 +118,7 @@ def test_the_library_is_compared_by_its_code_whatever_the_line_endings(tmp_path,
     (theirs / "errors.py").write_bytes((theirs / "errors.py").read_bytes().replace(b"\n", b"\r\n"))
     assert actor.check(ours) is None
     (theirs / "recipes" / "ppo.yaml").write_text("{}")
-    assert "other code there than here, in recipes/ppo.yaml." in actor.check(ours)
+    assert "differs from the copy here, in recipes/ppo.yaml." in actor.check(ours)
 
 
 class Noise(gymnasium.Env):

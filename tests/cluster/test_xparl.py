@@ -47,7 +47,11 @@ def test_only_false_stands_for_no_key_and_the_default_one_is_made_once(tmp_path,
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     path = tmp_path / "parl-agents" / "cluster.key"
     assert xparl.read_key(False) is None
-    for choice, message in [(None, f"{path}.*--no-key"), ("", "cluster_key is"), (True, "cluster_key is")]:
+    for choice, message in [
+        (None, f"{path}.*--no-key"),
+        ("", "cluster_key must"),
+        (True, "cluster_key must"),
+    ]:
         with pytest.raises(pa.InputError, match=message):
             xparl.read_key(choice)
     keys.make(path)
@@ -111,7 +115,7 @@ def test_localhost_finds_a_master_on_another_address_and_one_of_an_earlier_relea
 def test_a_client_with_a_key_does_not_talk_to_a_server_without(key):
     with zmq.Context.instance().socket(zmq.REP) as server:
         address = f"127.0.0.1:{server.bind_to_random_port('tcp://127.0.0.1')}"
-        with pytest.raises(pa.InputError, match=r"another key than that in .*, or none.*--no-key"):
+        with pytest.raises(pa.InputError, match=r"another key than the one in .*, or no key.*--no-key"):
             xparl.check_master(address, key(SECRET).path)
         assert not server.poll(0)
 

@@ -235,8 +235,8 @@ def test_a_subclass_and_a_users_model_take_what_is_not_their_own():
 @pytest.mark.parametrize(
     ("algorithm", "preset", "message"),
     [
-        ("a2c", "cleanrl", "(?s)nothing for a2c.*paper on Atari and other images: impala, a2c, ppo, dqn"),
-        ("impala", "paper", "nothing for impala on this environment"),
+        ("a2c", "cleanrl", "(?s)no settings for a2c.*paper on Atari and other images: impala, a2c, ppo, dqn"),
+        ("impala", "paper", "no settings for impala on this environment"),
         ("ppo", "machado", "protocol for Atari games"),
         ("ppo", "paper,cleanrl", "Choose one"),
         ("ppo", "papers", "Did you mean 'paper'"),

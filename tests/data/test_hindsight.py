@@ -178,7 +178,7 @@ def test_what_breaks_the_convention_is_named(train, tmp_path):
     causes = {
         Silent: "compute_reward",
         Wordy: "'name'",
-        Deaf: "same for any desired_goal",
+        Deaf: "same value for any desired_goal",
         Told: "is_success",
     }
     for env, words in (causes | {"CartPole-v1": "achieved_goal"}).items():
@@ -194,7 +194,7 @@ def test_a_bonus_for_success_that_compute_reward_lacks_stops_the_run(train, base
             obs, reward, *rest = super().step(action)
             return obs, reward + 10 * (self.start + self.t == self.goal), *rest
 
-    with pytest.raises(InputError, match="all that depends on the goal"):
+    with pytest.raises(InputError, match="every reward that depends on the goal"):
         train("dqn", Generous, steps=120, **COLLECT)
 
 

@@ -186,8 +186,8 @@ def flip(path):
     [
         (lambda files: None, "^$", 384),
         (lambda files: shutil.rmtree(files[0].parent), "not saved, or is lost. It refills for 100", 0),
-        (lambda files: files[1].unlink(), "that of step 256, not 384", 256),
-        (lambda files: flip(files[1]), "(?s)is damaged.*that of step 256", 256),
+        (lambda files: files[1].unlink(), "saved at step 256, not 384", 256),
+        (lambda files: flip(files[1]), "(?s)is damaged.*saved at step 256", 256),
         (lambda files: files[0].write_bytes(files[0].read_bytes()[:-9]), "(?s)damaged.*newest 128 of", 128),
     ],
 )

@@ -33,7 +33,7 @@ def test_a_robotics_package_that_does_not_fit_mujoco_is_named(monkeypatch, tmp_p
     monkeypatch.syspath_prepend(tmp_path)
     with mock.patch.dict(sys.modules), mock.patch.dict(gymnasium.registry):
         sys.modules.pop("gymnasium_robotics", None)
-        with pytest.raises(pa.InputError, match="does not fit this MuJoCo"):
+        with pytest.raises(pa.InputError, match="does not work with this MuJoCo"):
             Environment("FrankaKitchen-v1")
 
 

@@ -220,8 +220,8 @@ def locked():
         (lambda: Batch(mode=AutoresetMode.NEXT_STEP), {}, "gives final_obs.*SAME_STEP"),
         (lambda: Batch(mode=None), {}, "no metadata.*Set autoreset_mode"),
         (Batch, {"autoreset_mode": "next_step"}, "declares same_step"),
-        (lambda: Batch(mode="NextStep", final=False), {}, "pays for the step after"),
-        (lambda: Batch(1, "NextStep", final=False), {}, "pays for the step after"),
+        (lambda: Batch(mode="NextStep", final=False), {}, "reward for the step after"),
+        (lambda: Batch(1, "NextStep", final=False), {}, "reward for the step after"),
         (lambda: Batch(mode="disabled", final=False), {}, "reset_mask"),
         (lambda: gymnasium.wrappers.vector.NormalizeReward(walks()), {}, "scale_rewards"),
         (lambda env=Walk(): env, {"num_envs": 1, "eval_every": 10}, "eval_every.*same environment"),  # noqa: B008

@@ -44,7 +44,7 @@ def test_observation_keys_choose_and_the_mask_stays(keys, kept, is_vector, recwa
     [
         (NESTED, ["aa"], "observation_keys: 'aa'. Did you mean 'a'"),
         (NESTED, ["a", "b/words"], "b/words space is a Text"),
-        (NESTED, [], "no part.*is in observation_keys"),
+        (NESTED, [], "no key.*is in observation_keys"),
         (VECTOR, ["a"], "is for a Dict"),
         (spaces.Dict(words=spaces.Text(4)), None, "observation/words space is a Text"),
     ],

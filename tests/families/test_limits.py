@@ -175,7 +175,7 @@ class Mine(PPO):
         ("ppo", functools.partial(Throttle, report={"fuel": np.nan}), {}, "not one finite number"),
         ("ppo", Throttle, {"eval_env_kwargs": {"report": {"oil": 1}}}, "with eval_env_kwargs. It had: oil"),
         ("ppo", Throttle, {"cost_limits": 25}, "a limit for each key"),
-        ("td3", Throttle, {}, "These would work: ppo, sac"),
+        ("td3", Throttle, {}, "These algorithms would work: ppo, sac"),
         (Mine, Throttle, {}, "derives from .*LagrangianPPO"),
         ("ppo", Throttle, {"memory": "gru"}, "cannot go with a memory"),
         ("ppo", Throttle, {"data_parallel": True, "actors": 2}, "cannot go with data_parallel"),

@@ -220,7 +220,7 @@ def test_a_parl_style_model_learns(train, algorithm):
         ("dqn", SPEAKER_LISTENER, {"central_critic": True}, "central one.*ppo"),
         ("sac", Target, {"memory": "latent"}, "memory.*'lstm'"),
         ("dqn", Counter, {"model": CountingMemory}, "to have recall.*ppo"),
-        ("ppo", Counter, {"dueling": True}, "These have it: dqn"),
+        ("ppo", Counter, {"dueling": True}, "These algorithms have it: dqn"),
         ("dqn", "PongNoFrameskip-v4", {"frame_size": 84, "buffer_size": "900M"}, "replay buffer.*6,376.5 GB"),
         ("dqn", Counter, {"quantiles": 1e10}, "GB, most of it for .*quantiles=10000000000"),
         ("dqn", Counter, {"quantiles": 1e5}, "GB, most of it for a minibatch"),

@@ -170,7 +170,7 @@ def test_instances_are_one_parallel_environment_each(tmp_path):
         ("ppo", [Signs, small], {}, "teams:Signs has several agents"),
         ("ppo", [small, "Nope-v0"], {}, "Nope"),
         ("ppo", [small, large], {"num_envs": 5}, "such as 6"),
-        ("dqn", [small, large], {}, "dqn learns one task.*These would work: impala, ppo"),
+        ("dqn", [small, large], {}, "dqn learns one task.*These algorithms would work: impala, ppo"),
         ("a2c", [small, large], {}, "a2c learns one task"),
     ],
 )

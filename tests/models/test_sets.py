@@ -179,7 +179,7 @@ def test_misfits_are_refused(tmp_path):
         ("ppo", {"encoder": "auto"}, "needs encoder=attention"),
         ("ppo", {"pointer": "own"}, "these are: jobs"),
         ("ppo", {"env_kwargs": {"mask": None, "picks": False}}, "each of the 4 entities"),
-        ("dqn", {"memory": "gru"}, "both a pointer and a memory"),
+        ("dqn", {"memory": "gru"}, "both a pointer and a recurrent model"),
         ("sac", {}, "no setting 'pointer'"),
     ]:
         with pytest.raises(InputError, match=cause):

@@ -233,7 +233,7 @@ def test_stored_runs_of_format_2_play_as_they_did(name, returns, skip_without_pa
 @pytest.mark.slow
 def test_a_stored_run_takes_up_its_episodes(tmp_path, caplog):
     pa.resume(shutil.copytree(DATA / "format-2" / "latent", tmp_path / "run"), 100, compile=False, quiet=True)
-    assert "cannot be brought back" not in caplog.text
+    assert "cannot be restored" not in caplog.text
 
 
 @pytest.mark.parametrize(("name", "updates"), [("sac", 46), ("dqn", 11)])

@@ -73,7 +73,7 @@ def test_a_second_process_is_refused_and_a_killed_run_goes_on(tmp_path, capsys):
         assert ", from step " in learner.stdout.readline() and "steps/s" in learner.stdout.readline()
     finally:
         learner.terminate()
-    assert learner.communicate(timeout=30)[0].endswith(f"To go on: parl-agents resume '{out}'\n")
+    assert learner.communicate(timeout=30)[0].endswith(f"To continue: parl-agents resume '{out}'\n")
     steps = summary(out)["steps"]
     assert [int(row[0]) for row in episodes(out)] == np.repeat(range(12, steps + 1, 12), 4).tolist()
 

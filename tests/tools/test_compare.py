@@ -213,7 +213,7 @@ def test_someone_elses_run_needs_trust(train, monkeypatch, tmp_path):
     policies = {"theirs": train("a2c", Market, **TINY).dir, "rule": idle}
     monkeypatch.setenv("HOME", str(tmp_path))
     Market.resets.clear()
-    with pytest.raises(pa.InputError, match=r"theirs: The run in .* names code"):
+    with pytest.raises(pa.InputError, match=r"theirs: The run in .* refers to code"):
         pa.compare(policies, episodes=2)
     assert not Market.resets
     assert (

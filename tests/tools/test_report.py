@@ -206,7 +206,7 @@ def test_every_file_is_written_and_names_stay_text(write, report, table, tmp_pat
         ("--y retrun", "Did you mean 'return'"),
         ("--steps 1M", "10 of 1,000,000 steps"),
         ("--out runs/a/checkpoints/x", "belongs to the run"),
-        ("--out mine", "not a report of this command"),
+        ("--out mine", "not written by this command"),
         ("--baselines mine/report.md", "expected [LOW, HIGH]"),
     ],
 )

@@ -69,12 +69,12 @@ def test_a_setting_goes_to_the_algorithms_that_have_it_and_the_nearest_value_win
     [
         ("steps: 5", "goes under `settings`"),
         ("envs: A, B", "is ambiguous"),
-        ("envs: [A, A]", "A stands twice"),
-        ("seeds: [1, 1]", "a seed stands twice"),
-        ("settings: {seed: 1}", "seed cannot stand here"),
+        ("envs: [A, A]", "A appears twice"),
+        ("seeds: [1, 1]", "a seed appears twice"),
+        ("settings: {seed: 1}", "seed is not allowed here"),
         ("settings: {steps: 500.000}", "ambiguous"),
         ("variants: {a: {env_kwargs: {hard: no}}}", "no is ambiguous"),
-        ("variants: {a: {cluster: 'b:1'}}", "for the whole study"),
+        ("variants: {a: {cluster: 'b:1'}}", "applies to the whole study"),
         ("variants: {a: , b: {buffer_size: 5}}", "a2c b on toys:Counter: a2c has no setting 'buffer_size'"),
         ("variants: {a: , b: {model: 'toys:Nothing'}}", "Unknown name in toys"),
         ("variants: {a: , b: {learning_rate_schedule: 'toys:nothing'}}", "Unknown name in toys"),
@@ -117,7 +117,7 @@ def test_an_interrupted_study_ends_as_an_unbroken_one_does(monkeypatch):
     assert study(**content) == 130
     runs = Path("a2c/toys-Counter")
     assert json.loads(("out" / runs / "seed-1/summary.json").read_text())["status"] == "interrupted"
-    assert "has not begun these runs: 1 of a2c" in str(
+    assert "has not started these runs: 1 of a2c" in str(
         Comparison(histories.find_runs(["out"]), None, None, 20, {}).notes
     )
     assert study(**content) == 0

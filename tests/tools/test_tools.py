@@ -43,7 +43,7 @@ def trained(tmp_path_factory):
         ("plot run --out a.jpg", "must end in .png or .svg"),
         ("export run --out a.pt", "must end in .onnx or .json"),
         ("plot run --out no/a.png", "folder does not exist"),
-        ("train a2c CartPole-v1 --seeds 1,1", "A seed stands twice".lower()),
+        ("train a2c CartPole-v1 --seeds 1,1", "a seed appears twice"),
         ("tune a2c CartPole-v1 --out a --space run/config.yaml", "algorithm: it is fixed"),
     ],
 )

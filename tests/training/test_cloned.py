@@ -160,7 +160,7 @@ def test_what_cannot_go_on_from_iql_is_refused(tmp_path):
         ("td3", gaussian, Plant, {}, "with sac"),
         ("dqn", gaussian, lambda: Plant(action_space=Discrete(2)), {}, "learn with cql"),
         ("sac", beta, Plant, {}, "needs a Gaussian"),
-        ("sac", gaussian, Plant, {"memory": "gru"}, "no memory"),
+        ("sac", gaussian, Plant, {"memory": "gru"}, "not recurrent"),
         ("sac", gaussian, Plant, {"cloned_actor": "squashed"}, "another policy"),
     ]:
         with pytest.raises(InputError, match=cause):

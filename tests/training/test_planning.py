@@ -45,7 +45,7 @@ def test_a_run_that_only_fills_its_buffer_says_so():
 def test_a_scale_for_observations_that_are_not_standardised_is_refused(env):
     settings = {"normalize_observations": True, "observation_scale": 0.5}
     check_effects(*plan("ppo", "Pendulum-v1", None, settings), settings)
-    with pytest.raises(pa.InputError, match="observation_scale: that has no effect"):
+    with pytest.raises(pa.InputError, match="observation_scale has no effect"):
         check_effects(*plan("ppo", env, None, settings), settings)
 
 

@@ -59,7 +59,7 @@ def test_an_interrupted_run_ends_with_exactly_the_weights_of_an_unbroken_one(
     paddle.nn.Linear(3, 3)  # It moves Paddle's generated names on, and its random stream.
     resumed = pa.resume(tmp_path / "broken", quiet=True)
     assert same_weights(resumed.agent.get_weights(), unbroken.agent.get_weights())
-    assert episodes(resumed.dir) == episodes(unbroken.dir) and "cannot be brought back" not in caplog.text
+    assert episodes(resumed.dir) == episodes(unbroken.dir) and "cannot be restored" not in caplog.text
     assert metric_steps(resumed.dir) == sorted(set(metric_steps(resumed.dir)))
 
 
@@ -77,7 +77,7 @@ def test_episodes_that_cannot_be_brought_back_begin_anew_and_the_run_says_so(tra
     frames = {} if env is Drifting else {"frame_normalization": "scale"}
     run = train("a2c", env, steps=8, num_envs=2, rollout_steps=4, **frames)
     assert pa.resume(run.dir, steps=16, quiet=True).summary["steps"] == 16
-    assert "cannot be brought back" in caplog.text
+    assert "cannot be restored" in caplog.text
 
 
 class Choice(Counter):

@@ -58,9 +58,9 @@ def test_a_lambdas_default_wins_and_what_is_passed_on_is_named(train):
 
 def test_a_resumed_run_has_the_task_that_it_began_with(train):
     env = functools.partial(Counter, reward=1.0)
-    with pytest.warns(UserWarning, match="override what the env has set"):
+    with pytest.warns(UserWarning, match="override the keywords of"):
         run = train("a2c", env, **PAYING).dir
-    with pytest.warns(UserWarning, match="override what the env has set"):
+    with pytest.warns(UserWarning, match="override the keywords of"):
         assert pa.resume(run, 96, env=env, quiet=True).summary["mean_return"] == 300
 
 
@@ -77,7 +77,7 @@ def test_an_environment_that_would_not_get_the_runs_arguments_is_refused(train):
             pa.evaluate(run, 1, env=env)
     assert pa.evaluate(run, 1, env=lambda reward: Counter(reward=reward)).returns == [6]
     assert pa.evaluate(run, 1, env=lambda: Counter(), eval_env_kwargs={}).returns == [3]
-    with pytest.raises(pa.InputError, match="sets or lacks reward, so the run's env_kwargs"):
+    with pytest.raises(pa.InputError, match="sets or does not take reward, so the run's env_kwargs"):
         pa.resume(run, 32, env=lambda: Counter())
 
 

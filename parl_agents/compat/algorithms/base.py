@@ -68,7 +68,7 @@ class ActorCriticAdapter(Adapter):
         """Move the target toward the model. `decay` is the share that it keeps, by default 1 - τ."""
         given = self.tau if decay is None else decay
         if not 0 <= given <= 1:
-            raise InputError(f"tau and decay lie between 0 and 1, not at {given}.")
+            raise InputError(f"tau and decay must be between 0 and 1, not {given}.")
         self._steps.follow(self.target_model, self.model, self.tau if decay is None else 1 - decay)
 
     def _actor_learn(self, *batch: Any) -> Any:

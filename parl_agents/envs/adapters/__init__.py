@@ -147,8 +147,8 @@ def _check_wrappers(env: Any, as_trained: bool) -> None:
             if _is_running(name, value) and not (is_of_rewards and as_trained):
                 raise InputError(
                     f"The wrapper {type(wrapper).__name__} keeps running statistics, which no checkpoint "
-                    "holds, so evaluation and resume would get other numbers than training did. Remove "
-                    f"it and set {'scale_rewards' if is_of_rewards else 'normalize_observations'}=true, or "
+                    "holds, so evaluation and resume would get different values from training. Remove it "
+                    f"and set {'scale_rewards' if is_of_rewards else 'normalize_observations'}=true, or "
                     "give it fixed statistics and update_running_mean=False in a callable that makes it."
                 )
     if isinstance(inner := env.unwrapped, AsyncVectorEnv) and any(

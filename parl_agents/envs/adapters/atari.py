@@ -87,13 +87,13 @@ class AtariAdapter(GymnasiumAdapter):
         if ("frameskip" in s.env_kwargs or frameskip not in _STOCK_FRAMESKIPS) and frameskip != s.frame_skip:
             if frameskip != 1:
                 raise InputError(
-                    f"The game's frameskip={frameskip} cannot be used beside the setting "
+                    f"The game's frameskip={frameskip} cannot be used together with the setting "
                     f"frame_skip={s.frame_skip}. Give one whole number, in either place."
                 )
             warn(f"frameskip=1 leaves the skipping to the preprocessing, where frame_skip={s.frame_skip}.")
         if "repeat_action_probability" in s.env_kwargs and sticky != round(s.sticky_actions or 0, 6):
             raise InputError(
-                f"The game's repeat_action_probability={sticky} cannot be used beside the setting "
+                f"The game's repeat_action_probability={sticky} cannot be used together with the setting "
                 f"sticky_actions={s.sticky_actions}. Give only one of them."
             )
 

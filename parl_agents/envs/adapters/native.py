@@ -51,7 +51,7 @@ class NativeAdapter(GymnasiumAdapter):
     def _count_envs(self, made: Any) -> None:
         for name in ("num_envs", "single_observation_space", "single_action_space"):
             if getattr(made, name, None) is None:
-                raise InputError(f"A vector environment must set {name}, and this one has not.")
+                raise InputError(f"A vector environment must set {name}, but this one does not.")
         spec, maker, count = self.spec, self.maker, int(made.num_envs)
         spec.is_vector = True
         if not (
@@ -77,7 +77,8 @@ class NativeAdapter(GymnasiumAdapter):
         self.spec.refuse_atari_settings()
         if self._changes_frames:
             raise InputError(
-                "The frame settings are for single environments. Use gymnasium.wrappers.vector here."
+                "The frame settings are for single environments. Use the wrappers of "
+                "gymnasium.wrappers.vector on a vector environment."
             )
 
 
@@ -210,9 +211,10 @@ class NativeVector(VectorEnv):
     def _check_reset_step(self, reward: np.ndarray, ended: np.ndarray) -> None:
         if ended.any() or (reward.any() and not self._pays_for_resets):
             raise InputError(
-                "The vector environment pays for the step after an episode's end, or ends an episode in it, "
-                "although in the autoreset mode NEXT_STEP that step only resets. If it has reset a step "
-                "earlier, its mode is SAME_STEP. Otherwise let that step give 0 and no flag."
+                "The vector environment gives a reward for the step after an episode's end, or ends an "
+                "episode in it, although in the autoreset mode NEXT_STEP that step only resets. If it has "
+                "reset a step earlier, its mode is SAME_STEP. Otherwise let that step return a reward of 0, "
+                "and neither terminated nor truncated."
             )
 
     def _reset_ended(self, ended: np.ndarray, actions: Nest, before: Nest) -> None:
@@ -351,7 +353,9 @@ def _autoreset_mode(env: Any, setting: str | None, trained: str | None) -> Autor
             )
         return _MODES[setting or "next_step"]
     if (name := autoreset_name(declared)) not in _MODES:
-        raise InputError(f"The autoreset_mode {declared!r} is none of NEXT_STEP, SAME_STEP and DISABLED.")
+        raise InputError(
+            f"The autoreset_mode {declared!r} is unknown. Expected NEXT_STEP, SAME_STEP or DISABLED."
+        )
     if setting not in (None, name) and not trained:
         raise InputError(
             f"The setting is autoreset_mode={setting}, but the vector environment declares {name}. "
@@ -370,7 +374,7 @@ def _step(env: Any, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarr
         except (TypeError, ValueError):
             raise InputError(
                 f"The vector environment's {name} must have one entry for each of its {env.num_envs} "
-                f"parallel environments, not be {reprlib.repr(value)}."
+                f"parallel environments, but it is {reprlib.repr(value)}."
             ) from None
 
     flags = column(terminated, "terminated", bool), column(truncated, "truncated", bool)

@@ -196,7 +196,10 @@ class ParallelVector(SerialVector):
         obs, infos = calls.reset(self._envs[i].reset, seed)
         self._last_infos[i] = {}
         if strangers := [agent for agent in self._envs[i].agents if agent not in self._agents]:
-            raise TrainingError(f"The agent {strangers[0]!r} is not among the environment's possible_agents.")
+            raise TrainingError(
+                f"The agent {strangers[0]!r} is not among the environment's possible_agents. List every "
+                "agent there."
+            )
         self._present[:, i] = [agent in self._envs[i].agents for agent in self._agents]
         self._lengths[i] = 0
         self._observe(i, calls.as_mapping(obs, "observations"), infos, self._present[:, i])
@@ -236,7 +239,7 @@ def check_names(by_agent: Mapping[Any, Any], agents: Collection[Any], name: str)
         if key not in agents and (key != _EVERYONE or name == "rewards") and np.any(value):
             raise InputError(
                 f"The environment's {name} have the key {key!r}, which is not among its possible_agents. "
-                "Give each agent's under its own name, and anything else in the infos."
+                "Put each agent's value under its name, and anything else in the infos."
             )
 
 
@@ -272,7 +275,7 @@ def _state_space(env: Any, warn: WarnOnce) -> Any:
         return None
     if state is None or isinstance(spaces.as_nest(space), (dict, tuple)):
         if nests.named_leaves(state, "").keys() != spaces.layout(space).keys():
-            raise InputError(f"The global state does not have the parts of state_space, {space}.")
+            raise InputError(f"The global state does not have the fields of state_space, {space}.")
     elif np.shape(state) != space.shape:
         raise InputError(f"The global state has shape {np.shape(state)}, but state_space is {space}.")
     return space

@@ -69,7 +69,10 @@ def describe(spec: EnvironmentSpec) -> None:
         for (key, ours), (_, theirs) in zip(first.settings, task.settings, strict=True):
             # An environment fills in some numbers. Its arguments and wrappers are the same for all.
             if not isinstance(ours, (dict, list)) and ours != theirs:
-                raise InputError(f"{both} {key}: {ours} and {theirs}. Give that setting, for all of them.")
+                raise InputError(
+                    f"{both} {key}: {ours} and {theirs}. Set that setting explicitly, so that it applies to "
+                    "all tasks."
+                )
     spec.settings, spec.masked_agents = first.settings, first.masked_agents
     spec.observation_space, spec.source_space = first.observation_space, first.source_space
     spec.action_space = first.action_space

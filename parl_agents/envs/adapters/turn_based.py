@@ -31,8 +31,8 @@ class TurnBasedAdapter(TeamAdapter):
         spec = self.spec
         if spec.settings.central_critic or spec.settings.observe_others:
             raise InputError(
-                "central_critic and observe_others are for agents that act at once, and this game is "
-                "turn-based. critic_only keeps parts of a Dict observation for the critic."
+                "central_critic and observe_others are for agents that act at the same time, and this game "
+                "is turn-based. To show keys of a Dict observation only to the critic, use critic_only."
             )
         super()._describe(made, probe)
         spec.is_turn_based = True
@@ -269,9 +269,9 @@ class _Rewards:
             sums = (paid.get(agent, 0) + earlier for earlier in (0, before.get(agent, 0)))
             if not any(math.isclose(total, one, rel_tol=1e-4, abs_tol=1e-6) for one in sums):
                 raise InputError(
-                    f"What the game's last() pays {agent!r} does not add up to its rewards, so it is not "
-                    "known which counts. In step, set the mover's _cumulative_rewards to 0 and call "
-                    "_clear_rewards() first, and call _accumulate_rewards() last."
+                    f"The rewards that the game's last() returns for {agent!r} do not add up to its "
+                    "rewards, so it is not known which counts. In step, set the mover's _cumulative_rewards "
+                    "to 0 and call _clear_rewards() first, and call _accumulate_rewards() last."
                 )
         return paid
 
