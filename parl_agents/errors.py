@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Something that the user gave cannot be used. The command line exits with status 2."""
+    """An error in what the user gave, such as a setting, a path or an environment. Commands exit with 2."""
 
 
 class TrainingError(RuntimeError):
-    """A run failed on the way. The command line exits with status 1."""
+    """An error during a run, such as a failed actor or a full disk. Commands exit with status 1."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str], most_listed: int = 10) -> InputError:

@@ -63,7 +63,11 @@ def _piece_at(pieces: Sequence[tuple[float, float]], position: float) -> float:
 
 
 class PiecewiseScheduler:
-    """Holds each value from its step until the next: `[(0, 1e-3), (20_000, 5e-4)]`."""
+    """A piecewise constant schedule, which holds each value from its step until the next.
+
+    Args:
+        scheduler_list: Pairs `(step, value)` with rising steps, such as `[(0, 1e-3), (20_000, 5e-4)]`.
+    """
 
     def __init__(self, scheduler_list: Sequence[tuple[int, float]]) -> None:
         check_pieces(scheduler_list)
@@ -71,13 +75,13 @@ class PiecewiseScheduler:
         self._steps = 0
 
     def step(self, step_num: int = 1) -> float:
-        """Advance by `step_num` steps, and return the value there."""
+        """Advance by `step_num` steps, and return the current value."""
         self._steps += step_num
         return _piece_at(self._pieces, self._steps)
 
 
 class LinearDecayScheduler:
-    """Falls from `start_value` to zero over `max_steps`, and stays there."""
+    """A schedule that falls linearly from `start_value` to zero over `max_steps` steps, and stays there."""
 
     def __init__(self, start_value: float, max_steps: int) -> None:
         if max_steps <= 0:
@@ -86,6 +90,6 @@ class LinearDecayScheduler:
         self._steps = 0
 
     def step(self, step_num: int = 1) -> float:
-        """Advance by `step_num` steps, and return the value there."""
+        """Advance by `step_num` steps, and return the current value."""
         self._steps += step_num
         return self._start_value * factor("linear", self._steps / self._max_steps)

@@ -1,4 +1,4 @@
-"""`parl.utils.logger`. It writes to standard output, and once it has a folder, to `log.log` there."""
+"""The counterpart of `parl.utils.logger`. It logs to standard output, and after `set_dir` to `log.log`."""
 
 from __future__ import annotations
 

@@ -34,11 +34,15 @@ def connect(
     *,
     cluster_key: KeyChoice = None,
 ) -> None:
-    """Make the objects of remote classes on the cluster whose master is at `HOST:PORT`.
+    """Connect to a cluster, on which the objects of remote classes are then created.
 
-    Your Python source goes along, and the data files that the paths or globs in `distributed_files` name.
-    With `recursive_watch`, so does the source in all subfolders of the script's folder, imported or not.
-    `cluster_key` is a key file other than the default one, or False for a cluster without a key.
+    Your Python source files are sent to the cluster automatically.
+
+    Args:
+        master_address: The master's address, as `HOST:PORT`.
+        distributed_files: Paths or glob patterns of data files to send as well.
+        recursive_watch: Whether to send the source in all subfolders of the script's folder, imported or not.
+        cluster_key: A key file other than the default one, or False for a cluster without a key.
     """
     global _host_of
     if _is_in_a_job():
@@ -55,10 +59,15 @@ def connect(
 def remote_class(
     cls: Any = None, *, max_memory: float | None = None, wait: bool = True, n_gpu: int = 0
 ) -> Any:
-    """Decorate a class, so that each of its objects lives on one CPU of the cluster until it is deleted.
+    """Decorate a class so that each of its objects runs on one CPU of the cluster until it is deleted.
 
-    With `wait=False`, a call gives a `FutureObject` at once. An object ends once its process has grown by
-    `max_memory` MB. Inside a job, the class stays an ordinary one.
+    Inside a job on the cluster, the class stays an ordinary one.
+
+    Args:
+        cls: The class, when the decorator is used without parentheses.
+        max_memory: If given, an object is ended once its process has grown by this many MB.
+        wait: Whether a call waits for its result. If False, it returns a `FutureObject` at once.
+        n_gpu: It must be 0, since remote objects run on CPUs.
     """
     if n_gpu:
         raise InputError(f"Remote objects run on CPUs, so n_gpu must be 0, not {n_gpu!r}.")

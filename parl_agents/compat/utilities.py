@@ -31,13 +31,21 @@ def calc_discount_sum_rewards(rewards: Any, gamma: float) -> np.ndarray:
 
 
 def calc_gae(rewards: Any, values: Any, next_value: Any, gamma: float, lam: float) -> np.ndarray:
-    """Return the advantages (GAE) of one episode. `next_value` follows its last step, and is 0 at its end."""
+    """Return the generalised advantage estimates (GAE) of one episode, or of a part of one.
+
+    Args:
+        rewards: The reward of each step.
+        values: The value of each step's observation.
+        next_value: The value of the observation after the last step, or 0 if the episode terminated.
+        gamma: The discount factor γ.
+        lam: The λ of GAE.
+    """
     errors = np.ravel(rewards) + gamma * np.append(values[1:], next_value) - np.ravel(values)
     return calc_discount_sum_rewards(errors, gamma * lam)
 
 
 class WindowStat:
-    """The `mean`, `min` and `max` of the latest `window_size` values. Each is None before the first value."""
+    """Statistics of the latest `window_size` values. Each is None until a value has been added."""
 
     def __init__(self, window_size: int) -> None:
         self.items: collections.deque[Any] = collections.deque(maxlen=window_size)
@@ -65,7 +73,7 @@ class WindowStat:
 
 
 class TimeStat(WindowStat):
-    """Its values are the seconds that each `with` block on it has taken."""
+    """A context manager that times its `with` blocks, and keeps statistics of their seconds."""
 
     def __init__(self, window_size: int = 1) -> None:
         super().__init__(window_size)
@@ -78,7 +86,7 @@ class TimeStat(WindowStat):
 
 
 class CSVLogger:
-    """Writes each dict as a row. The first one names the columns."""
+    """A logger that writes each dict as a row of a CSV file. The first dict's keys name the columns."""
 
     def __init__(self, output_file: str | os.PathLike[str]) -> None:
         self.output_file = open(output_file, "w", buffering=1, newline="")  # noqa: SIM115 (see close)
@@ -99,7 +107,7 @@ class CSVLogger:
             self._writer.writerow(result)
 
     def flush(self) -> None:
-        """Write out what is buffered."""
+        """Write any buffered rows to the file."""
         self.output_file.flush()
 
     def close(self) -> None:
@@ -150,7 +158,7 @@ class ReplayMemory:
         np.savez(pathname, other=np.array([self._curr_size, self._curr_pos], np.int32), **arrays)
 
     def load(self, pathname: str) -> None:
-        """Read what `save` wrote. Of more transitions than fit, the newest are kept."""
+        """Load a file that `save` wrote. If it has more transitions than fit, the newest are kept."""
         with np.load(pathname) as stored:
             size, position = stored["other"]
             rows = np.roll(np.arange(size), -position)[-self.max_size :]
@@ -191,4 +199,5 @@ summary = types.SimpleNamespace(
         for method in ("add_scalar", "add_histogram", "flush", "close")
     }
 )
-"""`parl.utils.summary`, which writes TensorBoard's files into the logger's folder."""
+"""The counterpart of `parl.utils.summary`, which writes TensorBoard events into the logger's folder. It has
+`add_scalar`, `add_histogram`, `flush` and `close`."""

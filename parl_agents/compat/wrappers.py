@@ -52,7 +52,7 @@ class Forwarding(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class NewCalls(Forwarding):
-    """Gives Gymnasium's `reset` and `step` to an environment that has either those or Gym's old ones."""
+    """A wrapper that gives Gymnasium's API to an environment with either that API or Gym's old one."""
 
     def reset(self, *, seed: int | None = None, options: Any = None, **keywords: Any) -> Any:
         keywords |= {} if options is None else {"options": options}
@@ -75,7 +75,7 @@ class NewCalls(Forwarding):
 
 
 class CompatWrapper(NewCalls):
-    """Has Gym's old calls: `reset` returns the observation alone, and `step` `obs, reward, done, info`."""
+    """A wrapper with Gym's old API: `reset` returns only `obs`, and `step` `(obs, reward, done, info)`."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -99,7 +99,7 @@ class CompatWrapper(NewCalls):
 
 
 class ActionMappingWrapper(Forwarding):
-    """Takes actions between -1 and 1, and stretches each to its own bounds."""
+    """A wrapper that takes actions in [-1, 1], and rescales them to the bounds of the action space."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -115,7 +115,7 @@ class ActionMappingWrapper(Forwarding):
 
 
 class VectorEnv:
-    """Steps a list of environments, and resets each as it ends."""
+    """A list of environments that are stepped together. Each one is reset when its episode ends."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.envs, self.envs_num = envs, len(envs)
@@ -168,7 +168,10 @@ def get_ob_rms(env: Any) -> Any:
 
 
 def wrap_rms(env: gymnasium.Env[Any, Any], gamma: float, test: bool = False, ob_rms: Any = None) -> Any:
-    """Normalise observations and rewards. For a `test`, rewards stay raw and `ob_rms` stays fixed."""
+    """Wrap an environment so that its observations and rewards are normalised by running statistics.
+
+    With `test=True`, rewards are not normalised, and observations use the fixed statistics `ob_rms`.
+    """
     wrapped = _Normalized(env, None if test else gamma)
     if test:
         wrapped.eval()
@@ -177,7 +180,7 @@ def wrap_rms(env: gymnasium.Env[Any, Any], gamma: float, test: bool = False, ob_
 
 
 class MonitorEnv(Forwarding):
-    """Keeps the raw score and the length of each whole game, and puts them into `info["episode"]`."""
+    """A wrapper that records the raw score and length of each whole game, also in `info["episode"]`."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -270,10 +273,19 @@ def wrap_deepmind(
     test: bool = False,
     test_episodes: int = 3,
 ) -> Any:
-    """Preprocess an Atari game into grey frames of `dim` × `dim`, with `framestack` four to a stack.
+    """Apply DeepMind's Atari preprocessing, and return an environment with Gym's old API.
 
-    Frames are skipped here if the id says NoFrameskip. With `test`, `get_real_done()` tells when
-    `test_episodes` whole games have ended, and `get_eval_rewards()` lists their scores.
+    Each life is an episode, and rewards are clipped to their sign. Frames are skipped here if the
+    environment's id says NoFrameskip.
+
+    Args:
+        env: An Atari environment.
+        dim: The height and width of the greyscale frames.
+        framestack: Whether an observation is a stack of the last four frames.
+        obs_format: The layout of that stack, `NHWC` or `NCHW`.
+        test: Whether to add the methods `get_real_done()`, which tells when `test_episodes` whole games have
+            ended, and `get_eval_rewards()`, which lists their scores.
+        test_episodes: The number of games in one evaluation.
     """
     if obs_format not in ("NHWC", "NCHW"):
         raise unknown("obs_format", obs_format, ("NHWC", "NCHW"))

@@ -144,11 +144,11 @@ class Goals:
         self.has_terminated = self._terminated is not None and self._terminated.is_implemented
 
     def reward(self, achieved: Nest, goal: Nest, info: np.ndarray) -> np.ndarray:
-        """Return `compute_reward`, scaled as the environment's reward wrappers scale it."""
+        """Return the environment's `compute_reward` for a batch, scaled as its reward wrappers scale it."""
         return self._scale * self._reward(achieved, goal, self.info.unpack(info))
 
     def terminated(self, achieved: Nest, goal: Nest, info: np.ndarray) -> np.ndarray:
-        """Return `compute_terminated`, which the environment has if `has_terminated` is true."""
+        """Return the environment's `compute_terminated` for a batch. Call it only if `has_terminated`."""
         assert self._terminated
         return self._terminated(achieved, goal, self.info.unpack(info)) != 0
 

@@ -21,19 +21,21 @@ from parl_agents.settings.groups import EnvSettings
 
 
 class Environment(EnvironmentSpec):
-    """An environment of any kind, which can be made any number of times and in any process.
+    """An environment with its settings, from which any number of instances can be made in any process.
 
-    The constructor opens it once, to check it and to fill in the `EnvironmentSpec`.
+    The constructor opens the environment once, to check it and to fill in the `EnvironmentSpec`.
 
     Args:
         env: A Gymnasium or PettingZoo id, `module:Id`, a callable or an instance. A list of
             those, or the text `A,B`, stands for several tasks.
-        warn, critic_only, trained: As in `EnvironmentSpec`.
-        settings: The environment's settings, such as `env_kwargs` or `frame_size`.
+        warn: Issues the warnings about the environment, each once.
+        critic_only: The keys of a Dict observation that only the critic sees.
+        trained: For a stored run, whether it was trained on this environment or on another.
+        **settings: The environment's settings, such as `env_kwargs` or `frame_size`.
     """
 
     name: str
-    """What the metrics call it if it is one of several tasks."""
+    """Its name in the metrics, if it is one of several tasks."""
     _first_env = 0
 
     def __init__(
@@ -75,13 +77,13 @@ class Environment(EnvironmentSpec):
 
     @property
     def is_stock_atari(self) -> bool:
-        """Whether it is one of ALE's games as they come, of which any number can be open."""
+        """Whether it is an unmodified ALE game, of which any number can be open at once."""
         if self.tasks:
             return all(task.is_stock_atari for task in self.tasks.values())
         return isinstance(self._adapter, atari.AtariAdapter) and atari.is_stock(self._maker, self.settings)
 
     def make(self, **kwargs: Any) -> gymnasium.Env[Any, Any]:
-        """Make a single environment. `kwargs`, such as `render_mode`, join `env_kwargs`."""
+        """Make a single environment. `kwargs`, such as `render_mode`, are added to `env_kwargs`."""
         if self.tasks:
             raise InputError(
                 f"This needs one environment, and there are several tasks: {', '.join(self.tasks)}. "
@@ -92,11 +94,12 @@ class Environment(EnvironmentSpec):
     def make_vector(
         self, seeds: Sequence[int], threads: int = 1, step_limit: int | None = None
     ) -> MultiAgentVectorEnv:
-        """Make one parallel environment for each seed.
+        """Make a vector of parallel environments.
 
         Args:
-            threads: How many threads a simulator in C++ may use.
-            step_limit: If given, episodes are truncated there, and environments can pause.
+            seeds: One seed for each parallel environment.
+            threads: The number of threads that a simulator in C++ may use.
+            step_limit: If given, episodes are truncated after this many steps, and environments can pause.
         """
         if self.most_copies and len(seeds) > self.most_copies:
             raise InputError(f"The environment has num_envs={self.most_copies}, and {len(seeds)} are needed.")
@@ -105,7 +108,7 @@ class Environment(EnvironmentSpec):
         return self._adapter.make_vector(seeds, threads, step_limit)
 
     def starting_at(self, first_env: int) -> Environment:
-        """Return it for an actor whose parallel environments follow `first_env` others of the run."""
+        """Return a copy for an actor whose parallel environments begin at the run's index `first_env`."""
         share = copy.copy(self)
         share._first_env = first_env  # noqa: SLF001
         return share

@@ -15,11 +15,12 @@ _STEP_COST = 0.01
 
 
 class GridNavigation(gymnasium.Env[dict[str, np.ndarray], int]):
-    """Walk up, right, down or left to a destination, in a walled square with pillars in it.
+    """A small navigation task: walk to a destination in a walled square with pillars in it.
 
-    The observation holds `view`, the walls around the walker, and `destination`, the rows and
-    columns to go as fractions of the square's side. Arriving pays 1 and ends the episode; every
-    other step costs 0.01. Pillars touch neither each other nor the wall, so there is always a way.
+    The four actions move up, right, down and left. The observation has the keys `view`, the walls around
+    the agent, and `destination`, the rows and columns to go as fractions of the square's side. Arriving
+    gives a reward of 1 and ends the episode, and every other step gives -0.01. Pillars touch neither each
+    other nor the wall, so there is always a path.
     """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": []}  # type: ignore[misc]

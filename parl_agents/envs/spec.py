@@ -36,14 +36,15 @@ class EnvironmentSpec:
     """
 
     observation_space: Any
-    """The space that a model gets. With several agents it is a Dict by agent, as are the next two."""
+    """The observation space that a model sees. With several agents, it is a Dict keyed by agent."""
     source_space: Any
-    """The space of the observations before frames are preprocessed or views are added."""
+    """The space of the observations before frames are preprocessed or views are added, keyed likewise."""
     action_space: Any
+    """The action space. With several agents, it is a Dict keyed by agent."""
     kinds: list[str]
-    """The names under which recipes may know this environment, from general to particular."""
+    """The names of the recipe sections that apply to this environment, from general to specific."""
     time_limit: int | None = None
-    """The most steps that an agent can take in an episode, if that is declared."""
+    """The largest number of steps that an agent can take in an episode, if the environment declares it."""
     is_turn_based = False
     """Whether it is a PettingZoo AEC environment that has no parallel form."""
     is_vector = False

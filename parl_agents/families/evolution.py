@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class EvolutionFamily(Family):
-    """ES and its subclasses, which learn from the returns of perturbed weights."""
+    """The family of ES and its subclasses, which learn from the returns of perturbed weights."""
 
     def defaults(
         self, recipe: Recipe, tuned: Mapping[str, Any], given: Mapping[str, Any], environment: EnvironmentSpec

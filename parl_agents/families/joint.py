@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class JointFamily(ReplayFamily):
-    """QMIX, MADDPG and other subclasses of `Joint`. The policies act apart, and share one buffer."""
+    """The family of QMIX, MADDPG and other `Joint` algorithms, whose policies share one replay buffer."""
 
     recipe = "_joint"
 

@@ -35,7 +35,7 @@ _MATRIX_SIDE, _STEPS = 512, 300
 
 
 def doctor(env: str | None) -> None:
-    """Print a line for each check. Raise only if Paddle does not work, or the environment `env`."""
+    """Print the result of each check. Raise an error only if Paddle or the environment `env` fails."""
     environment = Environment(env) if env else None
     print(
         f"parl-agents {parl_agents.__version__}, Python {platform.python_version()}, {platform.platform()}, "

@@ -33,7 +33,7 @@ _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_ver
 
 
 def export(dir: str, out: str, best: bool, policy: str | None, trust: bool = False) -> None:
-    """Write the policies of the run in `dir`, or only `policy`. The arguments are the command's flags."""
+    """Export the policies of the run in `dir`. The arguments are the flags of `parl-agents export`."""
     path, run = checked_path(out, ".onnx", ".json"), StoredRun(dir)
     config, state = run.config(trust=trust), run.checkpoint(best).state
     if path.suffix.lower() == ".onnx":

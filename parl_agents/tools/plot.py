@@ -41,7 +41,7 @@ _LONGEST_LABEL, _OUTLIER_RANGES = 60, 5
 
 
 def plot(dirs: Sequence[str], out: str, x: str, health: bool, y: Sequence[str] | None = None) -> None:
-    """Draw the runs in `dirs` into the file `out`. The arguments are the command's flags."""
+    """Plot the learning curves of the runs in `dirs`. The arguments are the flags of `parl-agents plot`."""
     path, runs = checked_path(out, *_ENDINGS), histories.find_runs(dirs)
     require("plot")
     if health and len(runs) > 1:
@@ -64,7 +64,13 @@ def plot(dirs: Sequence[str], out: str, x: str, health: bool, y: Sequence[str] |
 
 
 def draw_attention(info: Mapping[Any, Any], out: str | os.PathLike[str]) -> None:
-    """Write a heat map of heads by entities, as PNG or SVG, for the first row of `step.info`."""
+    """Draw the attention weights of one step as a heat map of heads by entities.
+
+    Args:
+        info: The `step.info` of `agent.act`, from a model with `encoder=attention`. The first observation
+            of the batch is drawn.
+        out: The `.png` or `.svg` file to write.
+    """
     path = checked_path(out, *_ENDINGS)
     by_agent = {"": info} if "attention" in info and not isinstance(info["attention"], Mapping) else info
     maps = {

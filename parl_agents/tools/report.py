@@ -42,7 +42,7 @@ def report(
     episodes: Any = None,
     baselines: str | None = None,
 ) -> None:
-    """Compare the runs in `dirs`, and write into the folder `out`. The arguments are the command's flags."""
+    """Write a report on the runs in `dirs`. The arguments are the flags of `parl-agents report`."""
     s = ReportSettings.parse({"steps": steps, "episodes": WINDOW if episodes is None else episodes})
     folder = checked_folder(out)
     require("plot")

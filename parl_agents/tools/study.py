@@ -51,7 +51,8 @@ class _Plan(NamedTuple):
 def study(
     file: str, out: str, jobs: Any = None, trust: bool = False, set: Sequence[str] = (), **cluster: Any
 ) -> None:
-    """Train the runs of the study in `file` that have not ended. The arguments are the command's flags."""
+    """Train the unfinished runs of the study in `file`. The arguments are the flags of `parl-agents
+    study`."""
     jobs, design = StudySettings.parse({"jobs": jobs}).jobs, StudyFile.read(file, set)
     where = design.settings | {key: value for key, value in cluster.items() if value is not None}
     if not where.get("cluster") and any(where.get(key) is not None for key in CLUSTER_SETTINGS[1:]):

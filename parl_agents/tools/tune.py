@@ -1,4 +1,4 @@
-"""`parl-agents tune`: a search over settings with Optuna, which gives up poor trials early."""
+"""`parl-agents tune`: a hyperparameter search with Optuna, which prunes poor trials."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ _EVALUATION: dict[str, Any] = {"episodes": 10, "seed": _FIRST_SEED}
 def tune(
     settings: dict[str, Any], out: str, space_file: str | None, trust: bool = False, **given: Any
 ) -> None:
-    """Search for good settings, or go on with the search in `out`, and write the best to `out/best.yaml`.
+    """Search for good settings, or continue the search in `out`, and write the best to `out/best.yaml`.
 
     Args:
-        settings: The settings of `train` that stay fixed, with the algorithm and the environment.
+        settings: The settings of `train` that stay fixed, including the algorithm and the environment.
         out: The folder of the search.
-        space_file: A file with the settings to search. By default they are the recipe's.
+        space_file: A file with the search space. By default, the space is the recipe's.
         trust: As in `train`.
-        given: `trials`, in all, and `seeds`, the runs of each trial.
+        **given: `trials` is the total number of trials, and `seeds` the number of runs in each.
     """
     s = TuneSettings.parse(given)
     tools.require("tune")

@@ -41,7 +41,7 @@ _Shot = Callable[[], np.ndarray]
 
 
 def video(dir: str, out: str, stochastic: bool, episodes: Any, seed: Any, seconds: Any, **flags: Any) -> None:
-    """Film the agent of the run in `dir`, and write the file `out`. The arguments are the command's flags."""
+    """Record a video of the run in `dir`. The arguments are the flags of `parl-agents video`."""
     s = VideoSettings.parse({"episodes": episodes, "seed": seed, "seconds": seconds})
     path, run = checked_path(out, *_MOST_FPS), StoredRun(dir)
     name, ending = run.config(trust=flags.get("trust", False)).env, path.suffix.lower()

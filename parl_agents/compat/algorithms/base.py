@@ -48,7 +48,7 @@ class Adapter(Algorithm):
 
 
 class ActorCriticAdapter(Adapter):
-    """Has an optimiser each for actor and critic, and a target model that follows by Polyak averaging.
+    """An adapter with one optimiser each for the actor and the critic, and a Polyak-averaged target model.
 
     A subclass defines `_actor_loss` and `_critic_loss`. `clip` clips the gradients of both.
     """
@@ -65,7 +65,7 @@ class ActorCriticAdapter(Adapter):
         self.critic_optimizer = adam(self.critic_lr, model.get_critic_params(), grad_clip=clip)
 
     def sync_target(self, decay: float | None = None) -> None:
-        """Move the target toward the model. `decay` is the share that it keeps, by default 1 - τ."""
+        """Set the target to `decay` × target + (1 − `decay`) × model. By default, `decay` is 1 − τ."""
         given = self.tau if decay is None else decay
         if not 0 <= given <= 1:
             raise InputError(f"tau and decay must be between 0 and 1, not {given}.")

@@ -17,7 +17,11 @@ from parl_agents.models.distributions import squashed_sample
 
 
 class QMIX(Adapter):
-    """QMIX. `agent_model(obs, hidden)` returns Q and the next state, and `qmixer_model(q, state)` mixes."""
+    """QMIX, for a recurrent agent model and a mixing network.
+
+    `agent_model(obs, hidden)` returns the action values and the next hidden state.
+    `qmixer_model(q, state)` mixes the agents' values into the team's.
+    """
 
     compilable = False  # Recording takes time that grows with the square of an episode's length.
 

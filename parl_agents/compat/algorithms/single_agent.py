@@ -40,7 +40,7 @@ class PolicyGradient(Adapter):
         return self.model(obs)
 
     def learn(self, obs: Tensor, action: Tensor, reward: Tensor) -> Tensor:
-        """Take a step, and return the loss. `reward` is each step's return."""
+        """Take a gradient step, and return the loss. `reward` holds each step's return."""
         return self._minimize(self.optimizer, self._loss, obs, action, reward)
 
     def _loss(self, obs: Tensor, action: Tensor, reward: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class PPO(Adapter):
         batch_adv: Tensor,
         lr: float | None = None,
     ) -> tuple[float, float, float]:
-        """Take a step on a minibatch. Return the value loss, the policy's loss and the entropy."""
+        """Take a gradient step on a minibatch. Return the value loss, the policy loss and the entropy."""
         if lr is not None:
             self.optimizer.set_lr(float(lr))
         columns = [one.flatten() for one in (batch_value, batch_return, batch_logprob, batch_adv)]
@@ -152,7 +152,7 @@ class DQN(Adapter):
     def learn(
         self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, terminal: Tensor
     ) -> Tensor:
-        """Take a step on the mean squared TD error, and return that."""
+        """Take a gradient step on the mean squared TD error, and return that loss."""
         return self._minimize(self.optimizer, self._loss, obs, action, reward, next_obs, terminal)
 
     def sync_target(self) -> None:
@@ -239,7 +239,8 @@ class TD3(_Control):
     def learn(
         self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, terminal: Tensor
     ) -> Tensor:
-        """Update the critics, and return their loss. Actor and target move at each `policy_freq`th call."""
+        """Update the critics, and return their loss. Every `policy_freq` calls, update actor and target
+        too."""
         self.total_it += 1
         critic_loss = self._critic_learn(obs, action, reward, next_obs, terminal)
         if self.total_it % self.policy_freq == 0:
@@ -274,6 +275,7 @@ class SAC(_Control):
         super().__init__(model, gamma=gamma, tau=tau, alpha=alpha, actor_lr=actor_lr, critic_lr=critic_lr)
 
     def predict(self, obs: Tensor) -> Tensor:
+        """Return the greedy actions, which are the tanh of the policy's mean."""
         return self.model.policy(obs)[0].tanh()
 
     def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
@@ -352,7 +354,7 @@ class CQL(SAC):
     def learn(
         self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, terminal: Tensor
     ) -> tuple[Tensor, ...]:
-        """Update all. Return the critics' loss, its TD part, the actor's loss, and the mean Q."""
+        """Update all networks. Return the critics' loss, its TD term, the actor's loss and the mean Q."""
         self._current_steps += 1
         terms = *self._critic_learn(obs, action, reward, next_obs, terminal), *self._actor_learn(obs, action)
         self.sync_target()
