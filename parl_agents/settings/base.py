@@ -112,7 +112,7 @@ class RunContext(NamedTuple):
 
 
 Ineffective = Iterator[tuple[str, str]]
-"""Pairs of settings' names, separated by spaces, and the end of the sentence "That has no effect …"."""
+"""Pairs of settings' names, separated by spaces, and the end of the sentence "NAME has no effect …"."""
 
 
 class Settings(pydantic.BaseModel):

@@ -29,7 +29,7 @@ class NetworkSettings(Settings):
 
 def _unused_by(memory: str) -> Ineffective:
     if memory == "none":
-        yield "memory_size", "without a memory"
+        yield "memory_size", "without a recurrent model"
     if memory != "transformer":
         yield "memory_window", "without memory=transformer"
     if memory != "latent":

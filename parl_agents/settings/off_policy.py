@@ -87,7 +87,7 @@ class OffPolicySettings(AlgorithmSettings):
         if not self.prioritized:
             yield "priority_exponent importance_exponent", "without prioritized=true"
         if not run.has_own_model and run.settings.get("memory", "none") == "none":
-            yield "sequence_length burn_in", "without a memory"
+            yield "sequence_length burn_in", "without a recurrent model"
 
 
 class QLearningSettings(OffPolicySettings):
