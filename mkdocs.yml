@@ -17,7 +17,6 @@ theme:
   features:
     - content.code.copy
     - navigation.footer
-    - navigation.indexes
     - navigation.sections
     - navigation.tabs
     - search.highlight
@@ -33,6 +32,7 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # The same anchors as GitHub's.
 
 plugins:
+  - meta
   - search:
       separator: '[\s\-,:=\[\]()"/]+|\.(?!\d)'  # So that `train` finds `pa.train(`.
   - mkdocstrings:
@@ -58,7 +58,7 @@ plugins:
 
 nav:
   - Home:
-      - index.md
+      - Overview: index.md
       - install.md
   - Tutorials:
       - tutorials/atari.md
@@ -108,7 +108,7 @@ nav:
           - guides/sb3.md
           - guides/parl.md
   - Algorithms:
-      - algorithms/index.md
+      - Overview: algorithms/index.md
       - On-policy:
           - algorithms/ppo.md
           - algorithms/impala.md
@@ -137,7 +137,7 @@ nav:
       - reference/formats.md
       - reference/architecture.md
       - Python API:
-          - reference/api/index.md
+          - Overview: reference/api/index.md
           - reference/api/training.md
           - reference/api/core.md
           - reference/api/algorithms.md

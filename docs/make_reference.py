@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -102,7 +103,8 @@ def commands_page() -> str:
     lines = [COMMANDS, "| command | purpose |", "|---|---|"]
     lines += [f"| [`{name}`]({anchor(name)}) | {cell(summary)} |" for name, summary, _ in commands]
     for name, _, parser in commands:
-        lines += ["", f"{'###' if ' ' in name else '##'} {name}", "", parser.description.strip()]
+        description = re.sub(r"`([^`]*)`|(--[a-z-]+)", r"`\1\2`", parser.description.strip())
+        lines += ["", f"{'###' if ' ' in name else '##'} {name}", "", description]
         actions = [one for one in parser._actions if one.dest != "help" and one.nargs != argparse.PARSER]
         actions.sort(key=lambda one: (bool(one.option_strings), not one.required))
         needed = [one for one in actions if one.required or not one.option_strings]
