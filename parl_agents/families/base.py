@@ -193,11 +193,13 @@ class SourceSpec(NamedTuple):
     """What a family is given to make a run's source of experience."""
 
     config: Config
+    """The settings of the run."""
     environment: Any
     """An `Environment`, or only its spec if the run has none."""
     make_agent: Callable[[], LearningAgent]
     """Makes an agent like the learner's, in any process."""
     dataset: Dataset | None
+    """What `open_dataset` returned."""
     steps: int
     """The steps that a resumed run has behind it."""
     seed: int

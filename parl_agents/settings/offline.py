@@ -25,9 +25,9 @@ class OfflineSettings(AlgorithmSettings):
     minibatch_size: Count = 256
     """Transitions in a minibatch."""
     held_out: Fraction = Field(0.0, lt=1)
-    """Share of the episodes that are not learned from, and give `held_out_loss`. Without an env: 0.1."""
+    """Share of the episodes that are kept for validation, and give `held_out_loss`. Without an env: 0.1."""
     estimate_every: Count | None = None
-    """Updates between [estimates](estimate.md#choosing-a-checkpoint) on those. Without an env: a tenth."""
+    """Updates between [held-out estimates](../guides/estimate.md). Without an env: a tenth of `steps`."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         name = run.settings["algorithm"]

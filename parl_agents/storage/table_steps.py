@@ -103,6 +103,8 @@ def _steps(table: Table, found: Mapping[str, Any]) -> Columns:
     if (size := table.count()) <= 0:
         raise InputError(f"{table.name}: it has no rows, and needs one for each step.")
     keys: list[list[Field]] = [found[role].fields if role in found else [] for role in ("episode", "time")]
+    for field in keys[0]:
+        table.check_spelling(field)
     places, last = _order(table, size, *keys)
     parts = {role: part for role, part in found.items() if role not in ("episode", "time")}
     arrays = {

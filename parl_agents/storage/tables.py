@@ -34,7 +34,7 @@ _CSV = (
     "buffer_size=4000000)"
 )
 """An empty cell is read as empty text, and only one that a short row lacks is NULL."""
-_ROWS_IN_A_BATCH, _FIRST_ROWS = 16_384, 100
+_ROWS_IN_A_BATCH, _FIRST_ROWS, _MOST_NAMES = 16_384, 100, 1000
 _COMMA = r"\s*[-+]?\d*,\d+([eE][-+]?\d+)?\s*"
 _GROUPED = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"
 """In such a number the comma may mark the decimals or the thousands."""
@@ -152,6 +152,24 @@ class Table:
                 "Correct or remove it."
             )
         return last + 1
+
+    def check_spelling(self, field: Field) -> None:
+        """Refuse ids that may be one name in two spellings, which would split its episode.
+
+        Numbers and very many ids come from a program, and are taken as they are.
+        """
+        text = f"trim(c{field.column}::VARCHAR)"
+        [is_name] = self._row(f"TRY_CAST({text} AS DOUBLE) IS NULL", 0)
+        ids = self._run(f"{text} AS id", f"OFFSET {self._skipped}").filter("id IS NOT NULL")
+        if not is_name or ids.aggregate("approx_count_distinct(id)").fetchall()[0][0] > _MOST_NAMES:
+            return
+        spellings: dict[str, str] = {}
+        for (name,) in sorted(ids.distinct().fetchall()):
+            if (other := spellings.setdefault(folded(name).rstrip("."), name)) != name:
+                raise InputError(
+                    f"{self.name}: the column {self.header[field.column]!r} has {other!a} and {name!a}, "
+                    "which may be one id or two. Spell them alike, or rename one."
+                )
 
     def batches(self, fields: Sequence[Field]) -> Iterator[tuple[slice, list[np.ndarray]]]:
         """Yield some rows at a time, with an array for each field. A bad cell is refused."""

@@ -63,6 +63,7 @@ def test_frames_and_parquet_read_alike_and_time_orders_the_rows(tmp_path):
     pyarrow.parquet.write_table(shuffled, tmp_path / "log.parquet")
     assert_clean(read(tmp_path / "log.parquet", time="t"))
     assert_clean(read(shuffled, time="stamp"))
+    assert read(frame(day=["a", "a", "a", "b", "b", "b"])).last.nonzero()[0].tolist() == [2, 5]
     lists = frame(both=np.transpose([frame()["x"], frame()["y"]]).tolist())
     assert_clean(read(lists.to_pydict(), observations="both"))
     with pytest.raises(pa.InputError, match="row 0 and row 2 have the same 'u'"):
@@ -83,6 +84,7 @@ def test_names_are_neither_code_nor_patterns(tmp_path):
         (CLEAN.replace("10.25", "n/a"), "'x' has 'n/a' in row 5 below"),
         (CLEAN.replace("10.25", "inf"), "'x' has 'inf' in row 5 below"),
         (CLEAN.replace("10,1,", ",1,"), "'day' has no value in row 5 below"),
+        (CLEAN.replace("\n2,", "\nNorth,").replace("North,1", "NORTH,1"), "'NORTH' and 'North', which may"),
         (CLEAN[:-6], "row 6 below .* 'gain' has no value"),
         (CLEAN.replace("10.25", "10,25"), "row 5 below the header has 7 cells"),
         (CLEAN.replace("10.25", '"1,250"'), "decimals or thousands"),
