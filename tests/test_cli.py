@@ -218,3 +218,11 @@ def test_a_wrong_path_or_a_flag_without_effect_is_explained(line, message, tmp_p
     (tmp_path / "mine.py").touch()
     assert main(line.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_eval_gives_the_human_normalised_score_of_an_atari_game_alone(capsys):
+    short = ["--episodes=1", "--set=env_kwargs.max_episode_steps=40"]
+    assert main(["eval", "random", "ALE/Pong-v5", *short]) == 0
+    assert "human-normalised score: 0.586" in capsys.readouterr().out  # 0 points, between -20.7 and 14.6.
+    assert main(["eval", "random", "CartPole-v1", *short]) == 0
+    assert "human" not in capsys.readouterr().out

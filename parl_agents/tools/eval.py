@@ -12,6 +12,7 @@ from typing import Any
 from parl_agents.config import config_file
 from parl_agents.errors import InputError
 from parl_agents.settings.tools import EvaluationSettings
+from parl_agents.tools import atari_scores
 from parl_agents.training.evaluation import Evaluation, Evaluator, format_return
 from parl_agents.training.trained import open_evaluator
 
@@ -21,7 +22,8 @@ def eval(policy: str, env: str | None, episodes: Any, seed: Any, json: bool, **f
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     with evaluator_from_flags(policy, env=env, seed=s.seed, **flags) as evaluator:
         result = evaluator.evaluate(s.episodes, s.seed, greedy=not flags["stochastic"])
-    print(_as_json(result) if json else _as_text(result))
+        name = "" if result.tasks else evaluator.environment.name
+    print(_as_json(result) if json else _as_text(result, name))
 
 
 def evaluator_from_flags(policy: str, **flags: Any) -> contextlib.AbstractContextManager[Evaluator]:
@@ -54,9 +56,12 @@ def json_fields(result: Evaluation) -> dict[str, Any]:
     return fields
 
 
-def _as_text(result: Evaluation) -> str:
+def _as_text(result: Evaluation, env: str) -> str:
     mean, spread = format_return(result.mean_return), format_return(result.std_return)
     lines = [f"return {mean} +- {spread} over {len(result.returns)} episodes"]
+    if scores := atari_scores.random_and_human(env):
+        random, human = scores
+        lines.append(f"human-normalised score: {(result.mean_return - random) / (human - random):.3f}")
     if result.outcomes:
         lines.append("{} won, {} drawn, {} lost".format(*map(result.outcomes.count, (1, 0, -1))))
     for agent, returns in result.agent_returns.items():
@@ -68,5 +73,5 @@ def _as_text(result: Evaluation) -> str:
         lines.append(f"success rate: {result.success_rate:.1%}")
     lines += [f"cost/{key}: {statistics.fmean(sums):.6g}" for key, sums in result.costs.items()]
     lines += [f"info/{key}: {value:.6g}" for key, value in result.mean_info.items()]
-    lines += [f"{name}: {_as_text(one)}".replace("\n", "\n  ") for name, one in result.tasks.items()]
+    lines += [f"{name}: {_as_text(one, name)}".replace("\n", "\n  ") for name, one in result.tasks.items()]
     return "\n  ".join(lines)

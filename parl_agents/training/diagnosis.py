@@ -78,7 +78,8 @@ class Diagnosis:
 
     def _finding(self, task: str, returns: np.ndarray) -> str | None:
         s, began_trained = self._config.learner, bool(self._config.run.init_from)
-        if not (self._was_rewarded.get(task) or returns.any()):
+        is_too_early = not len(returns) and self._stats.steps < self._config.run.steps
+        if not (self._was_rewarded.get(task) or returns.any() or is_too_early):
             return f"The agent never saw a reward, so it had nothing to learn from. {self._how_to_explore()}"
         if len(returns) < 2 * WINDOW:
             return None

@@ -104,6 +104,12 @@ def test_a_policy_has_collapsed_only_if_it_has_also_not_gained(train, caplog, ac
     assert bool(caplog.text) == has_collapsed
 
 
+def test_a_run_that_is_stopped_before_any_episode_has_ended_gets_no_warning(train, caplog):
+    run = train("a2c", lambda: Paying((0, 0)), **SHORT | {"rollout_steps": 1, "minutes": 1e-9})
+    assert run.summary["status"] == "out_of_time" and not run.summary["episodes"]
+    assert "never saw" not in caplog.text
+
+
 def test_rewards_before_a_resume_count(train, caplog):
     run = train("a2c", lambda: Paying((0, 1)), **SHORT)
     pa.resume(run.dir, 320, env=lambda: Paying((0, 0)), quiet=True)
