@@ -54,7 +54,8 @@ def of_batch(info: Mapping[str, Any], keys: Collection[str], counted: np.ndarray
 def check_reported(environment: Any, seed: int) -> None:
     """Refuse a key of `cost_limits` that random play never sees, in training or with `eval_env_kwargs`."""
     held_out = environment.settings.eval_env_kwargs
-    for kwargs in [{}, held_out] if held_out else [{}]:
+    variants: list[dict[str, Any]] = [{}, held_out] if held_out else [{}]
+    for kwargs in variants:
         missing, seen, steps = search(environment, environment.settings.cost_limits, seed, **kwargs)
         if missing:
             raise InputError(
