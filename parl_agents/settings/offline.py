@@ -21,13 +21,14 @@ class OfflineSettings(AlgorithmSettings):
     """Whether its targets take the best of the actions that are allowed next."""
 
     max_grad_norm: Positive | None = None
-    """Clip the gradient's global norm to this."""
+    """The gradient's global norm is clipped to this."""
     minibatch_size: Count = 256
-    """Transitions in a minibatch."""
+    """The number of transitions in a minibatch."""
     held_out: Fraction = Field(0.0, lt=1)
-    """Share of the episodes that are kept for validation, and give `held_out_loss`. Without an env: 0.1."""
+    """The share of episodes that are kept for validation. Without an environment, the default is 0.1."""
     estimate_every: Count | None = None
-    """Updates between [held-out estimates](../guides/estimate.md). Without an env: a tenth of `steps`."""
+    """The number of updates between [estimates](../guides/estimate.md) on the held-out episodes. Without an
+    environment, the default is a tenth of `steps`, and at least 1,000."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         name = run.settings["algorithm"]
@@ -43,7 +44,7 @@ class _LikelihoodSettings(OfflineSettings):
     model_settings = ModelSettings
 
     min_log_scale: Number = -2.0
-    """Floor of a Gaussian's free log scale, which a deterministic controller's data would drive to -∞."""
+    """The least log standard deviation of a Gaussian policy, which deterministic data would drive to -∞."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)
@@ -63,11 +64,11 @@ class IQLSettings(_LikelihoodSettings):
     """The settings of IQL."""
 
     tau: Fraction = Field(0.005, gt=0)
-    """Polyak coefficient of the target network."""
+    """The Polyak coefficient of the target network."""
     expectile: Fraction = Field(0.7, gt=0, lt=1)
     """The paper's τ: V is this expectile of Q over the data's actions. 0.5 is SARSA."""
     beta: NonNegative = 3.0
-    """Inverse temperature β of the advantage weights. 0 is behaviour cloning."""
+    """The inverse temperature β of the advantage weights. 0 is behaviour cloning."""
     max_weight: Positive = 100.0
     """The weights exp(β A) are clipped to this."""
     normalize_advantages: bool = False
@@ -81,13 +82,13 @@ class CQLSettings(OfflineSettings):
     action_kind = "one Discrete action, or one Box of continuous actions with finite bounds"
 
     tau: Fraction = Field(0.005, gt=0)
-    """Polyak coefficient τ of the target networks."""
+    """The Polyak coefficient τ of the target networks."""
     conservative_coeff: NonNegative = 5.0
     """The paper's α: the weight of the penalty beside half the squared TD error."""
     action_samples: Count = 10
-    """Continuous: how many uniform actions, and how many of the policy's, estimate the soft maximum."""
+    """For continuous actions, this many uniform ones and as many of the policy's give the soft maximum."""
     entropy_coeff: Positive = 1.0
-    """Continuous: the initial temperature, which is tuned as in SAC."""
+    """For continuous actions, this is the initial temperature, which is tuned as in SAC."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)

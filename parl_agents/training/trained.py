@@ -52,7 +52,7 @@ class Run:
 
 
 def load(
-    run: Folder,
+    run: Folder | Run,
     *,
     best: bool = False,
     device: str | None = None,
@@ -64,7 +64,7 @@ def load(
     """Load the agent of a stored run. No environment is made.
 
     Args:
-        run: The run's folder, or a checkpoint within it.
+        run: A run, its folder, or a checkpoint within that.
         best: Load the best checkpoint in place of the latest.
         device: The device, by default the run's. It becomes Paddle's current one.
         algorithm: The algorithm's class, if the run cannot import it by name.
@@ -85,7 +85,7 @@ def load(
         actions = agent.predict(observations)
         ```
     """
-    stored = StoredRun(run)
+    stored = StoredRun(run.dir if isinstance(run, Run) else run)
     config, checkpoint = stored.policy(best, algorithm, trust)
     factory = AgentFactory.from_description(checkpoint.state, config, model, fixed_agents)
     weights = checkpoint.arrays["weights"]
@@ -161,6 +161,8 @@ def evaluate(
         print(result.mean_return, result.std_return)
         ```
     """
+    if hasattr(episodes, "step"):
+        raise InputError("The second argument of evaluate is episodes. Pass the environment as env=.")
     s = EvaluationSettings.parse({"episodes": episodes, "seed": seed})
     env = lent(env, env_seeds(s.seed, Stream.EVALUATION, s.episodes))
     settings |= dict(zip(LOAD_KEYWORDS, (best, device, algorithm, model, fixed_agents), strict=True))
@@ -200,6 +202,8 @@ def open_evaluator(
     """
     loading = {name: value for name in LOAD_KEYWORDS if (value := settings.pop(name, None))}
     pointer = settings.pop("pointer", None) if is_rule(run := resolve_policy(run)) else None
+    if "deterministic" in settings:
+        raise InputError("There is no keyword deterministic. A policy is greedy unless stochastic=True.")
     if odd := sorted(settings.keys() - EnvSettings.model_fields.keys()):
         raise unknown("setting of an evaluation:", odd[0], ["env", "opponent", *EnvSettings.model_fields])
     if is_rule(run):

@@ -89,6 +89,13 @@ def test_an_action_outside_the_space_is_refused(action):
         pa.evaluate(lambda obs: action, 1, env=Strict(spaces.Discrete(2), spaces.Box(-1, 1, (2,))))
 
 
+def test_stable_baselines_way_to_evaluate_is_answered_with_ours():
+    with pytest.raises(pa.InputError, match="as env="):
+        pa.evaluate(idle, Market())
+    with pytest.raises(pa.InputError, match="unless stochastic=True"):
+        pa.evaluate(idle, env=Market, deterministic=True)
+
+
 def test_random_play_follows_its_seed():
     first, again, other = (pa.evaluate("random", 9, env=Market, seed=seed).lengths for seed in (1, 1, 2))
     assert first == again != other
@@ -147,6 +154,7 @@ def test_a_run_keeps_its_wrappers_and_a_rule_meets_its_task(train):
         assert result.metrics == ["return", "info/luck"]
 
     plain = train("a2c", Market, **TINY)
+    assert pa.evaluate(pa.load(plain), 2) == pa.evaluate(plain, 2)
     with pytest.raises(pa.InputError, match=r"differ in env_kwargs\.bonus"):
         pa.compare({"a": run, "b": plain.agent})
     assert pa.compare({"a": run, "b": plain.agent}, episodes=2, env_kwargs={"bonus": 1}).is_paired
