@@ -13,6 +13,7 @@ import sys
 import types
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from parl_agents import _cgroups
 
@@ -25,6 +26,15 @@ def prepare_imports() -> None:
     os.environ.setdefault("PARL_BACKEND", "paddle")
     warnings.filterwarnings("ignore", message="No ccache found")
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated", module="parl")
+
+
+def onnx_runtime() -> Any:
+    """Import ONNX Runtime without its telemetry, which would otherwise report to its makers."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # The user's program may have imported it earlier.
+    return onnxruntime
 
 
 @contextlib.contextmanager

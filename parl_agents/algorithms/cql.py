@@ -18,7 +18,6 @@ from parl_agents.algorithms.learner import Loss, LossOutput, built_in
 from parl_agents.algorithms.off_policy import min_q, missing_method, q_values
 from parl_agents.algorithms.offline import Offline
 from parl_agents.algorithms.sac import SAC
-from parl_agents.backend.recording import randn
 from parl_agents.backend.tensors import constant
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.errors import InputError
@@ -59,7 +58,7 @@ class CQL(Offline):
             )
             loc, log_scale = self.model.policy(batch.obs)
             own, log_prob = squashed_sample(*(one.expand([n, *loc.shape]) for one in (loc, log_scale)))
-            uniform = (randn(own.shape) / math.sqrt(2)).erf()
+            uniform = (paddle.randn(own.shape) / math.sqrt(2)).erf()
             log_density = paddle.concat([log_prob, paddle.full_like(log_prob, -size * math.log(2))])
             middle, radius = map(constant, middle_and_radius(self.action_space))
             actions = paddle.concat([((batch.action - middle) / radius).unsqueeze(0), own, uniform])

@@ -6,7 +6,6 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from parl_agents.backend.recording import randn
 from parl_agents.models.distributions import Categorical, masked
 
 __all__ = [
@@ -89,7 +88,7 @@ def conservative_gap(others: Tensor, q: Tensor) -> Tensor:
 
 def noisy(action: Tensor, scale: float, limit: float) -> Tensor:
     """Add Gaussian noise that is clipped to ± `limit`, and stay between -1 and 1 (Fujimoto et al., 2018)."""
-    return (action + (scale * randn(action.shape)).clip(-limit, limit)).clip(-1.0, 1.0)
+    return (action + (scale * paddle.randn(action.shape)).clip(-limit, limit)).clip(-1.0, 1.0)
 
 
 def gumbel_softmax(logits: Tensor) -> Tensor:

@@ -281,8 +281,7 @@ class value_and_grad:
         assert active
         active.watcher.follow((self._loss_fn, self._prepare), "the loss")
         outputs = self._read(self._loss_fn(self._prepare(batch)))
-        weights = list(map(active.stand_in, self._parameters))
-        return self._flat(active.python_ops.gradients(nests.leaves(outputs)[0], weights)), outputs
+        return self._flat(active.differentiate(nests.leaves(outputs)[0], self._parameters)), outputs
 
     def _flat(self, gradients: Sequence[Tensor | None]) -> Tensor:
         pairs = zip(self._parameters, gradients, strict=True)
@@ -296,7 +295,7 @@ def finish(results: Sequence[Graph | tuple[Nest, Tensor]]) -> list[tuple[Nest, T
     Graphs run side by side on the cores, unless the order of their random draws would then vary.
     """
     graphs = [one for one in results if isinstance(one, Graph)]
-    if len(graphs) > 1 and sum(graph.is_random for graph in graphs) < 2:
+    if len(graphs) > 1 and sum(graph.draws_late for graph in graphs) < 2:
         process.share(Graph.run, graphs)
     else:
         for graph in graphs:

@@ -1,11 +1,13 @@
-"""Runs a function of tensors as a static graph, in which an operation costs a third of an eager one.
+"""Runs a function of tensors as a static graph, in which an operation costs a tenth of an eager one.
 
-That pays for small networks, whose time goes to starting operations.
+That pays for small networks, whose time goes to starting operations. Paddle records and differentiates the
+function, `lowering` translates that, and ONNX Runtime runs it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import operator
 import os
@@ -21,25 +23,20 @@ import paddle
 from paddle import Tensor
 
 from parl_agents import _nests as nests
-from parl_agents._runtime import cores, silent_logs, streams_preserved
-from parl_agents.backend import modes, process, programs
-from parl_agents.backend.recording import Recording, with_own_errors
-from parl_agents.backend.tensors import to_array, to_tensor, wrapped
+from parl_agents._runtime import silent_logs, streams_preserved
+from parl_agents.backend import modes
+from parl_agents.backend.lowering import Lowering
+from parl_agents.backend.recording import Recording
+from parl_agents.backend.sessions import Program
+from parl_agents.backend.tensors import to_array, to_tensor
+from parl_agents.errors import InputError
 
 ARRAYS = (Tensor, np.ndarray)
 _MOST_GRAPHS = 6
 """A function runs eagerly on further shapes, as recording takes as long as a hundred calls."""
 _MOST_OUTDATED = 4
 """A function runs eagerly once the Python values that it reads have outdated this many graphs."""
-_CPU = paddle.CPUPlace()
 _quiet = threading.RLock()
-_FLAGS = {
-    # On one thread, and with each result's memory kept for the next run. Otherwise eager is faster.
-    "FLAGS_enable_pir_in_executor_trace_run": True,
-    "FLAGS_eager_delete_tensor_gb": -1.0,
-    # It would write over a detached weight, and over what a Python operation reads again.
-    "FLAGS_pir_apply_inplace_pass": False,
-}
 
 
 class Compiled:
@@ -110,7 +107,7 @@ class Compiled:
 
 
 class Graph:
-    """One recorded function, with its own executor. `feed` it, `run` it, and then take its `results`.
+    """One recorded function, with its own memory. `feed` it, `run` it, and then take its `results`.
 
     `leaves` and `form` are what `flatten` made of the arguments. The others are as for `Compiled`.
     """
@@ -124,99 +121,64 @@ class Graph:
         form: list[Any],
         kept: int,
     ) -> None:
-        self.form, self._scope = form, paddle.static.Scope()
         program, recording = paddle.static.Program(), Recording(owner)
-        self._python_ops, self.watcher = recording.python_ops, recording.watcher
-        with quiet(), _tuned():
+        with quiet():
             with recording.active(program):
-                start = len(recording.inputs)
                 inputs = [recording.input(leaf.shape, leaf.dtype) for leaf in leaves]
                 result = function(*builder(arguments, ARRAYS, [])(inputs))
-                outputs: list[Any] = []
-                self._build = builder(result, paddle.pir.Value, outputs)
-                paddle.base.executor._add_pir_fetch_ops(program, self._packed(outputs, kept), "output")
-                self._python_ops.close()
-            parts = programs.optimized(program, self._python_ops.weights if cores() > 1 else ())
-            self._parts = {name: _Executor(part, self._scope) for name, part in parts.items()}
-            self._branches = [one for name, one in self._parts.items() if isinstance(name, int)]
-            is_read = {name for part in self._parts.values() for name in part.inputs}
-            names = (f"input_{i}" for i in range(len(recording.inputs)))
-            slots = {i: self._scope.var(name).get_tensor() for i, name in enumerate(names) if name in is_read}
-            self._arguments = [(i, slots[start + i]) for i in range(len(leaves)) if start + i in slots]
-            self._sources: list[Any] = [
-                [slots[i], one, None] for i, one in recording.sources.items() if i in slots
-            ]
-            stream = paddle.get_rng_state("cpu")
-            self.feed(leaves)
-            before = paddle.get_rng_state("cpu")[0].__getstate__()
-            for part in self._parts.values():  # An executor reads the flags, and finds its inputs, only once.
-                self._fetched = part.run()
-            self.is_random = paddle.get_rng_state("cpu")[0].__getstate__() != before
-            paddle.set_rng_state(stream, "cpu")
-        self.is_repeatable = recording.is_repeatable
+            outputs: list[Any] = []
+            self._build = builder(result, paddle.pir.Value, outputs)
+            node_of = Lowering(program, recording)
+        gradients = {node_of(weight): node_of(gradient) for weight, gradient in recording.gradients}
+        self._program = Program(list(map(node_of, outputs)), node_of.draws, gradients)
+        self.form, self.watcher, self.is_repeatable = form, recording.watcher, recording.is_repeatable
+        self.draws_late = self._program.draws_late
 
-    def __del__(self) -> None:
-        """Free the scope, which Paddle would keep for good with all results in it."""
-        self._parts, self._branches = {}, []
-        self._scope._remove_from_pool()
+        arrays, is_read = self._program.arrays, {one.attributes["name"]: one for one in self._program.inputs}
+        self._arguments = [
+            (i, array := arrays[is_read[one.name]], array.ctypes.data)
+            for i, one in enumerate(inputs)
+            if one.name in is_read
+        ]
+        self._sources: list[Any] = [
+            [source, is_read[name], None, None]
+            for name, source in recording.sources.items()
+            if name in is_read
+        ]
+        self._outputs = [arrays[one] for one in self._program.outputs]
+        self._kept = [paddle.from_dlpack(self._outputs.pop(0)) for _ in range(kept)]
 
     def feed(self, leaves: list[Any]) -> None:
-        """Hand the graph its arguments, and the present weights and attributes."""
+        """Hand the graph its arguments, the present weights and attributes, and new random numbers."""
         for entry in self._sources:
-            slot, source, address = entry
-            # A weight is lent again only if its memory has moved.
-            if type(one := source()) is np.ndarray or one.data_ptr() != address:
-                entry[2] = _put(slot, one)
-        for i, slot in self._arguments:
-            _put(slot, leaves[i])
+            source, node, lent, address = entry
+            if (one := source()) is lent and one.data_ptr() == address:
+                continue
+            if isinstance(one, np.ndarray):
+                self._program.arrays[node][...] = one
+                continue
+            if tuple(one.shape) != node.shape or one.dtype.name.lower() != node.dtype.name:
+                raise InputError(
+                    f"A tensor of the model was {node.dtype} {list(node.shape)}, and has become {one.dtype} "
+                    f"{one.shape} within an update. Replace it between updates, or set compile=false."
+                )
+            entry[2:] = (lent := one if one.is_contiguous() else one.contiguous()), lent.data_ptr()
+            self._program.bind(node, lent.data_ptr())
+        for i, array, address in self._arguments:
+            if isinstance(leaf := leaves[i], np.ndarray):
+                array[...] = leaf
+            else:
+                leaf = leaf if leaf.is_contiguous() else leaf.contiguous()
+                ctypes.memmove(address, leaf.data_ptr(), array.nbytes)
+        self._program.draw()
 
     def run(self) -> None:
         """Run the graph, which any thread may do."""
-        if self._branches:
-            if common := self._parts.get(programs.COMMON):
-                common.run()
-            process.share(_Executor.run, self._branches)
-        self._fetched = self._parts[programs.REST].run()
+        self._program.run()
 
     def results(self) -> Any:
         """Return the results of the last run, in the form that the function gives them."""
-        fetched = self._fetched._move_to_list()
-        found = [*map(wrapped, fetched[: self._kept]), *[one.__array__() for one in fetched[self._kept :]]]
-        return self._build([found[i] if row is None else found[i][row] for i, row in self._places])
-
-    def _packed(self, outputs: list[Any], kept: int) -> list[Any]:
-        """Stack the outputs of one shape, since each fetch costs as much as three operations."""
-        groups: dict[Any, dict[int, Any]] = {}
-        keys = [
-            i if i < kept or one.dtype != paddle.float32 else str(one.shape) for i, one in enumerate(outputs)
-        ]
-        for key, one in zip(keys, outputs, strict=True):
-            groups.setdefault(key, {})[id(one)] = one
-        self._kept = kept
-        self._places = [
-            (list(groups).index(key), list(groups[key]).index(id(one)) if len(groups[key]) > 1 else None)
-            for key, one in zip(keys, outputs, strict=True)
-        ]
-        return [
-            paddle.stack(same) if len(same := list(group.values())) > 1 else same[0]
-            for group in groups.values()
-        ]
-
-
-class _Executor:
-    """Paddle's bare executor for one program. `Executor.run` would spend longer on its own checks."""
-
-    def __init__(self, program: Any, scope: Any) -> None:
-        core = paddle.base.core
-        place = core.Place()
-        place.set_place(_CPU)
-        self.inputs = programs.inputs(program)
-        self._plan = core.Plan([core.Job("default")], {"default": program})
-        self._executor = core.StandaloneExecutor(place, self._plan, scope)
-
-    def run(self) -> Any:
-        """Run the program, and return what it fetches."""
-        return with_own_errors(self._executor.run, self.inputs, False)
+        return self._build([*self._kept, *[array.copy() for array in self._outputs]])
 
 
 def _is_near(found: Any, expected: Any, tolerance: float) -> bool:
@@ -224,27 +186,6 @@ def _is_near(found: Any, expected: Any, tolerance: float) -> bool:
         np.nan_to_num(to_array(one).astype(np.float32)).astype(float) for one in (found, expected)
     )
     return bool(np.linalg.norm(found - expected) <= 1e-4 + tolerance * np.linalg.norm(expected))
-
-
-def _put(slot: Any, given: Any) -> int | None:
-    """Copy an array into an input, or lend it a tensor's memory and return that memory's address."""
-    if isinstance(given, np.ndarray):
-        slot.set(given, _CPU)
-        return None
-    whole = given.contiguous()
-    slot._share_data_with(whole.get_tensor())
-    return whole.data_ptr()
-
-
-@contextlib.contextmanager
-def _tuned() -> Iterator[None]:
-    """Set Paddle's flags for this graph alone."""
-    flags = paddle.get_flags(list(_FLAGS))
-    paddle.set_flags(_FLAGS)
-    try:
-        yield
-    finally:
-        paddle.set_flags(flags)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,11 @@
-"""Runs convolutions, linear layers and ReLUs on the CPU as one step of oneDNN, eagerly or in a graph.
+"""Runs convolutions, linear layers and ReLUs on the CPU as one eager step of oneDNN.
 
-This module joins autograd or a graph, and shares a batch among the cores. `plans` chooses oneDNN's
+This module joins autograd, and shares a batch among the cores. `plans` chooses oneDNN's
 operations, and `dnnl` calls them.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import weakref
@@ -27,8 +26,6 @@ _LARGE = 250_000
 _Pair = tuple[int, int]
 _LEAST_FOR_A_CALL = 1e6
 """With fewer multiplications, linear layers gain less than the call costs."""
-_GAIN_OF_A_GRAPH = 4
-"""In float32, a graph's own operations are the faster up to this many times that size."""
 _CPU = paddle.CPUPlace()
 _LEAST_FOR_A_THREAD = 15e6
 """Fewer multiplications than these are over before a thread has woken."""
@@ -137,28 +134,20 @@ class FusedSequential:
 
 def _fused(chains: Sequence[Sequence[Any]], xs: Sequence[Tensor], called: Any = None) -> list[Tensor] | None:
     """Run the chains, or return None unless oneDNN can run them all. `called` has had its hooks fire."""
-    active, networks, parameters = recording.current(), [], []
-    if modes.current().stock or not (active or paddle.in_dynamic_mode()) or dnnl.library() is None:
+    networks, parameters = [], []
+    if modes.current().stock or not paddle.in_dynamic_mode() or dnnl.library() is None:
         return None
     for steps, x in zip(chains, xs, strict=True):
         layers, specs = _read(steps, called)
-        if (
-            not specs
-            or x.dtype != paddle.float32
-            or (specs[0].stride if active else not x.place.is_cpu_place())
-        ):
+        if not specs or x.dtype != paddle.float32 or not x.place.is_cpu_place():
             return None
-        bfloat16 = layers[0].bfloat16 and modes.current().mixed and dnnl.has_bfloat16()
-        least = _LEAST_FOR_A_CALL * (_GAIN_OF_A_GRAPH if active and not bfloat16 else 1)
-        if measure(specs, tuple(x.shape))[1] < (1 if specs[0].stride else least):
+        if measure(specs, tuple(x.shape))[1] < (1 if specs[0].stride else _LEAST_FOR_A_CALL):
             return None
         parameters += (own := [one for layer in layers for one in (layer.weight, layer.bias)])
-        own = [active.original(one) if active and one is not None else one for one in own]
         if not _is_intact(own, specs):
             return None
+        bfloat16 = layers[0].bfloat16 and modes.current().mixed and dnnl.has_bfloat16()
         networks.append(NetworkSpec(specs, own, bfloat16, tuple(x.shape), nhwc_strides(tuple(x.shape))))
-    if active:
-        return active.python_ops.add(_FusedOp(networks, active), list(xs), parameters)
     xs = [
         x if tuple(x.get_strides()) == network.strides else x.contiguous()
         for x, network in zip(xs, networks, strict=True)
@@ -234,39 +223,10 @@ class _Step(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         dys = tuple((dy.transpose([0, 2, 3, 1]) if dy.ndim == 4 else dy).contiguous() for dy in dys)
-        found = iter(_backward(ctx.one, ctx.needed)(*dys))
-        return tuple(next(found) if is_needed else None for is_needed in ctx.needed)
-
-
-class _FusedOp:
-    """Joins a fused pass to a graph, as a step that Python computes."""
-
-    def __init__(self, networks: Sequence[NetworkSpec], active: recording.Recording) -> None:
-        self._pass, self._eagerly = FusedPass(networks, keep=True), active.eagerly
-        self.shapes: Sequence[Sequence[int]] = self._pass.shapes
-        with self._eagerly():
-            self._ys = self._pass.new_outputs()
-
-    def forward(self, *xs: Tensor) -> Sequence[Tensor]:
-        self._read_again = xs
-        self._pass.forward(xs, self._ys)
-        return self._ys
-
-    def backward(self, needed: Sequence[bool]) -> Callable[..., Sequence[Tensor]]:
-        with self._eagerly():
-            return _backward(self._pass, needed)
-
-
-def _backward(one: FusedPass, needed: Sequence[bool]) -> Callable[..., list[Tensor]]:
-    """Return a function from the outputs' gradients to the `needed` ones of inputs, then weights."""
-    count = len(one.shapes)
-    dxs, shares = one.new_gradients(any(needed[:count]), any(needed[count:]))
-
-    def run(*dys: Tensor) -> list[Tensor]:
-        gradients = one.backward(dys, dxs, shares)
-        return [*itertools.compress(dxs, needed[:count]), *itertools.compress(gradients, needed[count:])]
-
-    return run
+        one, needed, count = ctx.one, ctx.needed, len(dys)
+        dxs, shares = one.new_gradients(any(needed[:count]), any(needed[count:]))
+        found = [*(dxs or [None] * count), *one.backward(dys, dxs, shares)]
+        return tuple(found[i] if is_needed else None for i, is_needed in enumerate(needed))
 
 
 class NetworkSpec(NamedTuple):

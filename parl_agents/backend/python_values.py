@@ -198,6 +198,16 @@ class Watcher:
             read = functools.partial(getattr, owner, name, MISSING)
             self._places.append(_Place(f"self.{name}", read, lambda _: None, value))
 
+    def assume_form(self, owner: Any, name: str) -> None:
+        """Watch the shape and the dtype of an attribute that is a tensor."""
+
+        def form() -> Any:
+            return (tensor := getattr(owner, name)).shape, tensor.dtype
+
+        if (id(owner), name) not in self._seen:
+            self._seen[id(owner), name] = owner
+            self._watch(f"self.{name}", form, lambda _: None)
+
     def follow(self, value: Any, name: str) -> None:
         """Watch `value`, and all that can be reached from it."""
         self._add(value, name)

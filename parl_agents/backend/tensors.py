@@ -48,13 +48,6 @@ def writable(tensor: Tensor) -> np.ndarray:
     return np.ctypeslib.as_array((ctypes.c_float * tensor.shape[0]).from_address(tensor.data_ptr()))
 
 
-def wrapped(dense: Any) -> Tensor:
-    """Return a static graph's result as a tensor that shares its memory."""
-    tensor = paddle._C_ops.empty([0], paddle.float32, _CPU)
-    tensor.get_tensor()._share_data_with(dense)
-    return tensor
-
-
 def constant(array: np.ndarray) -> Tensor:
     """Do what `to_tensor` does, in code that may be recorded as a graph."""
     return to_tensor(array) if paddle.in_dynamic_mode() else paddle.assign(array)

@@ -16,7 +16,6 @@ from paddle import Tensor
 
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
-from parl_agents.backend import recording
 from parl_agents.errors import InputError
 from parl_agents.models import noise
 from parl_agents.models.layers import merge_time, split_time
@@ -355,7 +354,7 @@ def squashed_sample(loc: Tensor, log_scale: Tensor, clips: bool = False) -> tupl
     the Gaussian's sample within the bounds. That has no density, so the one of its tanh stands in, whose
     entropy draws a mean back from beyond a bound.
     """
-    epsilon = noise.normal(loc.shape, recording.randn)
+    epsilon = noise.normal(loc.shape)
     sample = loc + log_scale.exp() * epsilon
     action = sample.tanh()
     log_slope = (1 + _EDGE - action.square()).log()

@@ -16,10 +16,10 @@ from parl_agents.backend import recording
 _active: contextvars.ContextVar[CorrelatedNoise] = contextvars.ContextVar("noise")
 
 
-def normal(shape: Sequence[int], white: Callable[[Sequence[int]], Tensor] = paddle.randn) -> Tensor:
-    """Draw standard normal numbers with a row for each environment. `white` draws uncorrelated ones."""
+def normal(shape: Sequence[int]) -> Tensor:
+    """Draw standard normal numbers with a row for each environment."""
     if (process := _active.get(None)) is None:
-        return white(shape)
+        return paddle.randn(shape)
     draw = process.draws = process.draws + 1
     return recording.fed(lambda: _active.get().values(draw, shape), shape)
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parl_agents._references import NOT_IMPORTABLE
+from parl_agents._runtime import onnx_runtime
 from parl_agents._spaces import MASK_KEY
 from parl_agents.config.config import Config
 from parl_agents.errors import InputError, TrainingError, unknown
@@ -125,7 +126,6 @@ def _save_program(graph: PolicyGraph, example: Arrays, stem: Path) -> None:
 def _to_onnx(stem: Path, inputs: list[str], outputs: list[str]) -> Callable[[Arrays], list[np.ndarray]]:
     """Convert the saved Paddle model, and return a function that runs the result."""
     import onnx
-    import onnxruntime
 
     files = [str(stem.with_suffix(ending)) for ending in (".json", ".pdiparams", ".onnx")]
     result = subprocess.run([sys.executable, "-c", _CONVERT, *files], capture_output=True, text=True)
@@ -144,7 +144,7 @@ def _to_onnx(stem: Path, inputs: list[str], outputs: list[str]) -> Callable[[Arr
     for node in [one for one in model.graph.node if one.op_type == "Constant" and one.output[0] not in used]:
         model.graph.node.remove(node)
     onnx.save(model, files[2])
-    session = onnxruntime.InferenceSession(files[2], providers=["CPUExecutionProvider"])
+    session = onnx_runtime().InferenceSession(files[2], providers=["CPUExecutionProvider"])
     return lambda arrays: session.run(outputs, {name: arrays[name] for name in inputs})
 
 

@@ -14,12 +14,12 @@ import pytest
 from gymnasium import spaces
 
 from parl_agents._runtime import seed_everything
-from parl_agents.backend import dnnl, modes
 from parl_agents.backend.engine import value_and_grad
 from parl_agents.backend.graphs import Compiled
+from parl_agents.backend.recording import in_numpy
 from parl_agents.backend.tensors import to_tensor
+from parl_agents.errors import InputError
 from parl_agents.models import DefaultModel
-from parl_agents.models.layers import MLP
 
 
 class Mixed(gymnasium.Env):
@@ -75,11 +75,6 @@ def test_a_compiled_run_ends_with_the_weights_of_a_stock_one(train, fast_paths, 
         np.testing.assert_allclose(compiled.get_weights()[name], array, atol=2e-5)
 
 
-@pytest.fixture
-def fused_in_graphs(monkeypatch):
-    monkeypatch.setattr("parl_agents.backend.layers._GAIN_OF_A_GRAPH", 1)
-
-
 class Owner:
     def __init__(self, **attributes):
         vars(self).update(attributes)
@@ -126,47 +121,24 @@ def test_arrays_and_tensors_through_one_function_leave_each_other_alone():
 
 
 @pytest.mark.filterwarnings("error:.*eagerly")
-def test_gradients_cross_the_steps_that_python_computes(fast_paths, fused_in_graphs):
-    networks = paddle.nn.LayerList([MLP(128, [128, 128], "relu") for _ in range(4)])
-    learned = [*networks[0].parameters(), *networks[2].parameters()[:3], *networks[3].parameters()]
-
-    def loss(x):
-        shared = networks[0](x)
-        left, right = MLP.each(networks[1:3], [shared, shared.sin()])
-        return (left * right + networks[0](right) * shared).square().mean()
-
-    fast = value_and_grad(loss, learned, owner=Owner(networks=networks))
-    for x in paddle.randn([2, 64, 128]):
-        with modes.running(modes.Mode(stock=True)):
-            expected = value_and_grad(loss, learned)(x)[1].numpy()
-        assert np.abs(expected).max() > 0.01
-        np.testing.assert_allclose(fast(x)[1], expected, atol=1e-5 * np.abs(expected).max())
-    assert fast_paths["graphs"] and fast_paths["oneDNN"]
+def test_a_step_that_python_computes_runs_between_its_operands_and_its_uses():
+    step = mock.Mock(side_effect=lambda x, y: x.cumsum() + y)
+    function = compiled(lambda x: x + in_numpy(step, 2 * x, in_numpy(step, x, x)), Owner())
+    np.testing.assert_array_equal(function(paddle.to_tensor([1.0, 2.0])), [5, 13])
+    step.side_effect = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        function(paddle.ones([2]))
 
 
-@pytest.mark.filterwarnings("error:.*eagerly")
-def test_the_gradients_from_several_uses_of_a_fused_result_add_up(fast_paths, fused_in_graphs):
-    network, x = MLP(128, [128, 128], "relu"), paddle.randn([64, 128])
-
-    def loss(x):
-        y = network(x)
-        return y.square().mean() + y.logsumexp(1).mean()
-
-    gradient = value_and_grad(loss, network.parameters(), owner=Owner(network=network))(x)[1]
-    assert fast_paths["graphs"] and fast_paths["oneDNN"]
-    with modes.running(modes.Mode(stock=True)):
-        np.testing.assert_allclose(gradient, value_and_grad(loss, network.parameters())(x)[1], atol=1e-6)
-
-
-def test_ctrl_c_in_a_step_that_python_computes_stays_ctrl_c(fused_in_graphs):
-    network, x = MLP(128, [128, 128], "relu"), paddle.ones([64, 128])
-    (function := compiled(network, Owner(network=network)))(x)
-    with (
-        mock.patch.object(dnnl.Program, "run", side_effect=KeyboardInterrupt),
-        pytest.raises(KeyboardInterrupt),
-    ):
+def test_a_graph_never_reads_a_tensor_that_has_another_shape():
+    owner = Owner(shift=paddle.ones([2]), layer=paddle.nn.Linear(2, 2))
+    function, x = compiled(lambda x: owner.layer(x) * 0 + owner.shift, owner), paddle.ones([1, 2])
+    np.testing.assert_array_equal(function(x), [[1, 1]])
+    owner.shift = paddle.full([1], 3.0)
+    np.testing.assert_array_equal(function(x), [[3, 3]])
+    owner.layer.bias = paddle.create_parameter([1], "float32")
+    with pytest.raises(InputError, match=r"was float32 \[2\], and has become"):
         function(x)
-    np.testing.assert_allclose(function(x), network(x), atol=1e-5)
 
 
 def test_a_graph_does_not_write_over_a_detached_weight():
