@@ -97,7 +97,7 @@ class ReplayAgent(ActingAgent):
             return ReplayBuffer(*both, settings, self._frame_stack, self.buffer_fields())
         if self.goals is None:
             raise InputError("hindsight needs the environment's goals: set agent.goals = Goals(environment).")
-        return HindsightBuffer(*both, settings, self.goals)
+        return HindsightBuffer(*both, settings, self.goals, self.buffer_fields())
 
     @property
     def buffers(self) -> list[Any]:

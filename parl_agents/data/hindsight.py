@@ -17,7 +17,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.replay_buffer import NewSteps, ReplayBuffer
-from parl_agents.data.ring_storage import TRAJECTORY_FIELDS
+from parl_agents.data.ring_storage import TRAJECTORY_FIELDS, Fields
 from parl_agents.data.rollout import Rollout
 from parl_agents.data.transitions import NSteps, Scaler, TransitionBatch
 from parl_agents.envs import calls
@@ -44,10 +44,15 @@ class HindsightBuffer(ReplayBuffer):
     """
 
     def __init__(
-        self, observation_space: Any, action_space: Any, settings: OffPolicySettings, goals: Goals
+        self,
+        observation_space: Any,
+        action_space: Any,
+        settings: OffPolicySettings,
+        goals: Goals,
+        more: Fields | None = None,
     ) -> None:
         self._goals = goals
-        fields = TRAJECTORY_FIELDS | {"info": ((goals.info.width,), np.float32)}
+        fields = TRAJECTORY_FIELDS | {"info": ((goals.info.width,), np.float32)} | (more or {})
         super().__init__(observation_space, action_space, settings, more=fields)
 
     def add(self, rollout: Rollout) -> None:

@@ -16,7 +16,6 @@ from parl_agents.data.rollout import BONUS, COST, Rollout, final_rows
 from parl_agents.data.samplers import PrioritizedSampler, UniformSampler
 from parl_agents.data.transitions import NSteps, Scaler, SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
-from parl_agents.settings.algorithms import uses_bonus
 from parl_agents.settings.off_policy import OffPolicySettings
 
 _BYTES_IN_A_DRAW = 500_000
@@ -71,7 +70,6 @@ class ReplayBuffer:
         more: Fields | None = None,
     ) -> None:
         self.settings = settings
-        more = (more or {}) | ({BONUS: ((), np.float32)} if uses_bonus(settings) else {})
         self.storage = RingStorage(observation_space, action_space, settings.buffer_size, frame_stack, more)
         sampler_class = PrioritizedSampler if settings.prioritized else UniformSampler
         self.sampler = sampler_class(self.storage, settings)

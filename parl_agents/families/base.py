@@ -84,6 +84,9 @@ class Family:
     def check(self, config: Config, environment: EnvironmentSpec) -> None:
         """Refuse settings that the family cannot serve, in a new run or a resumed one."""
 
+    def check_start(self, config: Config, environment: Any, checkpoint: Checkpoint | None) -> None:
+        """Make the last checks, which may play the environment or read a resumed run's `checkpoint`."""
+
     def check_edits(self, edited: Collection[str], folder: RunFolder) -> None:
         """Refuse to resume if the run in `folder` cannot honour the settings that were `edited` there."""
 
@@ -131,7 +134,7 @@ class Family:
         """Convert an offline run's weights for this family's agent, for `init_from`."""
         return weights
 
-    def checkpoint_state(self) -> dict[str, Any]:
+    def checkpoint_state(self, config: Config) -> dict[str, Any]:
         """Return JSON values that each checkpoint is to keep."""
         return {}
 

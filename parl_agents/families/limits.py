@@ -6,13 +6,17 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from parl_agents._references import resolve
+from parl_agents._runtime import streams_preserved
+from parl_agents._signals import exit_as_error
 from parl_agents.config import env_counts
 from parl_agents.config.config import Config, part_of
 from parl_agents.config.recipes import Recipe
+from parl_agents.envs.costs import check_reported
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.families.base import Family
 from parl_agents.settings.groups import RunSettings
+from parl_agents.storage.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -51,6 +55,23 @@ class ConstrainedFamily(Family):
             return adapted
         fewer = {} if environment.is_vector else _fewer_envs(adapted, given)
         return adapted | fewer | _evaluations({**adapted, **given}, environment)
+
+    def check_start(self, config: Config, environment: Any, checkpoint: Checkpoint | None) -> None:
+        keys, flat = list(config.environment.cost_limits), config.flat()
+        if checkpoint and keys != (had := checkpoint.state.get("cost_keys", [])):
+            raise InputError(
+                f"The run has cost_limits on {', '.join(had) or 'nothing'}, and only their values can change "
+                "within it. For other keys, begin a new run with init_from set to this one."
+            )
+        for name, reason in _EXCLUDED.items():
+            if keys and flat.get(name):
+                raise InputError(f"cost_limits cannot go with {name}, {reason}. Set {name}=false.")
+        if keys and not checkpoint:
+            with streams_preserved(), exit_as_error():
+                check_reported(environment, config.run.seed)
+
+    def checkpoint_state(self, config: Config) -> dict[str, Any]:
+        return {"cost_keys": list(config.environment.cost_limits)}
 
     def make_algorithm(self, config: Config, model: Any) -> Any:
         if config.environment.cost_limits and config.algorithm in _VARIANTS:
@@ -92,16 +113,3 @@ def _evaluations(settings: Mapping[str, Any], environment: EnvironmentSpec) -> d
     affordable = max(s.steps // _MOST_EVALUATIONS, 2 * s.eval_episodes * (environment.time_limit or 0))
     every = max(1, min(affordable, s.steps // _FEWEST_EVALUATIONS))
     return {"eval_every": every, "eval_episodes": s.eval_episodes}
-
-
-def check(config: Config, state: Mapping[str, Any] | None) -> None:
-    """Refuse settings that cannot go with the limits, and other keys than those of a checkpoint's `state`."""
-    keys, flat = list(config.environment.cost_limits), config.flat()
-    if state is not None and keys != (had := state.get("cost_keys", [])):
-        raise InputError(
-            f"The run has cost_limits on {', '.join(had) or 'nothing'}, and only their values can change "
-            "within it. For other keys, begin a new run with init_from set to this one."
-        )
-    for name, reason in _EXCLUDED.items():
-        if keys and flat.get(name):
-            raise InputError(f"cost_limits cannot go with {name}, {reason}. Set {name}=false.")

@@ -96,7 +96,7 @@ class OfflineFamily(Family):
             if needs_frames:
                 preprocessing.observations.fit_frames(batch.obs)
 
-    def checkpoint_state(self) -> dict[str, Any]:
+    def checkpoint_state(self, config: Config) -> dict[str, Any]:
         """The mark tells `init_from` that the policy's spaces may have come from data."""
         return {"offline": True}
 

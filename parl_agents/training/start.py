@@ -18,10 +18,8 @@ from parl_agents._signals import exit_as_error
 from parl_agents.actors.base import Actors
 from parl_agents.cluster.xparl import check_master
 from parl_agents.config import config_file, edits, env_counts, policy_mapping
-from parl_agents.envs import costs
 from parl_agents.envs.environment import Environment, Stream
 from parl_agents.errors import InputError
-from parl_agents.families import limits
 from parl_agents.families.base import SourceSpec
 from parl_agents.families.memory_check import check_memory
 from parl_agents.settings.models import policy_settings
@@ -127,10 +125,7 @@ def _checked_factory(spec: RunSpec) -> tuple[AgentFactory, dict[str, np.ndarray]
     config, environment, (_, model, scripts, _) = spec.config, spec.environment, spec.given
     tracking.check_installed(config)
     env_counts.check(config.flat(), environment)
-    limits.check(config, spec.checkpoint.state if spec.checkpoint else None)
-    if config.environment.cost_limits and not spec.checkpoint:
-        with streams_preserved(), exit_as_error():
-            costs.check_reported(environment, config.run.seed)
+    config.recipe.family.check_start(config, environment, spec.checkpoint)
     both = environment.observation_space, environment.action_space
     config = dataclasses.replace(config, tasks=tuple(environment.tasks))
     factory = AgentFactory(config, config.find_model(model), *both, scripts=scripts)
@@ -243,11 +238,10 @@ def _description(spec: RunSpec, factory: AgentFactory) -> dict[str, Any]:
     """Return the part of a checkpoint's state that does not change during the run."""
     return (
         factory.describe()
-        | spec.config.recipe.family.checkpoint_state()
+        | spec.config.recipe.family.checkpoint_state(spec.config)
         | {
             "settings": edits.checksums(spec.config),
             "dataset": spec.dataset and spec.dataset.checksum,
-            "cost_keys": list(spec.config.environment.cost_limits),
             "policy_settings": policy_settings(spec.config.flat()),
         }
     )
