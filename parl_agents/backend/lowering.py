@@ -1,7 +1,7 @@
 """Translates a recorded Paddle program, with the gradient's operations, into nodes of ONNX operators.
 
-An operation without a rule here is replaced by the simpler ones that Paddle itself defines it by. If there
-are none, `NotImplementedError` is raised, and the function runs eagerly.
+`RULES` has the operations that are translated here, and `_DECOMPOSED` those that Paddle itself rewrites into
+simpler ones. Any other raises `NotImplementedError`, and the function then runs eagerly.
 """
 
 from __future__ import annotations
@@ -19,6 +19,14 @@ from parl_agents.backend.recording import Recording, Value
 from parl_agents.backend.tensors import to_tensor
 
 _CPU = paddle.CPUPlace()
+_DECOMPOSED = """
+    abs_grad add_grad bmm cos_grad divide_grad elementwise_pow_grad elu elu_grad erf_grad exp_grad gelu
+    gelu_grad hardsigmoid hardsigmoid_grad hardswish hardswish_grad huber_loss layer_norm layer_norm_grad
+    log_grad matmul_grad mean_all mean_grad multiply_grad p_norm p_norm_grad pow_grad relu6 relu6_grad
+    rsqrt_grad sigmoid_grad silu silu_grad sin_grad softmax_grad softsign sqrt_grad subtract_grad sum_grad
+    tanh_grad transpose_grad
+""".split()  # noqa: SIM905
+"""The tests hold each against eager Paddle, from which some others differ, such as `group_norm_grad`."""
 
 
 class Lowering:
@@ -47,8 +55,13 @@ class Lowering:
             found = self._data(op)
         elif op.kind in RULES:
             found = RULES[op.kind](op, *map(self, operation.operands_source()))
+        elif op.kind in _DECOMPOSED:
+            core = paddle.base.core
+            paddle.pir.set_insertion_point(operation)
+            decompose = core.call_decomp_vjp if op.kind.endswith("_grad") else core.call_decomp_rule
+            found = tuple(self(values[0]) if values else None for values in decompose(operation))
         else:
-            found = tuple(self._decomposed(operation))
+            raise NotImplementedError(f"graphs lack Paddle's operation {op.kind}")
         for result, node in zip(results, found if isinstance(found, tuple) else [found], strict=False):
             if result.initialized():
                 is_array = isinstance(node, Node) and -1 not in result.shape
@@ -60,17 +73,6 @@ class Lowering:
         if step := self._recording.steps.get(op["name"]):
             return nodes.in_python(step[0], list(map(self, step[1])), op.shape, op.dtype, draws=False)
         return Node(nodes.INPUT, [], op.shape, op.dtype, name=op["name"])
-
-    def _decomposed(self, operation: Any) -> list[Any]:
-        core = paddle.base.core
-        paddle.pir.set_insertion_point(operation)
-        if core.has_decomp_vjp(operation):
-            results = core.call_decomp_vjp(operation)
-        elif core.has_decomp_rule(operation):
-            results = core.call_decomp_rule(operation)
-        else:
-            raise NotImplementedError(f"graphs lack Paddle's operation {_Operation(operation).kind}")
-        return [self(values[0]) if values else None for values in results]
 
 
 class _Operation:
@@ -163,6 +165,16 @@ def _extreme_grad(x: Node, y: Node, dy: Node, axes: Sequence[int]) -> Node:
     return reaches * (_unreduced(dy, x, axes) / reaches.reduce("ReduceSum", axes))
 
 
+def _choice_grad(wins: str) -> Callable[..., tuple[Node, Node]]:
+    """Make the rule for the gradient of a minimum or a maximum of two, which a tie shares equally."""
+
+    def rule(op: _Operation, x: Node, y: Node, dy: Node) -> tuple[Node, Node]:
+        dx = dy * where(x.apply("Equal", y), 0.5, x.apply(wins, y).astype(dy.dtype))
+        return dx.sum_to(x.shape), (dy - dx).sum_to(y.shape)
+
+    return rule
+
+
 def _arg(kind: str) -> Callable[..., Node]:
     def rule(op: _Operation, x: Node, axis: Node) -> Node:
         x, along = (x.reshape([x.size]), 0) if op["flatten"] else (x, _number(axis))
@@ -189,7 +201,8 @@ def _slice(op: _Operation, x: Node, *bounds: Any) -> Node:
     return x
 
 
-def _strided_slice_grad(op: _Operation, x: Node, dy: Node, *bounds: Any) -> Node:
+def _slice_grad(op: _Operation, x: Node, dy: Node, *bounds: Any) -> Node:
+    dy = dy.reshape(_slice(op, x, *bounds).shape)
     for axis, part in _slices(op, *bounds):
         shape = list(dy.shape)
         shape[axis] = x.shape[axis]
@@ -314,6 +327,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "where_grad": lambda op, condition, x, y, dy: (_where(condition, dy), where(condition, 0, dy)),
     "clip": lambda op, x, low, high: x.apply("Clip", _scalar(low, x), _scalar(high, x)),
     "clip_grad": lambda op, x, dy, *ends: _where(_between(x, *(_scalar(e, x) for e in ends), True), dy),
+    "minimum_grad": _choice_grad("Less"),
+    "maximum_grad": _choice_grad("Greater"),
     "hardtanh": lambda op, x: x.apply("Clip", op["t_min"], op["t_max"]),
     "hardtanh_grad": lambda op, x, dy: _where(_between(x, op["t_min"], op["t_max"], False), dy),
     "relu_grad": lambda op, y, dy: dy * _is_positive(y),
@@ -395,7 +410,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "builtin.slice": lambda op, parts: parts[op["index"]],
     "transpose": lambda op, x: x.transpose(op["perm"]),
     "expand": lambda op, x, shape: x.expand(op.shape),
-    "expand_as": lambda op, x, like: x.expand(op.shape),
+    "expand_as": lambda op, x, *_: x.expand(op.shape),
     **dict.fromkeys(("expand_grad", "expand_as_grad"), lambda op, x, dy, *_: dy.sum_to(x.shape)),
     "tile": lambda op, x, repeats: Node(
         "Tile",
@@ -411,11 +426,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "split": _split,
     "split_with_num": lambda op, x, axis: x.split(i := _number(axis), [x.shape[i] // op["num"]] * op["num"]),
     "unbind": lambda op, x: _unbind(x, op["axis"]),
-    "slice": _slice,
-    "strided_slice": _slice,
-    "strided_slice_grad": _strided_slice_grad,
+    **dict.fromkeys(("slice", "strided_slice"), _slice),
+    **dict.fromkeys(("slice_grad", "strided_slice_grad"), _slice_grad),
     "pad": lambda op, x, fill: _pad(x, op["paddings"], fill),
-    "pad_grad": lambda op, dy, fill: _pad(dy, [-size for size in op["paddings"]], fill),
+    "pad_grad": lambda op, x, dy, fill: _pad(dy, [-size for size in op["paddings"]], fill),
     **dict.fromkeys(("tril", "tril_grad"), _triangle(upper=0)),
     **dict.fromkeys(("triu", "triu_grad"), _triangle(upper=1)),
     "one_hot": lambda op, x, count: (

@@ -114,6 +114,8 @@ class Node:
         """Sum over the axes along which an array of this shape would be broadcast."""
         padded = [1] * (self.ndim - len(shape)) + list(shape)
         axes = [axis for axis, size in enumerate(padded) if size != self.shape[axis]]
+        if axes == [0] and self.ndim == 2:  # As for a bias. A product with ones takes a fifth of the time.
+            return matmul(full([1, self.shape[0]], 1, self.dtype), self).reshape(shape)
         return self.reduce("ReduceSum", axes, shape) if axes else self.reshape(shape)
 
     def cut(self, axis: int, part: slice) -> Node:

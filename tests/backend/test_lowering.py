@@ -191,7 +191,7 @@ OPERATIONS = {
     "bmm": lambda x, w: paddle.bmm(x.unsqueeze(0), w.unsqueeze(0)).squeeze(0),
     "layer norm": lambda x, w: F.layer_norm(x, 6, w[0], w[1]),
     "dropout": lambda x, w: (
-        F.dropout(x, training=False) + F.dropout(x, 0.3, None, False, "downscale_in_infer")
+        F.dropout(x, training=False) + F.dropout(x, 0.3, training=False, mode="downscale_in_infer")
     ),
     "huber": lambda x, w: F.smooth_l1_loss(x[:6], w, reduction="none"),
     "losses": lambda x, w: F.mse_loss(x[:6], w) + F.l1_loss(x[:6], w),
