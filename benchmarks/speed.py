@@ -257,11 +257,9 @@ ABLATION_CASES = {name: case.settings for name, case in CASES.items()} | {
 BACKEND = "parl_agents.backend."
 SPEEDUPS = {
     "static-graphs": Speedup("ppo-halfcheetah", {BACKEND + "modes.is_small": lambda model: False}),
-    "simpler-graphs": Speedup("ppo-halfcheetah", {BACKEND + "programs._writes": lambda operation: True}),
-    "branches": Speedup("ppo-lstm", {BACKEND + "programs._LEAST_FOR_A_BRANCH": math.inf}),
+    "branches": Speedup("ppo-lstm", {BACKEND + "sessions._LEAST_FOR_A_BRANCH": math.inf}),
     "flat-optimiser": Speedup("ppo-halfcheetah", {BACKEND + "optimizer._Flat": BACKEND + "optimizer:_Stock"}),
     "onednn": Speedup("ppo-pong", {BACKEND + "dnnl.library": lambda: None}),
-    "onednn-in-graphs": Speedup("sac-halfcheetah", {BACKEND + "layers._LEAST_FOR_A_CALL": math.inf}),
     "threads": Speedup("sac-halfcheetah", {BACKEND + "process.cores": lambda: 1}),
     "mkl-kernels": Speedup("ppo-lstm", {}),
     "addmm": Speedup("a2c-latent", {BACKEND + "layers.Linear.stock": "paddle.nn:Linear.forward"}, True),

@@ -63,7 +63,7 @@ def named_leaves(nest: Nest, name: str) -> dict[str, Any]:
 
 def index(nest: Nest, where: Any) -> Nest:
     """Index every leaf alike."""
-    if isinstance(nest, np.ndarray):  # The usual case, at each step of each environment.
+    if isinstance(nest, np.ndarray):  # The usual case.
         return nest[where]
     return map_leaves(lambda leaf: leaf[where], nest)
 
@@ -71,6 +71,13 @@ def index(nest: Nest, where: Any) -> Nest:
 def stack(nests: Sequence[Nest]) -> Nest:
     """Join nests of arrays along a new first axis."""
     return map_leaves(lambda *parts: np.array(parts), *nests)
+
+
+def unstack(nest: Nest) -> list[Nest]:
+    """Undo `stack`."""
+    if isinstance(nest, np.ndarray):  # The usual case.
+        return list(nest)
+    return [refill(nest, row) for row in zip(*leaves(nest), strict=True)]
 
 
 def concatenate(nests: Sequence[Nest], axis: int = 0) -> Nest:

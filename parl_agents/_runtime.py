@@ -84,6 +84,9 @@ def without_collector() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # The new objects go to the oldest generation, without being searched.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

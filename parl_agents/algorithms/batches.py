@@ -61,9 +61,10 @@ def shuffled(batch: Batch, size: int | None) -> Iterator[Batch]:
         groups = _groups(steps * columns, size)
         leaves: list[Tensor] = []
         build = builder(batch, Tensor, leaves)
-        order, sizes = to_tensor(np.concatenate(groups)), list(map(len, groups))
+        places = to_tensor(np.stack(np.divmod(np.concatenate(groups), columns), -1)[None])
+        sizes = list(map(len, groups))
         pieces = [
-            _one_by_one(x, groups) if math.prod(x.shape) > _LARGE else minibatches(x, order, sizes)
+            _one_by_one(x, groups) if math.prod(x.shape) > _LARGE else minibatches(x, places, sizes)
             for x in leaves
         ]
         yield from map(build, zip(*pieces, strict=True))

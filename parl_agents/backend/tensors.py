@@ -68,10 +68,10 @@ def split(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
     return paddle.split(x, sizes, axis) if modes.current().stock else paddle._C_ops.split(x, sizes, axis)
 
 
-def minibatches(x: Tensor, order: Tensor, sizes: list[int]) -> list[Tensor]:
-    """Put the steps of `x` [T, B, ...] in `order`, and cut them into tensors [1, size, ...]."""
+def minibatches(x: Tensor, places: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Pick the steps at `places` [1, N, 2] from `x` [T, B, ...], and cut them into tensors [1, size, ...]."""
     ops = paddle._C_ops  # Paddle's wrappers take longer than these kernels.
-    return ops.split(ops.unsqueeze(ops.gather(ops.flatten(x, 0, 1), order, 0), [0]), sizes, 1)
+    return ops.split(ops.gather_nd(x, places), sizes, 1)
 
 
 def _parameter(array: np.ndarray, trainable: bool, attributes: dict[str, Any]) -> Tensor:

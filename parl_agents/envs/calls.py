@@ -76,7 +76,7 @@ def step_result(function: Callable[[Any], Any], action: Any) -> Any:
 def step(function: Callable[[Any], Any], action: Any) -> tuple[Any, float, bool, bool, Any]:
     """Call the `step` of an environment with one agent, and return its result in plain types."""
     obs, paid, terminated, truncated, info = step_result(function, action)
-    if isinstance(paid, float) and type(terminated) is bool is type(truncated) and type(info) is dict:
+    if isinstance(paid, _NUMBERS) and type(terminated) is bool is type(truncated) and type(info) is dict:
         return obs, float(paid), terminated, truncated, info  # The usual case.
     return (
         obs,

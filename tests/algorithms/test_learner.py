@@ -184,10 +184,10 @@ class NoisyCritics(SAC):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*eagerly")
 def test_losses_that_draw_random_numbers_draw_them_as_eager_paddle_does(train):
     run = functools.partial(train, NoisyCritics, "Pendulum-v1", steps=32, **REPLAY)
-    with pytest.warns(UserWarning, match="another result than eager Paddle"):
-        compiled = run(precision="float32").agent.get_weights()
+    compiled = run(precision="float32").agent.get_weights()
     for key, array in run(compile=False).agent.get_weights().items():
         np.testing.assert_allclose(compiled[key], array, atol=1e-3)
 

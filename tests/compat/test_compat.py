@@ -300,13 +300,13 @@ def test_an_optimizer_may_be_replaced_and_an_algorithm_copied(theirs):
     assert np.abs(twin.get_weights()["net.0.weight"] - before["net.0.weight"]).max() > 0.01
 
 
-def test_layers_that_are_fused_give_the_same(theirs, fast_paths):
+def test_wide_layers_give_the_same_in_a_graph(theirs, fast_paths):
     model = Flat()
     model.net = nn.Sequential(
         nn.Linear(OBS, 600), nn.ReLU(), nn.Linear(600, 600), nn.ReLU(), nn.Linear(600, ACT)
     )
     agree(theirs, "DDQN", [model], [0.9, 1e-3], discrete, tolerance=5e-4)
-    assert fast_paths["oneDNN"] >= 6
+    assert fast_paths["graphs"] >= 3
 
 
 def test_bad_arguments_are_named():

@@ -114,8 +114,9 @@ class GymnasiumVector(SerialVector, VectorEnv):
     def step(self, actions: Nest, active: np.ndarray | None = None) -> EnvStep:
         step, metrics = StepBuilder(self._reader, len(self._envs), self._has_goals), {}
         step.cost = cost = np.zeros((len(self._envs), len(self.cost_keys))) if self.cost_keys else None
+        each = nests.unstack(actions)
         for i in self._indices(active):
-            obs, step.reward[i], terminated, truncated, info = self._logs[i].step(nests.index(actions, i))
+            obs, step.reward[i], terminated, truncated, info = self._logs[i].step(each[i])
             if cost is not None:
                 cost[i] = costs.of_step(info, self.cost_keys)
             if self._has_goals:
