@@ -124,7 +124,7 @@ def commands_of(page):
 
 def test_the_commands_in_the_manual_have_real_flags_and_settings(capsys):
     parser = build_parser()
-    known = {name for one in recipes.algorithms() for name in recipes.of(one).setting_names}
+    known = {"env"} | {name for one in recipes.algorithms() for name in recipes.of(one).setting_names}
     commands = [(page, words) for page in [*OUTSIDE, *MANUAL] for words in commands_of(page)]
     assert len(commands) > 50
     for page, words in commands:

@@ -58,7 +58,7 @@ def train(
         InputError: An argument or a setting cannot be used.
         TrainingError: The run failed while it was training.
 
-    Examples:
+    Example:
         ```python
         run = pa.train("ppo", "CartPole-v1", steps=50_000, gamma=0.98, out="runs/cartpole")
         print(run.summary["mean_return"])
@@ -109,7 +109,7 @@ def resume(
         InputError: The folder holds no run, another process is training it, or a setting cannot change.
         TrainingError: The run failed while it was training.
 
-    Examples:
+    Example:
         ```python
         run = pa.resume("runs/cartpole", steps=100_000)
         ```
@@ -141,7 +141,7 @@ def make_env(
     Returns:
         The environment, which the caller has to reset and to close.
 
-    Examples:
+    Example:
         ```python
         agent, env = pa.load("runs/cartpole"), pa.make_env("runs/cartpole")
         obs, info = env.reset(seed=0)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Update:
     """The state of the run, which a callback receives after each update.
 
-    Examples:
+    Example:
         ```python
         def callback(update):
             if update.episodes:
