@@ -63,7 +63,8 @@ _parl_imports.reload_if_bare()
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        hint = '. Train as in pa.train("ppo", env). The classes are in parl_agents.algorithms.'
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint if name.isupper() else ''}")
     home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'training.api')}")
     if name in ("Agent", "Algorithm", "Model"):  # Paddle has loaded, perhaps for a loop of the user's own.
         _process.tune_process()

@@ -71,7 +71,7 @@ def train(
 
 
 def resume(
-    run: Folder,
+    run: Folder | Run,
     steps: int | str | None = None,
     *,
     algorithm: type | None = None,
@@ -89,7 +89,7 @@ def resume(
     they cannot be imported, as with a lambda or a class that was defined in a notebook.
 
     Args:
-        run: The run folder.
+        run: The run folder, or the `Run` that `train` returned.
         steps: The new total number of steps, including those already trained. The default is the run's own
             total.
         algorithm: The run's algorithm class.
@@ -115,7 +115,7 @@ def resume(
         ```
     """
     _scripts.running()
-    folder, changes = RunFolder(run), settings | ({} if steps is None else {"steps": steps})
+    folder, changes = RunFolder(_folder_of(run)), settings | ({} if steps is None else {"steps": steps})
     StoredRun(folder).config(algorithm, trust)  # So that no lock is left in a folder that is no run.
     with folder.claimed():
         given = Given(env, model, fixed_agents, settings.get("eval_opponent"))
@@ -125,14 +125,14 @@ def resume(
 
 
 def make_env(
-    run: Folder, *, algorithm: type | None = None, env: Any = None, trust: bool = False, **kwargs: Any
+    run: Folder | Run, *, algorithm: type | None = None, env: Any = None, trust: bool = False, **kwargs: Any
 ) -> gymnasium.Env[Any, Any]:
     """Make one environment whose observations are those that a run's agent expects.
 
     It has the run's `env_kwargs`, wrappers and frame preprocessing.
 
     Args:
-        run: The run folder.
+        run: The run folder, or the `Run` that `train` returned.
         algorithm: The run's algorithm class, if it cannot be imported by name.
         env: An environment to use in place of the run's, in any form that `train` accepts.
         trust: Whether someone else's run may run the code that it names. See `load`.
@@ -149,8 +149,12 @@ def make_env(
         ```
     """
     with streams_preserved():
-        environment = StoredRun(run).config(algorithm, trust).find_env(env)
+        environment = StoredRun(_folder_of(run)).config(algorithm, trust).find_env(env)
     return environment.make(**kwargs)
+
+
+def _folder_of(run: Folder | Run) -> Folder:
+    return run.dir if isinstance(run, Run) else run
 
 
 def _ended(spec: RunSpec, agent: Any, summary: dict[str, Any]) -> Run:

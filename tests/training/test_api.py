@@ -59,3 +59,14 @@ def test_held_out_data_that_does_not_fit_is_refused_before_training(train, tmp_p
     with pytest.raises(pa.InputError, match="prize"):
         train("a2c", Shop, eval_every=4, eval_env_kwargs={"prize": 3})
     assert not list(tmp_path.iterdir())
+
+
+def test_resume_and_make_env_take_the_run_that_train_returns(train):
+    run = train("a2c", "CartPole-v1", steps=32, num_envs=2, rollout_steps=16, compile=False)
+    assert pa.resume(run, 64, quiet=True).summary["steps"] == 64
+    assert pa.make_env(run).observation_space.shape == (4,)
+
+
+def test_an_algorithms_name_on_the_package_says_how_to_train():
+    with pytest.raises(AttributeError, match=r"pa\.train"):
+        pa.PPO  # noqa: B018
