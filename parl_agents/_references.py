@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import re
 import sys
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,8 @@ from parl_agents.errors import InputError, unknown
 
 NOT_IMPORTABLE = "<not importable>"
 """Stands in a config for a lambda, or for anything else that has no `module:name`."""
+REFERENCE = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_]\S*")
+"""Matches a `module:name`, whose name may also be the id of an environment."""
 
 
 def import_module(name: str) -> ModuleType:

@@ -33,8 +33,8 @@ sources: dict[str, str] = {}
 
 _ORIGIN = "\n# This is a copy of "
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
-_IMPORTS = ast.Import, ast.ImportFrom
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, *_IMPORTS
+IMPORTS = ast.Import, ast.ImportFrom
+_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, *IMPORTS
 _CHANGES_A_CONTAINER = {"append", "extend", "insert", "setdefault", "update"}
 _SET_UP = {"add_argument", "basicConfig", "filterwarnings", "print", "register", "register_envs", "use"}
 """Calls of these may stand outside the guard, since repeating them does no harm."""
@@ -43,7 +43,7 @@ _imported: dict[str, types.ModuleType] = {}
 """The module that each source has made."""
 
 
-class _Statement:
+class Statement:
     """A statement at the top of a script, with the globals that it uses, binds, and changes in place."""
 
     def __init__(self, node: ast.stmt) -> None:
@@ -58,6 +58,21 @@ class _Statement:
         self.is_action = not isinstance(node, _DEFINITIONS)
 
 
+def is_guard(node: ast.stmt) -> bool:
+    """Tell whether a statement is `if __name__ == "__main__"`."""
+    return isinstance(node, ast.If) and ast.unparse(node.test) in _GUARDS
+
+
+def needed_by(statements: list[Statement], names: Iterable[str]) -> list[Statement]:
+    """Return the statements that make these globals, and all that those use."""
+    names = set(names)
+    while True:
+        needed = [one for one in statements if names & one.binds or (one.is_action and names & one.changes)]
+        if names >= (used := {name for one in needed for name in one.uses}):
+            return needed
+        names |= used
+
+
 class _Script:
     """The source of a module, and the names that its definitions have been given."""
 
@@ -67,18 +82,17 @@ class _Script:
         self.has_trained_unguarded = False
 
     @functools.cached_property
-    def statements(self) -> list[_Statement]:
-        return list(map(_Statement, ast.parse(self.source).body))
+    def statements(self) -> list[Statement]:
+        return list(map(Statement, ast.parse(self.source).body))
 
     def guards(self, line: int) -> bool:
         """Tell whether `line` lies under a guard that ends the script."""
         last = ast.parse(self.source).body[-1]
-        is_guard = isinstance(last, ast.If) and ast.unparse(last.test) in _GUARDS
-        return is_guard and line >= last.lineno
+        return is_guard(last) and line >= last.lineno
 
     def new_name(self, stem: str, qualname: str) -> str | None:
         """Return the name of the module for a definition, or warn why an import could not make it again."""
-        needed = self._needed_by({outermost := qualname.partition(".")[0]})
+        needed = needed_by(self.statements[:-1], {outermost := qualname.partition(".")[0]})
         if reason := self._acts_on_import() or self._set_too_late(outermost, needed):
             warnings.warn(
                 f"The run cannot store a copy of the script's {qualname}, because {reason}. Until that is "
@@ -89,35 +103,22 @@ class _Script:
         text = "\n".join([qualname, *(one.text for one in needed)])
         return f"{re.sub(r'[^A-Za-z0-9]|^(?=[0-9])', '_', stem)}_py_{digest(text)[:8]}"
 
-    def _needed_by(self, names: Iterable[str]) -> list[_Statement]:
-        """Return the statements outside the guard that make these globals, and all that those use."""
-        names = set(names)
-        while True:
-            needed = [
-                one
-                for one in self.statements[:-1]
-                if names & one.binds or (one.is_action and names & one.changes)
-            ]
-            if names >= (used := {name for one in needed for name in one.uses}):
-                return needed
-            names |= used
-
     def _acts_on_import(self) -> str | None:
         actions = [one for one in self.statements[:-1] if one.is_action]
         for one in actions:
             calls = {_last_name(called) for called in map(_called_by, ast.walk(one.node)) if called}
             if isinstance(one.node, ast.With) or calls - _SET_UP - _CHANGES_A_CONTAINER:
                 return f'line {one.node.lineno} is not under `if __name__ == "__main__"`'
-        called = self._needed_by(name for one in actions for name in one.uses)
+        called = needed_by(self.statements[:-1], {name for one in actions for name in one.uses})
         for one in actions + called:
             if _READS_FLAGS & set(map(_last_name, ast.walk(one.node))):
                 return f"line {one.node.lineno} reads the command line even when the script is imported"
         return None
 
-    def _set_too_late(self, defined: str, needed: list[_Statement]) -> str | None:
+    def _set_too_late(self, defined: str, needed: list[Statement]) -> str | None:
         guard = self.statements[-1]
         # What the guard imports again is the same as before.
-        imported = {name for one in needed if isinstance(one.node, _IMPORTS) for name in one.binds}
+        imported = {name for one in needed if isinstance(one.node, IMPORTS) for name in one.binds}
         late = (guard.binds - imported).union(*(one.changes for one in self.statements if one not in needed))
         used = {defined, *(name for one in needed for name in one.uses)}
         if found := sorted(late & used):

@@ -88,7 +88,7 @@ class Shipment:
 
     def _find_source(self) -> dict[str, Path]:
         """Find each imported module that is not installed, and the source near it, for later imports."""
-        installed = _installed_folders()
+        installed = installed_folders()
 
         def is_own(path: Path) -> bool:
             return path.exists() and not any(path.resolve().is_relative_to(root) for root in installed)
@@ -181,7 +181,7 @@ def _matches(pattern: str) -> list[Path]:
     return [Path(os.path.abspath(name)) for name in found if _is_in(Path(name), base)]
 
 
-def _installed_folders() -> list[Path]:
+def installed_folders() -> list[Path]:
     """Return where Python, pip and this library keep modules. The script's folder is never pip's."""
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
     folders += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]

@@ -11,14 +11,14 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from parl_agents import _scripts
 from parl_agents._files import write_atomic
-from parl_agents._references import NOT_IMPORTABLE, resolve, script_in
+from parl_agents._references import NOT_IMPORTABLE, REFERENCE, resolve, script_in
 from parl_agents.config import seals
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.settings.groups import CLUSTER_SETTINGS, EnvSettings, RunSettings, TeamSettings
@@ -118,6 +118,12 @@ def named(flat: Mapping[str, Any]) -> dict[str, Any]:
     groups = RunSettings, EnvSettings, TeamSettings, ModelSettings
     seen = {"algorithm", "env", "model", *_PLACES, *(key for one in groups for key in one.model_fields)}
     return found | {key: value for key, value in flat.items() if key not in seen and _is_reference(value)}
+
+
+def references(flat: Mapping[str, Any], left_out: Collection[str] = ()) -> list[str]:
+    """Return each `module:name` in the settings `flat`, except in those that are `left_out`."""
+    values = [value for key, value in named(flat).items() if key not in left_out]
+    return list(filter(REFERENCE.fullmatch, _items(values)))
 
 
 def names_code(env: Any) -> bool:

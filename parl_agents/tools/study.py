@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from parl_agents._signals import exit_as_error
 from parl_agents.cluster.xparl import check_master
 from parl_agents.config.config import Config
 from parl_agents.config.study_file import Cell, StudyFile
+from parl_agents.config.trust import references
 from parl_agents.errors import InputError, TrainingError
 from parl_agents.families import memory_check
 from parl_agents.settings.base import PRIVATE
@@ -29,7 +30,8 @@ from parl_agents.storage.run_folder import RunFolder, working_directory
 from parl_agents.storage.stored_run import StoredRun
 from parl_agents.tools.figures import printable
 from parl_agents.tools.histories import INCIDENTAL
-from parl_agents.tools.study_index import StudyIndex
+from parl_agents.tools.study_index import FILE, StudyIndex
+from parl_agents.tools.study_sources import digests
 from parl_agents.training import executor, start
 from parl_agents.training.executor import Result, Task
 from parl_agents.training.progress import say
@@ -46,6 +48,8 @@ class _Plan(NamedTuple):
     """By seed."""
     side_by_side: int
     """How many such runs this machine has the cores and the memory for."""
+    sources: dict[str, str]
+    """The digest of each `module:name` of the user's that the cell names."""
 
 
 def study(
@@ -62,16 +66,16 @@ def study(
     folder = RunFolder.for_new_run(out, "", "")
     if (s := executor.host_settings(where)).cluster:
         check_master(s.cluster, s.cluster_key)
-    stored = StudyIndex(folder.root).entries
-    index = StudyIndex(folder.root)
+    stored, index = vars(StudyIndex(folder.root)), StudyIndex(folder.root)
     plans = _checked(file, design, folder, index, trust, is_local=not where.get("cluster"))
+    _record_sources(file, plans, folder, index)
     # Seed by seed, so that an early report has every cell.
-    tasks = [plan.tasks[seed] for seed in design.seeds for plan in plans if seed in plan.tasks]
+    tasks = {one.tasks[seed]: one.sources for seed in design.seeds for one in plans if seed in one.tasks}
     jobs = min(plan.side_by_side for plan in plans) if jobs is None else jobs
 
     folder.make()
     with locked(folder.root):
-        if StudyIndex(folder.root).entries != stored:
+        if vars(StudyIndex(folder.root)) != stored:
             raise InputError(f"Another study has written to {folder.path} meanwhile. Run this one again.")
         index.write()
         for algorithm in design.algorithms:
@@ -84,8 +88,8 @@ def study(
     say(f"Every run has ended. For tables and figures: parl-agents report {quoted} --out {quoted}/report")
 
 
-def _train(tasks: Sequence[Task], where: Mapping[str, Any], jobs: int) -> None:
-    """Train each run, whether or not others fail."""
+def _train(tasks: Mapping[Task, dict[str, str]], where: Mapping[str, Any], jobs: int) -> None:
+    """Train each run, whether or not others fail. `tasks` has the digests of the source that each needs."""
     failed = []
 
     def on_end(task: Task, result: Result) -> None:
@@ -95,8 +99,17 @@ def _train(tasks: Sequence[Task], where: Mapping[str, Any], jobs: int) -> None:
             cause = result.error if is_ours else "".join(traceback.format_exception(result.error))
             print(f"error: {task.folder.path}: {cause}", file=sys.stderr, flush=True)
 
+    def startable() -> Iterator[Task]:
+        for task, sources in tasks.items():
+            # A new process reads the source anew, while a cluster got it once, at the start.
+            now = sources if where.get("cluster") else digests(sources)
+            if edited := ", ".join(name for name in sources if now.get(name) != sources[name]):
+                on_end(task, Result(error=InputError(f"The source of {edited} was edited during the study.")))
+            else:
+                yield _startable(task)
+
     try:
-        executor.execute(map(_startable, tasks), on_end, where, processes=jobs, survives_errors=True)
+        executor.execute(startable(), on_end, where, processes=jobs, survives_errors=True)
     except KeyboardInterrupt:
         say("To continue the study, run the same command again.")
         raise
@@ -156,7 +169,7 @@ def _plan(cell: Cell, seeds: Sequence[int], group: Path, cwd: Path, trust: bool,
     for stored in map(StoredRun, (cwd / group).glob("seed-*")):
         if stored.exists():
             _check_unchanged(stored, config)
-    tasks = {}
+    tasks, sources = {}, digests(references(flat))
     for seed in seeds:
         if not (run := StoredRun(RunFolder(group / f"seed-{seed}", cwd))).exists():
             names = {"algorithm": cell.algorithm, "env": cell.env, "seed": seed}
@@ -166,7 +179,7 @@ def _plan(cell: Cell, seeds: Sequence[int], group: Path, cwd: Path, trust: bool,
             executor.checked_config(run.folder, changes, trust)
             tasks[seed] = Task(run.folder, changes, trust)
     if not tasks:
-        return _Plan({}, cores())
+        return _Plan({}, cores(), sources)
     if is_local:
         memory_check.check_memory(config, spec.environment)
     executor.import_named_modules(config)
@@ -174,7 +187,24 @@ def _plan(cell: Cell, seeds: Sequence[int], group: Path, cwd: Path, trust: bool,
     footprint, processes = memory_check.Footprint(config, spec.environment), 1 + config.actors.actors
     needed = footprint.rollouts() + sum(config.recipe.family.memory_needs(footprint).values())
     fitting = memory_check.available() / (needed + processes * _BYTES_FOR_A_RUN)
-    return _Plan(tasks, max(1, int(min(cores() / processes, fitting))))
+    return _Plan(tasks, max(1, int(min(cores() / processes, fitting))), sources)
+
+
+def _record_sources(file: str, plans: Sequence[_Plan], out: RunFolder, index: StudyIndex) -> None:
+    """Enter the digests of the user's source in the `index`, unless a run has learned with another source."""
+    sources = {name: digest for plan in plans for name, digest in plan.sources.items()}
+    edited = [name for name, digest in sources.items() if index.sources.get(name, digest) != digest]
+    folders = [path for entry in index.entries for path in (out.root / entry.folder).glob("seed-*")]
+    for run in map(StoredRun, folders if edited else []):
+        has_learned = run.exists() and (run.has_ended or run.folder.checkpoints.exist())
+        if has_learned and (stale := [name for name in edited if name in references(run.settings)]):
+            raise InputError(
+                f"{file}: no run was started. The source of {', '.join(stale)} was edited after "
+                f"{out.path / run.folder.root.relative_to(out.root)} was trained. Restore the old source, "
+                "and add the new one under another name. Or choose another --out, or remove the runs of the "
+                f"old source. If the edit changes no result, delete that name from `sources` in {FILE}."
+            )
+    index.sources |= sources
 
 
 def _check_unchanged(run: StoredRun, config: Config) -> None:

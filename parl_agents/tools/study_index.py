@@ -1,4 +1,4 @@
-"""`study-index.json`, which says whose runs each folder of a study holds."""
+"""`study-index.json`, which says whose runs each folder of a study holds, and from which source."""
 
 from __future__ import annotations
 
@@ -43,9 +43,13 @@ class StudyIndex:
 
     def __init__(self, root: Path) -> None:
         self._path, self.entries = root / FILE, list[Entry]()
+        self.sources: dict[str, str] = {}
+        """For each `module:name` of the user's, the digest of the source that its runs were trained with."""
         try:
             if self._path.is_file():
-                self.entries = [Entry(**one) for one in json.loads(self._path.read_bytes())["cells"]]
+                stored = json.loads(self._path.read_bytes())
+                self.entries = [Entry(**one) for one in stored["cells"]]
+                self.sources = dict(stored.get("sources", {}))
             for name in (name for one in self.entries for name in (one.method_folder, one.task_folder)):
                 if not re.fullmatch(r"\w[\w.-]*", name):
                     raise ValueError(f"{name!r} is not the name of a folder")
@@ -74,9 +78,9 @@ class StudyIndex:
 
     def write(self) -> None:
         """Store the index."""
-        cells = list(map(dataclasses.asdict, self.entries))
+        content = {"cells": list(map(dataclasses.asdict, self.entries)), "sources": self.sources}
         try:
-            write_atomic(self._path, json.dumps({"cells": cells}, indent=2) + "\n")
+            write_atomic(self._path, json.dumps(content, indent=2) + "\n")
         except OSError as error:
             raise InputError(f"Cannot write {self._path}: {error.strerror}.") from error
 

@@ -9,7 +9,6 @@ import logging
 import math
 import os
 import queue
-import re
 import shutil
 import tempfile
 import threading
@@ -447,8 +446,6 @@ def checked_config(folder: RunFolder, settings: dict[str, Any], is_trusted: bool
 
 def import_named_modules(config: Config) -> None:
     """Import the trusted modules that `config` names, as only imported modules are sent to a cluster."""
-    used = [value for key, value in trust.named(config.flat()).items() if key not in config.trust.doubts]
-    for name in trust.texts(used):
-        if match := re.fullmatch(r"([A-Za-z_][\w.]*):[A-Za-z_]\S*", name):
-            with contextlib.suppress(InputError):  # The job names it, if it is a module at all.
-                import_module(match[1])
+    for reference in trust.references(config.flat(), config.trust.doubts):
+        with contextlib.suppress(InputError):  # The job names it, if it is a module at all.
+            import_module(reference.partition(":")[0])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from parl_agents.config import config_file
 from parl_agents.config.study_file import StudyFile
 from parl_agents.tools import histories
 from parl_agents.tools.report_scores import Comparison
+from parl_agents.tools.study_sources import digests
+from parl_agents.training import executor
 
 TINY = {"steps": 16, "num_envs": 1, "rollout_steps": 4, "compile": False, "hidden_sizes": [4]}
 BASE = {"algorithms": ["a2c"], "envs": ["toys:Counter"], "seeds": [0], "settings": TINY}
@@ -143,3 +146,88 @@ def test_a_failed_run_does_not_cost_the_others_and_is_tried_again(capsys):
     assert "the gearbox broke" in (error := capsys.readouterr().err) and "1 of 2 runs failed" in error
     Path("broken").unlink()
     assert study(envs=envs) == 0 and "Ended: 1. To train: 1." in capsys.readouterr().out
+
+
+OWN = """
+import gymnasium
+from toys import Counter
+from .sizes import LARGE, SMALL
+
+class Own(Counter):
+    def __init__(self):
+        super().__init__(reward=SMALL)
+
+class Other(Counter):
+    size = LARGE
+
+gymnasium.registry.pop("Own-v0", None)
+gymnasium.register("Own-v0", "mine.envs:Own", max_episode_steps=7)
+"""
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Makes the user's package `mine`, and replaces text in it."""
+    Path("mine").mkdir()
+    for name, source in {"__init__": "", "envs": OWN, "sizes": "SMALL = 1\nLARGE = 9\n"}.items():
+        Path(f"mine/{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def edit(old, new):
+        [path] = [path for path in Path("mine").glob("*.py") if old in path.read_text()]
+        path.write_text(path.read_text().replace(old, new))
+
+    yield edit
+    for name in ("mine", "mine.envs", "mine.sizes"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("class Own(Counter):", "# Why.\n\nclass Own( Counter ):\n    'What.'", []),
+        ("import Counter", "import Interrupting, Counter", []),
+        ("LARGE = 9", "LARGE = 8", ["Other"]),
+        ("SMALL = 1", "SMALL = 2", ["Own", "Own-v0"]),
+        ("reward=SMALL", "reward=-SMALL", ["Own", "Own-v0"]),
+        ("steps=7", "steps=8", ["Own-v0"]),
+        ("SMALL = 1", "SMALL =", ["Own", "Other", "Own-v0"]),
+    ],
+)
+def test_a_digest_follows_the_code_that_a_definition_uses(edit, old, new, changed):
+    names = {f"mine.envs:{name}": name for name in ("Own", "Other", "Own-v0")}
+    before = digests([*names, "gymnasium.wrappers:TimeLimit", "missing:Thing"])
+    edit(old, new)
+    assert list(before) == list(names) and "mine" not in sys.modules
+    assert [names[name] for name, digest in digests(names).items() if digest != before[name]] == changed
+
+
+@pytest.mark.slow
+def test_a_study_refuses_edited_source_while_it_has_runs_of_the_old(edit, capsys):
+    envs, index = ["mine.envs:Own"], Path("out/study-index.json")
+    assert study(envs=envs) == 0
+    first, stored = ended(), index.read_text()
+    edit("SMALL = 1", "SMALL = 2")
+    for content in ({}, {"seeds": 2}, {"algorithms": ["ppo"]}):
+        assert study(envs=envs, **content) == 2
+        assert "The source of mine.envs:Own was edited after out/a2c/" in capsys.readouterr().err
+    assert ended() == first and index.read_text() == stored
+
+    index.write_text(json.dumps(json.loads(stored) | {"sources": {}}))
+    assert study(envs=envs) == 0 and ended() == first
+    edit("SMALL = 2", "SMALL = 3")
+    assert study(envs=envs) == 2
+    shutil.rmtree("out/a2c")
+    assert study(envs=envs) == 0
+
+
+@pytest.mark.slow
+def test_no_run_starts_from_source_that_was_edited_during_the_study(edit, monkeypatch, capsys):
+    def train_and_edit(*given, train=executor._train_here):
+        edit("SMALL = 1", "SMALL = 2")
+        return train(*given)
+
+    monkeypatch.setattr(executor, "_train_here", train_and_edit)
+    assert study(envs=["mine.envs:Own"], seeds=2) == 1
+    assert "seed-1: The source of mine.envs:Own was edited during the study" in capsys.readouterr().err
+    assert list(ended()) == ["a2c/mine.envs-Own/seed-0"]
