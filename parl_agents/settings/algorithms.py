@@ -206,6 +206,11 @@ class PPOSettings(_MinibatchSettings):
     """Whether to recompute the advantages before each epoch."""
 
 
+def _central_critic(run: RunContext, reason: str) -> Ineffective:
+    if not run.settings.get("init_from"):  # Weights that have a central critic fit only with the setting.
+        yield "central_critic", reason
+
+
 class REINFORCESettings(OnPolicySettings):
     """The settings of REINFORCE."""
 
@@ -221,6 +226,7 @@ class REINFORCESettings(OnPolicySettings):
         yield from super().without_effect(run)
         if not self.baseline:
             yield "vf_loss_coeff", "without baseline=true"
+            yield from _central_critic(run, "without baseline=true")
 
 
 class ESSettings(AlgorithmSettings):
@@ -238,6 +244,7 @@ class ESSettings(AlgorithmSettings):
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield "correlated_noise noise_steps", "in evolution strategies, which sample no actions"
+        yield from _central_critic(run, "in evolution strategies, which have no critic")
         yield from super().without_effect(run)
 
     @field_validator("population")

@@ -46,6 +46,22 @@ def test_a_team_learns(train):
     assert run.summary["updates"] == 4 and "mean_return/mover" in run.summary
 
 
+@pytest.mark.parametrize("algorithm", ["es", "reinforce"])
+def test_a_central_critic_is_refused_where_there_is_no_critic_but_a_stored_run_has_it(
+    train, monkeypatch, algorithm
+):
+    settings = {"central_critic": True, "steps": 1, "hidden_sizes": [2], "compile": False}
+    settings |= {"baseline": False} if algorithm == "reinforce" else {}
+    with pytest.raises(pa.InputError, match="central_critic has no effect"):
+        train(algorithm, Signs, **settings)
+    with monkeypatch.context() as as_in_0_4:
+        as_in_0_4.setattr("parl_agents.training.spec.check_effects", lambda *_: None)
+        stored = train(algorithm, Signs, **settings)
+    assert pa.load(stored.dir).config.environment.central_critic
+    assert pa.resume(stored.dir, stored.summary["steps"] + 1, quiet=True).summary["updates"] == 2
+    assert train(algorithm, Signs, init_from=stored.dir, **settings).summary["updates"] == 1
+
+
 def test_an_absent_agent_is_not_ranked():
     alg, valid = ES(ValueIsObservation()), np.array([[True, False]] * 3)
     assert alg.fitness(SimpleNamespace(reward=-np.ones((3, 2)), valid=valid)) == -3
