@@ -24,7 +24,7 @@ from parl_agents.backend.tensors import to_array, to_tensor
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import Weights
 from parl_agents.data.rollout import ActionOutput, Episode, Experience, PolicyInput, Rollout, Step
-from parl_agents.envs.vector import SOLO
+from parl_agents.envs.vector import SOLO, Masks
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
 from parl_agents.models.built_in import entity_sets, pointed_set
@@ -119,28 +119,11 @@ class ActingAgent(LearningAgent):
         open an episode. `action_mask` is for a mask from `info`: one in `obs` is found there.
         Parts of `obs` that only the critic sees may be left out, and then there is no `value`.
         """
-        if self.resize is not None and np.shape(obs)[1:] != self.observation_space.shape and np.ndim(obs) > 2:
-            obs = np.array([self.resize.reset(image) for image in obs])
-        observed, acted = self.sets.spaces_for(obs)
-        if isinstance(obs, Mapping) and (left_out := set(self.hooks.critic_only) - obs.keys()):
-            seen = Dict([pair for pair in observed.items() if pair[0] not in left_out])
-            obs, value = checked(seen, obs), False
-            obs = spaces.blank(observed, len(nests.leaves(obs)[0])) | obs
-        obs = checked(observed, obs)
-        batch = len(nests.leaves(obs)[0])
-        first = np.full(batch, state is None) if first is None else np.array(first, bool)
-        if first.shape != (batch,):
-            raise InputError(f"first must have shape {(batch,)}, not {first.shape}.")
-        if state is None:
-            state = self.initial_state(batch)
-        else:
-            outputs.check_state(state, self.state_form, batch, "The state")
-        if action_mask is None and self.expects_mask:
-            raise InputError(NO_MASK)
-        mask = None if action_mask is None else action_forms.flat_mask(acted, action_mask, (batch,))
-        return self.step_function(greedy, value and not greedy)(PolicyInput(obs, first, state, mask)).as_step(
-            greedy
-        )
+        given = self.policy_input(obs, state, first, action_mask)
+        if self.mask_in_obs or given.action_mask is not None:
+            Masks(self.sets.spaces_for(given.obs)[1]).check(given.obs, given.action_mask)
+        lacks_keys = isinstance(obs, Mapping) and not obs.keys() >= set(self.hooks.critic_only)
+        return self.step_function(greedy, value and not (greedy or lacks_keys))(given).as_step(greedy)
 
     def update(self, experience: Experience) -> dict[str, float]:
         rewards = self.preprocessing.rewards
@@ -193,6 +176,31 @@ class ActingAgent(LearningAgent):
         """Return the recurrent state of `batch` episodes that have not begun."""
         state = nests.map_leaves(lambda leaf: leaf.numpy(), self.alg.initial_state(batch))
         return self.filter_inputs.initial_state(state, batch) if self.filter_inputs else state
+
+    def policy_input(
+        self, obs: Nest, state: Nest = None, first: Any = None, action_mask: Any = None
+    ) -> PolicyInput:
+        """Check the arguments of `act`. A row's mask may allow nothing here, as an absent agent's does."""
+        if self.resize is not None and np.shape(obs)[1:] != self.observation_space.shape and np.ndim(obs) > 2:
+            obs = np.array([self.resize.reset(image) for image in obs])
+        observed, acted = self.sets.spaces_for(obs)
+        if isinstance(obs, Mapping) and (left_out := set(self.hooks.critic_only) - obs.keys()):
+            seen = Dict([pair for pair in observed.items() if pair[0] not in left_out])
+            obs = checked(seen, obs)
+            obs = spaces.blank(observed, len(nests.leaves(obs)[0])) | obs
+        obs = checked(observed, obs)
+        batch = len(nests.leaves(obs)[0])
+        first = np.full(batch, state is None) if first is None else np.array(first, bool)
+        if first.shape != (batch,):
+            raise InputError(f"first must have shape {(batch,)}, not {first.shape}.")
+        if state is None:
+            state = self.initial_state(batch)
+        else:
+            outputs.check_state(state, self.state_form, batch, "The state")
+        if action_mask is None and self.expects_mask:
+            raise InputError(NO_MASK)
+        mask = None if action_mask is None else action_forms.flat_mask(acted, action_mask, (batch,))
+        return PolicyInput(obs, first, state, mask)
 
     def step_function(
         self, greedy: bool, value: bool, collecting: bool = False

@@ -172,5 +172,6 @@ class Frozen(Fixed):
             obs = (
                 blank | {observations.OWN: obs} | {key: obs[key] for key in blank.keys() & {spaces.MASK_KEY}}
             )
-        step = self._policy.act(obs, given.state, given.first, greedy, given.action_mask, value=False)
+        seen = self._policy.policy_input(obs, given.state, given.first, given.action_mask)
+        step = self._policy.step_function(greedy, value=False)(seen)
         return step.action, step.state

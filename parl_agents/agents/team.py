@@ -19,6 +19,7 @@ from parl_agents.agents.preprocessing import PREFIX
 from parl_agents.core.weights import ATTRIBUTES, Weights
 from parl_agents.data.rollout import Experience, PolicyInput, Step
 from parl_agents.envs.observations import Views
+from parl_agents.envs.vector import Masks
 from parl_agents.errors import InputError, unknown
 from parl_agents.models import outputs
 from parl_agents.preprocessors import actions, observations
@@ -51,9 +52,8 @@ class TeamAgent(LearningAgent):
         for name, one in fixed.items():
             # Like a learner's with the same actions, so that they can stand in one batch.
             if peers := [policy for policy in policies.values() if policy.action_space == action_space[name]]:
-                one.dist_params = (
-                    peers[0].act(spaces.blank(peers[0].observation_space, 1)).info.get("dist_params", ())
-                )
+                blank = peers[0].policy_input(spaces.blank(peers[0].observation_space, 1))
+                one.dist_params = peers[0].step_function(False, True)(blank).info.get("dist_params", ())
 
     @property
     def policies(self) -> Mapping[str, ActingAgent]:
@@ -111,6 +111,7 @@ class TeamAgent(LearningAgent):
             mask = actions.flat_mask(space, action_mask.get(agent), (size,)) if masks else None
             if mask is None and name in self.policy_of and self.policies[self.policy_of[name]].expects_mask:
                 raise InputError(f"{name}: {NO_MASK}")
+            Masks(space, name).check(own[name], mask)
             return PolicyInput(views[name], opens, initial[name] if known is None else known, mask)
 
         value = value and not greedy and (global_state is not None or self._views.state_space is None)

@@ -201,6 +201,8 @@ def _agent(agent: Any, logs: Columns, stochastic: bool) -> tuple[Policy, Any, An
         raise logs.error("it has no action_masks, and the policy was trained with them. Add them")
 
     def act(obs: Any, mask: Any) -> Any:
-        return agent.act(obs, greedy=not stochastic, action_mask=mask, value=False).action
+        policy = agent.policies[SOLO]
+        step = policy.step_function(greedy=not stochastic, value=False)
+        return step(policy.policy_input(obs, action_mask=mask)).action
 
     return act, *both

@@ -20,6 +20,7 @@ from parl_agents.agents.acting import ActingAgent
 from parl_agents.backend.tensors import Parameter
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import ATTRIBUTES
+from parl_agents.data.rollout import ActionOutput
 from parl_agents.envs.observations import OWN
 
 _BUILT_IN = [getattr(models, name) for name in models.__all__]
@@ -83,9 +84,7 @@ class PolicyGraph(nn.Layer):
         if self._takes_mask:
             inputs[spaces.MASK_KEY] = np.random.default_rng(0).random((batch, spaces.options(acted))) < 0.7
         if nests.leaves(self._state):
-            state = self._agent.act(
-                self._observation(inputs), greedy=True, action_mask=inputs.get(spaces.MASK_KEY)
-            ).state
+            state = self._act(inputs, None).state
             inputs |= {"first": np.arange(batch) % 3 == 2} | nests.named_leaves(
                 self._without_critic(state), "state"
             )
@@ -96,12 +95,16 @@ class PolicyGraph(nn.Layer):
         batch = len(next(iter(inputs.values())))
         whole = nests.named_leaves(self._agent.initial_state(batch), "state")
         state = nests.refill(self._agent.state_form, (inputs.get(name, leaf) for name, leaf in whole.items()))
-        step = self._agent.act(
-            self._observation(inputs), state, inputs.get("first"), True, inputs.get(spaces.MASK_KEY)
-        )
+        step = self._act(inputs, state)
         return nests.named_leaves(step.action, "action") | nests.named_leaves(
             self._without_critic(step.state), "next_state"
         )
+
+    def _act(self, inputs: dict[str, np.ndarray], state: Any) -> ActionOutput:
+        """Act greedily. A random mask may allow nothing, which `act` would refuse."""
+        obs, mask = self._observation(inputs), inputs.get(spaces.MASK_KEY)
+        given = self._agent.policy_input(obs, state, inputs.get("first"), mask)
+        return self._agent.step_function(greedy=True, value=False)(given)
 
     @paddle.jit.not_to_static  # Traced as it runs.
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -1,8 +1,10 @@
 """A policy acts as it was trained when the user calls, saves or restores it."""
 
+import gymnasium
 import numpy as np
 import paddle
 import pytest
+from teams import Shifts
 from toys import Counter
 
 import parl_agents as pa
@@ -23,6 +25,27 @@ def test_restore_refuses_another_activation_and_predict_a_missing_reading(train,
         tanh.restore(tmp_path / "relu")
     with pytest.raises(pa.InputError, match="obs has NaN"):
         tanh.predict([[np.nan]])
+
+
+def test_a_mask_that_allows_nothing_is_refused(train):
+    def with_mask(action):
+        env = Counter()
+        space = gymnasium.spaces.Dict(x=env.observation_space, action_mask=gymnasium.spaces.MultiBinary(2))
+        return gymnasium.wrappers.TransformObservation(env, lambda x: {"x": x, "action_mask": action}, space)
+
+    plain, team = (train("a2c", env, steps=1, compile=False).agent for env in (Counter, Shifts))
+    observing = train("a2c", lambda: with_mask(np.int8([1, 1])), steps=1, compile=False).agent
+    obs, only_last, nothing = [[0.0]] * 2, [[0, 1], [0, 1]], [[0, 1], [0, 0]]
+    for act in (
+        lambda mask: plain.predict(obs, mask),
+        lambda mask: plain.act(obs, action_mask=mask).action,
+        lambda mask: observing.predict({"x": obs, "action_mask": mask}),
+        lambda mask: observing.predict({"x": obs, "action_mask": only_last}, mask),
+        lambda mask: team.predict({"early": obs}, {"early": mask})["early"],
+    ):
+        assert act(np.array(only_last)).tolist() == [1, 1]
+        with pytest.raises(pa.InputError, match="is all zeros"):
+            act(np.array(nothing))
 
 
 def test_a_recorded_function_sees_the_mask(tmp_path):
