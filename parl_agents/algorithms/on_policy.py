@@ -48,9 +48,13 @@ class ActionEvaluation(NamedTuple):
     """Holds what the current weights say of steps [T, B] that were taken."""
 
     policy: Distribution
+    """The distribution of actions at each step, after any action mask."""
     log_prob: Tensor
+    """The log probability of each action that was taken."""
     values: Tensor
+    """The critic's value of each observation that was acted on."""
     state: Nest
+    """The recurrent state after the last step."""
     auxiliary: dict[str, Tensor] = {}  # noqa: RUF012 (never changed)
     """The model's own losses, for each step."""
 
@@ -161,7 +165,7 @@ class OnPolicy(PolicyLearner[_Settings]):
 
     @property
     def needs_critic(self) -> bool:
-        """Whether a model without `value` is refused."""
+        """Whether the loss trains a critic. If so, a model without `value` is refused."""
         return True
 
     @scheduled
@@ -277,13 +281,14 @@ class OnPolicy(PolicyLearner[_Settings]):
     ) -> LossOutput:
         """Return the actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` adds the metric `kl`."""
         pi_loss = losses.policy_gradient(new.log_prob, self.normalized(estimate.advantages, valid))
-        vf_loss = losses.value_error(new.values, estimate.targets)
-        entropy = new.policy.entropy()
-        total = pi_loss + self.settings.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
-        kl = {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
-        terms = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy} | kl
+        total, targets, terms = pi_loss, None, {"pi_loss": pi_loss}
+        if self.needs_critic:
+            terms["vf_loss"] = vf_loss = losses.value_error(new.values, estimate.targets)
+            total, targets = total + self.settings.vf_loss_coeff * vf_loss, estimate.targets
+        terms["entropy"] = entropy = new.policy.entropy()
+        terms |= {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
         terms |= self.advantage_terms(estimate.advantages)
-        return self.mean_loss(total, new, valid, estimate.targets, **terms)
+        return self.mean_loss(total - self.entropy_bonus(entropy), new, valid, targets, **terms)
 
     # The update.
 

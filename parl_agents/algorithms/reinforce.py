@@ -29,7 +29,6 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
             steps = self.transitions(batch, new.values, new.state)
         else:
             zeros = paddle.zeros_like(batch.reward)
-            new = new._replace(values=zeros)
             steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
         return self.policy_gradient_loss(new, self.discounted_returns(steps), batch.valid)
 

@@ -61,7 +61,8 @@ class Diagnosis:
                 and part.rollouts
                 and (share := self._dormant_share(name, part.rollouts[0])) is not None
             ):
-                self._dormant[f"{name}/dormant_units".lstrip("/")] = share
+                prefix = f"{name}/" if len(self._agent.policies) > 1 else ""
+                self._dormant[f"{prefix}dormant_units"] = share
         return self._dormant
 
     def findings(self) -> Iterator[str]:

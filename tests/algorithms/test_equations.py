@@ -158,7 +158,7 @@ def test_impala(compile):
 
 
 def test_reinforce(compile):
-    case = OnPolicyCase(REINFORCE, compile=compile, vf_loss_coeff=0.0, normalize_advantages=False)
+    case = OnPolicyCase(REINFORCE, compile=compile, normalize_advantages=False)
     returns = case.summed(case.r.reward, GAMMA)
     case.check(lambda w: case.total(w, -case.log_prob(w) * returns, 0))
 

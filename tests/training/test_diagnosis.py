@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from teams import Shifts
 
 import parl_agents as pa
 from parl_agents.models.dormancy import dormant_share
@@ -68,6 +69,22 @@ def test_v_trace_reports_clipped_weights_only_where_the_policy_has_moved(train):
     assert [line["clipped_rho"] for line in once] == [0.0] * 4
     assert 0.1 < twice[0]["clipped_rho"] < 0.5
     assert all(line["grad_norm"] > 0 and line["dormant_units"] == 0 for line in once)
+
+
+@pytest.mark.parametrize("policies", ["shared", "separate"])
+def test_dormant_units_have_the_prefix_of_the_other_learner_metrics(train, policies):
+    line = lines(train("a2c", Shifts, steps=1, policies=policies, compile=False))[-1]
+    dormant, others = (
+        {key.removesuffix(name) for key in line if key.endswith(name)}
+        for name in ("dormant_units", "pi_loss")
+    )
+    assert dormant == others == ({""} if policies == "shared" else {"early/", "late/", "guest/"})
+
+
+def test_reinforce_without_a_baseline_has_no_value_loss(train):
+    [line] = lines(train("reinforce", "CartPole-v1", steps=1, entropy_coeff=0.5, compile=False))
+    assert not line.keys() & {"vf_loss", "explained_variance"}
+    assert line["total_loss"] == pytest.approx(line["pi_loss"] - 0.5 * line["entropy"], abs=1e-5)
 
 
 def test_a_run_reports_the_units_that_have_died(train):
