@@ -26,17 +26,26 @@ class Batch:
     """Holds steps [T, B] whose advantages and value targets are known."""
 
     obs: Nest
+    """The preprocessed observations that were acted on."""
     first: Tensor
+    """Whether each observation opens an episode."""
     action: Nest
+    """The actions as sampled: flat, counted from zero, and not clipped."""
     valid: Tensor
+    """Whether each step counts. It is false for padding, and for an agent that is absent."""
     advantages: Tensor
     targets: Tensor
+    """The targets of the value loss."""
     action_mask: Tensor | None = None
+    """The allowed actions as [T, B, action values], if the environment has masks."""
     old: dict[str, Tensor] = field(default_factory=dict)
     """What the model said of these steps before the update."""
     state: Nest = ()
+    """The recurrent state [B, ...] before the first step."""
     reward: Tensor | None = None
+    """The rewards, for a model's auxiliary losses. They are None in a batch that the user collected."""
     task: Tensor | None = None
+    """The number of each step's task, if there are several."""
 
     def map_steps(self, function: Callable[[Any], Any], state: Nest = ()) -> Batch:
         """Apply `function` to each [T, B, ...] tensor, and take `state` with the result."""

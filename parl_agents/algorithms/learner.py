@@ -74,6 +74,7 @@ class Learner(Algorithm, Generic[_Settings]):
     """
 
     settings_class: type[_Settings]
+    """The class whose fields are the algorithm's settings, with their defaults."""
     family: ClassVar[type | str] = "parl_agents.families:Family"
     """The `Family` that wires it into a run, or that class's `module:name`."""
     model_class: ClassVar[Any] = None
@@ -97,6 +98,7 @@ class Learner(Algorithm, Generic[_Settings]):
     def __init__(self, model: paddle.nn.Layer, **settings: Any) -> None:
         super().__init__(model)
         self.settings = self.settings_class.parse(settings)
+        """The validated settings, as a read-only instance of `settings_class`."""
         self.progress = 0.0
         """The fraction of the run that is done."""
         self.engine = Engine(self, self.settings.compile, self._is_compilable, self._optimizers)

@@ -19,19 +19,25 @@ __all__ = ["Estimate", "Transitions", "gae", "vtrace"]
 
 
 class Transitions(NamedTuple):
-    """Holds the values, rewards and episode ends of steps [T, B], as the module's docstring names them."""
+    """Holds the values, rewards and episode ends of steps [T, B]."""
 
     v_tm1: Tensor
+    """The value of the state that the step starts from."""
     v_t: Tensor
+    """The value of the state that it leads to. At a time limit, that is the episode's true last state."""
     r_t: Tensor
+    """The step's reward."""
     terminated_t: Tensor
+    """Whether the step reached a terminal state, so that `v_t` is ignored."""
     truncated_t: Tensor
+    """Whether a time limit ended the episode at this step. The trace ends there, and `v_t` still counts."""
 
 
 class Estimate(NamedTuple):
     """Holds the advantages and the value targets of steps [T, B]."""
 
     advantages: Tensor
+    """The weight of each action's log probability in the policy gradient, before any standardisation."""
     targets: Tensor
     """What `v_tm1` should be."""
 
@@ -66,7 +72,8 @@ def vtrace(
     rho = log_rho_tm1.exp()
     td_errors, decay = _td_errors(steps, gamma), gamma * lambda_ * _goes_on(steps)
     errors = in_numpy(_discounted_sums, rho.clip(max=clip_rho) * td_errors, rho.clip(max=1.0) * decay)
-    # r + γ v_{s+1} - V(x_s), where v_{s+1} falls back to V(x_{s+1}) at the end of a trace.
+    # The advantage is ρ (r + γ v' - V(x_s)), with v' = λ v_{s+1} + (1 - λ) V(x_{s+1}). For λ = 1 that is the
+    # paper's v_{s+1}. At the end of a trace, v' is V(x_{s+1}).
     next_errors = paddle.concat([errors, paddle.zeros_like(errors[:1])])[1:]
     return Estimate(rho.clip(max=clip_pg_rho) * (td_errors + decay * next_errors), steps.v_tm1 + errors)
 

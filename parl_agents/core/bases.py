@@ -57,7 +57,9 @@ class Hooks:
     policy_output: str = "logits"
     """It says what a bare tensor for discrete actions holds: `logits` or `probabilities`."""
     initial_state: Callable[[int], Nest] | None = None
+    """`initial_state(batch)` gives the recurrent state at the start of `batch` episodes."""
     unroll: Callable[..., Any] | None = None
+    """`unroll(obs, first, state)` gives the policy and the values for steps [T, B], and the next state."""
     unroll_policy: Callable[..., Any] | None = None
     """It is `unroll` without the critic."""
     recall: Callable[..., Any] | None = None
@@ -65,6 +67,7 @@ class Hooks:
     skip_unroll: bool = False
     """Call `policy` and `value` although there is an `unroll`."""
     auxiliary_losses: Callable[..., Any] | None = None
+    """`auxiliary_losses(steps, info)` gives the model's own losses by name, for an update to add."""
     noise_size: int | None = None
     """If it is set, `unroll` also gets the last action, and that many standard normal numbers."""
     raw_inputs: Sequence[str] = ()
@@ -126,6 +129,7 @@ class Algorithm(_AlgorithmBase):
         if not isinstance(model, paddle.nn.Layer):
             raise InputError(f"A model must be a pa.Model or a Paddle layer, not a {type(model).__name__}.")
         self.model = model
+        """The networks that it acts with and trains."""
 
     def get_weights(self) -> Weights:
         """Copy the model's weights."""
@@ -143,7 +147,9 @@ class Agent(_AgentBase):
 
     def __init__(self, algorithm: Any) -> None:
         self.alg = algorithm
+        """The algorithm, which holds the model."""
         self.training = True
+        """Whether the agent is in train mode. `train` and `eval` set it."""
 
     def get_weights(self) -> Weights:
         """Copy all the arrays that acting needs."""

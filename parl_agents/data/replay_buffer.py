@@ -70,7 +70,9 @@ class ReplayBuffer:
         more: Fields | None = None,
     ) -> None:
         self.settings = settings
-        self.storage = RingStorage(observation_space, action_space, settings.buffer_size, frame_stack, more)
+        self.storage = RingStorage(
+            observation_space, action_space, settings.buffer_size, frame_stack, more or {}
+        )
         sampler_class = PrioritizedSampler if settings.prioritized else UniformSampler
         self.sampler = sampler_class(self.storage, settings)
         self.seek(Cursor())

@@ -50,7 +50,9 @@ class Rollout:
     reward: Any
     """[T, B]: after `clip_rewards`, and in a loss also after `scale_rewards`."""
     terminated: Any
+    """[T, B]: the step reached a terminal state."""
     truncated: Any
+    """[T, B]: the episode was cut off at this step, as by a time limit."""
     valid: Any
     """[T, B]: false for padding, and for an agent that is absent."""
     extras: dict[str, Nest]
@@ -163,11 +165,13 @@ class Experience:
     """What one round of acting gave."""
 
     steps: int
+    """The number of environment steps that it took, over all parallel environments."""
     episodes: list[Episode]
     """Those that ended in it, oldest first."""
     lag: float = 0.0
     """By how many updates the acting weights trailed the learner's, on average."""
     rollouts: list[Rollout] = field(default_factory=list)
+    """One for each actor that contributed, with raw observations, as arrays."""
     batches: list[Any] = field(default_factory=list)
     """What a family's source gives in place of rollouts, such as gradients or minibatches."""
     statistics: list[dict[str, Any]] = field(default_factory=list)

@@ -21,7 +21,9 @@ class TransitionBatch(NamedTuple):
     """N transitions of one or more steps. Its fields are arrays outside an algorithm, and tensors inside."""
 
     obs: Nest
+    """The observations [N, ...] that the transitions start from. In a loss, they are preprocessed."""
     action: Any
+    """The action taken at `obs`: [N] if it is discrete, counted from zero, and else [N, size]."""
     reward: Any
     """The discounted sum over the steps."""
     discount: Any
