@@ -39,6 +39,15 @@ sections:
     rollout_steps: 128
     entropy_coeff: 0.05
     entropy_schedule: linear
+  # Convolutions make a pass dear, and ten passes over a rollout score less than three.
+  grid:
+    num_envs: 32
+    rollout_steps: 32
+    epochs: 3
+    learning_rate: 2.0e-3
+    gamma: 0.99
+    gae_lambda: 0.9
+    entropy_coeff: 0.01
   mujoco:
     actors: 2
     stagger_episodes: true
@@ -74,7 +83,7 @@ sections:
     activation: relu
     stagger_episodes: false
   board:
-    encoder: grid
+    learning_rate: 1.0e-3
     normalize_observations: false
   pixels:
     steps: 1_000_000
@@ -102,7 +111,6 @@ sections:
   pong:
     clip_rewards: true
     scale_rewards: false
-    steps: 800_000
     num_envs: 16
     epochs: 3
     entropy_coeff: 0.02

@@ -24,7 +24,7 @@ class NetworkSettings(Settings):
     """Activation function of the MLP."""
     precision: Literal["float32", "mixed"] = "float32"
     """Floating-point precision of training. `mixed` computes the matrix products of convolutions and ReLU
-    networks in bfloat16, if the CPU supports it."""
+    networks in bfloat16, if the CPU supports it. Small networks, which run as graphs, stay in float32."""
 
 
 def _unused_by(memory: str) -> Ineffective:
