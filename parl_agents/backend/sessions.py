@@ -17,6 +17,7 @@ import numpy as np
 from parl_agents._runtime import onnx_runtime
 from parl_agents.backend import process
 from parl_agents.backend.nodes import CONSTANT, INPUT, PYTHON, Node, ancestry
+from parl_agents.errors import TrainingError
 
 _LEAST_FOR_A_BRANCH = 200.0
 """In microseconds, as `_cost` counts them. A shorter branch is over before a thread has woken."""
@@ -112,7 +113,13 @@ class _Session:
             self._binding.bind_input(*_memory(node, address))
 
     def run(self) -> None:
-        self._session.run_with_iobinding(self._binding)
+        try:
+            self._session.run_with_iobinding(self._binding)
+        except RuntimeError as error:
+            raise TrainingError(
+                "A compiled graph failed, most likely on an index that is negative or too large. "
+                f"Set compile=false to see the line that fails. ONNX Runtime says: {error}"
+            ) from None
 
 
 def _memory(node: Node, address: int) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from paddle import nn
 
 from parl_agents.backend import modes, process, sessions
 from parl_agents.backend.engine import finish, value_and_grad
+from parl_agents.errors import TrainingError
 from parl_agents.models.layers import linear
 
 pytestmark = pytest.mark.filterwarnings("error:.*eagerly")
@@ -198,6 +199,14 @@ OPERATIONS = {
     "embedding": lambda x, w: F.embedding(rows(x).reshape([2, 4]), w) + F.embedding(rows(x)[:4], w, 1),
     "gather": lambda x, w: paddle.gather(w, rows(x)) + paddle.index_select(w, rows(x), 1).T + w[rows(x)],
     "take along": lambda x, w: paddle.take_along_axis(x, rows(x).unsqueeze(1), 1),
+    "pairs": lambda x, w: x[paddle.arange(8), rows(x)],
+    "scatter": lambda x, w: paddle.put_along_axis(x * 2, rows(x).unsqueeze(1), x[:, :1], 1, "add"),
+    "index add": lambda x, w: paddle.index_add(w * 2, rows(x), 0, x),
+    "masked fill": lambda x, w: x.masked_fill(w[0] > 0, -3.0),
+    "far logits": lambda x, w: F.log_softmax(paddle.where(w[0] > 1, paddle.full([6], -math.inf), 100 * x)),
+    "cross-entropy": lambda x, w: F.cross_entropy(x, x.argmin(1), ignore_index=1, reduction="none"),
+    "soft labels": lambda x, w: F.cross_entropy(x[:6], F.softmax(w).detach(), soft_label=True),
+    "normal": lambda x, w: paddle.distribution.Normal(0.0, 1.0).log_prob(x),
     "one hot": lambda x, w: F.one_hot(rows(x), 6) * x,
     "split": lambda x, w: x.split(3, -1)[1] * x.split([1, -1, 3], 1)[1] + x.chunk(3, 1)[2],
     "stack": lambda x, w: paddle.stack(x.unbind(0)[::-1]) + paddle.stack(x.unbind(1), -1),
@@ -244,6 +253,18 @@ class Holder:
     def loss(self, batch):
         y = self.function(*self.layer.parameters())
         return (y.flatten() * paddle.arange(math.prod(y.shape), dtype="float32").cos()).sum(), y
+
+
+@pytest.mark.parametrize("index", [-1, 6])
+@pytest.mark.parametrize("look_up", [F.embedding, lambda index, w: F.one_hot(index, 6) @ w])
+def test_an_index_out_of_range_raises_in_a_graph(look_up, index):
+    owner = Holder(np.ones((14, 6)), None)
+    step = value_and_grad(
+        lambda at: look_up(*at, owner.layer[1]).sum(), owner.layer.parameters(), owner=owner
+    )
+    assert step([paddle.to_tensor([5])])[0] == 6
+    with pytest.raises(TrainingError, match="negative or too large"):
+        step([paddle.to_tensor([index])])
 
 
 def test_an_operation_that_graphs_lack_runs_eagerly():
