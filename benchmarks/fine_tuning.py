@@ -24,7 +24,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "Hopper": Task("Hopper-v5", 1000, 2500, 50_000, 20_000, 300_000, 4_000),
+    "Hopper": Task("Hopper-v5", 1000, 2500, 50_000, 20_000, 200_000, 4_000),
     "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 300, 7000, 10_000, 2_000, 30_000, 500),
 }
 

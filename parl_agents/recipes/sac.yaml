@@ -13,8 +13,8 @@ sections:
   # With init_from a run that learned from a dataset, whose critics know little of the actions that the data lack.
   cloned:
     critic_warmup: 2_000
-    anchor_coeff: 0.5
-    entropy_coeff: 0.05
+    anchor_coeff: 0.1
+    n_step: 5
     learning_rate: 3.0e-4
     critic_learning_rate: 1.0e-3
     correlated_noise: 0.0
