@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,10 +69,13 @@ class Recipe:
         return {key: value for kind in kinds for key, value in self.sections.get(kind, {}).items()}
 
 
-def section_names(kinds: Sequence[str], memory: object, has_own_model: bool) -> list[str]:
+def section_names(kinds: Sequence[str], given: Mapping[str, Any], has_own_model: bool) -> list[str]:
     """Return the sections of a run on an environment of these kinds, in the order in which they apply."""
+    memory = given.get("memory", "none")
     pairs = [f"{kind}+{name}" for kind in kinds for name in ("memory", memory)]
-    with_memory = ["memory", *pairs] if memory else []
+    with_memory = ["memory", *pairs] if memory and memory != "none" else []
+    if given.get("intrinsic_reward"):
+        kinds = [name for kind in kinds for name in (kind, f"{kind}+bonus")]
     if has_own_model:
         return [*kinds, *with_memory, "own-model"]
     return [kinds[0], "built-in-model", *kinds[1:], *with_memory]

@@ -48,6 +48,13 @@ sections:
     gamma: 0.99
     gae_lambda: 0.9
     entropy_coeff: 0.01
+  # A rare reward comes many steps after the actions that earn it.
+  grid+bonus:
+    num_envs: 16
+    rollout_steps: 64
+    gamma: 0.995
+    gae_lambda: 0.95
+    entropy_coeff: 0.005
   mujoco:
     actors: 2
     stagger_episodes: true

@@ -31,3 +31,12 @@ def test_atari_rewards_are_scaled_and_clipped_only_on_request(algorithm):
     assert clips_and_scales() == (False, True)
     assert clips_and_scales(scale_rewards=False) == (False, False)
     assert clips_and_scales(scale_rewards=False, clip_rewards=True) == (True, False)
+
+
+def test_a_grid_gets_a_longer_horizon_with_a_bonus():
+    def horizon(**settings):
+        learner = plan("ppo", "MiniGrid-DoorKey-5x5-v0", None, settings)[0].learner
+        return learner.gamma, learner.gae_lambda, learner.epochs
+
+    assert horizon() == horizon(intrinsic_reward=False) == (0.99, 0.9, 3)
+    assert horizon(intrinsic_reward=True) == (0.995, 0.95, 3)
