@@ -26,6 +26,7 @@ from parl_agents import _nests as nests
 from parl_agents._runtime import silent_logs, streams_preserved
 from parl_agents.backend import modes
 from parl_agents.backend.lowering import Lowering
+from parl_agents.backend.nodes import Node
 from parl_agents.backend.recording import Recording
 from parl_agents.backend.sessions import Program
 from parl_agents.backend.tensors import to_array, to_tensor
@@ -140,30 +141,16 @@ class Graph:
             for i, one in enumerate(inputs)
             if one.name in is_read
         ]
-        self._sources: list[Any] = [
-            [source, is_read[name], None, None]
-            for name, source in recording.sources.items()
-            if name in is_read
-        ]
+        sources = recording.sources
+        self._sources = [_Source(sources[name], node) for name, node in is_read.items() if name in sources]
         self._outputs = [arrays[one] for one in self._program.outputs]
         self._kept = [paddle.from_dlpack(self._outputs.pop(0)) for _ in range(kept)]
 
     def feed(self, leaves: list[Any]) -> None:
         """Hand the graph its arguments, the present weights and attributes, and new random numbers."""
-        for entry in self._sources:
-            source, node, lent, address = entry
-            if (one := source()) is lent and one.data_ptr() == address:
-                continue
-            if isinstance(one, np.ndarray):
-                self._program.arrays[node][...] = one
-                continue
-            if tuple(one.shape) != node.shape or one.dtype.name.lower() != node.dtype.name:
-                raise InputError(
-                    f"A tensor of the model was {node.dtype} {list(node.shape)}, and has become {one.dtype} "
-                    f"{one.shape} within an update. Replace it between updates, or set compile=false."
-                )
-            entry[2:] = (lent := one if one.is_contiguous() else one.contiguous()), lent.data_ptr()
-            self._program.bind(node, lent.data_ptr())
+        for source in self._sources:
+            if (now := source.read()) is not source.tensor or now.data_ptr() != source.address:
+                source.bind(now, self._program)
         for i, array, address in self._arguments:
             if isinstance(leaf := leaves[i], np.ndarray):
                 array[...] = leaf
@@ -179,6 +166,30 @@ class Graph:
     def results(self) -> Any:
         """Return the results of the last run, in the form that the function gives them."""
         return self._build([*self._kept, *[array.copy() for array in self._outputs]])
+
+
+class _Source:
+    """An input that is no argument, such as a weight. `read` gives its present value."""
+
+    def __init__(self, read: Callable[[], Any], node: Node) -> None:
+        self.read, self._node = read, node
+        self.tensor: Tensor | None = None
+        self.address = 0
+
+    def bind(self, now: Tensor | np.ndarray, program: Program) -> None:
+        """Let the program read a tensor where it lies, or copy an array into it."""
+        node = self._node
+        if isinstance(now, np.ndarray):
+            program.arrays[node][...] = now
+            return
+        if tuple(now.shape) != node.shape or now.dtype.name.lower() != node.dtype.name:
+            raise InputError(
+                f"A tensor of the model was {node.dtype} {list(node.shape)}, and has become {now.dtype} "
+                f"{now.shape} within an update. Replace it between updates, or set compile=false."
+            )
+        self._memory = now.detach().contiguous()  # This keeps it valid, even if the tensor moves.
+        self.tensor, self.address = now, self._memory.data_ptr()
+        program.bind(node, self.address)
 
 
 def _is_near(found: Any, expected: Any, tolerance: float) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle import _C_ops
 
 from parl_agents.backend import nodes
 from parl_agents.backend.nodes import Node, constant, full, integers, matmul, scatter_add, where
@@ -61,11 +62,6 @@ def _scalar(given: Node, like: Node) -> Node:
     return given.reshape(()).astype(like.dtype)
 
 
-def _where(condition: Node, dy: Node) -> Node:
-    """Return `dy` where the condition holds, and else 0, even if `dy` is not finite there."""
-    return where(condition, dy, 0)
-
-
 def _operator(kind: str, **names: str) -> Callable[..., Node]:
     """Make the rule of an elementwise operator. `names` has Paddle's name for each of its attributes."""
     return lambda op, *xs: nodes.elementwise(kind, *xs, **{key: op[name] for key, name in names.items()})
@@ -82,13 +78,7 @@ def _by_paddle(function: Callable[..., Any], draws: bool = False) -> Callable[..
 
 def _draw(op: Operation, kernel: Callable[..., Any], *arguments: Any) -> Node:
     """Draw from Paddle's own stream, so that a graph and an eager call get the same numbers."""
-    given = *arguments, getattr(paddle, op.dtype.name), _CPU
-    return nodes.in_python(lambda: kernel(*given).numpy(), [], op.shape, op.dtype, draws=True)
-
-
-def _uniform(op: Operation, shape: Any, low: Node, high: Node) -> Node:
-    given = op.shape, getattr(paddle, op.dtype.name), _number(low), _number(high), op["seed"], _CPU
-    return nodes.in_python(lambda: paddle._C_ops.uniform(*given).numpy(), [], op.shape, op.dtype, draws=True)
+    return nodes.in_python(lambda: kernel(*arguments, _CPU).numpy(), [], op.shape, op.dtype, draws=True)
 
 
 def _scale(op: Operation, x: Node, factor: Node) -> Node:
@@ -263,9 +253,10 @@ def _logit(op: Operation, x: Node) -> Node:
     return (x / (1 - x)).apply("Log")
 
 
-def _between(x: Node, low: Node | float, high: Node | float, closed: bool = True) -> Node:
+def _within(x: Node, low: Node | float, high: Node | float, dy: Node, closed: bool = True) -> Node:
+    """Return `dy` where `x` lies between the bounds, and else 0."""
     above, below = ("GreaterOrEqual", "LessOrEqual") if closed else ("Greater", "Less")
-    return x.apply(above, low).apply("And", x.apply(below, high))
+    return where(x.apply(above, low).apply("And", x.apply(below, high)), dy, 0)
 
 
 def _is_positive(y: Node) -> Node:
@@ -295,9 +286,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "eye": lambda op, rows, columns: constant(np.eye(*op.shape), op.dtype),
     "shape64": lambda op, x: integers(x.shape),
     "numel": lambda op, x: integers(x.size),
-    "uniform": _uniform,
-    "gaussian": lambda op, _: _draw(op, paddle._C_ops.gaussian, op.shape, op["mean"], op["std"], op["seed"]),
-    "randint": lambda op, _: _draw(op, paddle._C_ops.randint, op["low"], op["high"], op.shape),
+    "uniform": lambda op, _, *ends: _draw(
+        op, _C_ops.uniform, op.shape, op["dtype"], *_numbers(ends), op["seed"]
+    ),
+    "gaussian": lambda op, _: _draw(
+        op, _C_ops.gaussian, op.shape, op["mean"], op["std"], op["seed"], op["dtype"]
+    ),
+    "randint": lambda op, _: _draw(op, _C_ops.randint, op["low"], op["high"], op.shape, op["dtype"]),
     "standard_gamma": _by_paddle(paddle.standard_gamma, draws=True),
     "bernoulli": _by_paddle(paddle.bernoulli, draws=True),
     # Elementwise functions.
@@ -314,18 +309,18 @@ RULES: dict[str, Callable[..., Any]] = {
     "scale": _scale,
     "add_n": lambda op, parts: nodes.elementwise("Sum", *parts),
     "where": lambda op, condition, x, y: where(condition, x, y),
-    "where_grad": lambda op, condition, x, y, dy: (_where(condition, dy), where(condition, 0, dy)),
+    "where_grad": lambda op, condition, x, y, dy: (where(condition, dy, 0), where(condition, 0, dy)),
     "masked_fill": lambda op, x, mask, value: where(mask, value.astype(x.dtype), x),
     "masked_fill_grad": lambda op, x, mask, value, dy: (
         where(mask, 0, dy).sum_to(x.shape),
-        _where(mask, dy).sum_to(value.shape),
+        where(mask, dy, 0).sum_to(value.shape),
     ),
     "clip": lambda op, x, low, high: x.apply("Clip", _scalar(low, x), _scalar(high, x)),
-    "clip_grad": lambda op, x, dy, low, high: _where(_between(x, _scalar(low, x), _scalar(high, x)), dy),
+    "clip_grad": lambda op, x, dy, low, high: _within(x, _scalar(low, x), _scalar(high, x), dy),
     "minimum_grad": _choice_grad("Less"),
     "maximum_grad": _choice_grad("Greater"),
     "hardtanh": lambda op, x: x.apply("Clip", op["t_min"], op["t_max"]),
-    "hardtanh_grad": lambda op, x, dy: _where(_between(x, op["t_min"], op["t_max"], closed=False), dy),
+    "hardtanh_grad": lambda op, x, dy: _within(x, op["t_min"], op["t_max"], dy, closed=False),
     "relu_grad": lambda op, y, dy: dy * _is_positive(y),
     "square": lambda op, x: x * x,
     "square_grad": lambda op, x, dy: 2 * dy * x,
@@ -337,7 +332,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "log1p": lambda op, x: _log1p(x),
     "log1p_grad": lambda op, x, dy: dy / (1 + x),
     "logit": _logit,
-    "logit_grad": lambda op, x, dy: _where(_between(x, op["eps"], 1 - op["eps"]), dy / (x * (1 - x))),
+    "logit_grad": lambda op, x, dy: _within(x, op["eps"], 1 - op["eps"], dy / (x * (1 - x))),
     "atanh": _operator("Atanh"),
     "atanh_grad": lambda op, x, dy: dy / (1 - x * x),
     "softplus": lambda op, x: (op["beta"] * x).apply("Softplus") / op["beta"],

@@ -34,9 +34,7 @@ class Program:
         gradients: The gradient of each weight that has one, by which branches are found.
     """
 
-    def __init__(
-        self, outputs: Sequence[Node], draws: Sequence[Node], gradients: Mapping[Node, Node]
-    ) -> None:
+    def __init__(self, outputs: list[Node], draws: list[Node], gradients: Mapping[Node, Node]) -> None:
         self.outputs = [Node("Identity", [one], one.shape, one.dtype) for one in outputs]
         nodes = ancestry([*self.outputs, *draws])
         self.inputs = [node for node in nodes if node.kind == INPUT]
@@ -78,10 +76,10 @@ class Program:
     def _stage(self, parts: Sequence[Sequence[Node]]) -> Callable[[], None]:
         if parts[0][0].kind == PYTHON:
             return functools.partial(_call, self.arrays, parts[0])
-        self._sessions += (sessions := [_Session(part, self.arrays) for part in parts])
-        return (
-            sessions[0].run if len(parts) == 1 else functools.partial(process.share, _Session.run, sessions)
-        )
+        sessions = [_Session(part, self.arrays) for part in parts]
+        self._sessions += sessions
+        is_alone = len(sessions) == 1
+        return sessions[0].run if is_alone else functools.partial(process.share, _Session.run, sessions)
 
 
 def _call(arrays: Mapping[Node, np.ndarray], steps: Sequence[Node]) -> None:
@@ -134,11 +132,7 @@ def _model(nodes: Sequence[Node], inputs: set[Node], outputs: Sequence[Node]) ->
     """Write an ONNX model. Equal constants become one, as each costs the runtime time at its start."""
     from onnx import helper, numpy_helper
 
-    def declared(node: Node) -> Any:
-        return helper.make_tensor_value_info(
-            names[node], helper.np_dtype_to_tensor_dtype(node.dtype), node.shape
-        )
-
+    code = helper.np_dtype_to_tensor_dtype
     names, constants, operators = {}, dict[Any, Any](), []
     for node in nodes:
         names[node] = name = _name(node)
@@ -147,19 +141,16 @@ def _model(nodes: Sequence[Node], inputs: set[Node], outputs: Sequence[Node]) ->
                 constants[key] = numpy_helper.from_array(node.value, name)
             names[node] = constants[key].name
         elif node not in inputs:
-            own = (
-                {"to": helper.np_dtype_to_tensor_dtype(node.dtype)}
-                if node.kind == "Cast"
-                else node.attributes
-            )
-            operators.append(
-                helper.make_node(node.kind, [names[x] for x in node.operands], [name], name, **own)
-            )
-    ends = [declared(one) for one in nodes if one in inputs], list(map(declared, outputs))
-    graph = helper.make_graph(operators, "step", *ends, list(constants.values()))
-    return helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8
-    ).SerializeToString()
+            attributes = {"to": code(node.dtype)} if node.kind == "Cast" else node.attributes
+            operands = [names[one] for one in node.operands]
+            operators.append(helper.make_node(node.kind, operands, [name], name, **attributes))
+    ends = [
+        [helper.make_tensor_value_info(names[one], code(one.dtype), one.shape) for one in side]
+        for side in (filter(inputs.__contains__, nodes), outputs)
+    ]
+    graph = helper.make_graph(operators, "step", ends[0], ends[1], list(constants.values()))
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+    return model.SerializeToString()
 
 
 def _stages(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, _Place]:
