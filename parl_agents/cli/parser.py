@@ -21,7 +21,7 @@ _SETTING_HELP = {
     "actors": ("N", "worker processes that step the environments, or 0 to use none"),
 }
 _POLICY = "a run folder, a function as module:function, or the word random"
-_ENV = "a Gymnasium or PettingZoo id, module:Id, or a function that makes one as module:function"
+_ENV = "a Gymnasium or PettingZoo id, module:Id, or your own as module:Class or module:function"
 _ENV_KEYS = "change a setting of the environment, such as env_kwargs.split=test"
 
 

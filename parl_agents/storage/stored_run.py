@@ -97,9 +97,9 @@ class StoredRun:
         place, reason = (
             (path, "it has no config.yaml.") if root.exists() else (path.parent, "it does not exist.")
         )
-        runs = [str(config.parent) for config in place.glob("*/config.yaml")]
-        nearest = difflib.get_close_matches(str(path), runs, n=1, cutoff=0 if root.exists() else 0.6)
-        return reason + "".join(f" Did you mean {one}?" for one in nearest)
+        names = [config.parent.name for config in place.glob("*/config.yaml")]
+        nearest = difflib.get_close_matches(path.name, names, n=1, cutoff=0 if root.exists() else 0.6)
+        return reason + "".join(f" Did you mean {place / one}?" for one in nearest)
 
     def _migrated(self, checkpoint: Checkpoint) -> Checkpoint:
         return migrations.checkpoint(checkpoint, self.folder, self._as_written)

@@ -41,6 +41,8 @@ class History:
     """Rows of steps, seconds and the metric. A metric of episodes is a mean over the last ones."""
     task: str = ""
     """Which of the run's tasks it is about, if the run has several."""
+    first_ends: np.ndarray | None = None
+    """For a metric of episodes, the steps at which the episodes of the first window ended."""
 
 
 def find_runs(paths: Sequence[str]) -> list[StoredRun]:
@@ -80,11 +82,16 @@ def read(run: StoredRun, metric: str = "return", window: int = WINDOW) -> list[H
         with contextlib.suppress(InputError):  # The run may be of a later release.
             flat = run.config().flat()  # It has the settings that an earlier release lacked.
     settings = {key: value for key, value in flat.items() if key not in _IGNORED_IN_GROUPS}
-    if (by_task := _read_episodes(run, metric, window)) is None:
-        lines, tasks = read_metrics(run), [name.strip() for name in str(flat.get("env")).split(",")]
-        by_task = {task: _series(lines, f"{metric}/{task}") for task in tasks if len(tasks) > 1}
-        if not any(map(len, by_task.values())):
-            by_task = {"": _series(lines, metric)}
+    if (episodes := _read_episodes(run, metric)) is not None:
+        return [
+            History(run.folder.path, settings, _running_means(one, window), task, one[:window, 0])
+            for task, one in episodes.items()
+            if len(one)
+        ]
+    lines, tasks = read_metrics(run), [name.strip() for name in str(flat.get("env")).split(",")]
+    by_task = {task: _series(lines, f"{metric}/{task}") for task in tasks if len(tasks) > 1}
+    if not any(map(len, by_task.values())):
+        by_task = {"": _series(lines, metric)}
     return [History(run.folder.path, settings, one, task) for task, one in by_task.items() if len(one)]
 
 
@@ -131,8 +138,8 @@ def _series(lines: Sequence[dict[str, Any]], key: str) -> np.ndarray:
     return np.array(rows, float)
 
 
-def _read_episodes(run: StoredRun, metric: str, window: int) -> dict[str, np.ndarray] | None:
-    """Return each task's `History.points` of a column of `episodes.csv`, or None without such a column."""
+def _read_episodes(run: StoredRun, metric: str) -> dict[str, np.ndarray] | None:
+    """Return each task's rows of steps, seconds and a column of `episodes.csv`, or None if it has none."""
     rows, is_rate = _rows(run), metric == "success_rate"
     if (name := _SUCCESS if is_rate else metric) == "task" or name not in (columns := next(rows, [])):
         return None
@@ -150,11 +157,18 @@ def _read_episodes(run: StoredRun, metric: str, window: int) -> dict[str, np.nda
     by_task = {}
     for key, values in cells.items():
         points = np.reshape(values, (-1, 3))
-        if count := len(points := points[np.isfinite(points[:, 2])]):
-            sums = np.convolve(points[:, 2] > 0 if is_rate else points[:, 2], np.ones(min(window, count)))
-            points[:, 2] = sums[:count] / np.arange(1, count + 1).clip(max=window)
-            by_task[key] = points[np.diff(points[:, 0], append=np.inf) != 0]  # One row for each update.
+        by_task[key] = points = points[np.isfinite(points[:, 2])]
+        if is_rate:
+            points[:, 2] = points[:, 2] > 0
     return by_task
+
+
+def _running_means(episodes: np.ndarray, window: int) -> np.ndarray:
+    """Return a row for each update, with the mean over the last `window` episodes."""
+    points, count = episodes.copy(), len(episodes)
+    sums = np.convolve(points[:, 2], np.ones(min(window, count)))
+    points[:, 2] = sums[:count] / np.arange(1, count + 1).clip(max=window)
+    return points[np.diff(points[:, 0], append=np.inf) != 0]
 
 
 def _rows(run: StoredRun) -> Iterator[list[str]]:

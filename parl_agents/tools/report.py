@@ -56,6 +56,8 @@ def report(
         "episodes within the budget. Any other metric is its last value there."
     )
     files.finish(meaning, found.notes)
+    for table in files.shown:  # Only now, since a reader such as `head` may end the command.
+        print(f"{printable(table.caption)}\n{table.text()}\n")
     for note in found.notes:
         print(f"note: {printable(note)}", file=sys.stderr)
     print(f"Wrote {printable(folder / 'report.md')}, and the tables and figures beside it")
@@ -66,6 +68,8 @@ class _Files:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._sections, self._page = folder, list[str](), folder / "report.md"
+        self.shown: list[Table] = []
+        """The tables that the command prints too."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
             is_ours = self._page.exists() and self._page.read_bytes().startswith(_TITLE.encode())
@@ -87,8 +91,7 @@ class _Files:
         self._write(f"{name}.tex", table.latex())
         if table.rows[1:]:
             self._sections.append(f"## {title}\n\n{table.markdown()}")
-            if is_printed:
-                print(f"{printable(table.caption)}\n{table.text()}\n")
+            self.shown += [table] if is_printed else []
 
     def figure(self, name: str, heading: str = "") -> list[Path]:
         """Show a figure in `report.md`, and return the paths to draw it in."""

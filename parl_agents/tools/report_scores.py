@@ -96,7 +96,7 @@ class Comparison:
         """All runs of each method on each task, with or without a score."""
         for one in self.scores:
             self.cells[one.method, one.task].append(one)
-        self._set_budgets(steps)
+        self._set_budgets(steps, window)
         self.scales = self._normalize({_alias(task): ends for task, ends in baselines.items()})
         """The scale of each task that has one."""
         self.suites = [self._suite(scale) for scale in dict.fromkeys(self.scales.values())]
@@ -131,6 +131,8 @@ class Comparison:
                 left_out.append(f"{run.folder.path} (a copy of {first.folder.path})")
         if not scores:
             if metric and metric not in (known := histories.known_metrics(runs)):
+                if metric.startswith("eval_") and "eval_return" not in known:
+                    raise InputError(f"No run has {metric}, which is logged only if eval_every is set.")
                 raise unknown("metric", metric, known)
             raise InputError(f"No run has a score: {left_out[0]}.")
         self._note("Left out", left_out)
@@ -182,12 +184,12 @@ class Comparison:
             for one in found
         ]
 
-    def _set_budgets(self, steps: int | None) -> None:
+    def _set_budgets(self, steps: int | None, window: int) -> None:
         """Score each task's runs at one number of steps. Offline runs count updates, and have their own."""
         peers = collections.defaultdict[tuple[str, bool], list[Score]](list)
         for one in self.scores:
             peers[one.task, one.is_offline].append(one)
-        cut, early, short, rounded = [], [], [], []
+        cut, early, short, rounded, few = [], [], [], [], []
         for (task, _), runs in peers.items():
             limits = [one.limit for one in runs if one.limit is not None]
             budget = steps or min(limits or [one.steps for one in runs])
@@ -204,6 +206,9 @@ class Comparison:
                     short.append(f"{one.history.path} ({one.status}, {why} {budget:,} steps)")
                     continue
                 one.value = float(points[-1, 2])
+                ends = one.history.first_ends
+                if ends is not None and (count := np.sum(ends <= points[-1, 0])) < window:
+                    few.append(f"{one.history.path} has {count} on {task}")
                 if one.limit is not None and one.limit > budget:
                     cut.append(f"{one.method} on {task} at {budget:,} steps")
         if all(math.isnan(one.value) for one in self.scores):
@@ -211,6 +216,7 @@ class Comparison:
         self._note("No run has ended, so runs are scored at the last step that all have reached", early)
         self._note("To give all runs the same budget (--steps), these are scored before their end", cut)
         self._note("These have no score at the budget, and are left out of all tables but runs.csv", short)
+        self._note(f"These scores are means over fewer than {window} episodes, as no more had ended", few)
         self._note("These runs exceed the budget, because rollouts are not cut", rounded)
         both = (task for task, is_offline in peers if is_offline and (task, False) in peers)
         self._note("Offline runs count updates, so their budget is not that of the other runs", both)

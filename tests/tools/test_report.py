@@ -203,6 +203,7 @@ def test_every_file_is_written_and_names_stay_text(write, report, table, tmp_pat
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--y eval_return", "only if eval_every is set"),
         ("--y retrun", "Did you mean 'return'"),
         ("--steps 1M", "10 of 1,000,000 steps"),
         ("--out runs/a/checkpoints/x", "belongs to the run"),
@@ -218,3 +219,10 @@ def test_bad_input_writes_nothing(write, tmp_path, monkeypatch, capsys, flags, m
     before = set(tmp_path.rglob("*"))
     assert main(["report", "runs", "--out", "out", *flags.split()]) == 2
     assert message in capsys.readouterr().err and set(tmp_path.rglob("*")) == before
+
+
+def test_a_score_over_fewer_episodes_than_were_asked_for_says_so(write, report):
+    write("a", "ppo", "CartPole-v1", [1, 2, 3, 4])
+    assert "fewer than" not in report("--episodes", 4)
+    assert "has 4 on CartPole-v1" in report("--episodes", 5)
+    assert "has 2 on CartPole-v1" in report("--episodes", 4, "--steps", 25)
