@@ -173,7 +173,7 @@ class _Source:
 
     def __init__(self, read: Callable[[], Any], node: Node) -> None:
         self.read, self._node = read, node
-        self.tensor: Tensor | None = None
+        self.tensor: Any = None
         self.address = 0
 
     def bind(self, now: Tensor | np.ndarray, program: Program) -> None:
