@@ -281,14 +281,13 @@ class OnPolicy(PolicyLearner[_Settings]):
     ) -> LossOutput:
         """Return the actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` adds the metric `kl`."""
         pi_loss = losses.policy_gradient(new.log_prob, self.normalized(estimate.advantages, valid))
-        total, targets, terms = pi_loss, None, {"pi_loss": pi_loss}
-        if self.needs_critic:
-            terms["vf_loss"] = vf_loss = losses.value_error(new.values, estimate.targets)
-            total, targets = total + self.settings.vf_loss_coeff * vf_loss, estimate.targets
-        terms["entropy"] = entropy = new.policy.entropy()
-        terms |= {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
+        vf_loss = losses.value_error(new.values, estimate.targets)
+        entropy = new.policy.entropy()
+        total = pi_loss + self.settings.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
+        kl = {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
+        terms = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy} | kl
         terms |= self.advantage_terms(estimate.advantages)
-        return self.mean_loss(total - self.entropy_bonus(entropy), new, valid, targets, **terms)
+        return self.mean_loss(total, new, valid, estimate.targets, **terms)
 
     # The update.
 

@@ -27,10 +27,14 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
         new = self.evaluate_actions(batch)
         if self.settings.baseline:
             steps = self.transitions(batch, new.values, new.state)
-        else:
-            zeros = paddle.zeros_like(batch.reward)
-            steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
-        return self.policy_gradient_loss(new, self.discounted_returns(steps), batch.valid)
+            return self.policy_gradient_loss(new, self.discounted_returns(steps), batch.valid)
+        zeros = paddle.zeros_like(batch.reward)
+        steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
+        estimate = self.discounted_returns(steps)
+        # There is no critic, so the value error is made 0, and is not reported.
+        output = self.policy_gradient_loss(new._replace(values=estimate.targets), estimate, batch.valid)
+        del output.metrics["vf_loss"]
+        return output._replace(td_error=None)
 
     def discounted_returns(self, steps: returns.Transitions) -> returns.Estimate:
         """Return each step's discounted return as its target, and its advantage over the baseline."""

@@ -204,7 +204,7 @@ def test_protocols_combine_in_any_order_and_the_user_wins():
 
     full = {"full_action_space": True}
     assert game(preset="paper") == [10_000_000, 0, True, 84, {}]
-    assert game(preset="machado") == [800_000, 0.25, False, 42, full]
+    assert game(preset="machado") == [1_500_000, 0.25, False, 42, full]
     assert game(preset="atari100k", data_parallel=True) == [100_000, 0, True, 42, {}]
     for given in (["machado", "atari100k", "cleanrl"], " CleanRL, machado,atari100k"):
         assert game(preset=given) == [100_000, 0.25, False, 84, full]

@@ -152,7 +152,7 @@ def test_the_fast_paths_end_with_the_weights_of_paddles_own(train, fast_paths, a
     common |= {"precision": "float32", "optimizer_epsilon": 1e-3, "learning_rate_schedule": "constant"}
     fast = train(algorithm, env, **common | settings).agent
     assert fast_paths["graphs"] >= 4 and fast_paths["flat optimizer"] >= 4
-    assert bool(fast_paths["oneDNN"]) == (settings["hidden_sizes"] != [8])
+    assert not fast_paths["oneDNN"]
     fast_paths.clear()
     plain = train(algorithm, env, compile=False, **common | settings).agent
     assert not fast_paths

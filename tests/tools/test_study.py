@@ -100,7 +100,7 @@ def test_a_study_grows_and_keeps_its_runs_but_refuses_changed_settings(capsys):
     after = ended()
     assert first.items() < after.items() and len(after) == 6
     assert {Path(name).parts[0] for name in after} == {"a2c", "a2c-..-x", "a2c-X"}
-    found = Comparison(histories.find_runs(["out"]), None, None, 20, {})
+    found = Comparison(histories.find_runs(["out"]), None, None, 5, {})
     assert found.methods == ["a2c base", "a2c ../x", "a2c X"] and not found.notes
 
     index = Path("out/study-index.json").read_text()
