@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from parl_agents._nests import Nest
 from parl_agents.algorithms import losses
-from parl_agents.algorithms.learner import LossOutput, built_in
+from parl_agents.algorithms.learner import LossOutput, built_in, computed
 from parl_agents.algorithms.off_policy import ContinuousActorCritic, min_q
 from parl_agents.backend.optimizer import TargetNetwork
 from parl_agents.data.transitions import TransitionBatch
@@ -23,6 +23,8 @@ from parl_agents.settings.off_policy import SACSettings
 
 _ANCHOR_TAU = 1e-3
 """The anchor is the average of the actor over about the inverse of this many of its updates."""
+_ANCHOR_UPDATES = 12_000
+"""The anchor's weight falls to 0 over this many updates. A lasting one keeps the logs' habits."""
 
 
 @built_in
@@ -44,6 +46,11 @@ class SAC(ContinuousActorCritic[SACSettings]):
     def anchor(self) -> TargetNetwork:
         """A slow average of the model, near whose actions `anchor_coeff` keeps the actor."""
         return TargetNetwork(self.model)
+
+    @computed
+    def anchor_weight(self) -> float:
+        """The weight of the anchor's penalty now."""
+        return self.settings.anchor_coeff * max(0.0, 1 - self.updates / _ANCHOR_UPDATES)
 
     def target_networks(self) -> list[TargetNetwork]:
         return super().target_networks() + ([self.anchor] if self.settings.anchor_coeff else [])
@@ -97,7 +104,7 @@ class SAC(ContinuousActorCritic[SACSettings]):
         with self.inference():
             anchored = squash(self.anchor.policy(obs)[0], self.clips_actions)
             size = min_q(self.target, obs, anchored).abs().mean()
-        return self.settings.anchor_coeff * size * (self.predict(obs) - anchored).square().mean()
+        return self.anchor_weight * size * (self.predict(obs) - anchored).square().mean()
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
         """Return J_α, equation 18, in log α. The temperature rises while the entropy is below its target."""
