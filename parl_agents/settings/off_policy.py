@@ -152,7 +152,8 @@ class SACSettings(ControlSettings):
     over the same number of updates."""
     anchor_coeff: NonNegative = 0.0
     """Coefficient of a penalty on the actor's squared distance from its own moving average, relative to the
-    mean absolute Q-value. It steadies the fine-tuning of an offline policy."""
+    mean absolute Q-value. It steadies the fine-tuning of an offline policy, and fades out over 12,000
+    updates."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)

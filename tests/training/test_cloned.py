@@ -152,6 +152,8 @@ def test_the_anchor_penalises_the_distance_from_the_first_actions():
     alg.model.actor.head.bias.set_value(np.float32([0.3, 5, 0, 0]))
     distance = (0.3**2 + np.mean((1 - before.numpy()[:, 1]) ** 2)) / 2
     assert alg.anchor_loss(obs).item() == pytest.approx(0.5 * size * distance, rel=1e-4)
+    for alg.updates, coeff in ((9_000, 0.125), (12_000, 0), (50_000, 0)):
+        assert alg.anchor_loss(obs).item() == pytest.approx(coeff * size * distance, rel=1e-4)
 
 
 def test_what_cannot_go_on_from_iql_is_refused(tmp_path):
