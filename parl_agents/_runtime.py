@@ -21,19 +21,19 @@ _most_cores = math.inf
 
 
 def prepare_imports() -> None:
-    """Set what Paddle and PARL read once, as they load."""
+    """Set what Paddle, PARL and ONNX Runtime read once, as they load."""
     # PARL looks for `paddle.fluid`, which Paddle 3 lacks, and so finds no framework by itself.
     os.environ.setdefault("PARL_BACKEND", "paddle")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     warnings.filterwarnings("ignore", message="No ccache found")
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated", module="parl")
 
 
 def onnx_runtime() -> Any:
     """Import ONNX Runtime without its telemetry, which would otherwise report to its makers."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()  # The user's program may have imported it earlier.
+    onnxruntime.disable_telemetry_events()  # It may have loaded before `prepare_imports` ran.
     return onnxruntime
 
 

@@ -39,7 +39,7 @@ sections:
     rollout_steps: 128
     entropy_coeff: 0.05
     entropy_schedule: linear
-  # Convolutions make a pass dear, and ten passes over a rollout score less than three.
+  # Convolutions make each epoch slow. Where rewards are frequent, a short horizon doubles the score.
   grid:
     num_envs: 32
     rollout_steps: 32

@@ -153,3 +153,10 @@ print({one["num_threads"] for one in threadpoolctl.threadpool_info() if one["use
 )
 def test_mkl_kernels_are_only_those_that_an_amd_cpu_has(vendor, flags, kernels):
     assert process.mkl_kernels(f"vendor_id\t: {vendor}\nflags\t\t: {flags}\n\n") == kernels
+
+
+def test_onnx_runtimes_telemetry_is_off_before_it_loads():
+    code = "import os, sys, parl_agents\n"
+    code += "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    env = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == "1 False\n"
