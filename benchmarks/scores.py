@@ -148,8 +148,6 @@ CONNECT_FOUR = functools.partial(
     games_against, {"random play": "random", "one that takes and blocks": tasks.takes_and_blocks}
 )
 SPEAKER, FORAGING = "mpe2:mpe/simple_speaker_listener_v4", "Foraging-8x8-2p-2f-coop-v3"
-RARE_REWARDS = {"n_step": 5, "gamma": 0.95, "prioritized": True, "buffer_size": 500_000, "num_envs": 32}
-RARE_REWARDS |= {"exploration_steps": 200_000, "final_epsilon": 0.1}
 CONSTANT_RATE = {"steps": 100_000, "actors": 0, "learning_rate_schedule": "constant"}
 CASES = {
     "pong-ppo": _pong("ppo", 10),
@@ -184,6 +182,8 @@ CASES = {
         for memory in ("lstm", "none")
     },
     "hidden-pendulum-lstm": Case("ppo", "tasks:hidden_pendulum", {"memory": "lstm"}, 100),
+    "recall": Case("ppo", "tasks:Recall", {"memory": "lstm", "steps": 100_000}, 500, seeds=10),
+    "swimmer-ppo": Case("ppo", "Swimmer-v5", {"actors": 0}, 10),
     # As in the paper, the two-step game gets 10,000 steps, all of them at random.
     **{
         f"two-step-{mixer}": Case(
@@ -195,7 +195,6 @@ CASES = {
     "speaker-listener-central": Case("ppo", SPEAKER, {"central_critic": True}, 100),
     "spread-central": Case("ppo", "mpe2:mpe/simple_spread_v4", {"central_critic": True}, 100),
     "foraging": Case("qmix", FORAGING, {"steps": 2_000_000}, 100),
-    "foraging-tuned": Case("qmix", FORAGING, {"steps": 2_000_000} | RARE_REWARDS, 100),
 }
 PATTERNS = option("patterns", f"names or shell patterns of cases: {', '.join(CASES)}", nargs="+")
 

@@ -108,6 +108,30 @@ def _showing(env_id: str, shown: list[int]) -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, lambda obs: np.take(obs, shown), space)
 
 
+class Recall(gymnasium.Env):
+    """Shows one of several cues, then blank steps, and at last pays 1 for the action that names the cue."""
+
+    def __init__(self, cues: int = 6, blanks: int = 10) -> None:
+        self.observation_space = gymnasium.spaces.Box(0, 1, (cues + 1,))
+        self.action_space, self._blanks = gymnasium.spaces.Discrete(cues), blanks
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._cue, self._steps = self.np_random.integers(self.action_space.n), 0
+        return self._observed(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        is_answer = self._steps > self._blanks
+        self._steps += 1
+        return self._observed(), float(is_answer and action == self._cue), is_answer, False, {}
+
+    def _observed(self) -> np.ndarray:
+        """Return the cue, which only the first step shows, and a flag that asks for the answer."""
+        obs = np.zeros(self.observation_space.shape, np.float32)
+        obs[self._cue], obs[-1] = self._steps == 0, self._steps > self._blanks
+        return obs
+
+
 class BitFlipping(gymnasium.Env):
     """Andrychowicz et al. (2017): turn random bits into other random bits, in as many flips as there are."""
 

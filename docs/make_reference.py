@@ -42,10 +42,10 @@ TOPICS = {
     "The environment": "env_kwargs wrappers observation_keys vectorize autoreset_mode stagger_episodes",
     "Images and Atari": """frame_size frame_stack frame_skip grayscale frame_normalization noop_max
         fire_on_reset terminal_on_life_loss sticky_actions""",
-    "Observations, rewards and costs": """normalize_observations observation_scale gamma clip_rewards
-        scale_rewards popart cost_limits""",
+    "Observations, rewards and costs": """normalize_observations observation_scale gamma final_gamma
+        clip_rewards scale_rewards popart cost_limits""",
     "Networks": """hidden_sizes activation encoder shared_encoder critic_only critics critic_hidden_sizes
-        dueling quantiles cloned_actor""",
+        layer_norm dueling quantiles cloned_actor""",
     "Action distributions": "distribution state_dependent_scale initial_log_scale min_log_scale pointer",
     "Recurrent policies": """memory memory_for memory_size memory_window latent_size latent_loss_coeff
         latent_kl_coeff sequence_length burn_in""",
@@ -56,8 +56,8 @@ TOPICS = {
     "On-policy losses": """gae_lambda normalize_advantages vf_loss_coeff clip_range clip_schedule
         value_clip_range target_kl recompute_advantages vtrace_lambda clip_rho_threshold
         clip_pg_rho_threshold sum_loss baseline""",
-    "The replay buffer": """buffer_size learning_starts updates_per_step n_step save_buffer prioritized
-        priority_exponent importance_exponent hindsight hindsight_fraction""",
+    "The replay buffer": """buffer_size learning_starts updates_per_step n_step cut_returns save_buffer
+        prioritized priority_exponent importance_exponent hindsight hindsight_fraction""",
     "Off-policy losses": """tau target_update_every double huber_loss policy_delay target_noise
         target_noise_clip critic_warmup anchor_coeff beta delta""",
     "Multi-agent learning": """policies fixed_agents central_critic observe_others opponent_pool pool_share

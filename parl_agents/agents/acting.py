@@ -23,7 +23,7 @@ from parl_agents.algorithms.state import under
 from parl_agents.backend.tensors import to_array, to_tensor
 from parl_agents.core.bases import Hooks
 from parl_agents.core.weights import Weights
-from parl_agents.data.rollout import ActionOutput, Episode, Experience, PolicyInput, Rollout, Step
+from parl_agents.data.rollout import EXPLORED, ActionOutput, Episode, Experience, PolicyInput, Rollout, Step
 from parl_agents.envs.vector import SOLO, Masks
 from parl_agents.errors import InputError
 from parl_agents.models import outputs
@@ -45,7 +45,7 @@ NO_MASK = (
 _JUMP = 5.0
 """If the unit of rewards grows by this factor at once, gradients of earlier updates are no guide any more."""
 _INTRINSIC = "intrinsic_reward:"
-_RECORDED = ("log_prob", "dist_params", "value")
+_RECORDED = ("log_prob", "dist_params", "value", EXPLORED)
 
 
 class ActingAgent(LearningAgent):

@@ -53,9 +53,10 @@ class JointAgent(TeamAgent):
     def buffer(self) -> ReplayBuffer:
         """The replay buffer, whose rows hold the steps of all agents."""
         given = self._view.observation_space, self._view.action_space, self.learner.settings
+        fields = self._view.forms | self.learner.buffer_fields()
         if nests.leaves(state := tuple(one.state_form for one in self._each)):
-            return SequenceBuffer(*given, state, more=self._view.forms)
-        return ReplayBuffer(*given, more=self._view.forms)
+            return SequenceBuffer(*given, state, more=fields)
+        return ReplayBuffer(*given, more=fields)
 
     @property
     def family(self) -> Any:

@@ -13,14 +13,14 @@ from parl_agents._nests import Nest
 from parl_agents.backend.tensors import uploaded
 from parl_agents.data.rollout import Rollout
 from parl_agents.errors import InputError
-from parl_agents.preprocessors.observations import FLOAT64, ObservationPreprocessor
+from parl_agents.preprocessors.observations import FLOAT64, ObservationPreprocessor, with_deviations
 from parl_agents.preprocessors.rewards import RETURN, REWARD, RewardScaler, StdScaler
 from parl_agents.settings.groups import AgentSettings
 
 PREFIX = "preprocessing/"
 _OF_REWARDS = (f"{PREFIX}{RETURN}/", f"{PREFIX}{REWARD}/")
 Statistics = Mapping[str, Any]
-"""By path, the `Moments` of observations and of returns, and the `Extremes` of rewards."""
+"""By path, the moments of observations and of returns, and the `Extremes` of rewards."""
 
 
 class Preprocessing:
@@ -119,8 +119,9 @@ class Preprocessing:
 
     def _completed(self, weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Put our statistics of rewards in the place of incomplete ones. They do not change the policy."""
+        weights = with_deviations(weights)
         if f"{PREFIX}{REWARD}/largest" in weights:
-            return dict(weights)
+            return weights
         others = {name: array for name, array in weights.items() if not name.startswith(_OF_REWARDS)}
         return others | _as_weights(self._of_rewards())
 

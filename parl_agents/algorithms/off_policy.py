@@ -22,6 +22,7 @@ from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in, 
 from parl_agents.backend.optimizer import TargetNetwork
 from parl_agents.backend.tensors import constant
 from parl_agents.core.weights import ATTRIBUTES, Weights
+from parl_agents.data.ring_storage import Fields
 from parl_agents.data.transitions import SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
 from parl_agents.models import noise
@@ -268,6 +269,10 @@ class Joint(OffPolicy[_JointSettings]):
     def central_network(self, space: Any) -> nn.Layer:
         """Build the network that only training needs. It takes elements of `space`."""
         raise NotImplementedError
+
+    def buffer_fields(self) -> Fields:
+        """Return the extras of the team's rollout that the replay buffer stores with each step."""
+        return {}
 
     def _is_compilable(self) -> bool:
         return declares_compilable(self) and all(map(is_compilable, self.model.members))

@@ -173,6 +173,11 @@ class OnPolicy(PolicyLearner[_Settings]):
         """The weight of the entropy bonus now, after its schedule."""
         return self.settings.entropy_coeff * schedules.factor(self.settings.entropy_schedule, self.progress)
 
+    @property
+    def discount(self) -> float:
+        """The discount factor γ now."""
+        return self.settings.gamma
+
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"entropy_coeff": self.entropy_coeff}
 
@@ -352,7 +357,7 @@ class OnPolicy(PolicyLearner[_Settings]):
             return rollout
         reward, valid, task = rollout.reward.numpy(), rollout.valid.numpy(), tasks_of(rollout)
         self.value_statistics = self.value_statistics.with_units(reward[valid], task[valid], self._total)
-        discount = self.settings.gamma * ~rollout.terminated.numpy()
+        discount = self.discount * ~rollout.terminated.numpy()
         normalized = self.value_statistics.normalized_rewards(reward, discount, task)
         return dataclasses.replace(rollout, reward=to_tensor(normalized))
 

@@ -38,6 +38,12 @@ class PPO(OnPolicy[PPOSettings]):
         """The clipping range ε now, after its schedule."""
         return self.settings.clip_range * schedules.factor(self.settings.clip_schedule, self.progress)
 
+    @property
+    def discount(self) -> float:
+        """The discount factor γ now, on its way from `gamma` to `final_gamma`."""
+        first, last, done = self.settings.gamma, self.settings.final_gamma, min(1.0, self.progress)
+        return first if last is None else 1 - (1 - first) ** (1 - done) * (1 - last) ** done
+
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"clip_range": self.clip_range}
 
@@ -84,7 +90,7 @@ class PPO(OnPolicy[PPOSettings]):
 
     def gae(self, steps: returns.Transitions) -> returns.Estimate:
         """Return the generalised advantages and the value targets."""
-        return returns.gae(steps, self.settings.gamma, self.settings.gae_lambda)
+        return returns.gae(steps, self.discount, self.settings.gae_lambda)
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
         """Yield several epochs of minibatches, as in algorithm 1."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import paddle
@@ -12,6 +13,8 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.dqn import DQN
 from parl_agents.algorithms.learner import LossOutput, built_in
 from parl_agents.algorithms.off_policy import Joint
+from parl_agents.data.ring_storage import Fields
+from parl_agents.data.rollout import EXPLORED
 from parl_agents.data.transitions import TransitionBatch
 from parl_agents.models.joint import Mixer, Sum
 from parl_agents.models.outputs import check_shape
@@ -20,6 +23,14 @@ from parl_agents.settings.off_policy import QMIXSettings
 
 @built_in
 class _Member(DQN):
+    def act(self, *step: Any, greedy: bool = False, value: bool = False) -> Any:  # type: ignore[override]
+        """When it explores, also tell where the action is not the greedy one."""
+        best, state, info = super().act(*step, greedy=True)
+        if greedy:
+            return best, state, info
+        action, _, _ = super().act(*step)
+        return action, state, {EXPLORED: action != best}
+
     def check_model(self, obs: Nest, batch: int) -> None:
         check_shape("action values", self.model(obs), [batch, int(self.action_space.n)])
 
@@ -40,17 +51,30 @@ class QMIX(Joint[QMIXSettings]):
         s = self.settings
         return Mixer(space, len(self.action_space), s.mixer_size) if s.mixer == "qmix" else Sum()
 
+    def buffer_fields(self) -> Fields:
+        return {EXPLORED: ((), bool)} if self.settings.cut_returns else {}
+
     def loss(self, batch: TransitionBatch) -> LossOutput:
-        """Return the loss of equation 6, with double Q-learning."""
+        """Return the loss of equation 6."""
         with self.inference():
-            next_q = self.target(batch.next_obs)
-            picking = self.model(batch.next_obs) if self.settings.double else next_q
-            greedy = list(map(losses.greedy_value, next_q, picking, batch.next_obs["masks"]))
-            y = batch.reward.mean(1) + batch.discount * _q_tot(self.target, greedy, batch.next_obs)
+            y = batch.reward.mean(1) + batch.discount * self.next_value(batch.next_obs)
         taken = list(map(losses.action_value, self.model(batch.obs), batch.action))
         q_tot = _q_tot(self.model, taken, batch.obs)
         loss = batch.mean(losses.value_error(q_tot, y))
         return LossOutput(loss, {"vf_loss": loss, "mean_value": y}, q_tot - y)
+
+    def next_value(self, obs: Nest) -> Tensor:
+        """Return Q_tot of the greedy joint action, by the target network.
+
+        With double Q-learning, the online network picks that action, and the lower of the two networks'
+        values counts, after Fujimoto et al. (2018). Where rewards are rare, Q_tot would otherwise drift up.
+        """
+        networks = [self.target, self.model] if self.settings.double else [self.target]
+        each = [network(obs) for network in networks]
+        greedy = [list(map(losses.greedy_value, q, each[-1], obs["masks"])) for q in each]
+        return functools.reduce(
+            paddle.minimum, [_q_tot(*pair, obs) for pair in zip(networks, greedy, strict=True)]
+        )
 
     def train_step(self, batch: TransitionBatch) -> None:
         self.minimize(batch, model=self.loss)

@@ -13,7 +13,7 @@ from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import MASK, OMITTED, Fields
-from parl_agents.data.rollout import Rollout
+from parl_agents.data.rollout import EXPLORED, Rollout
 from parl_agents.envs.observations import ALL_OBSERVATIONS, STATE, Views
 from parl_agents.preprocessors import actions
 
@@ -95,6 +95,9 @@ class JointView:
         action = np.concatenate(
             [one.action.reshape(*ends.shape, -1) for one in rollouts], -1, dtype=np.float32
         )
+        extras: dict[str, Nest] = {"state": tuple(one.extras.get("state", ()) for one in rollouts)}
+        if EXPLORED in rollouts[0].extras:
+            extras[EXPLORED] = (np.stack([one.extras[EXPLORED] for one in rollouts], -1) & acted).any(-1)
         return Rollout(
             obs,
             first.all(-1),
@@ -103,7 +106,7 @@ class JointView:
             ends & ~truncated,
             truncated,
             acted.any(-1),
-            {"state": tuple(one.extras.get("state", ()) for one in rollouts)},
+            extras,
             final_obs=self._final(rollouts, truncated, is_cut[truncated]) if truncated.any() else None,
             origin=rollouts[0].origin,
         )

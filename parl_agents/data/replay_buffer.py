@@ -12,7 +12,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import NO_ROW, TRAJECTORY_FIELDS, Fields, RingStorage
-from parl_agents.data.rollout import BONUS, COST, Rollout, final_rows
+from parl_agents.data.rollout import BONUS, COST, EXPLORED, Rollout, final_rows
 from parl_agents.data.samplers import PrioritizedSampler, UniformSampler
 from parl_agents.data.transitions import NSteps, Scaler, SequenceBatch, TransitionBatch
 from parl_agents.errors import InputError
@@ -182,7 +182,8 @@ class ReplayBuffer:
     def _store(self, rollout: Rollout, steps: NewSteps) -> None:
         """Write all fields of the new steps but their observations. A subclass adds its own."""
         fields = {name: getattr(rollout, name)[steps.at] for name in ("action", "reward", "terminated")}
-        fields |= {BONUS: rollout.extras[BONUS][steps.at]} if BONUS in rollout.extras else {}
+        stored = {BONUS, EXPLORED} & rollout.extras.keys() & self.storage.arrays.keys()
+        fields |= {name: rollout.extras[name][steps.at] for name in stored}
         if COST in self.storage.arrays:  # A dataset's steps are not free: their costs are unknown.
             unknown = np.full((len(steps.row), 1), np.nan)
             fields[COST] = rollout.extras[COST][steps.at] if COST in rollout.extras else unknown

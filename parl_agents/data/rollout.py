@@ -16,6 +16,8 @@ BONUS = "bonus"
 """The extra, and the field of a replay buffer, that holds each step's exploration bonus."""
 COST = "cost"
 """The extra, and the field of a replay buffer, that holds each step's cost for each key of `cost_limits`."""
+EXPLORED = "explored"
+"""The extra, and the field of a replay buffer, that marks the steps whose action was not the greedy one."""
 _TIME_MAJOR = (
     "obs",
     "first",

@@ -10,7 +10,7 @@ import numpy as np
 from parl_agents import _nests as nests
 from parl_agents._nests import Nest
 from parl_agents.data.ring_storage import NO_ROW, RingStorage
-from parl_agents.data.rollout import BONUS, COST
+from parl_agents.data.rollout import BONUS, COST, EXPLORED
 from parl_agents.errors import InputError
 
 Scaler = Callable[[np.ndarray], np.ndarray] | None
@@ -83,6 +83,8 @@ class NSteps:
             reached = storage.get("next", rows[k - 1])
             # A time limit, or the newest step, leads to a row that has no step of its own.
             taken[k] = ~storage.get("terminated", rows[k - 1]) & (storage.get("next", reached) != NO_ROW)
+            if EXPLORED in storage.arrays:  # What follows such a step is no return of the greedy policy.
+                taken[k] &= ~storage.get(EXPLORED, reached)
             rows[k] = np.where(taken[k], reached, rows[k - 1])
         self._storage, self.rows, self.taken = storage, rows, taken
         self.reward, self.terminated = storage.get("reward", rows), storage.get("terminated", rows)

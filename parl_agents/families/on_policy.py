@@ -43,6 +43,8 @@ class OnPolicyFamily(ConstrainedFamily):
         )
         if recipe.settings_class.whole_episodes:
             adapted |= env_counts.for_whole_episodes(environment, tuned)
+        if "final_gamma" in tuned and "gamma" in (*given, *recipe.own):
+            adapted["final_gamma"] = None
         if self.learns_tasks(recipe):
             asked = {"popart": given.get("popart", bool(environment.tasks))}
             if PPOSettings.parse(asked).popart:  # It takes the place of the one scale of all rewards.

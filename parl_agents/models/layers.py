@@ -37,13 +37,22 @@ def convolution(*sizes: Any, relu: bool = True, gain: float = HIDDEN_GAIN) -> Co
 
 
 class MLP(nn.Layer):
-    """Linear layers of the given `widths`, each with the activation, and then the layer `last` without it."""
+    """Linear layers of the given `widths`, each with the activation, and then the layer `last` without it.
+
+    With `layer_norm`, each of the hidden layers is normalised before its activation.
+    """
 
     def __init__(
-        self, inputs: int, widths: Sequence[int], activation: str, last: Linear | None = None
+        self,
+        inputs: int,
+        widths: Sequence[int],
+        activation: str,
+        last: Linear | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self.layers = nn.LayerList([linear(*pair) for pair in itertools.pairwise([inputs, *widths])])
+        self.norms = nn.LayerList(map(nn.LayerNorm, widths)) if layer_norm else ()
         self.last = last
         self._activation, self._biases = getattr(F, activation), _FIRST_BIASES[activation]
         self.width = widths[-1]
@@ -68,8 +77,9 @@ class MLP(nn.Layer):
         return [network(x) for network, x in zip(networks, xs, strict=True)]
 
     def _sequential(self) -> FusedSequential:
-        hidden = [step for layer in self.layers for step in (layer, self._activation)]
-        return FusedSequential(*hidden, *([] if self.last is None else [self.last]))
+        pairs = itertools.zip_longest(self.layers, self.norms)
+        steps = [step for pair in pairs for step in (*pair, self._activation)]
+        return FusedSequential(*(step for step in (*steps, self.last) if step is not None))
 
 
 class Attention(nn.Layer):

@@ -34,6 +34,8 @@ from parl_agents.models.layers import (
 )
 from parl_agents.settings.models import ModelSettings
 
+_LONGEST_SPAN = 64
+
 
 class _Recurrent(nn.Layer):
     """Unrolls a cell. The inputs' share of the gates is computed for all steps at once."""
@@ -48,6 +50,11 @@ class _Recurrent(nn.Layer):
         self.from_hidden = self.create_parameter(
             [self.width, self.gates * self.width], default_initializer=nn.initializer.Orthogonal()
         )
+        # The second gate keeps the state. Its bias lets each unit remember for another span of steps at first
+        # (Tallec and Ollivier, 2018). With a bias of 0, a cue would fade by half with each step.
+        bias = np.zeros((self.gates, self.width), np.float32)
+        bias[1] = np.log(np.geomspace(2, _LONGEST_SPAN, self.width) - 1)
+        self.from_input.bias.set_value(bias.ravel())
 
     def initial_state(self, batch: int) -> Nest:
         """Return the state before an episode, which is all zeros."""

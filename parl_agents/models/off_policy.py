@@ -24,6 +24,7 @@ from parl_agents.settings.models import (
     ControlModelSettings,
     NetworkSettings,
     QModelSettings,
+    QNetworkSettings,
     SACModelSettings,
 )
 
@@ -43,7 +44,8 @@ class EncodedMLP(nn.Layer):
             self.head = linear(self.encoder.width, outputs, gain)
         else:
             last = linear(s.hidden_sizes[-1], outputs, gain)
-            self.head = MLP(self.encoder.width + extra, s.hidden_sizes, s.activation, last)
+            layer_norm = isinstance(s, QNetworkSettings) and s.layer_norm
+            self.head = MLP(self.encoder.width + extra, s.hidden_sizes, s.activation, last, layer_norm)
             if getattr(self.encoder, "may_be_zero", False):
                 self.head.spread_biases()
 

@@ -38,6 +38,36 @@ class Moments(NamedTuple):
         return Moments(samples, self.mean + share * shift, variance)
 
 
+class ObservationMoments(NamedTuple):
+    """`Moments`, and the mean absolute deviation from the mean, which tells how often a number is idle."""
+
+    samples: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    deviation: np.ndarray
+
+    @staticmethod
+    def empty(shape: tuple[int, ...]) -> ObservationMoments:
+        """Return the moments of no samples."""
+        return ObservationMoments(*Moments.empty(shape), np.ones(shape))
+
+    @staticmethod
+    def of(samples: np.ndarray) -> ObservationMoments:
+        """Compute the moments over the first axis."""
+        if not len(samples):
+            return ObservationMoments.empty(samples.shape[1:])
+        moments = Moments.of(samples)
+        return ObservationMoments(*moments, np.abs(samples - moments.mean).mean(0))
+
+    def merge(self, other: ObservationMoments) -> ObservationMoments:
+        """Return the moments of both sets together. The deviation has no exact rule, so it is estimated."""
+        if not other.samples:
+            return self
+        both = Moments(*self[:3]).merge(Moments(*other[:3]))
+        total = sum(one.samples * np.hypot(one.deviation, one.mean - both.mean) for one in (self, other))
+        return ObservationMoments(*both, total / both.samples)
+
+
 CLIP = 10.0
 """A standardised number is clipped to ± this, both for the model and for the statistics."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -12,12 +13,16 @@ from gymnasium.spaces import Box
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
-from parl_agents.preprocessors.moments import CLIP, Moments, winsorized
+from parl_agents.preprocessors.moments import CLIP, ObservationMoments, winsorized
 from parl_agents.settings.groups import AgentSettings
 
 FLOAT64 = "preprocessing/float64"
 """Among an agent's weights only if it has learned from a number that float32 would not resolve."""
 _FLOAT32, _FLOAT64 = np.finfo(np.float32), np.finfo(np.float64)
+_SHARE_TO_DIVIDE = 0.7
+"""With this, a rare jump is standardised to about 3. By its tiny variance, it would drown out the rest."""
+_SHARE_TO_WINSORIZE = 0.35
+"""This lets a rare jump into the statistics whole. With more, outliers would widen their own limit."""
 _FRAME_SPREADS = 4.0
 """Centred frames are divided by this many standard deviations, as what moves is rare and bright."""
 
@@ -64,7 +69,7 @@ class ObservationPreprocessor:
             ):
                 self._running.append(path)
         self.moments = {
-            path: Moments.empty(self._spaces[path].shape) for path in self._running + self._frames
+            path: ObservationMoments.empty(self._spaces[path].shape) for path in self._running + self._frames
         }
         self.set_moments({})
 
@@ -88,20 +93,22 @@ class ObservationPreprocessor:
         paths = iter(self._spaces)
         return nests.map_leaves(lambda space, part: self._convert(next(paths), space, part), self._nest, obs)
 
-    def measure(self, obs: nests.Nest, valid: np.ndarray) -> dict[str, Moments]:
+    def measure(self, obs: nests.Nest, valid: np.ndarray) -> dict[str, ObservationMoments]:
         """Return the moments of the winsorised observations [T or more, B] of the `valid` [T, B] steps."""
         parts, measured = nests.named_leaves(obs, "obs"), {}
         for path in self._running:
             samples = parts[path][: len(valid)][valid]
-            mean, spread = self.moments[path].mean, self._spread(path)
+            mean, spread = self.moments[path].mean, self._widened(path, _SHARE_TO_WINSORIZE)
             if path in self._sets:
                 mask = self._sets[path]
                 is_present = (
                     parts[mask][: len(valid)][valid] != 0 if mask else np.ones(samples.shape[:2], bool)
                 )
                 samples, mean, spread = samples[is_present], mean[0], spread[0]
-            found = Moments.of(winsorized(samples, mean if self.moments[path].samples else None, spread))
-            measured[path] = Moments(
+            found = ObservationMoments.of(
+                winsorized(samples, mean if self.moments[path].samples else None, spread)
+            )
+            measured[path] = ObservationMoments(
                 found.samples, *(np.resize(x, self._spaces[path].shape) for x in found[1:])
             )
         return measured
@@ -109,9 +116,11 @@ class ObservationPreprocessor:
     def fit_frames(self, obs: nests.Nest) -> None:
         """Take a batch of observations into the mean frame."""
         parts = nests.named_leaves(obs, "obs")
-        self.set_moments({path: self.moments[path].merge(Moments.of(parts[path])) for path in self._frames})
+        self.set_moments(
+            {path: self.moments[path].merge(ObservationMoments.of(parts[path])) for path in self._frames}
+        )
 
-    def set_moments(self, moments: Mapping[str, Moments], in_float32: bool = False) -> None:
+    def set_moments(self, moments: Mapping[str, ObservationMoments], in_float32: bool = False) -> None:
         """Take new statistics. `in_float32` leaves out the numbers whose variation float32 cannot resolve."""
         self.moments.update(moments)
         self._in_float32 = in_float32
@@ -124,23 +133,33 @@ class ObservationPreprocessor:
                 shift, scale = shift[0], scale[0]  # So they fit any number of entities.
             self.normalizers[path] = Normalizer(shift, np.float32(scale), CLIP)
         for path in self._frames:
-            samples, mean, variance = self.moments[path]
+            samples, mean, variance, _ = self.moments[path]
             # An image that never changed under random play gives no scale.
             spread = max(_FRAME_SPREADS * np.sqrt(variance.mean()), 16.0) if samples else 255
             self.normalizers[path] = Normalizer(mean.astype(np.float32), np.float32(1 / spread), None)
 
     def _standardizing(self, path: str) -> np.ndarray:
         """Return the factor that standardises each number. It is 0 for one that has not varied."""
-        spread = self._spread(path)
+        spread = self._widened(path, _SHARE_TO_DIVIDE)
         return 1 / np.where(spread > 0, spread, np.inf)
 
     def _spread(self, path: str, in_float32: bool = False) -> np.ndarray:
         """Return the standard deviation, or 0 where it is no more than rounding."""
-        samples, mean, variance = self.moments[path]
+        samples, mean, variance, _ = self.moments[path]
         is_fine = _is_wide(self._spaces[path]) and not (in_float32 or self._in_float32)
         resolution = 1e3 * _FLOAT64.eps if is_fine else _FLOAT32.eps
         spread = np.sqrt(variance) * bool(samples)
         return np.where(spread > _FLOAT32.tiny + resolution * np.abs(mean), spread, 0.0)
+
+    def _widened(self, path: str, share: float) -> np.ndarray:
+        """Return the standard deviation, or this share of the size E[d²] / E[|d|] if that is larger.
+
+        d is the deviation from the mean. The size is 1.25 standard deviations for a Gaussian. For a number
+        that is mostly idle, such as a contact force, it is half of a jump, however rare the jumps are.
+        """
+        spread = self._spread(path)
+        size = spread**2 / np.where(spread > 0, self.moments[path].deviation, 1)
+        return np.maximum(spread, share * size)
 
     def _convert(self, path: str, space: Any, part: np.ndarray) -> Any:
         if path not in self.normalizers:
@@ -161,6 +180,13 @@ class ObservationPreprocessor:
             x -= shift
         x *= scale
         return x
+
+
+def with_deviations(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Complete an agent's weights from before 0.5.0, in which no number counted as mostly idle."""
+    variances = filter(re.compile(".*preprocessing/obs.*/variance").fullmatch, weights)
+    added = {name.removesuffix("variance") + "deviation": np.sqrt(weights[name]) for name in variances}
+    return {name: np.asarray(deviation) for name, deviation in added.items()} | dict(weights)
 
 
 def _is_wide(space: Any) -> bool:

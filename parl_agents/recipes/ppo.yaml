@@ -16,19 +16,24 @@ sections:
     scale_rewards: true
   built-in-model:
     normalize_observations: true
+  # A swimmer's best gait pays only over hundreds of steps.
   continuous:
     steps: 1_000_000
-    num_envs: 32
+    gamma: 0.998
     gae_lambda: 0.97
     correlated_noise: 0.25
-  # Noise that persists tips a walker over.
+  # Noise that persists tips a walker over. With a long horizon from the start it only stands, and with a
+  # short one to the end it learns a fast gait that ends in a fall.
   many-actions:
     correlated_noise: 0.0
     learning_rate: 6.0e-4
+    num_envs: 32
     gamma: 0.99
+    final_gamma: 0.999
     gae_lambda: 0.95
   # With more inputs, the same step on each weight moves the policy further.
   high-dimensional:
+    final_gamma: null
     learning_rate: 2.0e-4
     epochs: 6
     gamma: 0.98
@@ -46,6 +51,7 @@ sections:
     epochs: 3
     learning_rate: 2.0e-3
     gamma: 0.99
+    final_gamma: null
     gae_lambda: 0.9
     entropy_coeff: 0.01
   # A rare reward comes many steps after the actions that earn it.
@@ -69,6 +75,7 @@ sections:
     minibatch_size: 400
     learning_rate: 2.0e-3
     gamma: 0.99
+    final_gamma: null
     gae_lambda: 0.95
     entropy_coeff: 0.01
     entropy_schedule: constant
@@ -99,6 +106,7 @@ sections:
     epochs: 3
     learning_rate: 5.0e-4
     gamma: 0.99
+    final_gamma: null
     entropy_coeff: 0.01
   # With a third of this entropy bonus, it can settle early on one safe routine, such as hugging a wall.
   atari:
@@ -124,12 +132,25 @@ sections:
     gamma: 0.98
     gae_lambda: 0.9
     vf_loss_coeff: 4.0
-  # A sequence is as long as a rollout, and its steps cannot be computed side by side.
+  # Gradients reach back no further than a rollout. With less entropy, it gives up an action before it has
+  # learned to remember the cue that calls for it.
   memory:
-    num_envs: 32
-    rollout_steps: 16
+    num_envs: 16
+    rollout_steps: 32
+    entropy_coeff: 0.03
+    entropy_schedule: linear
+  continuous+memory:
+    entropy_coeff: 0.005
+  tabular+memory:
+    entropy_coeff: 0.05
+  turn-based+memory:
+    entropy_coeff: 0.15
+    entropy_schedule: constant
   classic+memory:
     steps: 150_000
+    num_envs: 32
+    rollout_steps: 16
+    entropy_schedule: constant
     epochs: 8
     learning_rate: 2.0e-3
     gamma: 0.98

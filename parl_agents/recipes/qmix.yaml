@@ -4,7 +4,11 @@ settings: parl_agents.settings:QMIXSettings
 sections:
   default:
     target_update_every: 100
-    exploration_steps: 50_000
-    final_epsilon: 0.05
+    n_step: 5
+    cut_returns: true
+    exploration_steps: 200_000
+    final_epsilon: 0.1
+  built-in-model:
+    layer_norm: true
 search:
   target_update_every: [50, 100, 250]

@@ -9,7 +9,6 @@ sections:
     learning_rate_schedule: linear
   high-dimensional:
     n_step: 1
-    observation_scale: 0.3
   # With init_from a run that learned from a dataset, whose critics know little of the actions that the data lack.
   cloned:
     critic_warmup: 2_000

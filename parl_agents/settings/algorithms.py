@@ -194,6 +194,9 @@ class PPOSettings(_MinibatchSettings):
     deviation, and `batch` by that of the minibatch."""
     gae_lambda: Fraction = 0.95
     """The λ of generalised advantage estimation (GAE)."""
+    final_gamma: Fraction | None = Field(None, lt=1)
+    """If set, the discount factor moves from `gamma` to this value over the run, so that its horizon
+    1 / (1 − γ) changes by a constant factor per step. A `gamma` of your own turns the recipe's off."""
     clip_range: Positive = 0.2
     """The ε of PPO: the probability ratio is clipped to [1 − ε, 1 + ε]."""
     clip_schedule: Schedule = "constant"

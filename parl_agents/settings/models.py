@@ -147,11 +147,19 @@ class SACModelSettings(ControlModelSettings):
         return form
 
 
-class MemberModelSettings(_TwoPartSettings, _ReplayModelSettings):
+class QNetworkSettings(_ReplayModelSettings):
+    """What the models of DQN, QMIX and MADDPG have in common."""
+
+    layer_norm: bool = False
+    """Whether the MLP that gives the action values has layer normalisation, which keeps Q-learning from
+    diverging (Gallici et al., 2025)."""
+
+
+class MemberModelSettings(_TwoPartSettings, QNetworkSettings):
     """The settings of the built-in model of each policy under QMIX and MADDPG."""
 
 
-class QModelSettings(_ReplayModelSettings, _PointerSettings):
+class QModelSettings(QNetworkSettings, _PointerSettings):
     """The settings of the built-in model of DQN."""
 
     dueling: bool = False
@@ -187,7 +195,8 @@ def policy_settings(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_alike(stored: Mapping[str, Any], given: Mapping[str, Any], source: str) -> None:
     """Refuse settings under which every array of `source` would still fit, and be another policy."""
-    for key in ("activation", "distribution", "cloned_actor", "observation_scale", "frame_normalization"):
+    of_the_network = ("activation", "layer_norm", "distribution", "cloned_actor")
+    for key in (*of_the_network, "observation_scale", "frame_normalization"):
         if key in stored and given.get(key, stored[key]) not in (stored[key], str(stored[key])):
             raise InputError(
                 f"Cannot use {source}: it learned with {key}={stored[key]}, and with {key}={given[key]} the "

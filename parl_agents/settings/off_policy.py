@@ -208,6 +208,8 @@ class QMIXSettings(QLearningSettings, JointSettings):
     """How the agents' Q-values are combined: by a monotonic mixing network (`qmix`) or as a sum (`vdn`)."""
     mixer_size: Count = 32
     """Width of the mixing network. Its hypernetwork is twice as wide."""
+    cut_returns: bool = False
+    """Whether an n-step return ends before a step at which any agent explored, as in Watkins's Q(λ)."""
 
     def without_effect(self, run: RunContext) -> Ineffective:
         yield from super().without_effect(run)

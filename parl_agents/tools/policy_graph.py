@@ -78,7 +78,7 @@ class PolicyGraph(nn.Layer):
             moments = self._agent.preprocessing.observations.moments.get(path)
             samples = np.array([part.sample() for _ in range(batch)])
             if moments and dtype == np.float32:  # Of the size that training saw, which bounds may not tell.
-                mean, variance = (np.resize(one, part.shape) for one in moments[1:])
+                mean, variance = (np.resize(one, part.shape) for one in (moments.mean, moments.variance))
                 samples = mean + np.sqrt(variance) * np.random.default_rng(0).normal(size=samples.shape)
             inputs[self._names[path]] = samples.astype(dtype)
         if self._takes_mask:

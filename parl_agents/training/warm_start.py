@@ -22,7 +22,7 @@ from parl_agents.config.recipes import Recipe
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.families import cloned
-from parl_agents.preprocessors.observations import FLOAT64
+from parl_agents.preprocessors.observations import FLOAT64, with_deviations
 from parl_agents.preprocessors.rewards import RETURN, REWARD
 from parl_agents.settings.groups import AgentSettings
 from parl_agents.settings.models import OF_THE_FRAMES, SETTINGS, check_alike, policy_settings
@@ -73,7 +73,7 @@ class WarmStart:
         After learning from a dataset, the recipe's section `cloned` comes on top, if the recipe applies.
         """
         stored, is_whole = self._stored_settings()
-        kind = None if has_own_model or "hidden_sizes" not in stored else recipe.model_settings
+        kind = None if has_own_model or (is_whole and "hidden_sizes" not in stored) else recipe.model_settings
         defaults = (kind().model_dump() if kind else {}) | AgentSettings.parse({}).model_dump()
         found = policy_settings(defaults) if is_whole else {}
         found |= {key: one for key, one in policy_settings(stored).items() if key in defaults}
@@ -114,6 +114,7 @@ class WarmStart:
         is_frame = [bool(spaces.image_shape(Box(0, 1, one.shape))) for one in means]
         scales = [float(one) for name, one in weights.items() if "preprocessing/observation_scale=" in name]
         shown = {"normalize_observations": not all(is_frame), "observation_scale": next(iter(scales), 1.0)}
+        shown["layer_norm"] = any(".norms." in name for name in weights)
         return shown | ({"frame_normalization": "mean"} if any(is_frame) else {}), False
 
 
@@ -121,10 +122,10 @@ def merged(new: _Weights, given: _Weights, source: Path) -> _Weights:
     """Return `new`, with each array of `given` that has the same name and shape. The log lists the rest."""
     given = {
         name: _for_entities(one, new[name]) if _is_normalizer(name) and name in new else one
-        for name, one in given.items()
+        for name, one in with_deviations(given).items()
     }
     misfits = [name for name in new if name in given and given[name].shape != new[name].shape]
-    # A normaliser's count, mean and variance are of use only together.
+    # A normaliser's statistics are of use only together.
     spoilt = tuple(name.rpartition("/")[0] + "/" for name in misfits if _is_normalizer(name))
     taken = [name for name in new if name in given and name not in misfits and not name.startswith(spoilt)]
     taken += [name for name in given if name.endswith(FLOAT64)]

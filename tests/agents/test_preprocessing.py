@@ -13,7 +13,7 @@ from parl_agents.agents.preprocessing import Preprocessing
 from parl_agents.algorithms import A2C
 from parl_agents.data.rollout import Rollout
 from parl_agents.models import DefaultModel
-from parl_agents.preprocessors.moments import Moments
+from parl_agents.preprocessors.moments import Moments, ObservationMoments
 from parl_agents.settings.groups import AgentSettings
 
 SMALL = {"num_envs": 4, "rollout_steps": 16, "hidden_sizes": [16], "minibatch_size": 32, "compile": False}
@@ -54,7 +54,7 @@ def test_observations_get_the_standard_deviation_that_is_asked_for():
     settings = AgentSettings(normalize_observations=True, observation_scale=0.3)
     preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
     obs = np.random.randn(100, 2) * [1, 50] + 7
-    preprocessing.absorb({"obs": Moments.of(obs)})
+    preprocessing.absorb({"obs": ObservationMoments.of(obs)})
     np.testing.assert_allclose(
         preprocessing.observations(obs), 0.3 * (obs - obs.mean(0)) / obs.std(0), atol=1e-5
     )
@@ -73,7 +73,7 @@ def test_weights_that_were_learned_with_another_scale_are_refused(train, old, ne
 def test_a_failed_update_leaves_the_statistics():
     settings = AgentSettings(normalize_observations=True, scale_rewards=True)
     preprocessing = Preprocessing(Cue.observation_space, settings, 0.99, ())
-    measured = {"obs": Moments.of(np.random.randn(8, 2)), "return": Moments.of(np.ones(8))}
+    measured = {"obs": ObservationMoments.of(np.random.randn(8, 2)), "return": Moments.of(np.ones(8))}
     with pytest.raises(KeyError), preprocessing.absorbing([measured]):
         assert preprocessing.rewards.moments.samples == 8
         raise KeyError

@@ -207,6 +207,16 @@ def test_ppo_over_two_epochs(compile, value_clip, recompute):
     assert case.metrics["kl"] == pytest.approx((0 + kl) / 2, abs=1e-6)
 
 
+@pytest.mark.parametrize(("progress", "horizon"), [(0, 2), (0.5, 20), (1, 200), (1.1, 200)])
+def test_ppos_horizon_grows_by_a_constant_factor(compile, progress, horizon):
+    case = OnPolicyCase(PPO, compile=compile, epochs=1, gae_lambda=0.8, gamma=0.5, final_gamma=0.995)
+    case.agent.alg.set_progress(progress)
+    gamma = 1 - 1 / horizon
+    advantages = case.summed(case.r.reward + gamma * case.next_v - case.v, gamma * 0.8)
+    case.update()
+    assert case.metrics["vf_loss"] == pytest.approx(case.mean(advantages**2) / 2, rel=1e-4)
+
+
 class Control(pa.Model):
     def __init__(self, stochastic):
         super().__init__()

@@ -71,7 +71,7 @@ class Crowd(Shifts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fixed", "size"), [({}, 5537), ({"agent_0": "inactive"}, 10_519)])
+@pytest.mark.parametrize(("fixed", "size"), [({}, 5538), ({"agent_0": "inactive"}, 10_520)])
 def test_a_row_grows_with_the_agents_and_the_memory_check_knows_it(train, monkeypatch, fixed, size):
     settings = SMALL | RAW | {"steps": 2, "rollout_steps": 1, "fixed_agents": fixed}
     agent = train("qmix", Crowd, **settings).agent
@@ -108,6 +108,15 @@ def test_the_losses_are_those_of_the_papers(train):
     taken = np.take_along_axis(np.stack(model(batch.obs), 1), np.stack(batch.action, 1)[..., None], 2)[..., 0]
     q = model.central(to_tensor(taken) * now["present"], now).numpy()
     assert agent.learner.loss(batch).loss.item() == pytest.approx(np.mean((q - y) ** 2) / 2, rel=1e-3)
+
+    agent = train("qmix", Shifts, steps=160, updates_per_step=0.1, **SMALL | RAW).agent
+    batch, model, target = drawn(agent).map(to_tensor), agent.learner.model, agent.learner.target
+    later, picked = batch.next_obs["central"], np.stack(model(batch.next_obs), 1).argmax(2)[..., None]
+    both = []
+    for network in (model, target):
+        values = np.take_along_axis(np.stack(network(batch.next_obs), 1), picked, 2)[..., 0]
+        both.append(network.central(to_tensor(values) * later["present"], later).numpy())
+    np.testing.assert_allclose(agent.learner.next_value(batch.next_obs), np.minimum(*both), atol=1e-5)
 
     class Steered(Shifts):
         def action_space(self, agent):
@@ -170,6 +179,28 @@ def test_only_a_mixing_network_solves_the_two_step_game(train, mixer, expected):
     }
     run = train("qmix", TwoStep, mixer=mixer, steps=1600, **SMALL | settings | {"minibatch_size": 64})
     assert pa.evaluate(run.dir, 1).mean_return == expected
+
+
+@pytest.mark.parametrize("memory", [{}, {"memory": "gru", "sequence_length": 2, "burn_in": 0}])
+@pytest.mark.parametrize("cut", [True, False])
+def test_a_return_is_cut_before_the_step_at_which_an_agent_explored(train, cut, memory):
+    settings = SMALL | RAW | {"n_step": 2, "minibatch_size": 400, "cut_returns": cut, "compile": False}
+    agent = train("qmix", TwoStep, steps=96, **settings | memory).agent  # It has yet to learn.
+    storage = agent.buffer.storage
+    rows, batch = agent.buffer.sample()
+    is_first = ~storage.get("terminated", rows)
+    discount = getattr(batch, "transitions", batch).discount[is_first]
+    if not cut:
+        assert not discount.any()
+        return
+    second = storage.get("next", rows[is_first])
+    explored = storage.get("explored", second)
+    assert 0.5 < explored.mean() < 0.95
+    np.testing.assert_array_equal(discount, 0.5 * explored)
+    if not memory:
+        obs = nests.map_leaves(to_tensor, agent._inputs(storage.observations(second)))
+        greedy = np.stack(agent.learner.model(obs), 1)[..., :2].argmax(2)
+        np.testing.assert_array_equal(explored, (storage.get("action", second) != greedy).any(1))
 
 
 class Relay(ParallelEnv):

@@ -95,6 +95,15 @@ def test_a_replay_finds_what_acting_found_across_both_kinds_of_end(settings):
             np.testing.assert_allclose(v_t[rollout.truncated], final, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_new_recurrent_layer_still_tells_two_cues_apart_after_twenty_blank_steps(kind):
+    layer, x = MEMORIES[kind](8, ModelSettings()), np.zeros((21, 2, 8), np.float32)
+    x[0] = np.eye(2, 8)
+    found = layer(paddle.to_tensor(x), paddle.zeros([21, 2], "bool"), layer.initial_state(2))[0].numpy()
+    gap = np.linalg.norm(found[:, 0] - found[:, 1], axis=1)
+    assert gap[20] > 0.05 * gap[0]
+
+
 @pytest.mark.parametrize(("kind", "cell"), [("lstm", nn.LSTMCell), ("gru", nn.GRUCell)])
 def test_the_recurrent_layers_are_paddles(kind, cell):
     ours, theirs = MEMORIES[kind](3, ModelSettings(memory_size=4)), cell(3, 4)

@@ -59,8 +59,34 @@ def test_a_rare_flag_stays_visible_and_a_new_scale_is_followed():
     samples[3000::2500, 0] = 1
     samples[:, 1] = np.random.randn(20_000) * np.where(np.arange(20_000) < 4000, 1, 1000)
     observations = normalizer(samples.reshape(-1, 500, 2)).observations
-    assert observations(np.array([[1.0, 0.0]]))[0, 0] == 10
+    assert observations(np.array([[1.0, 0.0]]))[0, 0] > 2
     assert observations(samples[4000:])[:, 1].std() == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("share", [0.002, 0.02, 0.1, 0.9, 0.998])
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1e-3, 5)])
+def test_a_mostly_idle_number_jumps_by_about_three_however_rarely(share, unit, shift):
+    random = np.random.default_rng(0)
+    samples = shift + unit * np.stack([random.random(40_000) < share, random.normal(size=40_000)], 1)
+    found = normalizer(samples.reshape(-1, 1000, 2)).observations(samples)
+    assert 2.5 < np.ptp(found[:, 0]) < 4
+    assert found[:, 1].std() == pytest.approx(1, abs=0.01)
+
+
+def test_an_error_code_in_one_reading_of_two_hundred_leaves_the_others_visible():
+    clean = np.random.default_rng(0).normal(size=(400_000, 2))
+    spoilt = clean.copy()
+    spoilt[100::200] = -9999
+    assert (normalizer(spoilt.reshape(-1, 1000, 2)).observations(clean).std(0) > 0.5).all()
+
+
+def test_weights_without_deviations_divide_an_idle_number_by_its_standard_deviation():
+    samples = 50.0 * (np.random.default_rng(0).random((1000, 2)) < 0.02)
+    weights, copy = normalizer([samples]).get_weights(), normalizer([])
+    del weights["preprocessing/obs/deviation"]
+    copy.check(weights)
+    copy.set_weights(weights)
+    np.testing.assert_allclose(copy.observations(samples).std(0), 1, rtol=1e-5)
 
 
 def test_a_timestamp_keeps_its_digits_and_weights_that_ignored_it_still_do():

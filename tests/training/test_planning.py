@@ -65,3 +65,16 @@ def test_a_whole_config_repeats_its_run(algorithm):
     config, environment = plan(algorithm, "Pendulum-v1", None, flat)
     check_effects(config, environment, flat)
     assert config.flat() == flat
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, 0.999),
+        ({"gamma": 0.9}, None),
+        ({"gamma": 0.9, "final_gamma": 0.95}, 0.95),
+        ({"preset": "cleanrl"}, None),
+    ],
+)
+def test_the_recipes_rising_gamma_gives_way_to_the_users_own(given, expected):
+    assert plan("ppo", "Hopper-v5", None, given)[0].learner.final_gamma == expected
