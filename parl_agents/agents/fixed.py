@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -20,7 +20,7 @@ from parl_agents.data.rollout import ActionOutput, PolicyInput
 from parl_agents.envs import observations
 from parl_agents.errors import InputError
 from parl_agents.models.heads import PolicyHead
-from parl_agents.preprocessors import actions
+from parl_agents.preprocessors import actions, sets
 from parl_agents.settings.models import ModelSettings
 
 
@@ -85,6 +85,20 @@ class Random(Fixed):
             self._action_space.seed(seed := np.random.randint(2**31))
             generator = np.random.default_rng([seed, 1])
         return actions.at_random(self._action_space, mask, generator), ()
+
+
+def as_entity_mask(observation_space: Any, action_space: Any, pointer: str) -> Callable[[Nest], Nest]:
+    """Return a function that reduces observations to an action mask which also forbids absent entities."""
+    masks = sets.find_sets(observation_space)
+    entities = sets.EntitySets(observation_space, action_space, masks, sets.pointed_set(masks, pointer))
+    if not isinstance(action_space, Discrete) or entities.other_actions < 0:
+        raise InputError(
+            f"pointer={pointer} needs a Discrete action with a value for each entity, not {action_space}. "
+            "Leave it out."
+        )
+    return lambda obs: {
+        spaces.MASK_KEY: entities.among_present(obs, actions.allowed(action_space, obs, None))
+    }
 
 
 class Scripted(Fixed):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -151,7 +152,11 @@ class AgentFactory:
             return fixed.Frozen(views.own, policy, earlier.config.environment.central_critic)
         if not policy_mapping.is_script(role):
             kind = fixed.Random if role == policy_mapping.RANDOM else fixed.Inactive
-            return kind(self.action_space[agent], views.own)
+            seen, acted = self.observation_space[agent], self.action_space[agent]
+            if pointer := getattr(self.config.network, "pointer", None):
+                with contextlib.suppress(InputError):  # It need not have the learners' set of entities.
+                    return kind(acted, fixed.as_entity_mask(seen, acted, pointer))
+            return kind(acted, views.own)
         is_given = agent in map(str, self.scripts or ())
         script = _Script(agent, role, self.scripts, Trust() if is_given else self.config.trust)
         return fixed.Scripted(self.action_space[agent], views.own, script)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box, MultiBinary
 
 from parl_agents import _nests as nests
 from parl_agents import _spaces as spaces
@@ -26,7 +26,6 @@ from parl_agents.envs import costs
 from parl_agents.envs.environment import Environment, Stream, env_seeds
 from parl_agents.envs.vector import SOLO, SUCCESS, EnvStep, Observed
 from parl_agents.errors import InputError, TrainingError
-from parl_agents.preprocessors import actions, sets
 
 if TYPE_CHECKING:
     from parl_agents.agents.base import LearningAgent
@@ -117,7 +116,7 @@ class StandIn:
 
         With `pointer`, the action picks an entity of that set, and absent entities are never drawn.
         """
-        from parl_agents.agents.fixed import Random  # It loads Paddle.
+        from parl_agents.agents.fixed import Random, as_entity_mask  # It loads Paddle.
 
         seeds = itertools.count(seed, 1 << 64)  # One for each agent.
 
@@ -125,7 +124,7 @@ class StandIn:
             own_seed, observed = next(seeds), environment.observation_space
             (own := copy.deepcopy(space)).seed(own_seed)
             observed = observed[name] if environment.agents else observed
-            return Random(own, _as_entity_mask(observed, space, pointer) if pointer else _itself, own_seed)
+            return Random(own, as_entity_mask(observed, space, pointer) if pointer else _itself, own_seed)
 
         return StandIn(environment, make)
 
@@ -145,20 +144,6 @@ class StandIn:
 
 def _itself(obs: Nest) -> Nest:
     return obs
-
-
-def _as_entity_mask(observation_space: Any, action_space: Any, pointer: str) -> Callable[[Nest], Nest]:
-    """Return a function that reduces observations to an action mask which also forbids absent entities."""
-    masks = sets.find_sets(observation_space)
-    entities = sets.EntitySets(observation_space, action_space, masks, sets.pointed_set(masks, pointer))
-    if not isinstance(action_space, Discrete) or entities.other_actions < 0:
-        raise InputError(
-            f"pointer={pointer} needs a Discrete action with a value for each entity, not {action_space}. "
-            "Leave it out."
-        )
-    return lambda obs: {
-        spaces.MASK_KEY: entities.among_present(obs, actions.allowed(action_space, obs, None))
-    }
 
 
 @dataclass(frozen=True)

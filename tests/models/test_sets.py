@@ -10,11 +10,15 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from pettingzoo import ParallelEnv
 
 import parl_agents as pa
+from parl_agents import _spaces as spaces
 from parl_agents.agents import PolicyAgent, ReplayAgent
 from parl_agents.algorithms import DQN, PPO
+from parl_agents.data.rollout import PolicyInput
 from parl_agents.errors import InputError
 from parl_agents.models import DefaultModel, QModel
 from parl_agents.tools.export import export
+from parl_agents.training.build import AgentFactory
+from parl_agents.training.planning import plan
 
 POINTER = {"encoder": "attention", "pointer": "jobs", "hidden_sizes": [16, 16]}
 SHORT = {
@@ -172,6 +176,20 @@ class Crew(ParallelEnv):
 def test_each_agent_of_a_team_points_into_its_own_set(tmp_path):
     run = pa.train("ppo", Crew, out=tmp_path, **POINTER, **SHORT)
     assert len(pa.evaluate(run, 5, env_kwargs={"slots": 7}).returns) == 5
+
+
+@pytest.mark.parametrize("role", ["random", "inactive"])
+@pytest.mark.parametrize("central_critic", [False, True])
+def test_a_fixed_teammate_picks_only_entities_that_are_present(role, central_critic):
+    settings = POINTER | {"fixed_agents": {"b": role}, "central_critic": central_critic}
+    config, environment = plan("ppo", Crew, None, settings)
+    factory = AgentFactory(config, None, environment.observation_space, environment.action_space)
+    obs = spaces.blank(environment.observation_space["b"], 50)
+    own = obs["own"] if central_critic else obs
+    own["jobs_mask"][:, [1, 3]] = own["action_mask"][:] = obs["action_mask"][:] = 1
+    given = PolicyInput(obs, np.ones(50, bool), (), None)
+    picked = set(factory.fixed("b", role).act(given, greedy=True).action.tolist())
+    assert picked == ({2, 4, 5} if role == "random" else {2})  # Actions count from 1, and the last one waits.
 
 
 def test_misfits_are_refused(tmp_path):
