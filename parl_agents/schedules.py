@@ -41,6 +41,12 @@ def factor(schedule: Schedule, progress: float) -> float:
     return float(value)
 
 
+def discount(first: float, last: float, progress: float) -> float:
+    """Return γ on its way from `first` to `last`, on which the horizon 1 / (1 − γ) changes geometrically."""
+    done = min(1.0, progress)
+    return 1 - (1 - first) ** (1 - done) * (1 - last) ** done
+
+
 def function_of(what: str, given: str | Callable[..., Any]) -> Callable[..., Any]:
     """Return the function that a setting is, or names as `module:name`. Errors call the setting `what`."""
     if given == NOT_IMPORTABLE:

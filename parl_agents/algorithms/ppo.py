@@ -41,8 +41,8 @@ class PPO(OnPolicy[PPOSettings]):
     @property
     def discount(self) -> float:
         """The discount factor γ now, on its way from `gamma` to `final_gamma`."""
-        first, last, done = self.settings.gamma, self.settings.final_gamma, min(1.0, self.progress)
-        return first if last is None else 1 - (1 - first) ** (1 - done) * (1 - last) ** done
+        s = self.settings
+        return s.gamma if s.final_gamma is None else schedules.discount(s.gamma, s.final_gamma, self.progress)
 
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"clip_range": self.clip_range}

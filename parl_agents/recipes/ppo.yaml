@@ -137,12 +137,10 @@ sections:
   memory:
     num_envs: 16
     rollout_steps: 32
-    entropy_coeff: 0.03
+    entropy_coeff: 0.05
     entropy_schedule: linear
   continuous+memory:
-    entropy_coeff: 0.005
-  tabular+memory:
-    entropy_coeff: 0.05
+    entropy_coeff: 0.0
   turn-based+memory:
     entropy_coeff: 0.15
     entropy_schedule: constant

@@ -4,6 +4,7 @@ settings: parl_agents.settings:QMIXSettings
 sections:
   default:
     target_update_every: 100
+    gamma: 0.95
     n_step: 5
     cut_returns: true
     exploration_steps: 200_000

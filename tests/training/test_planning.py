@@ -71,6 +71,9 @@ def test_a_whole_config_repeats_its_run(algorithm):
     ("given", "expected"),
     [
         ({}, 0.999),
+        ({"steps": "500k"}, 0.9968),
+        ({"steps": "5M"}, 0.999),
+        ({"cost_limits": {"x_velocity": 9}}, None),
         ({"gamma": 0.9}, None),
         ({"gamma": 0.9, "final_gamma": 0.95}, 0.95),
         ({"preset": "cleanrl"}, None),
