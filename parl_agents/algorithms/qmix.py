@@ -23,7 +23,7 @@ from parl_agents.settings.off_policy import QMIXSettings
 
 @built_in
 class _Member(DQN):
-    def act(self, *step: Any, greedy: bool = False, value: bool = False) -> Any:  # type: ignore[override]
+    def act(self, *step: Any, greedy: bool = False, value: bool = False) -> Any:
         """When it explores, also tell where the action is not the greedy one."""
         best, state, info = super().act(*step, greedy=True)
         if greedy:

@@ -53,7 +53,7 @@ class Cue(gymnasium.Env):
 @pytest.mark.parametrize(
     ("algorithm", "memory", "steps"),
     [
-        *(("ppo", kind, 1280) for kind in (*KINDS, "none")),
+        *(("ppo", kind, 2048) for kind in (*KINDS, "none")),
         ("a2c", "lstm", 5120),
         ("impala", "gru", 3200),
         ("a3c", "transformer", 3200),

@@ -246,7 +246,7 @@ def test_a_file_of_an_earlier_release_keeps_its_scale_of_a_number_that_hardly_va
     run = train("a2c", "Pendulum-v1", steps=1, num_envs=2, rollout_steps=4)
     old, variance = run.agent.get_weights(), np.array([1.0, 1e-12, 4.0])
     old |= {"preprocessing/obs/mean": np.zeros(3), "preprocessing/obs/variance": variance}
-    del old["preprocessing/reward/largest"]
+    del old["preprocessing/reward/largest"], old["preprocessing/obs/deviation"]
     paddle.save(old, path := str(tmp_path / "old"))
     obs, both = np.float32([[1, 1e-6, 1]]), (run.agent.observation_space, run.agent.action_space)
 
