@@ -56,7 +56,7 @@ class PPO(algorithms.PPO):
     compilable = True
 
     def gae(self, steps):
-        return returns.gae(steps, self.discount, self.settings.gae_lambda)
+        return returns.gae(steps, self.current_gamma, self.settings.gae_lambda)
 
     def loss(self, batch):
         """`old` is the policy before this update. Its importance weights are 1 unless the actors lag."""

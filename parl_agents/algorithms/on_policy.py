@@ -174,7 +174,7 @@ class OnPolicy(PolicyLearner[_Settings]):
         return self.settings.entropy_coeff * schedules.factor(self.settings.entropy_schedule, self.progress)
 
     @property
-    def discount(self) -> float:
+    def current_gamma(self) -> float:
         """The discount factor γ now."""
         return self.settings.gamma
 
@@ -357,7 +357,7 @@ class OnPolicy(PolicyLearner[_Settings]):
             return rollout
         reward, valid, task = rollout.reward.numpy(), rollout.valid.numpy(), tasks_of(rollout)
         self.value_statistics = self.value_statistics.with_units(reward[valid], task[valid], self._total)
-        discount = self.discount * ~rollout.terminated.numpy()
+        discount = self.current_gamma * ~rollout.terminated.numpy()
         normalized = self.value_statistics.normalized_rewards(reward, discount, task)
         return dataclasses.replace(rollout, reward=to_tensor(normalized))
 

@@ -39,7 +39,7 @@ class PPO(OnPolicy[PPOSettings]):
         return self.settings.clip_range * schedules.factor(self.settings.clip_schedule, self.progress)
 
     @property
-    def discount(self) -> float:
+    def current_gamma(self) -> float:
         """The discount factor γ now, on its way from `gamma` to `final_gamma`."""
         s = self.settings
         return s.gamma if s.final_gamma is None else schedules.discount(s.gamma, s.final_gamma, self.progress)
@@ -90,7 +90,7 @@ class PPO(OnPolicy[PPOSettings]):
 
     def gae(self, steps: returns.Transitions) -> returns.Estimate:
         """Return the generalised advantages and the value targets."""
-        return returns.gae(steps, self.discount, self.settings.gae_lambda)
+        return returns.gae(steps, self.current_gamma, self.settings.gae_lambda)
 
     def batches(self, rollout: Rollout | Batch) -> Iterator[Batch]:
         """Yield several epochs of minibatches, as in algorithm 1."""
