@@ -20,7 +20,7 @@ FLOAT64 = "preprocessing/float64"
 """Among an agent's weights only if it has learned from a number that float32 would not resolve."""
 _FLOAT32, _FLOAT64 = np.finfo(np.float32), np.finfo(np.float64)
 _SHARE_TO_DIVIDE = 0.7
-"""With this, a rare jump is standardised to about 3. By its tiny variance, it would drown out the rest."""
+"""This share scales a rare jump to about 3. Divided by its tiny spread, it would drown out other inputs."""
 _SHARE_TO_WINSORIZE = 0.35
 """This lets a rare jump into the statistics whole. With more, outliers would widen their own limit."""
 _FRAME_SPREADS = 4.0

@@ -132,8 +132,8 @@ sections:
     gamma: 0.98
     gae_lambda: 0.9
     vf_loss_coeff: 4.0
-  # Gradients reach back no further than a rollout. With less entropy, it gives up an action before it has
-  # learned to remember the cue that calls for it.
+  # A sequence is one rollout: gradients reach back no further, and its steps cannot be computed side by side.
+  # With less entropy, the policy gives up an action before it has learned to remember the cue for it.
   memory:
     num_envs: 16
     rollout_steps: 32

@@ -196,7 +196,7 @@ class PPOSettings(_MinibatchSettings):
     """The λ of generalised advantage estimation (GAE)."""
     final_gamma: Fraction | None = Field(None, lt=1)
     """If set, the discount factor moves from `gamma` to this value over the run, so that its horizon
-    1 / (1 − γ) changes by a constant factor per step. A `gamma` of your own turns the recipe's off."""
+    1 / (1 − γ) changes by a constant factor per step. If you set `gamma` alone, γ stays constant."""
     clip_range: Positive = 0.2
     """The ε of PPO: the probability ratio is clipped to [1 − ε, 1 + ε]."""
     clip_schedule: Schedule = "constant"

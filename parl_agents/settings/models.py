@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from parl_agents import _spaces as spaces
 from parl_agents.errors import InputError
 from parl_agents.settings.base import Count, Ineffective, Integer, NonNegative, Number, RunContext, Settings
 from parl_agents.settings.groups import AgentSettings
@@ -151,8 +152,17 @@ class QNetworkSettings(_ReplayModelSettings):
     """What the models of DQN, QMIX and MADDPG have in common."""
 
     layer_norm: bool = False
-    """Whether the MLP that gives the action values has layer normalisation, which keeps Q-learning from
-    diverging (Gallici et al., 2025)."""
+    """Whether the MLP that gives the action values has layer normalisation, which helps to keep Q-learning
+    from diverging (Gallici et al., 2025)."""
+
+    def without_effect(self, run: RunContext) -> Ineffective:
+        yield from super().without_effect(run)
+        is_convolved = spaces.is_grid if self.encoder == "grid" else spaces.image_shape
+        has_only_images = self.encoder != "mlp" and all(map(is_convolved, run.observations))
+        if has_only_images and self.memory == "none":
+            yield "layer_norm", "on images and grids, whose encoder is followed by no MLP"
+        if run.settings.get("pointer"):
+            yield "layer_norm", "with a pointer"
 
 
 class MemberModelSettings(_TwoPartSettings, QNetworkSettings):

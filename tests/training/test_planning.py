@@ -81,3 +81,10 @@ def test_a_whole_config_repeats_its_run(algorithm):
 )
 def test_the_recipes_rising_gamma_gives_way_to_the_users_own(given, expected):
     assert plan("ppo", "Hopper-v5", None, given)[0].learner.final_gamma == expected
+
+
+def test_layer_norm_is_refused_where_no_mlp_follows_the_encoder():
+    given = {"layer_norm": True, "buffer_size": 10_000}
+    check_effects(*plan("dqn", "CartPole-v1", None, given), given)
+    with pytest.raises(pa.InputError, match="layer_norm has no effect"):
+        check_effects(*plan("dqn", "ALE/Pong-v5", None, given), given)
