@@ -18,6 +18,7 @@ from paddle import Tensor, nn
 
 from parl_agents import _nests as nests
 from parl_agents.backend import modes
+from parl_agents.backend.soap import Eigenbases
 from parl_agents.backend.tensors import Parameter, number, split, to_tensor
 from parl_agents.errors import InputError, TrainingError
 
@@ -52,7 +53,7 @@ class Rule(NamedTuple):
     """Says how one parameter moves."""
 
     kind: str | Callable[..., Any]
-    """This is `adam`, `adamw`, the name of a form of RMSProp, or a factory of a Paddle optimiser."""
+    """This is `adam`, `adamw`, `soap`, the name of a form of RMSProp, or a factory of a Paddle optimiser."""
     epsilon: float = 1e-8
     weight_decay: float | None = None
     factor: float = 1.0
@@ -90,8 +91,9 @@ class Optimizer:
             age = float(np.sum(state.get(name, {}).get("beta1_pow_acc", _BETAS[0]), dtype=np.float32))
             return rules[name], is_flat and (parameters[name].optimize_attr["learning_rate"], age)
 
+        usual = _Flat if is_flat else _Stock
         self._runs = [
-            (_Flat if is_flat else _Stock)({name: parameters[name] for name in names}, rule, state)
+            (_Soap if rule.kind == "soap" else usual)({name: parameters[name] for name in names}, rule, state)
             for (rule, _), names in itertools.groupby(parameters, step_key)
         ]
         self._sizes = [sum(run.sizes) for run in self._runs]
@@ -127,7 +129,19 @@ class Optimizer:
         return [tensor for run in self._runs for tensor in run.accumulators()]
 
 
-class _Stock:
+class _ByParameter:
+    """The base of the steppers that keep the accumulators of each parameter apart."""
+
+    _state: dict[str, dict[str, Tensor]]
+
+    def get_state(self) -> State:
+        return {name: {kind: one.numpy() for kind, one in own.items()} for name, own in self._state.items()}
+
+    def accumulators(self) -> list[Tensor]:
+        return [tensor for own in self._state.values() for tensor in own.values()]
+
+
+class _Stock(_ByParameter):
     """Steps parameters of one rule with Paddle's own optimiser."""
 
     def __init__(self, parameters: Mapping[str, Tensor], rule: Rule, state: State) -> None:
@@ -152,12 +166,6 @@ class _Stock:
     def step(self, gradient: Tensor, learning_rate: float) -> None:
         self._optimizer.set_lr(learning_rate * self._factor)
         _stock_step(self._optimizer, list(self._parameters.values()), gradient)
-
-    def get_state(self) -> State:
-        return {name: {kind: one.numpy() for kind, one in own.items()} for name, own in self._state.items()}
-
-    def accumulators(self) -> list[Tensor]:
-        return [tensor for own in self._state.values() for tensor in own.values()]
 
 
 def _stock(rule: Rule, parameters: list[Tensor]) -> Any:
@@ -243,6 +251,38 @@ class _Flat:
         return [*self._moments.values(), *self._powers.values()]
 
 
+class _Soap(_ByParameter):
+    """Steps each parameter by Adam in its `Eigenbases`. Weight decay is decoupled, as in AdamW."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], rule: Rule, state: State) -> None:
+        self._parameters, self._rule = parameters, rule
+        self.sizes = [math.prod(one.shape) for one in parameters.values()]
+        self._bases = {name: Eigenbases(one.shape, state.get(name, {})) for name, one in parameters.items()}
+        self._state = {}
+        for name, bases in self._bases.items():
+            new = np.zeros(bases.shape), np.zeros(bases.shape), [_BETAS[0]], [_BETAS[1]]
+            stored = map(state.get(name, {}).get, _ADAM_STATE, new)
+            adam = {
+                kind: paddle.to_tensor(one, "float32") for kind, one in zip(_ADAM_STATE, stored, strict=True)
+            }
+            self._state[name] = adam | bases.tensors()
+
+    @paddle.no_grad()
+    def step(self, gradient: Tensor, learning_rate: float) -> None:
+        parts = split(gradient, self.sizes, 0)
+        for (name, parameter), part in zip(self._parameters.items(), parts, strict=True):
+            bases, adam = self._bases[name], [self._state[name][kind] for kind in _ADAM_STATE]
+            rate = learning_rate * self._rule.factor * parameter.optimize_attr["learning_rate"]
+            matrix, move = part.reshape(bases.shape), paddle.zeros(bases.shape)
+            if parameter.regularizer is not None:
+                matrix = matrix + parameter.regularizer(parameter, part, _block()).reshape(bases.shape)
+            bases.follow(matrix, *adam[:2])
+            _adam_step(move, bases.rotated(matrix), paddle.full([1], rate), adam, _BETAS, self._rule.epsilon)
+            if self._rule.weight_decay:
+                parameter.scale_(1 - rate * self._rule.weight_decay)
+            parameter.add_(bases.rotated(move, back=True).reshape(parameter.shape))
+
+
 class AdoptedOptimizer:
     """Steps an existing Paddle optimiser on a flat gradient. The state stays in that optimiser.
 
@@ -314,7 +354,12 @@ def _stock_step(optimizer: Any, parameters: Sequence[Tensor], gradient: Tensor) 
 
 def _create_accumulators(optimizer: Any, parameters: list[Tensor]) -> None:
     """Create now the state that Paddle would create at the first step."""
-    optimizer._create_accumulators(paddle.base.framework.default_main_program().global_block(), parameters)
+    optimizer._create_accumulators(_block(), parameters)
+
+
+def _block() -> Any:
+    """Return the block of a static graph that some of Paddle's calls ask for, even in eager mode."""
+    return paddle.base.framework.default_main_program().global_block()
 
 
 def ids_of_parameters(values: Iterable[Any]) -> set[int]:

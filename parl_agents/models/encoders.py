@@ -146,6 +146,11 @@ def small(shape: Shape) -> ConvEncoder:
     return ConvEncoder(shape, [(16, 4, 2), (32, 4, 2)], 256, layer_norm=True)
 
 
+def compact(shape: Shape) -> ConvEncoder:
+    """Make `small` with a third convolution, which leaves less than half the weights on 42x42 frames."""
+    return ConvEncoder(shape, [(16, 4, 2), (32, 4, 2), (64, 3, 2)], 256, layer_norm=True)
+
+
 def a3c(shape: Shape) -> ConvEncoder:
     """Make the network of Mnih et al. (2016), which PPO's paper uses too. It suits 84x84 frames."""
     return ConvEncoder(shape, [(16, 8, 4), (32, 4, 2)], 256)
@@ -194,6 +199,7 @@ class _Residual(nn.Layer):
 
 _IMAGE_ENCODERS: dict[str, Callable[[Shape], nn.Layer]] = {
     "small": small,
+    "compact": compact,
     "a3c": a3c,
     "nature": nature,
     "resnet": ResNet,

@@ -37,6 +37,9 @@ sections:
     actors: 1
     num_envs: 32
     rollout_steps: 16
+    encoder: compact
+    optimizer: soap
+    learning_rate: 1.5e-3
     vtrace_lambda: 0.95
     entropy_coeff: 0.03
     entropy_schedule: linear

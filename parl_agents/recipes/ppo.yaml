@@ -117,7 +117,9 @@ sections:
     rollout_steps: 32
     epochs: 2
     minibatch_size: 128
-    learning_rate: 7.0e-4
+    encoder: compact
+    optimizer: soap
+    learning_rate: 1.5e-3
     clip_range: 0.3
     entropy_coeff: 0.03
     entropy_schedule: linear
@@ -127,9 +129,8 @@ sections:
     clip_rewards: true
     scale_rewards: false
     num_envs: 16
-    epochs: 3
-    entropy_coeff: 0.02
-    gamma: 0.98
+    entropy_coeff: 0.007
+    gamma: 0.97
     gae_lambda: 0.9
     vf_loss_coeff: 4.0
   # A sequence is one rollout: gradients reach back no further, and its steps cannot be computed side by side.

@@ -22,7 +22,7 @@ from parl_agents.settings.base import (
 )
 from parl_agents.settings.models import ModelSettings, NetworkSettings
 
-_OptimizerName = Literal["adam", "adamw", "rmsprop", "tf_rmsprop", "dqn_rmsprop"]
+_OptimizerName = Literal["adam", "adamw", "soap", "rmsprop", "tf_rmsprop", "dqn_rmsprop"]
 OPTIMIZERS = get_args(_OptimizerName)
 
 
@@ -63,12 +63,13 @@ class AlgorithmSettings(Settings):
     learning_rate_warmup: Fraction = 0.0
     """Fraction of `steps` during which the learning rate rises linearly from 0."""
     optimizer: _Optimizer = "adam"
-    """The optimiser: `adam`, `adamw`, `rmsprop`, `tf_rmsprop`, `dqn_rmsprop`, or [a function that makes a
-    Paddle optimiser](../guides/optimizers.md)."""
+    """The optimiser: `adam`, `adamw`, `soap`, `rmsprop`, `tf_rmsprop`, `dqn_rmsprop`, or [a function that
+    makes a Paddle optimiser](../guides/optimizers.md)."""
     optimizer_epsilon: Positive = 1e-8
-    """The ε in the denominator of Adam, AdamW and RMSProp."""
+    """The ε in the denominator of Adam, AdamW, SOAP and RMSProp."""
     weight_decay: NonNegative | None = None
-    """Weight decay: decoupled in AdamW, and an L2 penalty otherwise. If unset, only AdamW has any (0.01)."""
+    """Weight decay: decoupled in AdamW and SOAP, and an L2 penalty otherwise. If unset, only AdamW has any
+    (0.01)."""
     max_grad_norm: Positive | None = 40.0
     """Largest global norm of the gradient. A larger gradient is scaled down to it."""
     correlated_noise: Fraction = 0.0

@@ -12,11 +12,13 @@ from parl_agents.errors import InputError
 from parl_agents.settings.base import Count, Ineffective, Integer, NonNegative, Number, RunContext, Settings
 from parl_agents.settings.groups import AgentSettings
 
+_EncoderName = Literal["auto", "mlp", "small", "compact", "a3c", "nature", "resnet", "grid", "attention"]
+
 
 class NetworkSettings(Settings):
     """The settings of every built-in model."""
 
-    encoder: Literal["auto", "mlp", "small", "a3c", "nature", "resnet", "grid", "attention"] = "auto"
+    encoder: _EncoderName = "auto"
     """The network that encodes observations. `auto` is `mlp` for vectors, `nature` for images of 64 pixels or
     more, and `small` for smaller ones. `grid` is for boards, and `attention` for sets of entities."""
     hidden_sizes: Annotated[list[Count], Field(min_length=1)] = Field(default_factory=lambda: [64, 64])

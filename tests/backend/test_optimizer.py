@@ -144,7 +144,14 @@ def weights_by_adam(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("algorithm", "kind"),
-    [("ppo", momentum), ("ppo", "paddle.optimizer:SGD"), ("sac", "adamw"), ("sac", "paddle.optimizer:NAdam")],
+    [
+        ("ppo", momentum),
+        ("ppo", "paddle.optimizer:SGD"),
+        ("sac", "adamw"),
+        ("ppo", "soap"),
+        ("sac", "soap"),
+        ("sac", "paddle.optimizer:NAdam"),
+    ],
 )
 @pytest.mark.slow
 def test_any_optimizer_resumes_exactly(train, weights_by_adam, algorithm, kind):
