@@ -144,6 +144,31 @@ def with_a_loss():
     return {"status": run.summary["status"]} | last
 
 
+class Drifting(PPO):
+    """The worker that finds the file `drift` ends its update with other weights than the rest."""
+
+    def update(self, rollout):
+        metrics = super().update(rollout)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove("drift")
+            self.set_weights({name: 1.001 * one for name, one in self.get_weights().items()})
+        return metrics
+
+
+def with_drift():
+    """SOAP's workers agree exactly, until one drifts in the third update."""
+
+    def callback(update):
+        if update.steps == 32:
+            open("drift", "w").close()
+
+    SENT.clear()
+    settings = {"actors": 2, "num_envs": 2, "rollout_steps": 8, "epochs": 4, "steps": 80, "compile": False}
+    settings |= {"optimizer": "soap", "data_parallel": True, "callback": callback, "quiet": True}
+    pa.train("members:Drifting", "CartPole-v1", **settings)
+    return {"sent": [sum(SENT[i : i + 2]) for i in range(0, len(SENT), 2)]}
+
+
 CASES = {
     "ppo": lambda: against_one_learner(
         "ppo", "Pendulum-v1", epochs=2, minibatch_size=None, correlated_noise=0
@@ -153,6 +178,7 @@ CASES = {
     ),
     "a2c": lambda: against_one_learner("a2c", Shifts, policies="separate", memory="gru", compile=False),
     "callback": with_a_callback,
+    "drift": with_drift,
     "loss": with_a_loss,
 }
 

@@ -19,7 +19,7 @@ from parl_agents._runtime import limit_cores
 from parl_agents.actors.collector import ActorSpec
 from parl_agents.actors.local_mesh import LocalMesh
 from parl_agents.actors.pool import ActorSlot
-from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas
+from parl_agents.actors.replicas import LearnerCopy, Replica, Replicas, checksum_of
 from parl_agents.backend.mesh import SECONDS_TO_WAIT, GroupBroken, Mesh
 from parl_agents.data.rollout import Experience, Rollout
 from parl_agents.errors import TrainingError
@@ -52,8 +52,11 @@ class Answer(NamedTuple):
     """A worker's answer to an update. Only the first worker sends what was learned."""
 
     broken_by: str = ""
+    parameters: int | None = None
+    """The checksum of the worker's trained parameters. Another kind of CPU may round them differently."""
     learned: dict[str, Learned] | None = None
     checksum: int | None = None
+    """The checksum of the first worker's whole `LearnerCopy`."""
 
 
 class DataParallel(Replicas):
@@ -115,7 +118,8 @@ class DataParallel(Replicas):
             [slot for slot in answers if not answers[slot].broken_by],
         )
         for slot in workers:
-            slot.version = first.checksum if slot in whole else None
+            agrees = slot in whole and answers[slot].parameters == first.parameters
+            slot.version = first.checksum if agrees else None
         self._group = links if whole == list(answers) else []
         return first
 
@@ -176,13 +180,18 @@ class LearningWorker(Replica):
             self._peers.mesh.close()
             return Answer(str(error))
         if not reports:
-            return Answer()
+            return Answer("", self._checksum_of_parameters())
         copy, policies = LearnerCopy.of(self.agent), self.agent.policies
         learned = {
             name: Learned(policies[name].alg.get_weights(), copy.states[name], metrics[name])
             for name in metrics
         }
-        return Answer("", learned, copy.checksum())
+        return Answer("", self._checksum_of_parameters(), learned, copy.checksum())
+
+    def _checksum_of_parameters(self) -> int:
+        algorithms = [policy.alg for policy in self.agent.policies.values()]
+        groups = [one.names for algorithm in algorithms for one in algorithm.engine.optimizers.values()]
+        return checksum_of(*({name: one.numpy() for name, one in group.items()} for group in groups))
 
     def _as_large_as_any(self, rollout: Rollout) -> Rollout:
         """Pad it with steps that are not valid, so that all workers cut equally many minibatches."""

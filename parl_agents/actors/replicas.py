@@ -33,11 +33,16 @@ class LearnerCopy(NamedTuple):
 
     def checksum(self) -> int:
         """Return a number that differs between copies that differ."""
-        found = 0
-        for arrays in (self.weights, *self.states.values()):
-            for name in sorted(arrays):
-                found = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), found))
-        return found
+        return checksum_of(self.weights, *self.states.values())
+
+
+def checksum_of(*groups: Mapping[str, np.ndarray]) -> int:
+    """Return the CRC of arrays and their names."""
+    found = 0
+    for arrays in groups:
+        for name in sorted(arrays):
+            found = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), found))
+    return found
 
 
 class Replica(Actor):

@@ -42,6 +42,11 @@ def test_weights_go_to_the_workers_only_when_a_callback_has_changed_the_learner(
 
 
 @pytest.mark.slow
+def test_a_worker_whose_weights_have_drifted_gets_the_first_workers(result):
+    assert result("drift")["sent"] == [2, 0, 0, 1, 0]
+
+
+@pytest.mark.slow
 def test_workers_on_one_machine_open_no_port(result):
     assert result("callback")["ports"] == [0] * 5
 
