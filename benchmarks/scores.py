@@ -140,6 +140,10 @@ def _pong(algorithm: str, seeds: int, **settings: Any) -> Case:
     return Case(algorithm, "PongNoFrameskip-v4", {"until_return": 18, **settings}, 20, steps_to_solve, seeds)
 
 
+def _short_game(algorithm: str, game: str, steps: int) -> Case:
+    return Case(algorithm, f"ALE/{game}-v5", {"steps": steps, "actors": 0}, 50, training_return, 1)
+
+
 HINDSIGHT = {"hindsight": True, "steps": 100_000}
 BITS_FLIPPED = functools.partial(goals_reached, "is_success")
 MAZE_CROSSED = functools.partial(goals_reached, "success")
@@ -154,6 +158,9 @@ CASES = {
     "pong-impala": _pong("impala", 5),
     "pong-a2c": _pong("a2c", 1),
     "pong-dqn": _pong("dqn", 1, actors=0),
+    "short-roadrunner": _short_game("ppo", "RoadRunner", 400_000),
+    "short-krull": _short_game("ppo", "Krull", 400_000),
+    "short-breakout": _short_game("impala", "Breakout", 150_000),
     "halfcheetah-impala": Case("impala", "HalfCheetah-v5", {"steps": 1_000_000}),
     "halfcheetah-oac": Case("oac", "HalfCheetah-v5", CONSTANT_RATE, 5),
     "halfcheetah-sac": Case("sac", "HalfCheetah-v5", CONSTANT_RATE, 5),

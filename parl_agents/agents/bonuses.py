@@ -143,11 +143,12 @@ class IntrinsicReward:
 
     def added(self, rollout: Rollout, progress: float) -> Rollout:
         """Return the rollout with each step's weighted bonus among its extras."""
-        bonus = np.asarray(self.bonus(rollout), float)
+        bonus = np.asarray(given := self.bonus(rollout), float)
         if bonus.shape != rollout.valid.shape or not np.isfinite(bonus[rollout.valid]).all():
+            found = f"the shape {bonus.shape}, from {bonus.min()} to {bonus.max()}" if bonus.ndim else given
             raise InputError(
                 f"{type(self.bonus).__name__} needs a finite number for each step: {rollout.valid.shape}. "
-                f"It returned an array of shape {bonus.shape}, from {bonus.min()} to {bonus.max()}."
+                f"It returned {found}."
             )
         bonus, steps = np.where(rollout.valid, bonus, 0), int(rollout.valid.sum())
         self.steps += steps

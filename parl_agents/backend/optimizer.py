@@ -77,8 +77,8 @@ class Optimizer:
         max_grad_norm: float | None,
         state: State,
     ) -> None:
-        if odd := {str(one.dtype) for one in parameters.values()} - {"paddle.float32"}:
-            raise InputError(f"Parameters must be float32, not {odd.pop()}.")
+        if odd := [name for name, one in parameters.items() if one.dtype != paddle.float32]:
+            raise InputError(f"Parameters must be float32, and {odd[0]} is {parameters[odd[0]].dtype}.")
         self.names = parameters
         self.parameters, self._max_grad_norm = list(parameters.values()), max_grad_norm or math.inf
         is_flat = not modes.current().stock and all(

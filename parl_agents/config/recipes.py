@@ -76,6 +76,8 @@ def section_names(kinds: Sequence[str], given: Mapping[str, Any], has_own_model:
     with_memory = ["memory", *pairs] if memory and memory != "none" else []
     if given.get("intrinsic_reward"):
         kinds = [name for kind in kinds for name in (kind, f"{kind}+bonus")]
+    if given.get("optimizer", "soap") != "soap":
+        kinds = [name for kind in kinds for name in (kind, f"{kind}+without-soap")]
     if has_own_model:
         return [*kinds, *with_memory, "own-model"]
     return [kinds[0], "built-in-model", *kinds[1:], *with_memory]

@@ -38,7 +38,10 @@ def set_weights(layer: paddle.nn.Layer, weights: Mapping[str, np.ndarray]) -> No
 def check_same_shapes(expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Raise unless both have arrays or tensors of the same names and shapes."""
     if odd := sorted(expected.keys() ^ given.keys()):
-        raise InputError(f"The weights are of another model: only one side has {', '.join(odd)}.")
+        raise InputError(
+            f"The weights are of another model: only one side has {', '.join(odd)}. "
+            "Build the model as it was when they were saved, with the same encoder and layers."
+        )
     for name, tensor in expected.items():
         if list(given[name].shape) != list(tensor.shape):
             raise InputError(

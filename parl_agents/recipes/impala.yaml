@@ -45,6 +45,8 @@ sections:
     entropy_schedule: linear
     vf_loss_coeff: 0.8
     clip_rewards: false
+  atari+without-soap:
+    learning_rate: 6.0e-4
   pong:
     num_envs: 16
     vtrace_lambda: 0.92

@@ -125,12 +125,15 @@ sections:
     entropy_schedule: linear
     vf_loss_coeff: 0.8
     clip_rewards: false
+  atari+without-soap:
+    learning_rate: 7.0e-4
   pong:
     clip_rewards: true
     scale_rewards: false
     num_envs: 16
-    entropy_coeff: 0.007
-    gamma: 0.97
+    epochs: 3
+    entropy_coeff: 0.01
+    gamma: 0.98
     gae_lambda: 0.9
     vf_loss_coeff: 4.0
   # A sequence is one rollout: gradients reach back no further, and its steps cannot be computed side by side.

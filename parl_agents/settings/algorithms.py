@@ -209,6 +209,14 @@ class PPOSettings(_MinibatchSettings):
     recompute_advantages: bool = False
     """Whether to recompute the advantages before each epoch."""
 
+    def check_intent(self, given: Collection[str]) -> None:
+        super().check_intent(given)
+        if self.gamma == 1 and self.final_gamma is not None:
+            raise InputError(
+                "With gamma=1 the horizon is infinite, so it cannot shrink by a constant factor toward that "
+                "of final_gamma. Set gamma below 1, or leave out final_gamma."
+            )
+
 
 def _central_critic(run: RunContext, reason: str) -> Ineffective:
     if not run.settings.get("init_from"):  # Weights that have a central critic fit only with the setting.

@@ -202,7 +202,8 @@ class EnvSettings(Settings):
     """Whether to spread out parallel environments whose [long episodes](../guides/training.md) end at the
     same step, by pausing them once. It is for on-policy algorithms."""
     frame_size: Annotated[Integer, Field(ge=12, le=1024)] | None = None
-    """Images are resized to a square of this many pixels a side. If unset, only Atari's are, to 84."""
+    """Images are resized to a square of this many pixels a side. If unset, only Atari's are, to 84. The
+    Atari recipes set 42."""
     frame_stack: Annotated[Count, Field(le=1024)] | None = None
     """Number of consecutive frames in one observation. If unset, it is 4 on Atari and 1 elsewhere."""
     frame_skip: Annotated[Count, Field(le=10_000)] | None = None

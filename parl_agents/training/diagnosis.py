@@ -81,7 +81,7 @@ class Diagnosis:
         s, began_trained = self._config.learner, bool(self._config.run.init_from)
         is_too_early = not len(returns) and self._stats.steps < self._config.run.steps
         if not (self._was_rewarded.get(task) or returns.any() or is_too_early):
-            return f"The agent never saw a reward, so it had nothing to learn from. {self._how_to_explore()}"
+            return f"The agent never saw a reward from the environment. {self._how_to_explore()}"
         if len(returns) < 2 * WINDOW:
             return None
         if (sign := self._sign_of_collapse()) and _has_failed(returns, began_trained):
@@ -127,6 +127,8 @@ class Diagnosis:
 
     def _how_to_explore(self) -> str:
         own = dict(self._config.learner)
+        if own.get("intrinsic_reward"):  # Any bonus counts as switched on.
+            own["intrinsic_reward"] = True
         hints = [hint for name, hint in _FOR_REWARDS.items() if own.get(name, True) is not True][:2]
         return f"Check the environment's rewards. Then try {'; or '.join([*hints, 'more steps'])}."
 

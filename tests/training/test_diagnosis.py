@@ -109,6 +109,11 @@ def test_a_run_without_a_signal_says_so(train, caplog, algorithm, pay, message):
     assert re.search(message, caplog.text)
 
 
+def test_a_run_with_a_bonus_is_not_told_to_add_one(train, caplog):
+    train("ppo", lambda: Paying((0, 0)), **SHORT, intrinsic_reward="episodic")
+    assert "never saw a reward" in caplog.text and "intrinsic_reward" not in caplog.text
+
+
 @pytest.mark.parametrize(("action", "has_collapsed"), [(0, True), (1, False)])
 def test_a_policy_has_collapsed_only_if_it_has_also_not_gained(train, caplog, action, has_collapsed):
     def insist(update):

@@ -83,6 +83,24 @@ def test_the_recipes_rising_gamma_gives_way_to_the_users_own(given, expected):
     assert plan("ppo", "Hopper-v5", None, given)[0].learner.final_gamma == expected
 
 
+def test_gamma_cannot_move_away_from_an_infinite_horizon():
+    with pytest.raises(pa.InputError, match="gamma=1"):
+        plan("ppo", "CartPole-v1", None, {"gamma": 1, "final_gamma": 0.9})
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [
+        ({}, 1.5e-3),
+        ({"optimizer": "soap"}, 1.5e-3),
+        ({"optimizer": "adam"}, 7e-4),
+        ({"optimizer": "rmsprop", "learning_rate": 0.1}, 0.1),
+    ],
+)
+def test_the_atari_recipes_rate_follows_the_optimizer(given, rate):
+    assert plan("ppo", "ALE/Pong-v5", None, given)[0].learner.learning_rate == rate
+
+
 def test_layer_norm_is_refused_where_no_mlp_follows_the_encoder():
     given = {"layer_norm": True, "buffer_size": 10_000}
     check_effects(*plan("dqn", "CartPole-v1", None, given), given)
