@@ -145,7 +145,7 @@ class IntrinsicReward:
         """Return the rollout with each step's weighted bonus among its extras."""
         bonus = np.asarray(given := self.bonus(rollout), float)
         if bonus.shape != rollout.valid.shape or not np.isfinite(bonus[rollout.valid]).all():
-            found = f"the shape {bonus.shape}, from {bonus.min()} to {bonus.max()}" if bonus.ndim else given
+            found = f"an array {bonus.shape}, from {bonus.min()} to {bonus.max()}" if bonus.ndim else given
             raise InputError(
                 f"{type(self.bonus).__name__} needs a finite number for each step: {rollout.valid.shape}. "
                 f"It returned {found}."

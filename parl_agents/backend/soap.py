@@ -16,8 +16,9 @@ from paddle import Tensor
 LONGEST_SIDE = 600
 """A longer side of a weight matrix is not rotated, since that would cost more than the gradient."""
 _MEASURE_EVERY, _COVARIANCE_DECAY = 4, 0.96
+"""The covariances take in every fourth gradient, and decay by this factor each time."""
 _REFRESH_EVERY = 64
-"""The eigenvectors are computed every so many steps, and at first whenever the steps have doubled."""
+"""The eigenvectors are computed at this interval, and also at steps 0, 4, 8, 16 and 32."""
 _ROWS, _COLUMNS = "rows", "columns"
 
 

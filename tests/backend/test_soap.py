@@ -26,7 +26,7 @@ def stepped(weights, gradients, **options):
 
 
 def naive_soap(w, gradients, rotates_rows, decay):
-    """Algorithm 3 of Vyas et al. (2025), whose M is kept in the original basis."""
+    """SOAP with M in the original basis. When the bases change, and how V follows them, is our choice."""
     rows, columns = w.shape
     left, right, q_left, q_right = (
         np.zeros((rows, rows)),
