@@ -28,7 +28,7 @@ KINDS = {
 def defaults(algorithm: str, column: str) -> dict[str, object]:
     """Return all settings of a run with the built-in model, on the column's kind of task."""
     recipe = recipes.of(algorithm)
-    tuned = recipe.settings_for(recipes.section_names(KINDS[column], {}, has_own_model=False))
+    tuned = recipe.settings_for(recipe.section_names(KINDS[column], {}, has_own_model=False))
     own = {key: value for key, value in tuned.items() if key in recipe.setting_names}
     return Config.parse(own | {"algorithm": algorithm, "env": column}).flat()
 

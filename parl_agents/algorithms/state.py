@@ -406,7 +406,9 @@ def restore_optimizers(algorithm: Any, state: Mapping[str, np.ndarray]) -> None:
         algorithm.engine.set_state({})
         if _kinds(states) != _kinds(algorithm.engine.get_state()):
             warnings.warn(
-                "The stored state is that of another optimizer, so this one begins anew.", stacklevel=1
+                f"The run was stored with another optimizer than {algorithm.settings.optimizer}. "
+                "The weights are kept, and the optimizer begins anew.",
+                stacklevel=1,
             )
             states = {}
     algorithm.engine.set_state(states)

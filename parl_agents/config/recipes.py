@@ -68,19 +68,18 @@ class Recipe:
         """Merge the sections with these names, later ones over earlier ones."""
         return {key: value for kind in kinds for key, value in self.sections.get(kind, {}).items()}
 
-
-def section_names(kinds: Sequence[str], given: Mapping[str, Any], has_own_model: bool) -> list[str]:
-    """Return the sections of a run on an environment of these kinds, in the order in which they apply."""
-    memory = given.get("memory", "none")
-    pairs = [f"{kind}+{name}" for kind in kinds for name in ("memory", memory)]
-    with_memory = ["memory", *pairs] if memory and memory != "none" else []
-    if given.get("intrinsic_reward"):
-        kinds = [name for kind in kinds for name in (kind, f"{kind}+bonus")]
-    if given.get("optimizer", "soap") != "soap":
-        kinds = [name for kind in kinds for name in (kind, f"{kind}+without-soap")]
-    if has_own_model:
-        return [*kinds, *with_memory, "own-model"]
-    return [kinds[0], "built-in-model", *kinds[1:], *with_memory]
+    def section_names(self, kinds: Sequence[str], given: Mapping[str, Any], has_own_model: bool) -> list[str]:
+        """Return the sections of a run on an environment of these kinds, in the order in which they apply."""
+        memory = given.get("memory", "none")
+        pairs = [f"{kind}+{name}" for kind in kinds for name in ("memory", memory)]
+        with_memory = ["memory", *pairs] if memory and memory != "none" else []
+        default = getattr(self.settings_class.model_fields.get("optimizer"), "default", None)
+        optimizer = {**self.settings_for(kinds), **given}.get("optimizer", default)
+        suffixes = ["", f"+{optimizer}", *(["+bonus"] if given.get("intrinsic_reward") else [])]
+        first, *others = (kind + suffix for kind in kinds for suffix in suffixes)
+        if has_own_model:
+            return [first, *others, *with_memory, "own-model"]
+        return [first, "built-in-model", *others, *with_memory]
 
 
 def algorithms() -> list[str]:

@@ -39,14 +39,13 @@ sections:
     rollout_steps: 16
     encoder: compact
     optimizer: soap
-    learning_rate: 1.5e-3
     vtrace_lambda: 0.95
     entropy_coeff: 0.03
     entropy_schedule: linear
     vf_loss_coeff: 0.8
     clip_rewards: false
-  atari+without-soap:
-    learning_rate: 6.0e-4
+  atari+soap:
+    learning_rate: 1.5e-3
   pong:
     num_envs: 16
     vtrace_lambda: 0.92

@@ -119,14 +119,14 @@ sections:
     minibatch_size: 128
     encoder: compact
     optimizer: soap
-    learning_rate: 1.5e-3
+    learning_rate: 7.0e-4
     clip_range: 0.3
     entropy_coeff: 0.03
     entropy_schedule: linear
     vf_loss_coeff: 0.8
     clip_rewards: false
-  atari+without-soap:
-    learning_rate: 7.0e-4
+  atari+soap:
+    learning_rate: 1.5e-3
   pong:
     clip_rewards: true
     scale_rewards: false

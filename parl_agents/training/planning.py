@@ -144,7 +144,7 @@ def check_effects(config: Config, environment: EnvironmentSpec, given: Mapping[s
     parts = config.run, config.actors, config.learner, config.network, config.agent, config.environment
     fields = {key: one for part in parts for key, one in type(part).model_fields.items()}
     values = {key: value for part in parts for key, value in part}
-    names = recipes.section_names(environment.kinds, values, config.has_own_model)
+    names = config.recipe.section_names(environment.kinds, values, config.has_own_model)
     sections = [config.recipe.sections.get(name, {}) for name in names]
     chosen = presets.names(values)
     sections.append(presets.settings_for(chosen, config.recipe, environment.kinds, config.has_own_model))
@@ -178,7 +178,7 @@ def _defaults(
     if "env_kwargs" in published and not _are_ids(env):
         del published["env_kwargs"]
         _check_all_actions(environment)
-    sections = recipes.section_names(environment.kinds, given, has_own_model)
+    sections = recipe.section_names(environment.kinds, {**published, **given}, has_own_model)
     tuned = {} if presets.replaces_recipe(chosen) else recipe.settings_for(sections)
     tuned = {key: one for key, one in tuned.items() if key in recipe.setting_names}
     adapted = recipe.family.defaults(recipe, tuned | published, given, environment)

@@ -6,6 +6,7 @@ import pytest
 from toys import Cue
 
 import parl_agents as pa
+from parl_agents.algorithms import PPO
 from parl_agents.training.planning import check_effects, plan
 
 
@@ -99,6 +100,17 @@ def test_gamma_cannot_move_away_from_an_infinite_horizon():
 )
 def test_the_atari_recipes_rate_follows_the_optimizer(given, rate):
     assert plan("ppo", "ALE/Pong-v5", None, given)[0].learner.learning_rate == rate
+
+
+def test_the_rate_follows_an_optimizer_that_a_subclass_chooses():
+    class Settings(PPO.settings_class):
+        optimizer: str = "adamw"
+
+    class Variant(PPO):
+        settings_class = Settings
+
+    assert plan(Variant, "ALE/Pong-v5", None, {})[0].learner.learning_rate == 7e-4
+    assert plan(Variant, "ALE/Pong-v5", None, {"optimizer": "soap"})[0].learner.learning_rate == 1.5e-3
 
 
 def test_layer_norm_is_refused_where_no_mlp_follows_the_encoder():
