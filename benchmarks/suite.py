@@ -3,7 +3,7 @@
     python benchmarks/suite.py tasks ppo small --seeds 0 1 2
     python benchmarks/suite.py tasks td3 Pendulum --set steps=20000 --units own shifted large small
     python benchmarks/suite.py tasks ppo small --seeds 0 --sb3 benchmarks/.peer/bin/python
-    python benchmarks/suite.py atari ppo impala --seeds 0 1 --figure docs/images/atari-curves.png
+    python benchmarks/suite.py atari ppo impala --seeds 0 1 --figure curves.png
     python benchmarks/suite.py multi_task --steps 3000000 --seeds 0
 
 Tune on seeds from 100 on, so that the others stay held out.

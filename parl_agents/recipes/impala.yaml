@@ -32,6 +32,7 @@ sections:
     vtrace_lambda: 0.92
     entropy_coeff: 0.01
     normalize_advantages: true
+  # With white noise, it can settle on one safe routine, since the next step undoes each stray move.
   atari:
     steps: 1_500_000
     actors: 1
@@ -42,6 +43,7 @@ sections:
     vtrace_lambda: 0.95
     entropy_coeff: 0.03
     entropy_schedule: linear
+    correlated_noise: 1.0
     vf_loss_coeff: 0.8
     clip_rewards: false
   atari+soap:
@@ -53,6 +55,7 @@ sections:
     clip_rewards: true
     scale_rewards: false
     gamma: 0.98
+    correlated_noise: 0.0
     vf_loss_coeff: 4.0
 search:
   entropy_coeff: [0.0, 0.001, 0.003, 0.01, 0.03]

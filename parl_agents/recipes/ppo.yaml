@@ -109,6 +109,7 @@ sections:
     final_gamma: null
     entropy_coeff: 0.01
   # With a third of this entropy bonus, it can settle early on one safe routine, such as hugging a wall.
+  # One move changes little in most games, so its worth shows only when the noise holds it for some steps.
   atari:
     steps: 1_500_000
     actors: 1
@@ -123,6 +124,7 @@ sections:
     clip_range: 0.3
     entropy_coeff: 0.03
     entropy_schedule: linear
+    correlated_noise: 1.0
     vf_loss_coeff: 0.8
     clip_rewards: false
   atari+soap:
@@ -135,6 +137,7 @@ sections:
     entropy_coeff: 0.01
     gamma: 0.98
     gae_lambda: 0.9
+    correlated_noise: 0.0
     vf_loss_coeff: 4.0
   # A sequence is one rollout: gradients reach back no further, and its steps cannot be computed side by side.
   # With less entropy, the policy gives up an action before it has learned to remember the cue for it.

@@ -30,7 +30,7 @@ _FOR_REWARDS = {
     "hindsight": "hindsight=true, if its observations have goals",
     "entropy_coeff": "a larger entropy_coeff",
     "exploration_steps": "more exploration_steps",
-    "correlated_noise": "correlated_noise=0.5, which explores further",
+    "correlated_noise": "correlated_noise=1, which explores further",
 }
 
 
@@ -129,7 +129,7 @@ class Diagnosis:
         own = dict(self._config.learner)
         if own.get("intrinsic_reward"):  # Any bonus counts as switched on.
             own["intrinsic_reward"] = True
-        hints = [hint for name, hint in _FOR_REWARDS.items() if own.get(name, True) is not True][:2]
+        hints = [hint for name, hint in _FOR_REWARDS.items() if own.get(name, 1) != 1][:2]
         return f"Check the environment's rewards. Then try {'; or '.join([*hints, 'more steps'])}."
 
 

@@ -109,9 +109,11 @@ def test_a_run_without_a_signal_says_so(train, caplog, algorithm, pay, message):
     assert re.search(message, caplog.text)
 
 
-def test_a_run_with_a_bonus_is_not_told_to_add_one(train, caplog):
-    train("ppo", lambda: Paying((0, 0)), **SHORT, intrinsic_reward="episodic")
+@pytest.mark.parametrize("share", [0.75, 1.0])
+def test_a_run_is_told_to_add_only_the_exploration_that_it_lacks(train, caplog, share):
+    train("ppo", lambda: Paying((0, 0)), **SHORT, intrinsic_reward="episodic", correlated_noise=share)
     assert "never saw a reward" in caplog.text and "intrinsic_reward" not in caplog.text
+    assert ("correlated_noise=1" in caplog.text) == (share < 1)
 
 
 @pytest.mark.parametrize(("action", "has_collapsed"), [(0, True), (1, False)])
