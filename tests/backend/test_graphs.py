@@ -264,10 +264,12 @@ def test_a_model_that_reads_what_a_graph_cannot_follow_runs_eagerly(factor):
 def test_small_arrays_become_tensors_whole_and_without_a_leak(dtype):
     for array in (np.ones((), dtype), np.arange(6).astype(dtype).reshape(1, 2, 3).T):
         np.testing.assert_array_equal(to_tensor(array).clone().numpy(), array, strict=True)
-    before = psutil.Process().memory_info().rss
-    for _ in range(50_000):
-        to_tensor(array)
-    assert psutil.Process().memory_info().rss - before < 1e6
+    sizes = [psutil.Process().memory_info().rss]
+    for _ in range(3):
+        for _ in range(50_000):
+            to_tensor(array)
+        sizes.append(psutil.Process().memory_info().rss)
+    assert np.median(np.diff(sizes)) < 1e6  # A leak shows in each round, and a jump of the heap in one.
 
 
 def test_two_draws_of_one_shape_stay_two():
