@@ -32,7 +32,7 @@ sections:
     vtrace_lambda: 0.92
     entropy_coeff: 0.01
     normalize_advantages: true
-  # With white noise, it can settle on one safe routine, since the next step undoes each stray move.
+  # Without correlated noise, the policy can settle on one safe routine, as it undoes each stray move at once.
   atari:
     steps: 1_500_000
     actors: 1

@@ -109,7 +109,7 @@ sections:
     final_gamma: null
     entropy_coeff: 0.01
   # With a third of this entropy bonus, it can settle early on one safe routine, such as hugging a wall.
-  # One move changes little in most games, so its worth shows only when the noise holds it for some steps.
+  # One move changes little in most games, so correlated noise holds each move for a few steps.
   atari:
     steps: 1_500_000
     actors: 1
