@@ -261,6 +261,7 @@ SPEEDUPS = {
     "flat-optimiser": Speedup("ppo-halfcheetah", {BACKEND + "optimizer._Flat": BACKEND + "optimizer:_Stock"}),
     "onednn": Speedup("ppo-pong", {BACKEND + "dnnl.library": lambda: None}),
     "threads": Speedup("sac-halfcheetah", {BACKEND + "process.cores": lambda: 1}),
+    "reused-memory": Speedup("ppo-pong", {BACKEND + "process._reuse_memory": lambda: None}),
     "mkl-kernels": Speedup("ppo-lstm", {}),
     "addmm": Speedup("a2c-latent", {BACKEND + "layers.Linear.stock": "paddle.nn:Linear.forward"}, True),
     "small-tensors": Speedup("dqn-cartpole", {BACKEND + "tensors._SMALL": -1}, True),

@@ -104,10 +104,4 @@ def _one_by_one(x: Tensor, groups: list[np.ndarray]) -> Iterator[Tensor]:
 
 def _picker(chosen: np.ndarray, axis: int) -> Callable[[Any], Tensor]:
     index = to_tensor(chosen)
-
-    def pick(x: Tensor) -> Tensor:
-        # Along the first axis gather is the faster, and index_select has no kernel for booleans.
-        select = paddle.index_select if axis and x.dtype != paddle.bool else paddle.gather
-        return select(x, index, axis)
-
-    return pick
+    return lambda x: paddle.gather(x, index, axis)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import platform
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -11,6 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from parl_agents._runtime import cores
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # The constants of glibc's malloc.h.
+_LARGEST_REUSED = 256 * 2**20
+"""A freed block of up to this many bytes is used again. The heap keeps twice that many free."""
 
 
 def choose_kernels() -> None:
@@ -31,9 +37,10 @@ def mkl_kernels(cpuinfo: str) -> str | None:
 
 
 def tune_process() -> None:
-    """Keep each BLAS on the calling thread. Call this once Paddle has loaded."""
+    """Keep each BLAS on the calling thread, and reuse freed memory. Call this once Paddle has loaded."""
     _limit_blas()
     limit_openmp()
+    _reuse_memory()
 
 
 def limit_openmp() -> None:
@@ -59,6 +66,17 @@ def _limit_blas() -> None:
 
     if "OPENBLAS_NUM_THREADS" not in os.environ:
         threadpool_limits(1, user_api="blas")
+
+
+@functools.cache
+def _reuse_memory() -> None:
+    """Keep glibc from giving a batch's memory back to the system, only to fault each page in again."""
+    is_tuned = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys()
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        # An old glibc refuses the first. The second alone would keep its threshold from adapting.
+        if mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED):
+            mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_REUSED)
 
 
 _Outcomes = queue.SimpleQueue[BaseException | None]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import sys
 import types
 from typing import Any, NamedTuple
 from unittest import mock
@@ -9,7 +10,6 @@ from unittest import mock
 import gymnasium
 import numpy as np
 import paddle
-import psutil
 import pytest
 from gymnasium import spaces
 
@@ -261,15 +261,19 @@ def test_a_model_that_reads_what_a_graph_cannot_follow_runs_eagerly(factor):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
-def test_small_arrays_become_tensors_whole_and_without_a_leak(dtype):
+def test_small_arrays_become_tensors_whole(dtype):
     for array in (np.ones((), dtype), np.arange(6).astype(dtype).reshape(1, 2, 3).T):
         np.testing.assert_array_equal(to_tensor(array).clone().numpy(), array, strict=True)
-    sizes = [psutil.Process().memory_info().rss]
-    for _ in range(3):
-        for _ in range(50_000):
-            to_tensor(array)
-        sizes.append(psutil.Process().memory_info().rss)
-    assert np.median(np.diff(sizes)) < 1e6  # A leak shows in each round, and a jump of the heap in one.
+
+
+def test_small_tensors_do_not_leak_as_paddles_own_do():
+    def objects_left_per_call(convert, calls=5000):
+        array, before = np.ones(3), sys.getallocatedblocks()
+        for _ in range(calls):
+            convert(array)
+        return (sys.getallocatedblocks() - before) / calls
+
+    assert objects_left_per_call(to_tensor) < 0.1 < objects_left_per_call(paddle.from_dlpack)
 
 
 def test_two_draws_of_one_shape_stay_two():

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import paddle
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
 from toys import ROOT, Counter
 
 import parl_agents as pa
@@ -140,6 +142,21 @@ print({one["num_threads"] for one in threadpoolctl.threadpool_info() if one["use
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=env)
     assert not ended.returncode and "Traceback" not in ended.stderr, ended.stderr
     assert ended.stdout == "{1}\n"
+
+
+@pytest.mark.skipif(Version(platform.libc_ver()[1] or "0") < Version("2.35"), reason="it needs glibc 2.35")
+@pytest.mark.parametrize(("env", "is_reused"), [({}, True), ({"MALLOC_MMAP_THRESHOLD_": "131072"}, False)])
+def test_a_freed_batch_stays_in_the_process_unless_the_user_has_tuned_the_allocator(env, is_reused):
+    program = """
+import numpy, psutil
+from parl_agents.backend.process import tune_process
+tune_process()
+before = psutil.Process().memory_info().rss
+numpy.ones(100_000_000, numpy.uint8)
+print(psutil.Process().memory_info().rss - before)
+"""
+    kept = int(subprocess.check_output([sys.executable, "-c", program], env=os.environ | env))
+    assert kept == pytest.approx(100e6 * is_reused, abs=10e6)
 
 
 @pytest.mark.parametrize(
