@@ -5,10 +5,13 @@ This module does not import parl_agents, because that import sets variables whic
 
 import argparse
 import contextlib
+import csv
 import inspect
 import json
+import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -130,6 +133,31 @@ def read_summary(run: Path) -> dict[str, Any]:
     """Return a run's summary.json, or an empty dict if it has none yet."""
     path = run / "summary.json"
     return json.loads(path.read_text()) if path.exists() else {}
+
+
+def last_tenth(run: Path, task: str | None = None) -> float:
+    """Return the mean of the training episodes that ended in the last tenth of a run, or NaN if none did."""
+    start = 0.9 * read_summary(run)["steps"]
+    with (run / "episodes.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if int(row["steps"]) >= start and row.get("task") == task]
+    return statistics.fmean([float(row["return"]) for row in rows] or [math.nan])
+
+
+def geometric_mean(ratios: Sequence[float]) -> float:
+    """Return the geometric mean, or 0 unless all ratios are positive."""
+    return statistics.geometric_mean(ratios) if all(ratio > 0 for ratio in ratios) else 0
+
+
+def cached(results: Path, measure: Callable[..., dict[str, Any]], **run: Any) -> dict[str, Any]:
+    """Return the run's row of the results. If there is none, measure it and add it to the file."""
+    for line in results.read_text().splitlines() if results.exists() else []:
+        if run.items() <= (row := json.loads(line)).items():
+            return row
+    row = run | measure(**run)
+    results.parent.mkdir(parents=True, exist_ok=True)
+    with results.open("a") as file:
+        print(json.dumps(row), file=file)
+    return row
 
 
 class Usage(NamedTuple):

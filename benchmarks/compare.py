@@ -3,12 +3,14 @@
     python benchmarks/compare.py speed main
     python benchmarks/compare.py speed HEAD~3 ppo-lstm start --rounds 5 --one-core
     python benchmarks/compare.py weights ../another-checkout
+    python benchmarks/compare.py games 3132ea5 --seeds 0
 
 Both packages are copied first, so you can go on editing. Both run with the installed dependencies.
 """
 
 import compileall
 import contextlib
+import functools
 import os
 import shutil
 import statistics
@@ -22,15 +24,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from common import (
+    CLI,
     ROOT,
     SET,
     Commands,
     Settings,
+    cached,
+    geometric_mean,
+    last_tenth,
     listed,
     names_option,
     option,
     print_header,
     print_row,
+    read_summary,
+    run_measured,
     run_side,
     time_shortest_run,
 )
@@ -237,6 +245,69 @@ def weights(base: str, runs: list[str]) -> None:
                 print_row(name, "the names or shapes differ")
             else:
                 print_row(name, f"{max(np.abs(new[key] - old[key]).max() for key in old):.1e}")
+
+
+HELD_OUT_GAMES = ["Assault", "Asterix", "Gopher", "KungFuMaster"]
+"""No recipe was tuned on these. Keep it so."""
+RANDOM_GAMES, SECONDS_TO_TIME_THE_BASE = 50, 20
+
+
+@commands.add(
+    BASE,
+    option("--algorithm", "the algorithm to train", default="ppo"),
+    option("--games", "the games to play", default=HELD_OUT_GAMES),
+    option("--seeds", "one run for each", default=[0]),
+    option("--steps", "of this tree's runs (default: the recipe's)", type=int),
+    option("--results", "the file that keeps each run's figures", default=Path("runs/compare.jsonl")),
+)
+def games(
+    base: str, algorithm: str, games: list[str], seeds: list[int], steps: int | None, results: Path
+) -> None:
+    """Compare the scores of the two trees' Atari recipes, after the same CPU time.
+
+    This tree trains first, and the base gets as many steps as it can make in that time. A score is the mean
+    of the training games that ended in the last tenth of a run. A ratio is this tree's gain above random
+    play over the base's. A run that is in --results is not trained again.
+    """
+    ratios = []
+    with copied_trees(base) as (old, new):
+        titles = (title for tree in (old, new) for title in (tree.name, "steps", "CPU seconds"))
+        print_header("game", "random play", *titles, "ratio")
+        for game in games:
+            runs: dict[Tree, list[dict[str, Any]]] = {old: [], new: []}
+            for seed in seeds:
+                run = {"algorithm": algorithm, "env": f"ALE/{game}-v5", "seed": seed}
+                ours = cached(results, functools.partial(_train, new), **run, limit=steps, base=None)
+                train_base = functools.partial(_train_for, old, ours["cpu_seconds"])
+                runs[old].append(cached(results, train_base, **run, limit=steps, base=base))
+                runs[new].append(ours)
+            random = run_side("random_games", game=run["env"], count=RANDOM_GAMES)["score"]
+            gains = {tree: statistics.fmean(row["score"] for row in runs[tree]) - random for tree in runs}
+            ratios.append(gains[new] / gains[old] if gains[old] > 0 else np.nan)
+            figures = ("score", "steps", "cpu_seconds")
+            cells = (listed(row[figure] for row in rows) for rows in runs.values() for figure in figures)
+            print_row(game, f"{random:,.0f}", *cells, f"{ratios[-1]:.2f}")
+    print_row("geometric mean", *[""] * 7, f"{geometric_mean(ratios):.2f}")
+
+
+def _train(tree: Tree, algorithm: str, env: str, seed: int, limit: int | None, **_: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        out, steps = Path(scratch, "run"), ["--steps", limit] if limit else []
+        command = [*CLI, "train", algorithm, env, "--seed", seed, "--out", out, *steps]
+        usage = run_measured(command, cwd=scratch, env=tree.env, stdout=subprocess.DEVNULL)
+        return {
+            "score": last_tenth(out),
+            "steps": read_summary(out)["steps"],
+            "cpu_seconds": usage.cpu_seconds,
+        }
+
+
+def _train_for(
+    tree: Tree, cpu_seconds: float, algorithm: str, env: str, seed: int, **_: Any
+) -> dict[str, Any]:
+    """Train for about this much CPU time. The limit is in steps, because the schedules follow those."""
+    timed = tree.run("ours", settings=_run(algorithm, env), seconds=SECONDS_TO_TIME_THE_BASE)
+    return _train(tree, algorithm, env, seed, round(1e6 * cpu_seconds / timed["cpu_microseconds"]))
 
 
 if __name__ == "__main__":

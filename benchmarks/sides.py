@@ -143,6 +143,14 @@ def our_weights(runs: dict[str, Settings], folder: str) -> Result:
     return {"package": pa.__file__}
 
 
+def random_games(game: str, count: int) -> Result:
+    """Return the mean score of random actions in an Atari game."""
+    import gymnasium
+    from tasks import random_play
+
+    return {"score": random_play(gymnasium.make(f"ale_py:{game}", obs_type="ram"), count)}
+
+
 def emulator(settings: Settings, seconds: float) -> Result:
     """Time ALE's vector environment on Pong, with random actions and no learner."""
     import numpy as np

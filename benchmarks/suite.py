@@ -9,20 +9,30 @@
 Tune on seeds from 100 on, so that the others stay held out.
 """
 
-import csv
 import functools
-import json
 import math
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
-from common import SET, Commands, Settings, listed, option, print_header, print_row, read_summary, run_side
+from common import (
+    SET,
+    Commands,
+    Settings,
+    cached,
+    geometric_mean,
+    last_tenth,
+    listed,
+    option,
+    print_header,
+    print_row,
+    read_summary,
+    run_side,
+)
 from tasks import GROUPS, SUITE, UNITS, Anonymous, random_play
 
 import parl_agents as pa
@@ -68,7 +78,6 @@ def tasks(
     A share is how far the final greedy policy gets on the way from random play to the reference.
     A run that is in --results is not trained again, so name another file after a change to the code.
     """
-    results.parent.mkdir(parents=True, exist_ok=True)
     chosen = [task for name in names for task in GROUPS.get(name, [name])]
     for unit in units:
         print(f"\n{algorithm}, in {unit} units, with the changes {changes}")
@@ -76,7 +85,7 @@ def tasks(
         shares = []
         for task in chosen:
             run = {"algorithm": algorithm, "task": task, "units": unit, "settings": changes}
-            ours = [_cached(results, _train_on_task, **run, seed=seed) for seed in seeds]
+            ours = [cached(results, _train_on_task, **run, seed=seed) for seed in seeds]
             theirs = [_sb3_score(results, sb3, row) for row in ours] if sb3 else []
             scores, random = [row["score"] for row in ours], ours[0]["random"]
             mean, cpu_seconds = statistics.fmean(scores), statistics.fmean(row["cpu_seconds"] for row in ours)
@@ -84,17 +93,6 @@ def tasks(
             cells = f"{mean:.4g}", f"{shares[-1]:.2f}", f"{cpu_seconds:.0f}"
             print_row(task, listed(scores, ".4g"), *cells, listed(theirs, ".4g"))
         print_row("mean", "", "", f"{statistics.fmean(shares):.2f}", "", "")
-
-
-def _cached(results: Path, measure: Callable[..., dict[str, Any]], **run: Any) -> dict[str, Any]:
-    """Return the run's row of the results. If there is none, measure it and add it to the file."""
-    for line in results.read_text().splitlines() if results.exists() else []:
-        if run.items() <= (row := json.loads(line)).items():
-            return row
-    row = run | measure(**run)
-    with results.open("a") as file:
-        print(json.dumps(row), file=file)
-    return row
 
 
 def _train_on_task(algorithm: str, task: str, units: str, settings: Settings, seed: int) -> dict[str, Any]:
@@ -115,7 +113,7 @@ def _train_on_task(algorithm: str, task: str, units: str, settings: Settings, se
 
 def _sb3_score(results: Path, python: str, ours: dict[str, Any]) -> float:
     measure = functools.partial(run_side, "sb3_defaults", python)
-    return _cached(results, measure, task=ours["task"], seed=ours["seed"], seconds=ours["cpu_seconds"])[
+    return cached(results, measure, task=ours["task"], seed=ours["seed"], seconds=ours["cpu_seconds"])[
         "score"
     ]
 
@@ -137,8 +135,8 @@ GAMES = {
     "MsPacman": Published(307, 1081, 1763),
 }
 PUBLISHED_STEPS, PROBE_EVERY, WINDOW, RANDOM_GAMES = 1_000_000, 50_000, 20, 50
-Curves = dict[str, dict[str, list[np.ndarray]]]
-"""The training episodes of each seed, by game and then by algorithm."""
+Curves = dict[str, dict[str, list[Path]]]
+"""The run of each seed, by game and then by algorithm."""
 
 
 class DeadUnits:
@@ -206,13 +204,13 @@ def _train_or_resume(
         pa.resume(out, quiet=True, callback=callback)
 
 
-def _train_on_game(algorithm: str, game: str, seed: int, settings: Settings, runs: Path) -> np.ndarray:
+def _train_on_game(algorithm: str, game: str, seed: int, settings: Settings, runs: Path) -> Path:
     out = runs / algorithm / game / str(seed)
     _train_or_resume(algorithm, f"ALE/{game}-v5", seed, settings, out, DeadUnits(out))
     episodes = _read_episodes(out)
     if len(episodes) < WINDOW:
         raise SystemExit(f"Only {len(episodes)} games ended in {out}, too few for a score. Raise steps.")
-    return episodes
+    return out
 
 
 def _print_scores(curves: Curves, algorithms: list[str]) -> None:
@@ -223,11 +221,11 @@ def _print_scores(curves: Curves, algorithms: list[str]) -> None:
         random, _, qr_dqn = GAMES[game]
         cells = [f"{score:,g}" for score in GAMES[game]]
         for name, runs in by_algorithm.items():
-            scores = [episodes[episodes[:, 0] >= 0.9 * episodes[-1, 0], 1].mean() for episodes in runs]
+            scores = list(map(last_tenth, runs))
             ratios[name].append((statistics.fmean(scores) - random) / (qr_dqn - random))
             cells += [listed(scores, ",.1f"), f"{ratios[name][-1]:.2f}"]
         print_row(game, *cells)
-    means = [statistics.geometric_mean(each) if min(each) > 0 else 0 for each in ratios.values()]
+    means = map(geometric_mean, ratios.values())
     print_row("geometric mean", "", "", "", *(cell for mean in means for cell in ("", f"{mean:.2f}")))
 
 
@@ -241,7 +239,7 @@ def _draw(curves: Curves, path: Path) -> None:
     for i, (game, by_algorithm) in enumerate(curves.items()):
         axes = page.add_subplot(rows, columns, i + 1, title=game, xlabel="million steps")
         for k, (name, runs) in enumerate(by_algorithm.items()):
-            for episodes in runs:
+            for episodes in map(_read_episodes, runs):
                 means = np.convolve(episodes[:, 1], np.ones(WINDOW) / WINDOW, "valid")
                 steps = episodes[WINDOW - 1 :, 0] / 1e6
                 [legend[f"our {name.upper()}"]] = axes.plot(steps, means, color=f"C{k}", linewidth=0.8)
@@ -283,20 +281,11 @@ def multi_task(
             out = runs / algorithm / "-".join(games) / f"popart-{choice}" / str(seed)
             settings = {"steps": steps, "popart": choice == "true", "clip_rewards": False} | changes
             _train_or_resume(algorithm, envs, seed, settings, out)
-            scores[choice].append(_last_tenth(out, envs))
+            scores[choice].append({env: last_tenth(out, env) for env in envs})
     print_header("game", "random play", *(f"popart={choice}" for choice in popart))
     for game, env in zip(games, envs, strict=True):
         cells = [listed([run[env] for run in scores[choice]], ",.1f") for choice in popart]
         print_row(game, f"{random_play(pa.make_env(out, env=env), RANDOM_GAMES):,.1f}", *cells)
-
-
-def _last_tenth(run: Path, tasks: list[str]) -> dict[str, float]:
-    """Return each task's mean over the episodes that ended in the last tenth of a run, or NaN if none did."""
-    start = 0.9 * read_summary(run)["steps"]
-    with (run / "episodes.csv").open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if int(row["steps"]) >= start]
-    returns = {task: [float(row["return"]) for row in rows if row["task"] == task] for task in tasks}
-    return {task: statistics.fmean(own or [math.nan]) for task, own in returns.items()}
 
 
 if __name__ == "__main__":
