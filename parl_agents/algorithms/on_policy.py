@@ -38,6 +38,8 @@ _RECENCY = 4
 """In the running spread of advantages, the n-th update has the share 4 / (n + 3), so a weight of about n³."""
 _MOST_GROWTH = 2.0
 """One update multiplies that spread by at most this, so that one bad reading cannot stall the policy."""
+_LONGEST_IN_A_GRAPH = 256
+"""Recording a memory over this many steps takes two minutes, and that grows with the square of the steps."""
 
 
 machinery(Network)
@@ -317,9 +319,10 @@ class OnPolicy(PolicyLearner[_Settings]):
             return False
         if self.peers and self.settings.normalize_advantages:
             return False  # The loss talks to the peers, and checking a new graph would run it once too often.
-        # Recording a memory takes seconds, which one step for each rollout does not repay.
-        unrolls_memory = isinstance(batch, Rollout) and nests.leaves(batch.state)
-        return self.settings.compile is True or not unrolls_memory
+        if self.settings.compile is True or not nests.leaves(getattr(batch, "state", ())):
+            return True
+        # Recording a memory takes seconds, which one gradient step for each rollout does not repay.
+        return isinstance(batch, Batch) and batch.first.shape[0] <= _LONGEST_IN_A_GRAPH
 
     def _descend(self, loss: Loss, batches: Iterable[Any]) -> dict[str, float]:
         if self.engine.keeps_statistics or not (isinstance(batches, list) and len(batches) == 1):

@@ -129,7 +129,7 @@ class Diagnosis:
         own = dict(self._config.learner)
         if own.get("intrinsic_reward"):  # Any bonus counts as switched on.
             own["intrinsic_reward"] = True
-        hints = [hint for name, hint in _FOR_REWARDS.items() if own.get(name, 1) != 1][:2]
+        hints = [hint for name, hint in _FOR_REWARDS.items() if own.get(name, 1) != 1]
         return f"Check the environment's rewards. Then try {'; or '.join([*hints, 'more steps'])}."
 
 

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from parl_agents._runtime import seed_everything
 from parl_agents.backend.engine import value_and_grad
 from parl_agents.backend.graphs import Compiled
-from parl_agents.backend.recording import in_numpy
+from parl_agents.backend.recording import Recording, in_numpy
 from parl_agents.backend.tensors import to_tensor
 from parl_agents.errors import InputError
 from parl_agents.models import DefaultModel
@@ -160,6 +160,15 @@ def test_a_subclass_of_a_model_is_compiled_only_if_it_says_so(train, fast_paths)
     assert not fast_paths["graphs"]
     train("ppo", "CartPole-v1", model=Declared, steps=64, num_envs=1, rollout_steps=64, epochs=1)
     assert fast_paths["graphs"] > 64
+
+
+@pytest.mark.parametrize(("steps", "is_recorded"), [(4, True), (257, False)])
+def test_ppo_does_not_record_a_memory_over_a_long_rollout(train, steps, is_recorded):
+    sizes = {"steps": steps, "num_envs": 1, "rollout_steps": steps, "epochs": 1}
+    spy = mock.patch.object(Recording, "differentiate", autospec=True, side_effect=Recording.differentiate)
+    with spy as differentiate:
+        train("ppo", "CartPole-v1", memory="gru", **sizes)
+    assert differentiate.called == is_recorded
 
 
 @dataclasses.dataclass

@@ -100,7 +100,7 @@ def test_a_run_reports_the_units_that_have_died(train):
     ("algorithm", "pay", "message"),
     [
         ("a2c", (0, 0), "never saw a reward.*entropy_coeff"),
-        ("dqn", (0, 0), "never saw a reward.*intrinsic_reward=true"),
+        ("dqn", (0, 0), "never saw a reward.*intrinsic_reward=true.*correlated_noise=1"),
         ("a2c", (-1, -1), "128 episodes had the return -2"),
     ],
 )
