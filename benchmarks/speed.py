@@ -79,7 +79,9 @@ BY_PRECISION = [_our_side(suffix, {"precision": one}) for suffix, one in PRECISI
 
 SHARED = {"num_envs": 8, "gamma": 0.99, "learning_rate_schedule": "constant", "correlated_noise": 0.0}
 ON_POLICY = SHARED | {"gae_lambda": 0.95, "vf_loss_coeff": 1.0, "entropy_schedule": "constant"}
-PONG = {"env": "PongNoFrameskip-v4", "frame_normalization": "scale", "entropy_coeff": 0.01}
+PONG = {
+    "env": "PongNoFrameskip-v4", "frame_normalization": "scale", "entropy_coeff": 0.01, "optimizer": "adam",
+}  # fmt: skip
 NATURE = ON_POLICY | PONG | {"encoder": "nature", "frame_size": 84}
 SMALL_PPO = ON_POLICY | {
     "algorithm": "ppo", "epochs": 10, "clip_range": 0.2, "entropy_coeff": 0.0, "normalize_observations": True,
