@@ -78,7 +78,7 @@ class ReplayAgent(ActingAgent):
             )
         if (mask := next_action_mask) is not None:
             mask = action_forms.flat_mask(self.action_space, mask, (len(reward),))
-        discount *= self.alg.settings.gamma
+        discount *= self.alg.settings.gamma_at(self.alg.progress)
         self.preprocessing.absorb(self.preprocessing.measure_transitions(obs, reward))
         reward = self.preprocessing.rewards(reward) if self.preprocessing.rewards else reward
         with self.alg.updating():

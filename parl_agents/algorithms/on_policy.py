@@ -178,7 +178,7 @@ class OnPolicy(PolicyLearner[_Settings]):
     @property
     def current_gamma(self) -> float:
         """The discount factor γ now."""
-        return self.settings.gamma
+        return self.settings.gamma_at(self.progress)
 
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"entropy_coeff": self.entropy_coeff}

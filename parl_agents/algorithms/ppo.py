@@ -38,12 +38,6 @@ class PPO(OnPolicy[PPOSettings]):
         """The clipping range ε now, after its schedule."""
         return self.settings.clip_range * schedules.factor(self.settings.clip_schedule, self.progress)
 
-    @property
-    def current_gamma(self) -> float:
-        """The discount factor γ now, on its way from `gamma` to `final_gamma`."""
-        s = self.settings
-        return s.gamma if s.final_gamma is None else schedules.discount(s.gamma, s.final_gamma, self.progress)
-
     def scheduled(self) -> dict[str, float]:
         return super().scheduled() | {"clip_range": self.clip_range}
 

@@ -79,7 +79,7 @@ class HindsightBuffer(ReplayBuffer):
             closest = [closeness[kind].max(initial=-np.inf) for kind in (~ended, ended)]
             self._statistics = np.maximum(closest, self._statistics if len(self._statistics) else -np.inf)
 
-    def _transitions(self, steps: NSteps, scaled: Scaler) -> TransitionBatch:
+    def _transitions(self, steps: NSteps, gamma: float, scaled: Scaler) -> TransitionBatch:
         rows = steps.rows[0]
         chosen = np.random.random(len(rows)) < self.settings.hindsight_fraction
         goals = self.storage.observations(self._future(rows[chosen]), ACHIEVED)
@@ -88,7 +88,7 @@ class HindsightBuffer(ReplayBuffer):
             relabelled = self._relabel(steps.rows[changed], nests.index(goals, goal_numbers))
             steps.reward[changed], steps.terminated[changed] = relabelled
         steps.reward = steps.reward.clip(-self._goals.reward_limit, self._goals.reward_limit)
-        batch = super()._transitions(steps, scaled)
+        batch = super()._transitions(steps, gamma, scaled)
         for obs in (batch.obs, batch.next_obs):
             for leaf, goal in zip(nests.leaves(obs[DESIRED]), nests.leaves(goals), strict=True):
                 leaf[chosen] = goal

@@ -96,10 +96,11 @@ class ReplayBuffer:
     def sample(self, progress: float = 0.0, scaled: Scaler = None, count: int = 1) -> tuple[np.ndarray, Any]:
         """Draw `count` minibatches as one batch, and return its rows, for `set_errors`, and the batch.
 
-        `progress` goes from 0 to 1 over the run, and anneals the importance-sampling weights.
+        `progress` goes from 0 to 1 over the run. It moves γ, and anneals the importance-sampling weights.
         """
         rows = self.sampler.draw(count * self.settings.minibatch_size)
-        batch = self._transitions(NSteps(self.storage, rows, self.settings.n_step), scaled)
+        steps = NSteps(self.storage, rows, self.settings.n_step)
+        batch = self._transitions(steps, self.settings.gamma_at(progress), scaled)
         return rows, batch._replace(weight=self.sampler.weights(rows, progress))
 
     @property
@@ -195,9 +196,9 @@ class ReplayBuffer:
         self.storage.put(steps.row, column=column, opens=opens)
         self.storage.put(steps.next_row, column=column)
 
-    def _transitions(self, steps: NSteps, scaled: Scaler) -> TransitionBatch:
+    def _transitions(self, steps: NSteps, gamma: float, scaled: Scaler) -> TransitionBatch:
         """Turn sampled steps into a batch. A subclass may relabel them."""
-        return steps.transitions(self.settings.gamma, scaled)
+        return steps.transitions(gamma, scaled)
 
 
 class SequenceBuffer(ReplayBuffer):
@@ -239,7 +240,7 @@ class SequenceBuffer(ReplayBuffer):
         at = np.flatnonzero(is_trained.ravel() & storage.has_step(flat))
         at = np.resize(np.random.permutation(at), settings.minibatch_size)
         steps, weight = NSteps(storage, flat[at], settings.n_step), self.sampler.weights(drawn, progress)
-        transitions = steps.sum_up(settings.gamma, scaled)._replace(
+        transitions = steps.sum_up(settings.gamma_at(progress), scaled)._replace(
             obs=at,
             next_obs=at + steps.taken.sum(0) * len(drawn),
             weight=None if weight is None else weight[at % len(drawn)],

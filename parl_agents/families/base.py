@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from parl_agents import schedules
 from parl_agents._references import resolved
 from parl_agents.actors import hosts
 from parl_agents.actors.base import Actors, Source
@@ -19,7 +20,7 @@ from parl_agents.data.dataset import Dataset
 from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.families.memory_check import Footprint
-from parl_agents.settings.groups import ActorSettings
+from parl_agents.settings.groups import ActorSettings, RunSettings
 from parl_agents.storage.checkpoints import Checkpoint
 from parl_agents.storage.run_folder import RunFolder
 from parl_agents.workers.links import Host
@@ -72,6 +73,9 @@ class Family:
     ) -> dict[str, Any]:
         """Adapt the recipe's `tuned` settings to the environment, and to those that the user has `given`."""
         adapted = dict(tuned) | env_counts.from_environment(environment, tuned, given)
+        if tuned.get("final_gamma"):
+            is_constant = "gamma" in (*given, *recipe.own) or environment.settings.cost_limits
+            adapted["final_gamma"] = None if is_constant else _final_gamma(recipe, tuned, given)
         return adapted | env_counts.for_tasks(environment, adapted, given)
 
     def resumed(self, config: Config, changes: Mapping[str, Any], flat: dict[str, Any]) -> dict[str, Any]:
@@ -212,3 +216,10 @@ class SourceSpec(NamedTuple):
 def offline_algorithms() -> str:
     """Return the names of the built-in algorithms that can do without an environment, for a message."""
     return ", ".join(name for name in recipes.algorithms() if not recipes.of(name).family.needs_environment)
+
+
+def _final_gamma(recipe: Recipe, tuned: Mapping[str, Any], given: Mapping[str, Any]) -> float:
+    """Return the recipe's `final_gamma`, or in a short run the γ that there is time to reach."""
+    steps = RunSettings.parse({"steps": given.get("steps", tuned["steps"])}).steps
+    progress = steps / recipe.settings_class.steps_to_final_gamma
+    return round(schedules.discount(tuned["gamma"], tuned["final_gamma"], progress), 4)

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from parl_agents import schedules
 from parl_agents.actors.base import Actors
 from parl_agents.actors.collector import ActorSpec, Collector, EpisodeCollector
 from parl_agents.actors.data_parallel import DataParallel
@@ -19,7 +18,7 @@ from parl_agents.envs.spec import EnvironmentSpec
 from parl_agents.errors import InputError
 from parl_agents.families.limits import ConstrainedFamily
 from parl_agents.settings.algorithms import PPOSettings, uses_bonus
-from parl_agents.settings.groups import ActorSettings, RunSettings
+from parl_agents.settings.groups import ActorSettings
 from parl_agents.workers.links import Host
 
 if TYPE_CHECKING:
@@ -44,9 +43,6 @@ class OnPolicyFamily(ConstrainedFamily):
         )
         if recipe.settings_class.whole_episodes:
             adapted |= env_counts.for_whole_episodes(environment, tuned)
-        if tuned.get("final_gamma"):
-            is_constant = "gamma" in (*given, *recipe.own) or environment.settings.cost_limits
-            adapted["final_gamma"] = None if is_constant else _final_gamma(tuned, given)
         if self.learns_tasks(recipe):
             asked = {"popart": given.get("popart", bool(environment.tasks))}
             if PPOSettings.parse(asked).popart:  # It takes the place of the one scale of all rewards.
@@ -92,12 +88,6 @@ class OnPolicyFamily(ConstrainedFamily):
         if host and agent.alg.asynchronous:  # Each actor's gradient is an update of its own.
             return ActorPool(host, specs, 1, settings)
         return super().make_actors(agent, specs, host, settings)
-
-
-def _final_gamma(tuned: Mapping[str, Any], given: Mapping[str, Any]) -> float:
-    """In a short run, let γ rise no faster than in the recipe's. A walker would not learn to move in time."""
-    steps = RunSettings.parse({"steps": given.get("steps", tuned["steps"])}).steps
-    return round(schedules.discount(tuned["gamma"], tuned["final_gamma"], steps / tuned["steps"]), 4)
 
 
 def _for_data_parallel(tuned: Mapping[str, Any], given: Mapping[str, Any], can_grow: bool) -> dict[str, Any]:

@@ -86,6 +86,10 @@ class AlgorithmSettings(Settings):
         """Return whether these actions are of `action_kind`."""
         return True
 
+    def gamma_at(self, progress: float) -> float:
+        """Return the discount factor γ once the fraction `progress` of the run is done."""
+        return self.gamma
+
     def without_effect(self, run: RunContext) -> Ineffective:
         if not self.correlated_noise:
             yield "noise_steps", "without correlated_noise"
@@ -104,6 +108,30 @@ class AlgorithmSettings(Settings):
                         f"{name} is ambiguous: each pair's factor holds until the next pair, and nothing is "
                         "interpolated. For ramps, use learning_rate_warmup, linear, cosine or a function."
                     )
+
+
+class HorizonSettings(AlgorithmSettings):
+    """The settings of the algorithms whose discount factor can change over a run."""
+
+    steps_to_final_gamma: ClassVar[int]
+    """A shorter run ends below the recipe's `final_gamma`, or a walker would not learn to move in time."""
+
+    final_gamma: Fraction | None = Field(None, lt=1)
+    """If set, the discount factor moves from `gamma` to this value over the run, so that its horizon
+    1 / (1 − γ) changes by a constant factor per step. If you set `gamma` alone, γ stays constant."""
+
+    def gamma_at(self, progress: float) -> float:
+        if self.final_gamma is None:
+            return self.gamma
+        return schedules.discount(self.gamma, self.final_gamma, progress)
+
+    def check_intent(self, given: Collection[str]) -> None:
+        super().check_intent(given)
+        if self.gamma == 1 and self.final_gamma is not None:
+            raise InputError(
+                "With gamma=1 the horizon is infinite, so it cannot shrink by a constant factor toward that "
+                "of final_gamma. Set gamma below 1, or leave out final_gamma."
+            )
 
 
 class BonusSettings(AlgorithmSettings):
@@ -185,8 +213,10 @@ class IMPALASettings(_MinibatchSettings):
     """Whether the loss is the sum over a minibatch's steps, as in the paper, rather than the mean."""
 
 
-class PPOSettings(_MinibatchSettings):
+class PPOSettings(_MinibatchSettings, HorizonSettings):
     """The settings of PPO."""
+
+    steps_to_final_gamma = 1_000_000
 
     epochs: Count = Field(4, le=10_000)
     """Number of passes over each rollout."""
@@ -195,9 +225,6 @@ class PPOSettings(_MinibatchSettings):
     deviation, and `batch` by that of the minibatch."""
     gae_lambda: Fraction = 0.95
     """The λ of generalised advantage estimation (GAE)."""
-    final_gamma: Fraction | None = Field(None, lt=1)
-    """If set, the discount factor moves from `gamma` to this value over the run, so that its horizon
-    1 / (1 − γ) changes by a constant factor per step. If you set `gamma` alone, γ stays constant."""
     clip_range: Positive = 0.2
     """The ε of PPO: the probability ratio is clipped to [1 − ε, 1 + ε]."""
     clip_schedule: Schedule = "constant"
@@ -208,14 +235,6 @@ class PPOSettings(_MinibatchSettings):
     """If set, an update stops early once a minibatch's approximate KL divergence exceeds this value."""
     recompute_advantages: bool = False
     """Whether to recompute the advantages before each epoch."""
-
-    def check_intent(self, given: Collection[str]) -> None:
-        super().check_intent(given)
-        if self.gamma == 1 and self.final_gamma is not None:
-            raise InputError(
-                "With gamma=1 the horizon is infinite, so it cannot shrink by a constant factor toward that "
-                "of final_gamma. Set gamma below 1, or leave out final_gamma."
-            )
 
 
 def _central_critic(run: RunContext, reason: str) -> Ineffective:

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pydantic import Field, ValidationInfo, field_validator
 
 from parl_agents import _spaces as spaces
-from parl_agents.settings.algorithms import AlgorithmSettings, BonusSettings
+from parl_agents.settings.algorithms import AlgorithmSettings, BonusSettings, HorizonSettings
 from parl_agents.settings.base import (
     Count,
     Fraction,
@@ -134,10 +134,11 @@ class ControlSettings(OffPolicySettings):
         return isinstance(action_space, Box) and bool(spaces.bounded(action_space).all())
 
 
-class SACSettings(ControlSettings):
+class SACSettings(ControlSettings, HorizonSettings):
     """The settings of SAC."""
 
     model_settings = SACModelSettings
+    steps_to_final_gamma = 300_000
 
     entropy_coeff: Positive = 0.2
     """Temperature α, the weight of the entropy. With `learn_temperature`, this is its initial value."""

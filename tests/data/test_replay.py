@@ -15,7 +15,7 @@ from parl_agents.data.ring_storage import row_bytes
 from parl_agents.data.samplers import SumTree
 from parl_agents.envs import Environment
 from parl_agents.models import QModel
-from parl_agents.settings.off_policy import DQNSettings
+from parl_agents.settings.off_policy import DQNSettings, SACSettings
 
 
 def filled(env, rollouts=8, actors=(), env_settings=None, **settings):
@@ -61,6 +61,15 @@ def test_n_step_returns_cross_rollouts_and_no_episodes_end(ending, expected, rol
         prioritized=prioritized,
     )
     assert buffer.steps == 36 and kinds(buffer.sample()[1]) == expected
+
+
+@pytest.mark.parametrize(("progress", "gamma"), [(0.0, 0.5), (0.5, 0.75), (1.0, 0.875), (2.0, 0.875)])
+def test_replayed_returns_follow_a_rising_gamma(progress, gamma):
+    _, seen = filled(lambda: Counter(99), 1)
+    settings = SACSettings(n_step=2, gamma=0.5, final_gamma=0.875)
+    buffer = ReplayBuffer(Counter.observation_space, Counter.action_space, settings)
+    buffer.add(seen[0])
+    assert kinds(buffer.sample(progress)[1]) == {(0, 1 + gamma, gamma**2, 2), (1, 1, gamma, 2)}
 
 
 def test_a_lost_rollout_cuts_the_sum_and_the_newest_steps_take_what_there_is():

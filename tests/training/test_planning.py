@@ -84,9 +84,27 @@ def test_the_recipes_rising_gamma_gives_way_to_the_users_own(given, expected):
     assert plan("ppo", "Hopper-v5", None, given)[0].learner.final_gamma == expected
 
 
-def test_gamma_cannot_move_away_from_an_infinite_horizon():
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        ("Hopper-v5", {}, 0.998),
+        ("Hopper-v5", {"steps": "300k"}, 0.998),
+        ("Hopper-v5", {"steps": "150k"}, 0.9955),
+        ("Hopper-v5", {"gamma": 0.9}, None),
+        ("Hopper-v5", {"cost_limits": {"x_velocity": 9}}, None),
+        ("Hopper-v5", {"preset": "paper"}, None),
+        ("Ant-v5", {}, None),
+        ("Pendulum-v1", {}, None),
+    ],
+)
+def test_sacs_gamma_rises_for_a_walker(env, given, expected):
+    assert plan("sac", env, None, given)[0].learner.final_gamma == expected
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+def test_gamma_cannot_move_away_from_an_infinite_horizon(algorithm):
     with pytest.raises(pa.InputError, match="gamma=1"):
-        plan("ppo", "CartPole-v1", None, {"gamma": 1, "final_gamma": 0.9})
+        plan(algorithm, "Pendulum-v1", None, {"gamma": 1, "final_gamma": 0.9})
 
 
 @pytest.mark.parametrize(
