@@ -28,8 +28,9 @@ SCRIPTS = [
 @pytest.mark.parametrize("script", sorted(SCRIPTS))
 def test_a_script_has_its_recipes_settings_and_learns_the_same_weights(script, tmp_path, monkeypatch, train):
     folder, algorithm = script.removesuffix(".py").split("/")
-    tiny = {"steps": 96, "actors": 0, "num_envs": 2, "rollout_steps": 16, "compile": False}
-    tiny |= {"learning_starts": 64, "buffer_size": 1000} if algorithm in ("dqn", "sac", "td3") else {}
+    # Two rollouts. In a third, the cheetah's contacts magnify differences in rounding a thousandfold.
+    tiny = {"steps": 64, "actors": 0, "num_envs": 2, "rollout_steps": 16, "compile": False}
+    tiny |= {"learning_starts": 32, "buffer_size": 1000} if algorithm in ("dqn", "sac", "td3") else {}
     flags = [f"--set={key}={value}" for key, value in tiny.items()]
     monkeypatch.setattr("parl_agents.actors.hosts._STEPS", 200)  # Those that measure the mean frame.
     monkeypatch.chdir(tmp_path)
