@@ -219,7 +219,7 @@ def offline_algorithms() -> str:
 
 
 def _final_gamma(recipe: Recipe, tuned: Mapping[str, Any], given: Mapping[str, Any]) -> float:
-    """Return the recipe's `final_gamma`, or in a short run the γ that there is time to reach."""
+    """Return the recipe's `final_gamma`, lowered for a run that is shorter than `steps_to_final_gamma`."""
     steps = RunSettings.parse({"steps": given.get("steps", tuned["steps"])}).steps
     progress = steps / recipe.settings_class.steps_to_final_gamma
     return round(schedules.discount(tuned["gamma"], tuned["final_gamma"], progress), 4)

@@ -114,7 +114,8 @@ class HorizonSettings(AlgorithmSettings):
     """The settings of the algorithms whose discount factor can change over a run."""
 
     steps_to_final_gamma: ClassVar[int]
-    """A shorter run ends below the recipe's `final_gamma`, or a walker would not learn to move in time."""
+    """The number of steps that a run needs to reach the recipe's `final_gamma`. A shorter run ends on a lower
+    γ, because a walker learns to move only slowly under a long horizon."""
 
     final_gamma: Fraction | None = Field(None, lt=1)
     """If set, the discount factor moves from `gamma` to this value over the run, so that its horizon
