@@ -20,7 +20,7 @@ from parl_agents.algorithms import losses
 from parl_agents.algorithms.batches import Batch
 from parl_agents.algorithms.learner import Learner, Loss, LossOutput, built_in, means, scheduled
 from parl_agents.algorithms.popart import Statistics, TaskValues, tasks_of
-from parl_agents.algorithms.returns import Estimate, Transitions
+from parl_agents.algorithms.returns import Estimate, Transitions, checked
 from parl_agents.backend import modes
 from parl_agents.backend.python_values import machinery
 from parl_agents.backend.tensors import to_tensor
@@ -287,14 +287,14 @@ class OnPolicy(PolicyLearner[_Settings]):
         self, new: ActionEvaluation, estimate: Estimate, valid: Tensor, log_ratio: Tensor | None = None
     ) -> LossOutput:
         """Return the actor-critic loss (Mnih et al., 2016, section 4). A `log_ratio` adds the metric `kl`."""
-        pi_loss = losses.policy_gradient(new.log_prob, self.normalized(estimate.advantages, valid))
-        vf_loss = losses.value_error(new.values, estimate.targets)
+        advantages, targets = checked(estimate, valid.shape)
+        pi_loss = losses.policy_gradient(new.log_prob, self.normalized(advantages, valid))
+        vf_loss = losses.value_error(new.values, targets)
         entropy = new.policy.entropy()
         total = pi_loss + self.settings.vf_loss_coeff * vf_loss - self.entropy_bonus(entropy)
         kl = {} if log_ratio is None else {"kl": losses.sampled_kl(log_ratio)}
         terms = {"pi_loss": pi_loss, "vf_loss": vf_loss, "entropy": entropy} | kl
-        terms |= self.advantage_terms(estimate.advantages)
-        return self.mean_loss(total, new, valid, estimate.targets, **terms)
+        return self.mean_loss(total, new, valid, targets, **terms, **self.advantage_terms(advantages))
 
     # The update.
 

@@ -76,7 +76,7 @@ class PPO(OnPolicy[PPOSettings]):
             else:
                 _, log_prob, values, state, _ = self.evaluate_actions(rollout)
         steps = self.transitions(rollout, values, state)
-        advantages, targets = self.gae(steps)
+        advantages, targets = returns.checked(self.gae(steps), values.shape)
         obs, first, mask = nests.index((rollout.obs, rollout.first, rollout.action_mask), slice(-1))
         old = _old(log_prob, values, rollout.extras["log_prob"])
         taken = obs, first, rollout.action, rollout.valid

@@ -30,7 +30,7 @@ class REINFORCE(OnPolicy[REINFORCESettings]):
             return self.policy_gradient_loss(new, self.discounted_returns(steps), batch.valid)
         zeros = paddle.zeros_like(batch.reward)
         steps = returns.Transitions(zeros, zeros, batch.reward, batch.terminated, batch.truncated)
-        estimate = self.discounted_returns(steps)
+        estimate = returns.checked(self.discounted_returns(steps), zeros.shape)
         # There is no critic, so the value error is made 0, and is not reported.
         output = self.policy_gradient_loss(new._replace(values=estimate.targets), estimate, batch.valid)
         del output.metrics["vf_loss"]

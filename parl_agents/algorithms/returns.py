@@ -7,13 +7,14 @@ the bootstrap; it and `truncated_t` both cut the trace.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from parl_agents.backend.recording import in_numpy
+from parl_agents.errors import InputError
 
 __all__ = ["Estimate", "Transitions", "gae", "vtrace"]
 
@@ -40,6 +41,19 @@ class Estimate(NamedTuple):
     """The weight of each action's log probability in the policy gradient, before any standardisation."""
     targets: Tensor
     """What `v_tm1` should be."""
+
+
+def checked(estimate: Any, shape: list[int]) -> Estimate:
+    """Return what a user's estimator gave, unless a wrong shape would be broadcast over the steps."""
+    parts = estimate if isinstance(estimate, (tuple, list)) else [estimate]
+    found = [list(one.shape) if paddle.is_tensor(one) else type(one).__name__ for one in parts]
+    if found != [list(shape)] * 2:
+        raise InputError(
+            f"The estimate of advantages and targets holds {' and '.join(map(str, found)) or 'nothing'}, but "
+            f"both must be tensors of shape [T, B], here {list(shape)}. Return "
+            "returns.Estimate(advantages, targets), with a row for each step."
+        )
+    return Estimate(*parts)
 
 
 @paddle.no_grad()

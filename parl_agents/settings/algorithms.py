@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, PlainSerializer, field_validator
 
@@ -80,6 +80,16 @@ class AlgorithmSettings(Settings):
     compile: Literal["auto"] | bool = "auto"
     """Whether to run the model and the loss as [recorded graphs](architecture.md), which is faster. `auto`
     does so for small models that allow it. `false` runs plain eager Paddle, which helps in debugging."""
+
+    if not TYPE_CHECKING:  # mypy would otherwise accept any name.
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                return super().__getattr__(name)
+            raise AttributeError(
+                f"{type(self).__name__} has no setting {name!r}. To add one, make it a field of a subclass, "
+                "and name that subclass as your algorithm's settings_class."
+            )
 
     @staticmethod
     def takes(action_space: Any) -> bool:

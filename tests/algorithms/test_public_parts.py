@@ -11,18 +11,10 @@ from parl_agents import algorithms, models
 from parl_agents.algorithms import returns
 
 TINY = {"steps": 32, "num_envs": 2, "rollout_steps": 16, "compile": False}
+ESTIMATORS = {"IMPALA": "vtrace", "PPO": "gae", "A2C": "gae", "A3C": "gae", "REINFORCE": "discounted_returns"}
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [
-        ("IMPALA", "vtrace"),
-        ("PPO", "gae"),
-        ("A2C", "gae"),
-        ("A3C", "gae"),
-        ("REINFORCE", "discounted_returns"),
-    ],
-)
+@pytest.mark.parametrize(("name", "method"), ESTIMATORS.items())
 def test_the_value_loss_follows_an_overridden_estimator(train, name, method):
     def estimate(self, steps, *log_rho):
         return returns.Estimate(steps.r_t, steps.v_tm1 + 1000)
@@ -31,6 +23,32 @@ def test_the_value_loss_follows_an_overridden_estimator(train, name, method):
     settings = TINY | {"steps": 1} | ({"baseline": True} if name == "REINFORCE" else {})
     train(mine, "CartPole-v1", callback=lambda update: seen.append(update.metrics["vf_loss"]), **settings)
     assert seen[0] == pytest.approx(0.5 * 1000**2, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "method"), ESTIMATORS.items())
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda steps: returns.Estimate(steps.r_t[-1], steps.v_tm1),
+        lambda steps: returns.Estimate(steps.r_t, steps.v_tm1[:1]),
+        lambda steps: steps.r_t,
+        lambda steps: None,
+    ],
+    ids=["one row of advantages", "one row of targets", "no targets", "no return"],
+)
+def test_an_estimate_of_the_wrong_form_is_refused(train, name, method, mistake):
+    mine = type("Mine", (getattr(algorithms, name),), {method: lambda self, steps, *log_rho: mistake(steps)})
+    with pytest.raises(pa.InputError, match=r"shape \[T, B\], here \[\d+, \d+\]"):
+        train(mine, "CartPole-v1", **TINY | {"steps": 1})
+
+
+def test_reading_an_undeclared_setting_names_the_cure(train):
+    class Mine(algorithms.IMPALA):
+        def vtrace(self, steps, log_rho):
+            return super().vtrace(steps, self.settings.beta * log_rho)
+
+    with pytest.raises(AttributeError, match=r"no setting 'beta'.*settings_class"):
+        train(Mine, "CartPole-v1", **TINY)
 
 
 @pytest.mark.parametrize(
