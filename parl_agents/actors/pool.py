@@ -217,7 +217,7 @@ class RemoteActors(Actors):
         if (missing := len(supervisor.having("waiting"))) and not supervisor.having("placing"):
             self._warn_once(
                 f"{missing} of {len(supervisor.slots)} actors are missing: {self._why_waiting}. "
-                "They start as CPUs come free."
+                "They start as CPUs come free, or as hosts join with `parl-agents cluster join`."
             )
 
     def _warn_once(self, line: str) -> None:

@@ -10,6 +10,7 @@ import os
 import platform
 import time
 import timeit
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ import parl_agents
 from parl_agents import _install
 from parl_agents import _nests as nests
 from parl_agents._runtime import cores
+from parl_agents._spaces import MASK_KEY, as_nest, options
 from parl_agents.cluster import xparl
 from parl_agents.cluster.commands import own_address
 from parl_agents.envs.environment import Environment
@@ -49,16 +51,19 @@ def doctor(env: str | None) -> None:
     optional |= {"CPU kernels": _kernels, "fast layers": _fast_layers}
     optional |= {"PARL": _parl, "xparl": _xparl, "MuJoCo rendering": prepare_mujoco}
     optional |= {f"the {extra} extra": functools.partial(_extra, extra) for extra in _EXTRAS}
-    failed = [name for name, check in (needed | optional).items() if not _report(name, check)]
+    failed = [name for name, check in (needed | optional).items() if not _report(name, check, name in needed)]
     if essential := [name for name in failed if name in needed]:
         raise TrainingError(f"{essential[0]} does not work. Its line above says why.")
 
 
-def _report(name: str, check: Callable[[], str]) -> bool:
+def _report(name: str, check: Callable[[], str], is_needed: bool) -> bool:
     try:
         print(f"ok       {name}: {check()}", flush=True)
     except Exception as error:
-        print(f"PROBLEM  {name}: {error if isinstance(error, (InputError, TrainingError)) else repr(error)}")
+        is_explained = isinstance(error, (InputError, TrainingError))
+        print(f"PROBLEM  {name}: {error if is_explained else repr(error)}")
+        if is_needed and not is_explained:
+            print(traceback.format_exc())
         return False
     return True
 
@@ -148,8 +153,18 @@ def _environment(environment: Environment) -> str:
     return (
         f"{_STEPS / seconds:,.0f} steps/s, {episodes} episodes in {_STEPS} random steps, {repeats}. "
         f"Observations {environment.observation_space}, actions {environment.action_space}. "
-        f"Recipe sections: {', '.join(environment.kinds)}"
+        f"{_about_masks(environment)}Recipe sections: {', '.join(environment.kinds)}"
     )
+
+
+def _about_masks(environment: Environment) -> str:
+    """Say whether discrete actions are masked, since a mask under another name is just an observation."""
+    if not options(environment.action_space):
+        return ""
+    seen = nests.named_leaves(as_nest(environment.observation_space), "obs")
+    if environment.masked_agents or any(MASK_KEY in path.split("/") for path in seen):
+        return "The action mask is used. "
+    return f"There is no {MASK_KEY}, so every action is always allowed. "
 
 
 def _random_play(environment: Environment) -> tuple[float, int, float]:

@@ -163,7 +163,8 @@ class Comparison:
     def _scores_of(self, run: StoredRun, metric: str | None, window: int) -> list[Score]:
         metric = metric or histories.default_metrics(run)[0]
         if not (found := histories.read(run, metric, window)):
-            raise InputError("no episode has ended" if metric == "return" else f"it has no {metric}")
+            too_short = "no episode has ended, so resume it with more --steps"
+            raise InputError(too_short if metric == "return" else f"it has no {metric}")
         settings, summary = found[0].settings, run.summary
         steps = summary.get("steps") or max(
             *(int(one.points[-1, 0]) for one in found),

@@ -266,7 +266,7 @@ class _SideBySide:
             news = f"{name} has lost its {worker}: {message.reason.rstrip('.')}."
             if slot.command != "go" or slot.losses > self._settings.max_restarts:
                 return Result(error=TrainingError(f"{news} It is not replaced."))
-            _log.warning(f"{news} It continues from its last checkpoint.")
+            _log.warning(f"{news} It continues from its last checkpoint, or starts over if it has none.")
             self._start(slot)
         elif isinstance(message, _Report):
             return self._take_report(slot, message)

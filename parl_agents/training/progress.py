@@ -76,7 +76,7 @@ class Display:
                 self._bar.stop()
         self.say(f"{status.replace('_', ' ').capitalize()} after {_clock(stats.seconds)}: {_status(stats)}")
         if status in ("interrupted", "failed", "out_of_time", "stopped"):
-            self.say(f"To continue: {self._resume}")
+            self.say(f"To continue{' once the error is fixed' * (status == 'failed')}: {self._resume}")
 
     def _time_left(self, stats: RunStats) -> str:
         seconds = (self._settings.steps - stats.steps) * stats.seconds / stats.steps

@@ -5,6 +5,8 @@ import sys
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Dict, MultiBinary
+from gymnasium.wrappers import TransformObservation
 from namespaces import why_impossible
 from toys import Counter
 
@@ -50,3 +52,32 @@ class Unseeded(Counter):
 def test_random_play_tells_whether_an_environment_repeats(monkeypatch, env, verdict):
     monkeypatch.setattr(doctor, "_STEPS", 10)
     assert verdict in doctor._environment(Environment(env))
+
+
+def observing_a_mask(key):
+    env, allowed = Counter(), np.ones(Counter().action_space.n, np.int8)
+    space = Dict({"count": env.observation_space, key: MultiBinary(len(allowed))})
+    return TransformObservation(env, lambda obs: {"count": obs, key: allowed}, space)
+
+
+@pytest.mark.parametrize(
+    ("env", "verdict"),
+    [
+        (lambda: observing_a_mask("action_mask"), "mask is used"),
+        (lambda: observing_a_mask("mask"), "no action_mask"),
+        ("Taxi", "mask is used"),
+        ("classic/tictactoe_v3", "mask is used"),
+    ],
+)
+def test_it_says_whether_a_mask_was_found(monkeypatch, env, verdict):
+    monkeypatch.setattr(doctor, "_STEPS", 10)
+    assert verdict in doctor._environment(Environment(env))
+
+
+def test_an_environment_s_own_error_comes_with_its_line(capsys):
+    class Broken(Counter):
+        def step(self, action):
+            raise AssertionError("illegal")
+
+    assert not doctor._report("mine", lambda: doctor._environment(Environment(Broken)), is_needed=True)
+    assert 'raise AssertionError("illegal")' in capsys.readouterr().out
