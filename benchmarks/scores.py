@@ -162,8 +162,10 @@ CASES = {
     "short-krull": _short_game("ppo", "Krull", 400_000),
     "short-breakout": _short_game("impala", "Breakout", 150_000),
     "halfcheetah-impala": Case("impala", "HalfCheetah-v5", {"steps": 1_000_000}),
-    "halfcheetah-oac": Case("oac", "HalfCheetah-v5", CONSTANT_RATE, 5),
-    "halfcheetah-sac": Case("sac", "HalfCheetah-v5", CONSTANT_RATE, 5),
+    **{
+        f"halfcheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", CONSTANT_RATE, 5)
+        for algorithm in ("sac", "oac", "td3", "ddpg")
+    },
     "cleanrl-halfcheetah": Case("ppo", "HalfCheetah-v4", {"preset": "cleanrl"}, 100, training_return),
     "cleanrl-hopper": Case("ppo", "Hopper-v4", {"preset": "cleanrl"}, 100, training_return),
     "inverted-pendulum-impala": Case("impala", "InvertedPendulum-v5", {"steps": 300_000}),
