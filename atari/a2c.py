@@ -21,7 +21,7 @@ class Model(pa.Model):
 
     def __init__(self, observation_space, action_space):
         super().__init__()
-        convolutions = [(16, 4, 2), (32, 4, 2)]  # Filters, kernel and stride.
+        convolutions = [(16, 4, 2), (32, 4, 2), (64, 3, 2)]  # Filters, kernel and stride.
         self.encoder = ConvEncoder(observation_space.shape, convolutions, width=256, layer_norm=True)
         self.actor = linear(self.encoder.width, action_space.n, gain=0.01)
         self.critic = linear(self.encoder.width, 1, gain=0.1)

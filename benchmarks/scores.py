@@ -161,6 +161,7 @@ CASES = {
     "short-roadrunner": _short_game("ppo", "RoadRunner", 400_000),
     "short-krull": _short_game("ppo", "Krull", 400_000),
     "short-breakout": _short_game("impala", "Breakout", 150_000),
+    "short-a2c": _short_game("a2c", "Breakout", 250_000),
     "halfcheetah-impala": Case("impala", "HalfCheetah-v5", {"steps": 1_000_000}),
     **{
         f"halfcheetah-{algorithm}": Case(algorithm, "HalfCheetah-v5", CONSTANT_RATE, 5)

@@ -35,8 +35,12 @@ sections:
     entropy_coeff: 0.01
     normalize_advantages: true
   atari:
+    encoder: compact
+    optimizer: soap
     vf_loss_coeff: 2.0
     scale_rewards: false
+  atari+soap:
+    learning_rate: 2.0e-3
   pong:
     entropy_schedule: linear
     gamma: 0.98
