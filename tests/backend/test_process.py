@@ -109,9 +109,9 @@ def test_load_goes_by_the_runs_device_or_else_says_so(train, request, warned):
 
 
 def test_the_doctor_sees_both_builds_of_paddle(monkeypatch, capsys):
-    assert doctor._report("build", doctor._build)
+    assert doctor._report("build", doctor._build, is_needed=False)
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "3.3.1")
-    assert not doctor._report("build", doctor._build)
+    assert not doctor._report("build", doctor._build, is_needed=False)
     assert "pip uninstall paddlepaddle paddlepaddle-gpu" in capsys.readouterr().out
 
 
