@@ -41,19 +41,6 @@ class Unseeded(Counter):
         return obs, np.random.random(), *rest
 
 
-@pytest.mark.parametrize(
-    ("env", "verdict"),
-    [
-        (Unseeded, "does NOT repeat"),
-        ("teams:Signs", "repeats from"),
-        ("classic/tictactoe_v3", "repeats from"),
-    ],
-)
-def test_random_play_tells_whether_an_environment_repeats(monkeypatch, env, verdict):
-    monkeypatch.setattr(doctor, "_STEPS", 10)
-    assert verdict in doctor._environment(Environment(env))
-
-
 def observing_a_mask(key):
     env, allowed = Counter(), np.ones(Counter().action_space.n, np.int8)
     space = Dict({"count": env.observation_space, key: MultiBinary(len(allowed))})
@@ -63,13 +50,16 @@ def observing_a_mask(key):
 @pytest.mark.parametrize(
     ("env", "verdict"),
     [
+        (Unseeded, "does NOT repeat"),
+        ("teams:Signs", "repeats from"),
+        ("classic/tictactoe_v3", "repeats from"),
         (lambda: observing_a_mask("action_mask"), "mask is used"),
         (lambda: observing_a_mask("mask"), "no action_mask"),
         ("Taxi", "mask is used"),
         ("classic/tictactoe_v3", "mask is used"),
     ],
 )
-def test_it_says_whether_a_mask_was_found(monkeypatch, env, verdict):
+def test_random_play_tells_whether_an_environment_repeats_and_has_a_mask(monkeypatch, env, verdict):
     monkeypatch.setattr(doctor, "_STEPS", 10)
     assert verdict in doctor._environment(Environment(env))
 
