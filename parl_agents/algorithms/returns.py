@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
 
 
 def checked(estimate: Any, shape: list[int]) -> Estimate:
-    """Return what a user's estimator gave, unless a wrong shape would be broadcast over the steps."""
+    """Return a pair of advantages and targets as an `Estimate`, or raise unless both have this `shape`."""
     parts = estimate if isinstance(estimate, (tuple, list)) else [estimate]
     found = [list(one.shape) if paddle.is_tensor(one) else type(one).__name__ for one in parts]
     if found != [list(shape)] * 2:
